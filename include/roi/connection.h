@@ -1,0 +1,101 @@
+/* Connecting by IP address and port.
+ *
+ * These calls do not wait: results come as events. An attempt ends in one ROI_CONNECTED_EVENT or one
+ * ROI_CONNECT_FAILED_EVENT, and a connection in one ROI_DISCONNECTED_EVENT at each end. */
+#ifndef ROI_CONNECTION_H
+#define ROI_CONNECTION_H
+
+#include <roi/status.h>
+#include <sys/socket.h>
+
+ROI_BEGIN_DECLS
+
+#define ROI_MAX_PRIVATE_DATA 508
+
+enum roi_connection_flags {
+	ROI_CONNECTION_V6_ONLY = 1 << 0, /* an IPv6 wildcard takes no IPv4 peer */
+	/* The program moves the queue pair through its states, with ROI_QP_NUMBER_CONNECTED as the
+	 * peer's number. As on InfiniBand, the peer's orderly disconnect then flushes nothing. */
+	ROI_CONNECTION_MANUAL = 1 << 1,
+	/* A look-up of a datagram service: accepting answers with the number and Q_Key of `qp`, and
+	 * ends the exchange with ROI_CONNECTED_EVENT at the asking end alone. */
+	ROI_CONNECTION_DATAGRAM = 1 << 2,
+	ROI_CONNECTION_SHARE_PORT = 1 << 3, /* others that do not listen may bind the same port */
+};
+
+typedef struct roi_connection_attr {
+	size_t size;
+	uint32_t flags; /* enum roi_connection_flags; requests inherit the listener's */
+	roi_zone zone;
+	void *context;
+} roi_connection_attr;
+
+typedef struct roi_connect_params {
+	size_t size;
+	roi_qp *qp; /* or NULL, to exchange private data alone */
+	const void *private_data;
+	uint32_t private_data_length;
+	/* Without ROI_CONNECTION_MANUAL, 0 asks for the most that both ends allow. */
+	uint8_t read_depth, peer_read_depth;
+	/* With ROI_CONNECTION_MANUAL, the peer's `rnr_retry`. Otherwise its Sends wait without limit.
+	 */
+	uint8_t peer_rnr_retry;
+	uint8_t traffic_class;
+	uint32_t timeout_ms; /* 0 takes the connect-timeout setting */
+	/* Accepting a datagram look-up with no `qp`: what to answer. */
+	uint32_t qp_number, qkey;
+} roi_connect_params;
+
+typedef struct roi_connection_info {
+	size_t size;
+	struct sockaddr_storage local, peer;
+	roi_zone zone;
+	bool peer_is_roi; /* and uses roi's extensions */
+	/* This end's, as agreed so far: in a request, the most that the peer's offer allows. */
+	uint8_t read_depth, peer_read_depth;
+	uint32_t peer_qp_number, peer_qkey; /* the answer to a datagram look-up */
+	uint32_t private_data_length;	    /* from the peer's request, acceptance or rejection */
+	uint8_t private_data[512];
+	char peer_identity[256]; /* the name that its certificate proved; empty without TLS */
+	char cause[256];	 /* why it failed or ended */
+} roi_connection_info;
+
+ROI_API roi_status roi_connection_create(roi_device *device, const roi_connection_attr *attr,
+					 roi_connection **connection);
+
+/* Ends the connection if need be. A request that was not answered is rejected, and so are a
+ * listener's requests that were not yet delivered. */
+ROI_API roi_status roi_connection_destroy(roi_connection *connection);
+
+/* Reserves a local address. With port 0, a query tells which port was chosen. */
+ROI_API roi_status roi_connection_bind(roi_connection *connection, const struct sockaddr *address);
+
+/* On a bound connection. At most `backlog` requests wait for an answer; 0 takes the default. */
+ROI_API roi_status roi_connection_listen(roi_connection *connection, uint32_t backlog);
+
+/* Without ROI_CONNECTION_MANUAL the queue pair must be in ROI_QP_RESET or ROI_QP_INIT. It goes to
+ * ROI_QP_RTS during this call or roi_connection_accept(); what is posted waits for the connection,
+ * and is flushed if that fails or ends. */
+ROI_API roi_status roi_connection_dial(roi_connection *connection, const struct sockaddr *address,
+				       const roi_connect_params *params);
+ROI_API roi_status roi_connection_accept(roi_connection *request, const roi_connect_params *params);
+ROI_API roi_status roi_connection_reject(roi_connection *request, const void *private_data,
+					 uint32_t length);
+
+/* Moves the queue pair to ROI_QP_ERROR and tells the peer. It succeeds if the connection has ended
+ * already. */
+ROI_API roi_status roi_connection_disconnect(roi_connection *connection);
+
+ROI_API roi_status roi_connection_query(roi_connection *connection, roi_connection_info *info);
+
+/* Sets what later events carry as `context`. */
+ROI_API void roi_connection_set_context(roi_connection *connection, void *context);
+
+/* Gives the local address that reaches `destination`, with port 0, or ROI_UNREACHABLE. */
+ROI_API roi_status roi_route_source(roi_device *device, roi_zone zone,
+				    const struct sockaddr *destination,
+				    struct sockaddr_storage *source);
+
+ROI_END_DECLS
+
+#endif

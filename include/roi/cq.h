@@ -1,0 +1,74 @@
+/* Completion queues, their notifications, and the vectors that serve them.
+ *
+ * A vector is a thread that does the network work of its queues while the program does not poll, and
+ * runs their handlers. */
+#ifndef ROI_CQ_H
+#define ROI_CQ_H
+
+#include <roi/work.h>
+
+ROI_BEGIN_DECLS
+
+enum roi_cq_flags {
+	ROI_CQ_TIMESTAMPS = 1 << 0,
+	ROI_CQ_HID = 1 << 3, /* put the queue on vector `handler_id` */
+};
+
+/* Runs on the queue's vector with no lock held, and may destroy the queue. While it runs, that
+ * vector does nothing else. */
+typedef void roi_cq_handler(roi_cq *cq, void *context);
+
+typedef struct roi_cq_attr {
+	size_t size;
+	uint32_t entries;
+	uint32_t flags; /* enum roi_cq_flags */
+	uint32_t handler_id;
+	roi_cq_sched *sched; /* take this group's vectors in turn; NULL is the default group */
+	/* Where notifications go: at most one of the two. */
+	roi_cq_handler *handler;
+	roi_notifier *notifier;
+	void *context;
+	/* An armed queue notifies after this many completions, or this long after the first. With
+	 * either 0 it notifies at once. */
+	uint32_t moderation_count;
+	uint32_t moderation_us;
+} roi_cq_attr;
+
+enum roi_cq_changes {
+	ROI_CQ_SET_ENTRIES = 1 << 0, /* never below the number that wait */
+	ROI_CQ_SET_HANDLER_ID = 1 << 1,
+	ROI_CQ_SET_MODERATION = 1 << 2,
+};
+
+ROI_API roi_status roi_cq_create(roi_device *device, const roi_cq_attr *attr, roi_cq **cq);
+
+/* ROI_BUSY while a queue uses it. Notifications not yet taken are dropped. */
+ROI_API roi_status roi_cq_destroy(roi_cq *cq);
+
+ROI_API roi_status roi_cq_query(roi_cq *cq, roi_cq_attr *attr);
+
+/* Applies the members that `changes` names. It is safe under load. */
+ROI_API roi_status roi_cq_modify(roi_cq *cq, const roi_cq_attr *attr, uint32_t changes);
+
+/* Takes up to `room` completions without waiting, and moves the queue's connections if none waits.
+ * After an overflow it gives what it holds, and then ROI_CQ_OVERRUN. */
+ROI_API roi_status roi_cq_poll(roi_cq *cq, roi_completion *completions, uint32_t room, uint32_t *count);
+
+/* Asks for one notification, on the next completion or on the next that is solicited or failed. Those
+ * that already wait raise none: poll after arming. */
+ROI_API roi_status roi_cq_arm(roi_cq *cq, bool solicited_only);
+
+/* A notifier gathers the notifications of any number of queues behind one descriptor. */
+ROI_API roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier);
+ROI_API roi_status roi_notifier_destroy(roi_notifier *notifier);
+
+/* Readable while notifications wait. Poll it; do not read or close it. */
+ROI_API int roi_notifier_fd(roi_notifier *notifier);
+
+/* Takes the next notification, giving its queue and that queue's context. */
+ROI_API roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
+				    void **context);
+
+ROI_END_DECLS
+
+#endif

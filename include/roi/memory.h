@@ -1,0 +1,80 @@
+/* Protection domains, regions and windows.
+ *
+ * A key is valid on the queue pairs of its protection domain; that of a ROI_MW_PER_QP window, on one
+ * queue pair. Bounds are exact to the byte. Once a key is revoked, nothing more is placed through it.
+ */
+#ifndef ROI_MEMORY_H
+#define ROI_MEMORY_H
+
+#include <roi/status.h>
+#include <roi/work.h>
+
+ROI_BEGIN_DECLS
+
+/* Local reading is always allowed. Remote writes and atomics need ROI_ACCESS_LOCAL_WRITE too. */
+enum roi_access {
+	ROI_ACCESS_LOCAL_WRITE = 1 << 0,
+	ROI_ACCESS_REMOTE_WRITE = 1 << 1,
+	ROI_ACCESS_REMOTE_READ = 1 << 2,
+	ROI_ACCESS_REMOTE_ATOMIC = 1 << 3,
+	ROI_ACCESS_BIND = 1 << 4, /* windows may be bound to it */
+};
+
+enum roi_mr_flags {
+	ROI_MR_IOVA = 1 << 0,	   /* requests address the first byte as `iova` */
+	ROI_MR_ON_DEMAND = 1 << 1, /* pages are checked when used; a bad one fails the request */
+	ROI_MR_RELAXED = 1 << 2,   /* bytes may be placed in any order until delivery */
+	ROI_MR_USER_BUF = 1 << 15, /* the memory is `length` bytes of `fd`, from `offset` */
+};
+
+typedef struct roi_mr_attr {
+	size_t size;
+	void *address;
+	uint64_t length;
+	uint32_t access; /* enum roi_access */
+	uint32_t flags;	 /* enum roi_mr_flags */
+	uint64_t iova;
+	/* With ROI_MR_USER_BUF. roi keeps its own mapping, so `fd` may be closed. Requests address the
+	 * first byte as `iova`. */
+	int fd;
+	uint64_t offset;
+} roi_mr_attr;
+
+typedef enum roi_mw_type {
+	ROI_MW_PER_PD = 1, /* InfiniBand's type 1 */
+	ROI_MW_PER_QP = 2, /* type 2: tied to the queue pair that binds it, until invalidated */
+} roi_mw_type;
+
+ROI_API roi_status roi_pd_create(roi_device *device, roi_pd **pd);
+ROI_API roi_status roi_pd_destroy(roi_pd *pd);
+
+/* Memory that is unmapped, or read-only and asked for writing, is ROI_BAD_ADDRESS. Pages are not
+ * locked: keep them mapped until deregistration. */
+ROI_API roi_status roi_mr_register(roi_pd *pd, const roi_mr_attr *attr, roi_mr **mr);
+
+/* One key over a range of the process's addresses, whatever is mapped there at the time of use. A
+ * length of 0 is the whole address space, which can have no remote right. */
+ROI_API roi_status roi_mr_register_dma(roi_pd *pd, uint64_t address, uint64_t length, uint32_t access,
+				       roi_mr **mr);
+
+/* Gives the region a new domain, range and rights, and new keys. A failure changes nothing. */
+ROI_API roi_status roi_mr_reregister(roi_mr *mr, roi_pd *pd, const roi_mr_attr *attr);
+
+/* ROI_BUSY while a window is bound to it. */
+ROI_API roi_status roi_mr_deregister(roi_mr *mr);
+
+ROI_API uint32_t roi_mr_local_key(const roi_mr *mr);
+ROI_API uint32_t roi_mr_remote_key(const roi_mr *mr);
+
+/* Faults in the pages of on-demand regions ahead of their use. */
+ROI_API roi_status roi_mr_prefetch(roi_pd *pd, const roi_sge *sge, uint32_t count, bool for_writing);
+
+/* A window grants nothing until ROI_OP_BIND. Its key here is the one that it was created with; a bind
+ * chooses the low 8 bits anew. */
+ROI_API roi_status roi_mw_create(roi_pd *pd, roi_mw_type type, roi_mw **mw);
+ROI_API roi_status roi_mw_destroy(roi_mw *mw);
+ROI_API uint32_t roi_mw_key(const roi_mw *mw);
+
+ROI_END_DECLS
+
+#endif

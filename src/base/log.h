@@ -1,0 +1,25 @@
+/* Messages on standard error, one line and one write each, as "roi[pid]: level: text". Control
+ * characters are escaped, so a peer's text is safe to log. errno is kept. Errors and warnings are
+ * limited in rate, so that a peer cannot flood the terminal. */
+#ifndef ROI_BASE_LOG_H
+#define ROI_BASE_LOG_H
+
+#include "base/util.h"
+
+#include <stdbool.h>
+
+enum log_level { LOG_LEVEL_OFF, LOG_LEVEL_ERROR, LOG_LEVEL_WARN, LOG_LEVEL_INFO, LOG_LEVEL_DEBUG };
+
+bool log_enabled(enum log_level level);
+void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+
+#define LOG_AT(level, ...) (log_enabled(level) ? log_write(level, __VA_ARGS__) : (void)0)
+/* Something that the program asked for has failed. */
+#define log_error(...) LOG_AT(LOG_LEVEL_ERROR, __VA_ARGS__)
+/* Something is wrong, and the program may not notice. This is the default level. */
+#define log_warn(...) LOG_AT(LOG_LEVEL_WARN, __VA_ARGS__)
+/* Connections come and go; calls are refused. */
+#define log_info(...) LOG_AT(LOG_LEVEL_INFO, __VA_ARGS__)
+#define log_debug(...) LOG_AT(LOG_LEVEL_DEBUG, __VA_ARGS__)
+
+#endif

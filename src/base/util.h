@@ -1,0 +1,23 @@
+/* Small things that C lacks. */
+#ifndef ROI_BASE_UTIL_H
+#define ROI_BASE_UTIL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+#define CONTAINER_OF(pointer, type, member) ((type *)(void *)((char *)(pointer)-offsetof(type, member)))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define PRINTF_LIKE(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+#define COLD __attribute__((cold, noinline))
+
+/* The smallest power of two that is at least `value`, which is at most 2^31. */
+static inline uint32_t round_up_power_of_two(uint32_t value)
+{
+	return value <= 1 ? 1 : 1U << (32 - __builtin_clz(value - 1));
+}
+
+#endif

@@ -1,0 +1,198 @@
+/* A link moves DDP segments in order between two ends. The engine sees nothing else of a transport.
+ *
+ * No call blocks. The owner serialises all calls on one link, and a link keeps no pointer into the
+ * caller's memory once a call returns, so that keys can be revoked between calls. */
+#ifndef ROI_LINK_LINK_H
+#define ROI_LINK_LINK_H
+
+#include "base/address.h"
+#include "base/error.h"
+#include "base/loop.h"
+#include "wire/terminate.h"
+
+#include <sys/uio.h>
+
+enum {
+	LINK_MAX_PRIVATE_DATA = 512,
+	LINK_MAX_IOV = 34, /* the most entries that one call is given */
+	LINK_MAX_READ_DEPTH = 128,
+	LINK_WHOLE_PAYLOAD = 8192, /* a payload up to this long always arrives in one piece */
+};
+
+/* What one end says at start-up. */
+struct link_offer {
+	uint16_t ird, ord;
+	bool has_depths;   /* false from an MPA revision 1 peer, which names none */
+	uint8_t rnr_retry; /* for the other end to use; a peer's is known at LINK_STEP_READY, if
+			      extended */
+	uint16_t private_length;
+	uint8_t private_data[LINK_MAX_PRIVATE_DATA];
+};
+
+enum link_step {
+	LINK_STEP_PENDING,   /* wait for `events` or `deadline` */
+	LINK_STEP_REQUESTED, /* `peer_offer` has come. Repeated, until `answer` or the peer leaves. */
+	LINK_STEP_READY,
+	LINK_STEP_FAILED, /* see `failure`; with ROI_REJECTED, `peer_offer` holds the private data */
+};
+
+enum link_result {
+	LINK_DONE,
+	LINK_AGAIN,  /* nothing more can be done now */
+	LINK_BROKEN, /* see `failure` */
+};
+
+struct link_failure {
+	/* ROI_OK when the peer closed between segments. */
+	roi_status status;
+	/* What to send in a Terminate, which the link can still carry; else FAULT_NONE. */
+	enum fault fault;
+	bool accepted; /* in start-up: the peer had accepted before it left */
+	char cause[CAUSE_SIZE];
+};
+
+/* A segment whose header the link has proven. It is valid until the next `receive`. */
+struct arrival {
+	struct segment segment;
+	/* The whole payload, proven, or NULL if it must be taken with `place`. In shared memory the
+	 * peer can still change it, so copy before parsing. */
+	const uint8_t *payload;
+	/* The DDP header as it came, for a Terminate to quote, or NULL. Also set with LINK_BROKEN. */
+	const uint8_t *raw_header;
+};
+
+enum link_send_flags {
+	/* Take the whole payload or none of it, and read it once: it may be changing. Its length is
+	 * at most `max_copied`. Payloads up to LINK_WHOLE_PAYLOAD are always treated so. */
+	LINK_SEND_COPY = 1 << 0,
+	/* Take it even if there is no room. For finishing a segment, and for last words. */
+	LINK_SEND_FORCE = 1 << 1,
+};
+
+/* Memory that a peer on this host may copy to or from by itself. */
+struct link_grant {
+	uint32_t stag;
+	bool readable, writable;
+	uint64_t offset; /* the tagged offset of the first byte */
+	uint64_t length;
+	void *memory;
+};
+
+struct link;
+
+struct link_ops {
+	const char *name;
+
+	/* Advances start-up, which may replace `*link`, destroying the old one. The owner times it out.
+	 */
+	enum link_step (*handshake)(struct link **link);
+	/* Accepts or rejects a request. After a rejection the owner calls only `finish` and `destroy`.
+	 */
+	void (*answer)(struct link *link, const struct link_offer *offer, bool accept);
+
+	/* Gives the next segment, and is called only when the last one's payload has been taken. After
+	 * a read that emptied the transport it says LINK_AGAIN once, without asking the kernel. */
+	enum link_result (*receive)(struct link *link, struct arrival *arrival);
+	/* Moves payload into `iov`, which holds no more than remains, counting bytes in `*placed`.
+	 * LINK_DONE once `iov` is full and, if that ends the payload, the payload is proven: so it may
+	 * be called again with nothing left to fill. */
+	enum link_result (*place)(struct link *link, const struct iovec *iov, int count,
+				  size_t *placed);
+
+	/* Queues a segment, counting payload bytes in `*taken`. It may stay in the link until `flush`.
+	 * LINK_AGAIN with `mid_segment` set means that it has started: the next call must bring the
+	 * rest of its payload, and `segment` is then ignored. After LINK_BROKEN here or from `flush`,
+	 * `receive` still gives what had arrived. */
+	enum link_result (*send)(struct link *link, const struct segment *segment,
+				 const struct iovec *iov, int count, unsigned flags, size_t *taken);
+	/* LINK_DONE when the transport has all that was queued. */
+	enum link_result (*flush)(struct link *link);
+
+	/* Says whether the owner relies on `fd` to learn of input and of room, or polls. It relies on
+	 * it at first, and calls this before each wait. True if there is work that `fd` will not show.
+	 */
+	bool (*set_waiting)(struct link *link, bool waiting);
+	/* Called when `fd` has events and when `deadline` passes, before the calls above. */
+	void (*tend)(struct link *link, uint32_t events, uint64_t now);
+	/* Called about once a second after traffic, until it returns false. It frees what an idle link
+	 * does not need, and notices a dead host, which `receive` then reports. */
+	bool (*review)(struct link *link, uint64_t now);
+
+	/* Closes gracefully: flushes, ends this direction and discards input. LINK_AGAIN until the
+	 * peer can lose nothing by `destroy`. */
+	enum link_result (*finish)(struct link *link);
+	void (*destroy)(struct link *link);
+
+	/* Optional, all or none: copies across processes. */
+	/* Publishes a grant, perhaps in place of an older one. */
+	void (*grant)(struct link *link, const struct link_grant *grant);
+	/* Withdraws the grant with this STag, or all with 0, and waits for a copy in progress. */
+	void (*revoke)(struct link *link, uint32_t stag);
+	/* Does a whole Write or Read if the peer has granted it and is not polling; else does nothing.
+	 */
+	bool (*copy_direct)(struct link *link, bool write, uint32_t stag, uint64_t offset,
+			    const struct iovec *iov, int count);
+};
+
+struct link {
+	const struct link_ops *ops;
+	/* Set by the owner before each handshake step and when the link changes hands. A link with
+	 * descriptors of its own kicks it. Before a link closes `fd`, it ends the owner's watch. */
+	struct actor *owner;
+
+	/* What the owner should wait for; any call may change them. */
+	int fd;		   /* or -1 */
+	uint32_t events;   /* EPOLLIN, EPOLLOUT */
+	uint64_t deadline; /* or 0 */
+
+	union address local, peer;
+	const char *peer_identity; /* proven by TLS, or NULL */
+	/* From LINK_STEP_REQUESTED; for the dialling end, from the answer. */
+	struct link_offer peer_offer;
+	bool extended; /* both ends are roi, and all of struct segment travels */
+
+	/* From LINK_STEP_READY. */
+	bool in_memory;	  /* `receive` costs no system call when idle */
+	bool checksummed; /* so a payload that may change needs LINK_SEND_COPY */
+	uint16_t ird, ord;
+	uint32_t max_payload, max_copied; /* they may change between segments */
+	/* MSNs that ready-to-receive messages used, on QUEUE_SEND and QUEUE_READ: 0 or 1. */
+	uint8_t msns_sent[2], msns_received[2];
+
+	bool mid_segment;
+	struct link_failure failure;
+};
+
+/* Where and how to dial or listen. */
+struct link_place {
+	roi_zone zone;
+	union address local; /* may be no address when dialling */
+	bool v6_only;
+	bool share_port;
+	bool plain_ddp; /* no RDMAP above: no extension, and no ready-to-receive message */
+	uint8_t traffic_class;
+};
+
+/* A bound local port. It can listen, or be given to link_dial(). */
+struct link_port;
+
+roi_status link_port_open(const struct link_place *place, struct link_port **port);
+void link_port_close(struct link_port *port);
+const union address *link_port_address(const struct link_port *port);
+
+/* Gives the descriptor that is readable while peers wait. */
+roi_status link_port_listen(struct link_port *port, int *fd);
+
+/* The next incoming link, not yet through its handshake. NULL with errno: EAGAIN if none waits. */
+struct link *link_port_accept(struct link_port *port);
+
+/* Starts dialling by the link that the settings choose. It takes over `port`, which may be NULL. A
+ * refusal is retried for `patience_ns`, since programs announce a port just before they listen. */
+roi_status link_dial(const struct link_place *place, struct link_port *port, const union address *peer,
+		     const struct link_offer *offer, uint64_t patience_ns, struct link **link);
+
+/* A link that receives what it sends, for a queue pair connected to itself. Its first handshake step
+ * is LINK_STEP_READY, or soon. */
+roi_status link_open_loop(struct link **link);
+
+#endif

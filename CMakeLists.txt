@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.20)
+project(roi VERSION 0.1.0 DESCRIPTION "RDMA over IP in user space" LANGUAGES C)
+
+include(GNUInstallDirs)
+include(cmake/options.cmake)
+
+add_subdirectory(src)
+
+if(ROI_TESTS)
+	enable_testing()
+	add_subdirectory(tests)
+endif()

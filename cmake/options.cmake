@@ -1,0 +1,51 @@
+# Build options, compiler flags, and the helper that declares a layer.
+
+option(ROI_TESTS "Build the tests" OFF)
+option(ROI_WERROR "Treat warnings as errors" OFF)
+set(ROI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+	set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# The build tree has the shape of an install, so that the command works in place.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+add_compile_definitions(_GNU_SOURCE ROI_VERSION="${PROJECT_VERSION}")
+add_compile_options(-Wall -Wextra -fno-semantic-interposition)
+if(ROI_WERROR)
+	add_compile_options(-Werror)
+endif()
+if(ROI_SANITIZE)
+	add_compile_options(-fsanitize=${ROI_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+	add_link_options(-fsanitize=${ROI_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(ISAL REQUIRED IMPORTED_TARGET libisal)
+pkg_check_modules(MNL REQUIRED IMPORTED_TARGET libmnl)
+
+# Gives a target the include paths and warnings of the product's source.
+function(roi_source_target target)
+	target_include_directories(${target} PUBLIC
+		$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+	target_compile_options(${target} PRIVATE -Wconversion)
+endfunction()
+
+# A static library of the C files in a directory, over the layers and libraries that follow.
+function(roi_layer target directory)
+	file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.c)
+	if(NOT sources)
+		return()
+	endif()
+	add_library(${target} STATIC ${sources})
+	roi_source_target(${target})
+	target_link_libraries(${target} PUBLIC ${ARGN})
+endfunction()

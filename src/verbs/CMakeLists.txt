@@ -1,0 +1,19 @@
+# The preloaded library: libibverbs, the rdma_cm device under librdmacm, and the hooks on libc.
+file(GLOB sources CONFIGURE_DEPENDS *.c cm/*.c hooks/*.c)
+if(NOT sources OR NOT TARGET roi)
+	return()
+endif()
+
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+add_library(roi-verbs MODULE ${sources})
+roi_source_target(roi-verbs)
+target_link_libraries(roi-verbs PRIVATE roi roi_base)
+# Its own calls must not reach a stock library that was loaded first.
+target_link_options(roi-verbs PRIVATE
+	LINKER:--version-script=${exports} LINKER:-soname,libroi-verbs.so LINKER:-Bsymbolic-functions
+	LINKER:--exclude-libs,ALL LINKER:-z,nodelete LINKER:-z,now)
+set_target_properties(roi-verbs PROPERTIES
+	LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/roi
+	INSTALL_RPATH $ORIGIN/..
+	LINK_DEPENDS ${exports})
+install(TARGETS roi-verbs LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/roi)

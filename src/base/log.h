@@ -13,6 +13,10 @@ enum log_level { LOG_LEVEL_OFF, LOG_LEVEL_ERROR, LOG_LEVEL_WARN, LOG_LEVEL_INFO,
 bool log_enabled(enum log_level level);
 void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
 
+/* Copies as much of `text` as fits, with control characters and malformed UTF-8 as \xNN. Returns the
+ * copy's length. */
+size_t log_escape(char *escaped, size_t size, const char *text);
+
 #define LOG_AT(level, ...) (log_enabled(level) ? log_write(level, __VA_ARGS__) : (void)0)
 /* Something that the program asked for has failed. */
 #define log_error(...) LOG_AT(LOG_LEVEL_ERROR, __VA_ARGS__)

@@ -16,27 +16,68 @@ struct settings {
 	enum link_choice link;
 	enum profile profile;
 	enum tristate crc;
-	bool markers;	       /* ask standard peers for MPA markers; default off */
-	bool direct_copy;      /* on the shm link, copy across processes where allowed; default on */
-	uint32_t mpa_revision; /* the highest to offer; default 2 */
+	bool markers;
+	bool direct_copy;
+	uint32_t mpa_revision;
 	int32_t port_offset;
 	struct port_range port_range;
-	const char *interface;	       /* names with commas between; "" is all */
-	uint32_t log;		       /* enum log_level */
-	uint32_t vectors;	       /* default 0: one for each CPU, at most 16 */
-	uint32_t connect_timeout_ms;   /* to make a connection; default 30000 */
-	uint32_t handshake_timeout_ms; /* for an incoming peer to send its request; default 5000 */
-	uint32_t max_handshakes;       /* incoming ones in progress, per listener; default 1024 */
-	uint32_t peer_timeout_ms;      /* until a silent host counts as dead; default 10000 */
-	uint32_t receive_timeout_ms;   /* a standard peer's Send waits for a receive; default 5000 */
-	uint32_t multicast_rate;       /* megabits a second that a process may send; default 1000 */
+	const char *interface; /* names with commas between; "" is all */
+	uint32_t log;	       /* enum log_level */
+	uint32_t vectors;      /* 0: one for each CPU, at most 16 */
+	uint32_t connect_timeout_ms;
+	uint32_t handshake_timeout_ms;
+	uint32_t max_handshakes;
+	uint32_t peer_timeout_ms;
+	uint32_t receive_timeout_ms;
+	uint32_t multicast_rate; /* megabits a second */
+	const char *ignore_env;
 };
 
 /* Reads the environment on the first call. ROI_BAD_SETTING, with a message (base/error.h), for a bad
- * value or an unknown name. */
+ * value or a misspelt name. */
 roi_status settings_load(void);
 
 /* Loads them if need be. A bad value stands at its default. */
 const struct settings *settings(void);
+
+/* What follows is the table itself, for the command line. */
+
+struct setting {
+	const char *name; /* as an option, without the dashes in front */
+	size_t offset;	  /* in struct settings */
+	const struct setting_type *type;
+	const char *words; /* the choices with | between, or else a placeholder for the value */
+	int64_t min, max;
+	const char *initial;
+	const char *help;
+};
+
+/* Returned by value, to be used within one expression. */
+struct setting_text {
+	char text[128];
+};
+
+/* NULL past the last. */
+const struct setting *setting_at(size_t index);
+
+/* The setting with this option name, or NULL. */
+const struct setting *setting_named(const char *name);
+
+/* The setting of which `name`, an option or a variable without ROI_, looks like a slip, or NULL. */
+const struct setting *setting_resembling(const char *name);
+
+struct setting_text setting_variable(const struct setting *setting);
+
+/* The values that it takes, as a phrase. */
+struct setting_text setting_accepted(const struct setting *setting);
+
+bool setting_accepts(const struct setting *setting, const char *value);
+
+/* Its value in the environment, or NULL if that is unset or empty. */
+const char *setting_given(const struct setting *setting);
+
+/* Whether this NAME=VALUE starts with ROI_ but is neither a setting nor listed in ignore-env. Other
+ * programs use the prefix too, so such a variable is refused only if it resembles a setting. */
+bool settings_variable_is_stray(const char *entry);
 
 #endif

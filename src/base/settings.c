@@ -1,0 +1,346 @@
+#include "base/settings.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PREFIX "ROI_"
+enum { PREFIX_LENGTH = sizeof(PREFIX) - 1, LONGEST_NAME = 48, HOUR_MS = 3600 * 1000 };
+
+struct setting_type {
+	/* Stores into `member` only on success. */
+	bool (*parse)(const struct setting *setting, const char *text, void *member);
+	void (*describe)(const struct setting *setting, struct setting_text *phrase);
+};
+
+static const struct setting_type choice_type, switch_type, number_type, ports_type, names_type;
+
+/* Choices are listed in the order of their enum. Choices and numbers are held in 32 bits. */
+#define AT(member) offsetof(struct settings, member)
+#define CHOICE(member, words) AT(member), &choice_type, words, 0, 0
+#define SWITCH(member) AT(member), &switch_type, "on|off", 0, 0
+#define NUMBER(member, min, max) AT(member), &number_type, "N", min, max
+#define PORTS(member) AT(member), &ports_type, "A-B", 1, UINT16_MAX
+#define NAMES(member) AT(member), &names_type, "NAME[,NAME]", 0, 0
+
+static const struct setting table[] = {
+	{"link", CHOICE(link, "auto|tcp|shm"), "auto",
+	 "How data travels. auto takes shared memory within a host and TCP otherwise. Any other choice "
+	 "is used or the connection fails."},
+	{"profile", CHOICE(profile, "roce|iwarp"), "roce",
+	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs."},
+	{"crc", CHOICE(crc, "auto|on|off"), "auto",
+	 "Whether to ask for a CRC32C on every frame. auto asks, except within a host."},
+	{"interface", NAMES(interface), "",
+	 "The network interfaces that the device uses. Empty is all."},
+	{"port-range", PORTS(port_range), "any",
+	 "The TCP ports that roi picks from when it listens for queue pairs connected by hand."},
+	{"port-offset", NUMBER(port_offset, -65535, 65535), "0",
+	 "Added to an rdma_cm port to give the TCP port, for programs that use one number for both. "
+	 "Both ends need the same value."},
+	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
+	 "How much to write to standard error."},
+	{"direct-copy", SWITCH(direct_copy), "on",
+	 "On the shm link, copy straight between processes where the kernel allows it."},
+	{"markers", SWITCH(markers), "off", "Ask standard iWARP peers to send MPA markers."},
+	{"mpa-revision", NUMBER(mpa_revision, 1, 2), "2", "The highest MPA revision to offer."},
+	{"vectors", NUMBER(vectors, 0, 64), "0",
+	 "Completion vectors, each with a thread once it is used. 0 is one for each CPU, at most 16."},
+	{"connect-timeout-ms", NUMBER(connect_timeout_ms, 1, HOUR_MS), "30000",
+	 "How long making a connection may take."},
+	{"handshake-timeout-ms", NUMBER(handshake_timeout_ms, 1, HOUR_MS), "5000",
+	 "How long an incoming peer may take to send its request."},
+	{"max-handshakes", NUMBER(max_handshakes, 1, 1 << 20), "1024",
+	 "How many incoming connections a listener lets start up at once."},
+	{"peer-timeout-ms", NUMBER(peer_timeout_ms, 1, HOUR_MS), "10000",
+	 "How long a host may be silent before it counts as dead."},
+	{"receive-timeout-ms", NUMBER(receive_timeout_ms, 0, HOUR_MS), "5000",
+	 "How long a Send from a standard iWARP peer waits for a receive to be posted."},
+	{"multicast-rate", NUMBER(multicast_rate, 1, 1000000), "1000",
+	 "The most multicast that a process sends, in megabits a second."},
+	{"ignore-env", NAMES(ignore_env), "",
+	 "Variables that start with ROI_ but belong to another program, by their full names."},
+};
+
+/* The place of `word` in a list with `separator` between its items, or -1. */
+static int place_in_list(const char *list, char separator, const char *word, size_t length)
+{
+	for (int place = 0;; place++) {
+		const char *end = strchrnul(list, separator);
+
+		if ((size_t)(end - list) == length && !memcmp(list, word, length))
+			return place;
+		if (!*end)
+			return -1;
+		list = end + 1;
+	}
+}
+
+static bool parse_choice(const struct setting *setting, const char *text, void *member)
+{
+	int32_t place = place_in_list(setting->words, '|', text, strlen(text));
+
+	if (place >= 0)
+		memcpy(member, &place, sizeof(place));
+	return place >= 0;
+}
+
+static bool parse_switch(const struct setting *setting, const char *text, void *member)
+{
+	int32_t place;
+
+	if (!parse_choice(setting, text, &place))
+		return false;
+	*(bool *)member = place == 0;
+	return true;
+}
+
+/* Reads a decimal number within the setting's bounds. Returns what follows it, or NULL. */
+static const char *read_number(const struct setting *setting, const char *text, int32_t *number)
+{
+	const char *digits = text + (*text == '-');
+	char *end;
+
+	if (*digits < '0' || *digits > '9')
+		return NULL;
+	long long value = strtoll(text, &end, 10);
+	if (value < setting->min || value > setting->max)
+		return NULL;
+	*number = (int32_t)value;
+	return end;
+}
+
+static bool parse_number(const struct setting *setting, const char *text, void *member)
+{
+	int32_t number;
+	const char *rest = read_number(setting, text, &number);
+
+	if (!rest || *rest)
+		return false;
+	memcpy(member, &number, sizeof(number));
+	return true;
+}
+
+static bool parse_ports(const struct setting *setting, const char *text, void *member)
+{
+	int32_t first = 0, last = 0;
+
+	if (strcmp(text, "any") != 0) {
+		const char *rest = read_number(setting, text, &first);
+
+		if (!rest || *rest != '-' || !parse_number(setting, rest + 1, &last) || last < first)
+			return false;
+	}
+	*(struct port_range *)member = (struct port_range){(uint16_t)first, (uint16_t)last};
+	return true;
+}
+
+static bool parse_names(const struct setting *setting, const char *text, void *member)
+{
+	(void)setting;
+	if (*text && (place_in_list(text, ',', "", 0) >= 0 || strpbrk(text, " \t\n")))
+		return false;
+	*(const char **)member = text;
+	return true;
+}
+
+static void describe_choice(const struct setting *setting, struct setting_text *phrase)
+{
+	const char *last = strrchr(setting->words, '|');
+	char *to = phrase->text;
+
+	for (const char *from = setting->words; *from; from++) {
+		if (*from == '|')
+			to = stpcpy(to, from == last ? " or " : ", ");
+		else
+			*to++ = *from;
+	}
+	*to = '\0';
+}
+
+static void describe_number(const struct setting *setting, struct setting_text *phrase)
+{
+	snprintf(phrase->text, sizeof(phrase->text), "a whole number from %" PRId64 " to %" PRId64,
+		 setting->min, setting->max);
+}
+
+static void describe_ports(const struct setting *setting, struct setting_text *phrase)
+{
+	snprintf(phrase->text, sizeof(phrase->text),
+		 "any, or A-B with %" PRId64 " <= A <= B <= %" PRId64, setting->min, setting->max);
+}
+
+static void describe_names(const struct setting *setting, struct setting_text *phrase)
+{
+	(void)setting;
+	snprintf(phrase->text, sizeof(phrase->text), "names with commas between and no spaces");
+}
+
+static const struct setting_type choice_type = {parse_choice, describe_choice};
+static const struct setting_type switch_type = {parse_switch, describe_choice};
+static const struct setting_type number_type = {parse_number, describe_number};
+static const struct setting_type ports_type = {parse_ports, describe_ports};
+static const struct setting_type names_type = {parse_names, describe_names};
+
+const struct setting *setting_at(size_t index)
+{
+	return index < COUNT_OF(table) ? &table[index] : NULL;
+}
+
+const struct setting *setting_named(const char *name)
+{
+	for (size_t i = 0; i < COUNT_OF(table); i++)
+		if (!strcmp(table[i].name, name))
+			return &table[i];
+	return NULL;
+}
+
+/* Not toupper(), which follows the program's locale. */
+static char variable_letter(char letter)
+{
+	if (letter >= 'a' && letter <= 'z')
+		return (char)(letter - 'a' + 'A');
+	return (char)(letter == '-' ? '_' : letter);
+}
+
+static bool alike(char a, char b)
+{
+	return variable_letter(a) == variable_letter(b);
+}
+
+/* Whether at most `edits` letters added, dropped, changed or swapped turn one name into the other. */
+static bool within_edits(const char *a, const char *b, int edits)
+{
+	for (; *a && alike(*a, *b); a++)
+		b++;
+	if (!*a || !*b)
+		return strlen(a) + strlen(b) <= (size_t)edits;
+	if (!edits--)
+		return false;
+	return within_edits(a + 1, b, edits) || within_edits(a, b + 1, edits) ||
+	       within_edits(a + 1, b + 1, edits) ||
+	       (alike(a[0], b[1]) && alike(a[1], b[0]) && within_edits(a + 2, b + 2, edits));
+}
+
+const struct setting *setting_resembling(const char *name)
+{
+	for (int edits = 0; edits <= 3; edits++)
+		for (size_t i = 0; i < COUNT_OF(table); i++) {
+			/* A longer name may stray further, far enough to lose its unit. */
+			int allowed = 1 + (int)strlen(table[i].name) / 7;
+
+			if (edits <= allowed && within_edits(name, table[i].name, edits))
+				return &table[i];
+		}
+	return NULL;
+}
+
+struct setting_text setting_variable(const struct setting *setting)
+{
+	struct setting_text variable = {PREFIX};
+
+	for (size_t i = 0; setting->name[i]; i++)
+		variable.text[PREFIX_LENGTH + i] = variable_letter(setting->name[i]);
+	return variable;
+}
+
+struct setting_text setting_accepted(const struct setting *setting)
+{
+	struct setting_text phrase;
+
+	setting->type->describe(setting, &phrase);
+	return phrase;
+}
+
+bool setting_accepts(const struct setting *setting, const char *value)
+{
+	struct settings scratch;
+
+	return setting->type->parse(setting, value, (char *)&scratch + setting->offset);
+}
+
+const char *setting_given(const struct setting *setting)
+{
+	const char *value = secure_getenv(setting_variable(setting).text);
+
+	return value && *value ? value : NULL;
+}
+
+bool settings_variable_is_stray(const char *entry)
+{
+	size_t length = strcspn(entry, "=");
+
+	if (strncmp(entry, PREFIX, PREFIX_LENGTH) != 0)
+		return false;
+	for (size_t i = 0; i < COUNT_OF(table); i++)
+		if (place_in_list(setting_variable(&table[i]).text, ',', entry, length) == 0)
+			return false;
+	const char *ignored = setting_given(setting_named("ignore-env"));
+	return !ignored || place_in_list(ignored, ',', entry, length) < 0;
+}
+
+static struct settings current;
+static char complaint[CAUSE_SIZE]; /* the first thing found wrong */
+static pthread_once_t loaded = PTHREAD_ONCE_INIT;
+
+static void load_setting(const struct setting *setting)
+{
+	static char *copies[COUNT_OF(table)];
+	void *member = (char *)&current + setting->offset;
+	const char *given = setting_given(setting);
+
+	setting->type->parse(setting, setting->initial, member);
+	if (!given)
+		return;
+	/* Programs that set their process title write over the environment. */
+	char **copy = &copies[setting - table];
+	*copy = strdup(given);
+	if (!setting->type->parse(setting, *copy ? *copy : given, member) && !*complaint)
+		snprintf(complaint, sizeof(complaint), "%.48s must be %.100s, not \"%.64s\"",
+			 setting_variable(setting).text, setting_accepted(setting).text, given);
+}
+
+static void check_spelling(const char *entry)
+{
+	char name[LONGEST_NAME];
+
+	if (!settings_variable_is_stray(entry))
+		return;
+	snprintf(name, sizeof(name), "%.*s", (int)strcspn(entry, "="), entry);
+	const struct setting *meant = setting_resembling(name + PREFIX_LENGTH);
+	if (meant)
+		snprintf(
+			complaint, sizeof(complaint),
+			"%s is not a setting; did you mean %.48s? If it is another program's variable, "
+			"set ROI_IGNORE_ENV=%s",
+			name, setting_variable(meant).text, name);
+}
+
+static void load(void)
+{
+	int saved_errno = errno;
+
+	for (size_t i = 0; i < COUNT_OF(table); i++)
+		load_setting(&table[i]);
+	for (char **entry = environ; entry && *entry && !*complaint; entry++)
+		check_spelling(*entry);
+	errno = saved_errno;
+}
+
+const struct settings *settings(void)
+{
+	pthread_once(&loaded, load);
+	return &current;
+}
+
+roi_status settings_load(void)
+{
+	settings();
+	return *complaint ? fail(ROI_BAD_SETTING, "%s", complaint) : ROI_OK;
+}

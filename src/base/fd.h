@@ -16,4 +16,7 @@ void fd_close(int fd);
 /* Rises in a child of fork(). State made under another generation is the parent's. */
 extern unsigned fork_generation;
 
+/* Starts counting forks, as the first FD_OWN does. */
+void fd_follow_forks(void);
+
 #endif

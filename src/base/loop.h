@@ -9,6 +9,7 @@
 #ifndef ROI_BASE_LOOP_H
 #define ROI_BASE_LOOP_H
 
+#include "base/heap.h"
 #include "base/list.h"
 
 #include <sched.h>
@@ -35,7 +36,7 @@ struct actor {
 	uint32_t events;
 	/* Under the loop's lock. */
 	bool stopped;
-	uint32_t timer_index;
+	struct heap_node timer;
 	_Atomic uint64_t deadline;
 	struct list kicked;
 };

@@ -1,0 +1,110 @@
+#include "base/address.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { MAPPED_PREFIX = 12 };
+
+static const uint8_t mapped_prefix[MAPPED_PREFIX] = {[10] = 0xff, [11] = 0xff};
+
+union address address_from_gid(const roi_gid *gid, uint16_t port)
+{
+	union address address;
+
+	memset(&address, 0, sizeof address);
+	if (memcmp(gid->raw, mapped_prefix, MAPPED_PREFIX) == 0) {
+		address.v4.sin_family = AF_INET;
+		memcpy(&address.v4.sin_addr, gid->raw + MAPPED_PREFIX, sizeof address.v4.sin_addr);
+	} else {
+		address.v6.sin6_family = AF_INET6;
+		memcpy(&address.v6.sin6_addr, gid->raw, sizeof gid->raw);
+	}
+	address_set_port(&address, port);
+	return address;
+}
+
+roi_gid address_gid(const union address *address)
+{
+	roi_gid gid = {{0}};
+
+	if (address->any.sa_family == AF_INET) {
+		memcpy(gid.raw, mapped_prefix, MAPPED_PREFIX);
+		memcpy(gid.raw + MAPPED_PREFIX, &address->v4.sin_addr, sizeof address->v4.sin_addr);
+	} else if (address->any.sa_family == AF_INET6) {
+		memcpy(gid.raw, &address->v6.sin6_addr, sizeof gid.raw);
+	}
+	return gid;
+}
+
+bool address_from_sockaddr(union address *address, const struct sockaddr *from)
+{
+	union address copy;
+
+	if (from->sa_family != AF_INET && from->sa_family != AF_INET6)
+		return false;
+	memcpy(&copy, from, from->sa_family == AF_INET ? sizeof copy.v4 : sizeof copy.v6);
+
+	roi_gid gid = address_gid(&copy);
+
+	*address = address_from_gid(&gid, address_port(&copy));
+	if (address->any.sa_family == AF_INET6)
+		address->v6.sin6_scope_id = copy.v6.sin6_scope_id;
+	return true;
+}
+
+socklen_t address_length(const union address *address)
+{
+	return address->any.sa_family == AF_INET ? sizeof address->v4 : sizeof address->v6;
+}
+
+uint16_t address_port(const union address *address)
+{
+	return ntohs(address->any.sa_family == AF_INET ? address->v4.sin_port : address->v6.sin6_port);
+}
+
+void address_set_port(union address *address, uint16_t port)
+{
+	if (address->any.sa_family == AF_INET)
+		address->v4.sin_port = htons(port);
+	else
+		address->v6.sin6_port = htons(port);
+}
+
+bool address_is_wildcard(const union address *address)
+{
+	if (address->any.sa_family == AF_INET)
+		return address->v4.sin_addr.s_addr == htonl(INADDR_ANY);
+	return IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+bool address_is_loopback(const union address *address)
+{
+	if (address->any.sa_family == AF_INET)
+		return ntohl(address->v4.sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+	return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
+}
+
+bool address_same_host(const union address *a, const union address *b)
+{
+	roi_gid first = address_gid(a), second = address_gid(b);
+
+	return memcmp(&first, &second, sizeof first) == 0;
+}
+
+struct address_text address_text(const union address *address)
+{
+	struct address_text result = {"(none)"};
+	char host[INET6_ADDRSTRLEN];
+	bool v4 = address->any.sa_family == AF_INET;
+	const void *bytes = v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr;
+	unsigned port = address_port(address);
+
+	if (!inet_ntop(address->any.sa_family, bytes, host, sizeof host))
+		return result;
+	if (!port)
+		snprintf(result.text, sizeof result.text, "%s", host);
+	else
+		snprintf(result.text, sizeof result.text, v4 ? "%s:%u" : "[%s]:%u", host, port);
+	return result;
+}

@@ -1,0 +1,151 @@
+#include "cli/options.h"
+
+#include "base/error.h"
+#include "base/settings.h"
+#include "cli/output.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { HELP_INDENT = 6, NAME_SIZE = 128 };
+
+bool is_help_option(const char *argument)
+{
+	return !strcmp(argument, "--help") || !strcmp(argument, "-h");
+}
+
+static void print_option(const char *name, const char *placeholder, const char *initial,
+			 const char *help)
+{
+	printf("  --%s", name);
+	if (placeholder)
+		printf(" %s", placeholder);
+	if (*initial)
+		printf("  (default %s)", initial);
+	putchar('\n');
+	print_paragraph(help, HELP_INDENT);
+}
+
+void print_command_help(const struct command *command)
+{
+	const struct setting *setting;
+
+	printf("Usage: roi %s %s\n\n", command->name, command->synopsis);
+	print_paragraph(command->description, 0);
+	printf("\nExamples:\n%s", command->examples);
+	if (command->flags)
+		puts("\nOptions:");
+	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
+		print_option(flag->name, flag->placeholder, "", flag->help);
+	puts("\nSettings (--some-name is also the variable ROI_SOME_NAME):");
+	for (size_t i = 0; (setting = setting_at(i)); i++)
+		print_option(setting->name, setting->words, setting->initial, setting->help);
+}
+
+static const struct flag *flag_named(const struct command *command, const char *name)
+{
+	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
+		if (!strcmp(flag->name, name))
+			return flag;
+	return NULL;
+}
+
+static int refuse_option(const struct command *command, const char *option)
+{
+	const struct setting *setting = setting_resembling(option + strspn(option, "-"));
+	char accepted[1024] = "--help";
+	size_t used = strlen(accepted);
+
+	if (setting)
+		return complain(EXIT_USAGE, "unknown option %s; did you mean --%s? It takes %s", option,
+				setting->name, setting_accepted(setting).text);
+	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
+		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", --%s",
+					 flag->name);
+	for (size_t i = 0; used < sizeof(accepted) && (setting = setting_at(i)); i++)
+		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", --%s",
+					 setting->name);
+	return complain(EXIT_USAGE, "unknown option %s; roi %s takes %s", option, command->name,
+			accepted);
+}
+
+static int take_setting(const struct setting *setting, const char *value)
+{
+	if (!value)
+		return complain(EXIT_USAGE, "--%s needs a value: %s", setting->name,
+				setting_accepted(setting).text);
+	if (!setting_accepts(setting, value))
+		return complain(EXIT_USAGE, "--%s must be %s, not \"%s\"", setting->name,
+				setting_accepted(setting).text, value);
+	if (setenv(setting_variable(setting).text, value, true))
+		return complain(EXIT_FAILURE, "cannot set --%s: %s", setting->name, strerror(errno));
+	return EXIT_SUCCESS;
+}
+
+static int take_flag(const struct flag *flag, const char *value)
+{
+	if (flag->placeholder && !value)
+		return complain(EXIT_USAGE, "--%s needs a value: %s", flag->name, flag->placeholder);
+	if (!flag->placeholder && value)
+		return complain(EXIT_USAGE, "--%s takes no value", flag->name);
+	*flag->given = value ? value : flag->name;
+	return EXIT_SUCCESS;
+}
+
+/* Takes --name, --name=value or --name value, and moves `*next` past it. */
+static int take_option(const struct command *command, char ***next)
+{
+	const char *argument = *(*next)++, *equals = strchrnul(argument, '=');
+	const char *value = *equals ? equals + 1 : NULL;
+	char option[NAME_SIZE];
+
+	snprintf(option, sizeof(option), "%.*s", (int)(equals - argument), argument);
+	const char *name = option[1] == '-' ? option + 2 : "";
+	const struct setting *setting = setting_named(name);
+	const struct flag *flag = flag_named(command, name);
+	if (!setting && !flag)
+		return refuse_option(command, option);
+	if (!value && **next && (setting || flag->placeholder))
+		value = *(*next)++;
+	return setting ? take_setting(setting, value) : take_flag(flag, value);
+}
+
+static int check_environment(void)
+{
+	if (settings_load() != ROI_OK)
+		return complain(EXIT_USAGE, "%s", error_message());
+	for (char **entry = environ; *entry; entry++) {
+		int length = (int)strcspn(*entry, "=");
+
+		if (settings_variable_is_stray(*entry))
+			caution("%.*s is not one of roi's settings, which `roi settings` lists; "
+				"--ignore-env %.*s silences this",
+				length, *entry, length, *entry);
+	}
+	return EXIT_SUCCESS;
+}
+
+int invoke(const struct command *command, char **arguments)
+{
+	int status;
+
+	while (*arguments && **arguments == '-') {
+		if (!strcmp(*arguments, "--")) {
+			arguments++;
+			break;
+		}
+		if (is_help_option(*arguments)) {
+			print_command_help(command);
+			return EXIT_SUCCESS;
+		}
+		if ((status = take_option(command, &arguments)))
+			return status;
+	}
+	if (*arguments && !command->takes_operands)
+		return complain(EXIT_USAGE, "unexpected \"%s\"; the usage is: roi %s %s", *arguments,
+				command->name, command->synopsis);
+	status = check_environment();
+	return status ? status : command->run(arguments);
+}

@@ -1,0 +1,14 @@
+/* A command's options: reading them, and its help. */
+#ifndef ROI_CLI_OPTIONS_H
+#define ROI_CLI_OPTIONS_H
+
+#include "cli/command.h"
+
+bool is_help_option(const char *argument);
+void print_command_help(const struct command *command);
+
+/* Reads the options in `arguments`, puts the settings among them in the environment, checks the
+ * environment, and runs the command. Returns the exit status. */
+int invoke(const struct command *command, char **arguments);
+
+#endif

@@ -1,0 +1,119 @@
+#include "cli/command.h"
+#include "cli/output.h"
+#include "cli/program.h"
+
+#include <errno.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PRELOAD_NAME "libroi-verbs.so"
+
+enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
+
+/* Looks beside the command, so that a build tree works and an install can be moved. */
+static int find_preload(char preload[PATH_MAX])
+{
+	static const char *const library_directories[] = {"../lib", LIBDIR_FROM_BINDIR};
+	char self[PATH_MAX], candidate[2 * PATH_MAX];
+
+	if (!realpath("/proc/self/exe", self))
+		return complain(EXIT_FAILURE, "cannot find my own path in /proc: %s", strerror(errno));
+	const char *directory = dirname(self);
+	for (size_t i = 0; i < COUNT_OF(library_directories); i++) {
+		snprintf(candidate, sizeof(candidate), "%s/%s/roi/" PRELOAD_NAME, directory,
+			 library_directories[i]);
+		if (realpath(candidate, preload) && !access(preload, R_OK))
+			return EXIT_SUCCESS;
+	}
+	return complain(EXIT_FAILURE, "cannot read %s: %s; keep roi's bin and lib directories together",
+			candidate, strerror(errno));
+}
+
+static bool list_holds(const char *list, const char *item)
+{
+	size_t length = strlen(item);
+
+	for (const char *at = list; (at = strstr(at, item)); at++)
+		if ((at == list || strchr(": ", at[-1])) && strchr(": ", at[length]))
+			return true;
+	return false;
+}
+
+/* Adds to the end of a variable's list, so that what the user put there keeps its place. */
+static int append(const char *variable, const char *item)
+{
+	const char *list = getenv(variable);
+	char *longer;
+
+	if (!list)
+		list = "";
+	if (list_holds(list, item))
+		return EXIT_SUCCESS;
+	if (asprintf(&longer, "%s%s%s", list, *list ? ":" : "", item) < 0)
+		return complain(EXIT_FAILURE, "out of memory");
+	int failed = setenv(variable, longer, true);
+	free(longer);
+	return failed ? complain(EXIT_FAILURE, "out of memory") : EXIT_SUCCESS;
+}
+
+/* LD_PRELOAD splits at spaces and colons, and LD_LIBRARY_PATH at colons and semicolons. Neither has
+ * an escape. */
+static int arrange_preload(char *preload)
+{
+	if (!strpbrk(preload, " :"))
+		return append("LD_PRELOAD", preload);
+	if (strpbrk(preload, ":;"))
+		return complain(
+			EXIT_FAILURE,
+			"the loader cannot preload %s, because it splits paths at '%c'; move or "
+			"install roi to a path without that character",
+			preload, *strpbrk(preload, ":;"));
+	int status = append("LD_LIBRARY_PATH", dirname(preload));
+	return status ? status : append("LD_PRELOAD", PRELOAD_NAME);
+}
+
+static int run_program(char **operands)
+{
+	char preload[PATH_MAX];
+	int status;
+
+	if (!*operands)
+		return complain(EXIT_USAGE, "name a program to run, as in: roi run ibv_devinfo");
+	if ((status = find_preload(preload)) || (status = arrange_preload(preload)))
+		return status;
+	/* AddressSanitizer insists on loading first, lest a library take malloc from it. Ours does not.
+	 */
+	if ((status = append("ASAN_OPTIONS", "verify_asan_link_order=0")))
+		return status;
+
+	/* Only a warning: such a program may just be the launcher of the one that matters. */
+	const char *obstacle = preload_obstacle(*operands);
+	if (obstacle)
+		caution("%s %s, so roi cannot be loaded into it and it will not see the RDMA device",
+			*operands, obstacle);
+
+	execvp(*operands, operands);
+	bool missing = errno == ENOENT || errno == ENOTDIR;
+	if (missing && !strchr(*operands, '/'))
+		return complain(EXIT_NOT_FOUND, "cannot run %s: command not found", *operands);
+	return complain(missing ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", *operands,
+			strerror(errno));
+}
+
+const struct command run_command = {
+	.name = "run",
+	.synopsis = "[SETTINGS] [--] PROGRAM [ARGUMENT...]",
+	.summary = "Run a libibverbs or librdmacm program on roi's device",
+	.description =
+		"Runs PROGRAM with the RDMA device roi0, which the programs that it starts have "
+		"too. roi becomes PROGRAM, so signals and the exit status are PROGRAM's own. The "
+		"status is 127 if PROGRAM is not found, and 126 if it cannot be run.",
+	.examples = "  roi run ibv_devinfo                   see the device\n"
+		    "  roi run rping -s                      a server, on one host\n"
+		    "  roi run rping -c -a HOST -C 3 -v      its client, on the same or another\n",
+	.takes_operands = true,
+	.run = run_program,
+};

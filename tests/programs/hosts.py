@@ -1,0 +1,279 @@
+"""Hosts made of network namespaces, and the processes that run on them.
+
+The namespaces have no names and no route to the outside. Each is held by a process that ends with
+this one, so any number of runs can go at once and a crash leaves nothing behind.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import select
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+TIMEOUT = 60.0
+NOBODY = 65534
+IS_ROOT = os.geteuid() == 0
+SEARCH_PATH = os.environ.get("PATH", "/usr/bin:/bin") + ":/usr/sbin:/sbin"
+TCP_LISTEN = "0A"
+
+Word = str | int | Path
+
+
+class ProcessError(AssertionError):
+    """A process did not do what was expected. The message holds its output."""
+
+
+def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """This process's environment without its roi settings."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("ROI_")}
+    return kept | {"PATH": SEARCH_PATH, "LC_ALL": "C"} | dict(extra or {})
+
+
+class Process:
+    """A running program, with its standard output and error captured together."""
+
+    def __init__(self, command: Sequence[Word], launcher: Sequence[Word] = (),
+                 env: Mapping[str, str] | None = None, cwd: Path | None = None) -> None:
+        self.name = shlex.join(map(str, command))
+        self._log = tempfile.TemporaryFile("ab+")
+        self._popen = subprocess.Popen(
+            [str(word) for word in (*launcher, *command)], env=environment(env), cwd=cwd,
+            stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log, start_new_session=True)
+        self.pid = self._popen.pid
+        self._exited = os.pidfd_open(self.pid)
+
+    @property
+    def output(self) -> str:
+        fd = self._log.fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
+    def has_ended(self, within: float = 0) -> bool:
+        poller = select.poll()
+        poller.register(self._exited, select.POLLIN)
+        return bool(poller.poll(within * 1000))
+
+    def error(self, what: str) -> ProcessError:
+        return ProcessError(f"`{self.name}` {what}. It printed:\n{self.output[-4000:]}")
+
+    def wait(self, timeout: float = TIMEOUT) -> int:
+        """Its exit status, or minus the signal that ended it."""
+        if not self.has_ended(timeout):
+            raise self.error(f"is still running after {timeout:g} s")
+        # Left unreaped until close(), so that its id cannot pass to another process.
+        end = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        assert end
+        return end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+
+    def finish(self, timeout: float = TIMEOUT) -> str:
+        """Waits for it to succeed and returns its output."""
+        if status := self.wait(timeout):
+            raise self.error(f"ended with status {status}")
+        return self.output
+
+    def wait_until(self, condition: Callable[[], bool], what: str, timeout: float = TIMEOUT) -> None:
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if self.has_ended(within=0.005) and not condition():
+                raise self.error(f"ended with status {self.wait()} and did not {what}")
+            if time.monotonic() > deadline:
+                raise self.error(f"did not {what} within {timeout:g} s")
+
+    def wait_for_output(self, text: str, timeout: float = TIMEOUT) -> None:
+        self.wait_until(lambda: text in self.output, f"print {text!r}", timeout)
+
+    def signal(self, number: int) -> None:
+        os.kill(self.pid, number)
+
+    def close(self) -> None:
+        """Kills it and its process group."""
+        if self._log.closed:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self._popen.wait()
+        os.close(self._exited)
+        self._log.close()
+
+
+class Namespace:
+    """A network namespace. Without root it belongs to a user namespace, which `sibling` shares."""
+
+    def __init__(self, sibling: Namespace | None = None) -> None:
+        if sibling:
+            create = [*sibling.enter, "unshare", "--net"]
+        else:
+            create = ["unshare", "--net"] + ([] if IS_ROOT else ["--map-root-user"])
+        self._holder = subprocess.Popen(
+            [*create, "sh", "-c", "echo; read _"], env=environment(), stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        assert self._holder.stdout
+        if (answer := self._holder.stdout.readline()) != "\n":
+            self.close()
+            raise OSError(answer.strip())
+        self.pid = self._holder.pid
+        self.enter: list[str] = ["nsenter", f"--target={self.pid}", "--net"]
+        if not IS_ROOT:
+            self.enter += ["--user", "--preserve-credentials"]
+
+    def admin(self, *command: Word, stdin: str = "") -> str:
+        """Runs a command with the privilege to change this namespace, and returns its output."""
+        done = subprocess.run([*self.enter, *map(str, command)], input=stdin, env=environment(),
+                              capture_output=True, text=True, timeout=TIMEOUT)
+        if done.returncode:
+            raise OSError(f"{shlex.join(map(str, command))}: {done.stderr.strip()}")
+        return done.stdout
+
+    def ip(self, *lines: str) -> str:
+        return self.admin("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
+
+    def close(self) -> None:
+        self._holder.communicate()
+
+
+def drop_privileges(user: int) -> list[str]:
+    if IS_ROOT:
+        change = [f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+    else:
+        change = ["--securebits=+noroot"]
+    return ["setpriv", *change, "--inh-caps=-all", "--bounding-set=-all", "--pdeathsig=KILL"]
+
+
+class Host(Namespace):
+    """A namespace with loopback up, and an IPv4 and an IPv6 address for its eth0."""
+
+    def __init__(self, number: int, roi: Path, sibling: Namespace | None = None) -> None:
+        super().__init__(sibling)
+        self.address = f"192.0.2.{number}"
+        self.address6 = f"2001:db8::{number}"
+        self.env: dict[str, str] = {}
+        self.processes: list[Process] = []
+        self.directory = Path(tempfile.mkdtemp(prefix="roi-host-"))
+        if IS_ROOT:
+            os.chown(self.directory, NOBODY, NOBODY)
+        self._roi = roi
+        self.ip("link set lo up")
+
+    def raise_interface(self) -> None:
+        self.ip(f"address add {self.address}/24 dev eth0",
+                f"address add {self.address6}/64 dev eth0 nodad",
+                "link set eth0 addrgenmode none", "link set eth0 up")
+
+    def start(self, *command: Word, roi: bool = True, env: Mapping[str, str] | None = None,
+              user: int = NOBODY) -> Process:
+        """Starts an unprivileged program. Under `roi run`, settings may come before its name."""
+        launcher: list[Word] = [*self.enter, *drop_privileges(user)]
+        if roi:
+            launcher += [self._roi, "run"]
+        variables = {"HOME": str(self.directory)} | self.env | dict(env or {})
+        self.processes.append(Process(command, launcher, variables, self.directory))
+        return self.processes[-1]
+
+    def run(self, *command: Word, roi: bool = True, env: Mapping[str, str] | None = None,
+            timeout: float = TIMEOUT) -> str:
+        """Runs a program that must succeed, and returns its output."""
+        return self.start(*command, roi=roi, env=env).finish(timeout)
+
+    def serve(self, *command: Word, port: int, roi: bool = True,
+              env: Mapping[str, str] | None = None) -> Process:
+        """Starts a program and waits until it listens on a TCP or rdma_cm port."""
+        server = self.start(*command, roi=roi, env=env)
+        server.wait_until(lambda: port in self.listening_ports(), f"listen on port {port}")
+        return server
+
+    def listening_ports(self) -> set[int]:
+        tables = Path(f"/proc/{self.pid}/net").glob("tcp*")
+        rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+        return {int(row[1].split(":")[1], 16) for row in rows if row[3] == TCP_LISTEN}
+
+    def end_processes(self) -> None:
+        while self.processes:
+            self.processes.pop().close()
+
+    def close(self) -> None:
+        self.end_processes()
+        shutil.rmtree(self.directory)
+        super().close()
+
+
+class Network:
+    """Hosts on one bridge."""
+
+    def __init__(self, roi: Path) -> None:
+        self.hosts: list[Host] = []
+        self.switch = Namespace()
+        self._roi = roi
+        try:
+            self.switch.ip("link add name switch up type bridge mcast_snooping 0")
+        except OSError:
+            self.close()
+            raise
+
+    def add_host(self, mtu: int = 1500) -> Host:
+        number = len(self.hosts) + 1
+        host = Host(number, self._roi, self.switch)
+        self.hosts.append(host)
+        self.switch.ip(f"link add name port{number} mtu {mtu} master switch up type veth "
+                       f"peer name eth0 mtu {mtu} netns {host.pid}")
+        host.raise_interface()
+        wait_for_carrier(host, "eth0")
+        wait_for_carrier(self.switch, f"port{number}")
+        return host
+
+    def close(self) -> None:
+        for namespace in (*self.hosts, self.switch):
+            namespace.close()
+
+
+def wait_for_carrier(namespace: Namespace, interface: str) -> None:
+    deadline = time.monotonic() + TIMEOUT
+    while "state UP" not in namespace.ip(f"link show dev {interface}"):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{interface} did not come up")
+
+
+@functools.cache
+def why_no_network() -> str | None:
+    """The reason why this user cannot make hosts, if there is one."""
+    try:
+        with contextlib.closing(Network(Path())) as network:
+            network.add_host().run("true", roi=False)
+    except (OSError, ProcessError) as error:
+        return f"network namespaces need root or user namespaces, with iproute2: {error}"
+    return None
+
+
+class Stage:
+    """A copy of the build that every user can read, wherever the checkout is."""
+
+    def __init__(self, build: Path) -> None:
+        self.build = build.resolve()
+        self.directory = Path(tempfile.mkdtemp(prefix="roi-stage-")).resolve()
+        self.directory.chmod(0o755)
+        for library in self.build.glob("lib/**/*.so*"):
+            self.add(library)
+        self.roi = self.add("bin/roi")
+
+    def add(self, path: str | Path) -> Path:
+        """Copies a file, given by absolute path or within the build. Returns the copy's path."""
+        source = self.build / path
+        inside = source.is_relative_to(self.build)
+        relative = source.relative_to(self.build) if inside else Path("files", source.name)
+        copy = self.directory / relative
+        if not copy.exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, copy)
+            for part in (relative, *relative.parents):
+                (self.directory / part).chmod(0o755)
+        return copy
+
+    def close(self) -> None:
+        shutil.rmtree(self.directory)

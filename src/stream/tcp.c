@@ -1,0 +1,246 @@
+/* The stream on a connected socket. */
+#include "stream/tcp.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/settings.h"
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SANITIZED 1
+#elif defined(__has_feature)
+#define SANITIZED (__has_feature(address_sanitizer) || __has_feature(thread_sanitizer))
+#else
+#define SANITIZED 0
+#endif
+
+/* The C library's wrappers are cancellation points, which cost time, and callers hold locks. But
+ * sanitizers see only the wrappers. */
+#if SANITIZED
+#define SOCKET_CALL(name, ...) name(__VA_ARGS__)
+#else
+#define SOCKET_CALL(name, ...) syscall(SYS_##name, __VA_ARGS__)
+#endif
+
+enum { DEFAULT_SEGMENT_SIZE = 1460, MAX_KEEPALIVE_SECONDS = 32767 };
+
+struct tcp_stream {
+	struct stream stream;
+	bool open, shut;
+	uint64_t unanswered_since; /* or 0 */
+};
+
+static struct tcp_stream *tcp_of(struct stream *stream)
+{
+	return CONTAINER_OF(stream, struct tcp_stream, stream);
+}
+
+static int fail_with(struct stream *stream, int error)
+{
+	if (!stream->error)
+		stream->error = error;
+	return STREAM_FAILED;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+	setsockopt(fd, level, name, &value, sizeof value);
+}
+
+/* Probes an idle connection during the second half of the peer timeout. */
+static void keep_alive(int fd)
+{
+	int timeout = (int)MIN(settings()->peer_timeout_ms / 1000, MAX_KEEPALIVE_SECONDS);
+	int idle = MAX(timeout / 2, 1), interval = MAX(timeout / 10, 1);
+
+	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, MAX((timeout - idle) / interval, 1));
+	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+/* False while the socket is not connected. */
+static bool learn_addresses(struct stream *stream)
+{
+	union address address = {0};
+	socklen_t length = sizeof address;
+
+	if (getpeername(stream->fd, &address.any, &length) != 0)
+		return false;
+
+	bool is_ip = address_from_sockaddr(&stream->peer, &address.any);
+
+	length = sizeof address;
+	if (getsockname(stream->fd, &address.any, &length) == 0)
+		address_from_sockaddr(&stream->local, &address.any);
+	stream->within_host = !is_ip || address_is_loopback(&stream->peer) ||
+			      address_same_host(&stream->local, &stream->peer);
+	return true;
+}
+
+static int tcp_open(struct stream *stream)
+{
+	int error = stream->error;
+	socklen_t length = sizeof error;
+
+	if (tcp_of(stream)->open)
+		return 0;
+	if (error || !learn_addresses(stream)) {
+		if (!error)
+			getsockopt(stream->fd, SOL_SOCKET, SO_ERROR, &error, &length);
+		return error ? fail_with(stream, error) : STREAM_AGAIN;
+	}
+	set_option(stream->fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	if (!stream->within_host)
+		keep_alive(stream->fd);
+	stream->read_events = EPOLLIN;
+	tcp_of(stream)->open = true;
+	return 0;
+}
+
+static ssize_t tcp_read(struct stream *stream, const struct iovec *iov, int count)
+{
+	ssize_t got;
+
+	if (count == 1) {
+		got = SOCKET_CALL(recvfrom, stream->fd, iov->iov_base, iov->iov_len, 0, NULL, NULL);
+	} else {
+		struct msghdr message = {.msg_iov = (struct iovec *)iov, .msg_iovlen = (size_t)count};
+
+		got = SOCKET_CALL(recvmsg, stream->fd, &message, 0);
+	}
+	if (got > 0)
+		return got;
+	if (got < 0 && errno != EAGAIN && errno != EINTR)
+		return fail_with(stream, errno);
+	/* The kernel reports an error once, perhaps to a write. EPIPE follows an orderly close. */
+	if (stream->error && (got < 0 || stream->error != EPIPE))
+		return STREAM_FAILED;
+	return got < 0 ? STREAM_AGAIN : 0;
+}
+
+static ssize_t tcp_write(struct stream *stream, const struct iovec *iov, int count, unsigned flags)
+{
+	int how = flags & STREAM_END_SEGMENT ? MSG_NOSIGNAL | MSG_EOR : MSG_NOSIGNAL;
+	ssize_t sent;
+
+	if (UNLIKELY(stream->error))
+		return STREAM_FAILED;
+	if (count == 1) {
+		sent = SOCKET_CALL(sendto, stream->fd, iov->iov_base, iov->iov_len, how, NULL, 0);
+	} else {
+		struct msghdr message = {.msg_iov = (struct iovec *)iov, .msg_iovlen = (size_t)count};
+
+		sent = SOCKET_CALL(sendmsg, stream->fd, &message, how);
+	}
+	if (LIKELY(sent >= 0))
+		return sent;
+	return errno == EAGAIN || errno == EINTR ? STREAM_AGAIN : fail_with(stream, errno);
+}
+
+static bool tcp_delivered(struct stream *stream)
+{
+	int queued = 0;
+
+	/* The kernel counts our FIN as a byte. */
+	return ioctl(stream->fd, SIOCOUTQ, &queued) != 0 || queued <= (tcp_of(stream)->shut ? 1 : 0);
+}
+
+/* A host whose program has stopped reading still answers probes and retransmissions, however seldom
+ * they are sent. TCP_USER_TIMEOUT would give up on it. */
+static bool awaits_answer(const struct tcp_info *info)
+{
+	return info->tcpi_probes ||
+	       (info->tcpi_unacked && info->tcpi_last_data_sent < info->tcpi_last_ack_recv);
+}
+
+static bool tcp_review(struct stream *stream, uint64_t now)
+{
+	struct tcp_stream *tcp = tcp_of(stream);
+	uint32_t timeout_ms = settings()->peer_timeout_ms;
+	struct tcp_info info;
+	socklen_t length = sizeof info;
+
+	if (stream->within_host || stream->error || tcp_delivered(stream) ||
+	    getsockopt(stream->fd, IPPROTO_TCP, TCP_INFO, &info, &length) != 0) {
+		tcp->unanswered_since = 0;
+		return false;
+	}
+	if (!awaits_answer(&info)) {
+		tcp->unanswered_since = 0;
+	} else if (!tcp->unanswered_since) {
+		tcp->unanswered_since = now;
+	} else if (info.tcpi_last_ack_recv >= timeout_ms &&
+		   now - tcp->unanswered_since >= timeout_ms * MILLISECOND) {
+		stream->reason = "its host has not answered within the peer timeout";
+		fail_with(stream, ETIMEDOUT);
+		/* Makes the descriptor readable, so that the holder finds out. */
+		shutdown(stream->fd, SHUT_RD);
+		return false;
+	}
+	return true;
+}
+
+static uint32_t tcp_segment_size(struct stream *stream)
+{
+	int size = 0;
+	socklen_t length = sizeof size;
+
+	getsockopt(stream->fd, IPPROTO_TCP, TCP_MAXSEG, &size, &length);
+	return size > 0 ? (uint32_t)size : DEFAULT_SEGMENT_SIZE;
+}
+
+static int tcp_shut(struct stream *stream)
+{
+	if (!tcp_of(stream)->shut && shutdown(stream->fd, SHUT_WR) != 0)
+		return fail_with(stream, errno);
+	tcp_of(stream)->shut = true;
+	return 0;
+}
+
+static void tcp_close(struct stream *stream, bool discard)
+{
+	struct linger reset = {.l_onoff = 1};
+
+	if (discard || stream->error == ETIMEDOUT)
+		setsockopt(stream->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+	stream_close_fd(stream);
+	free(tcp_of(stream));
+}
+
+static const struct stream_ops tcp_ops = {
+	.open = tcp_open,
+	.read = tcp_read,
+	.write = tcp_write,
+	.review = tcp_review,
+	.segment_size = tcp_segment_size,
+	.delivered = tcp_delivered,
+	.shut = tcp_shut,
+	.close = tcp_close,
+};
+
+struct stream *tcp_stream_create(int fd, int error)
+{
+	struct tcp_stream *tcp = calloc(1, sizeof *tcp);
+
+	if (!tcp) {
+		fd_close(fd);
+		return NULL;
+	}
+	tcp->stream = (struct stream){.ops = &tcp_ops,
+				      .fd = fd,
+				      .read_events = EPOLLOUT,
+				      .write_events = EPOLLOUT,
+				      .error = error};
+	/* An accepted socket is open already, and its holder may want to know the peer at once. */
+	tcp_open(&tcp->stream);
+	return &tcp->stream;
+}

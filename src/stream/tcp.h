@@ -1,0 +1,33 @@
+/* TCP: local ports, and the stream at the bottom of every stack. Descriptors are owned (base/fd.h). */
+#ifndef ROI_STREAM_TCP_H
+#define ROI_STREAM_TCP_H
+
+#include "stream/stream.h"
+
+enum tcp_bind_flags {
+	TCP_BIND_V6_ONLY = 1 << 0,
+	TCP_BIND_SHARED = 1 << 1, /* others that say so, and do not listen, may bind it too */
+};
+
+/* Reserves `*address`, filling in the port if that is 0. Connections that an earlier listener left
+ * behind are no obstacle. */
+roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *fd);
+
+/* Accepted connections inherit the traffic class. */
+roi_status tcp_listen(int fd, const union address *address, uint8_t traffic_class);
+
+/* Lets tcp_dial() use a reserved port, which the caller closes afterwards. */
+void tcp_lend_port(int fd);
+
+/* As stream_dial() and stream_accept(). */
+roi_status tcp_dial(const struct stream_route *route, struct stream **stream);
+struct stream *tcp_accept(int listener);
+
+/* A stream that reads what it writes. */
+roi_status tcp_dial_self(struct stream **stream);
+
+/* Takes over a non-blocking socket that is connected or connecting, or whose connect() gave `error`.
+ * NULL if out of memory, and then the socket is closed. */
+struct stream *tcp_stream_create(int fd, int error);
+
+#endif

@@ -1,0 +1,70 @@
+#include "wire/hello.h"
+
+#include "wire/bytes.h"
+
+enum { MAGIC = 0x726f6921 /* "roi!" */, FIXED_SIZE = 12, OPTION_HEADER = 4 };
+enum option_type { OPTION_RNR_RETRY = 1, OPTION_SHM = 2, OPTION_REFUSAL = 3 };
+
+static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_value value)
+{
+	if (!value.bytes)
+		return 0;
+	put_be16(bytes, (uint16_t)type);
+	put_be16(bytes + 2, (uint16_t)value.length);
+	memcpy(bytes + OPTION_HEADER, value.bytes, value.length);
+	return OPTION_HEADER + value.length;
+}
+
+size_t hello_encode(uint8_t *bytes, const struct hello *hello)
+{
+	size_t size = FIXED_SIZE;
+
+	put_be32(bytes, MAGIC);
+	put_be16(bytes + 4, hello->version);
+	put_be16(bytes + 6, 0);
+	put_be32(bytes + 8, hello->features);
+	size += put_option(bytes + size, OPTION_RNR_RETRY, (struct hello_value){&hello->rnr_retry, 1});
+	size += put_option(bytes + size, OPTION_SHM, hello->shm);
+	size += put_option(bytes + size, OPTION_REFUSAL, hello->refusal);
+	return size;
+}
+
+static bool take_option(struct hello *hello, uint16_t type, struct hello_value value)
+{
+	switch (type) {
+	case OPTION_RNR_RETRY:
+		if (value.length < 1 || value.bytes[0] > HELLO_RNR_FOREVER)
+			return false;
+		hello->rnr_retry = value.bytes[0];
+		return true;
+	case OPTION_SHM:
+		hello->shm = value;
+		return true;
+	case OPTION_REFUSAL:
+		hello->refusal = value;
+		return true;
+	default:
+		return true;
+	}
+}
+
+bool hello_decode(const uint8_t *bytes, size_t length, struct hello *hello)
+{
+	*hello = (struct hello){.rnr_retry = HELLO_RNR_FOREVER};
+	if (length < FIXED_SIZE || length > HELLO_MAX_SIZE || get_be32(bytes) != MAGIC)
+		return false;
+	hello->version = get_be16(bytes + 4);
+	hello->features = get_be32(bytes + 8);
+	for (size_t at = FIXED_SIZE; at < length;) {
+		if (length - at < OPTION_HEADER)
+			return false;
+
+		struct hello_value value = {bytes + at + OPTION_HEADER, get_be16(bytes + at + 2)};
+
+		if (value.length > length - at - OPTION_HEADER ||
+		    !take_option(hello, get_be16(bytes + at), value))
+			return false;
+		at += OPTION_HEADER + value.length;
+	}
+	return hello->version != 0;
+}

@@ -1,0 +1,36 @@
+/* The hello with which each roi end closes its start-up. See docs/wire.md. */
+#ifndef ROI_WIRE_HELLO_H
+#define ROI_WIRE_HELLO_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+	HELLO_VERSION = 1,
+	HELLO_MAX_SIZE = 1024,
+	HELLO_MAX_VALUE = 256, /* of the options that this release sends */
+	HELLO_RNR_FOREVER = 7,
+};
+
+/* An option's value. It is absent if `bytes` is NULL. */
+struct hello_value {
+	const uint8_t *bytes;
+	size_t length;
+};
+
+struct hello {
+	uint16_t version;
+	uint32_t features; /* none is assigned */
+	uint8_t rnr_retry;
+	struct hello_value shm;	    /* the shared-memory link's own */
+	struct hello_value refusal; /* why the sender cannot go on: untrusted text */
+};
+
+/* Returns the length written, at most HELLO_MAX_SIZE. */
+size_t hello_encode(uint8_t *bytes, const struct hello *hello);
+
+/* False if it is malformed. Unknown options are skipped, and values stay in `bytes`. */
+bool hello_decode(const uint8_t *bytes, size_t length, struct hello *hello);
+
+#endif

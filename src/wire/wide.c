@@ -1,0 +1,54 @@
+#include "wire/wide.h"
+
+#include "wire/bytes.h"
+#include "wire/ddp.h"
+
+enum {
+	FLAGS_AT = 18,
+	CONTROL_AT = 19,
+	LENGTH_AT = 20,
+	ACK_AT = 24,
+	MESSAGE_LENGTH_AT = 28,
+	IMMEDIATE_AT = 32,
+	TARGET_AT = 40,
+	CRC_AT = 44,
+};
+
+/* They travel with the values that they have in memory. */
+enum { WIDE_FLAGS = SEGMENT_IMMEDIATE | SEGMENT_SOLICITED | SEGMENT_WANTS_ACK | SEGMENT_REPLAY };
+
+void wide_encode(uint8_t *bytes, const struct segment *segment, bool crc)
+{
+	put_be32(bytes + DDP_TAGGED_HEADER, 0);
+	ddp_encode(bytes, segment);
+	bytes[FLAGS_AT] = segment->flags & WIDE_FLAGS;
+	bytes[CONTROL_AT] = segment->control;
+	put_be32(bytes + LENGTH_AT, segment->length);
+	put_be32(bytes + ACK_AT, segment->ack);
+	put_be32(bytes + MESSAGE_LENGTH_AT, segment->message_length);
+	put_be64(bytes + IMMEDIATE_AT, segment->immediate);
+	put_be32(bytes + TARGET_AT, segment->target);
+	if (crc)
+		crc32c_put(bytes + CRC_AT, crc32c_add(CRC32C_START, bytes, CRC_AT));
+	else
+		put_be32(bytes + CRC_AT, 0);
+}
+
+enum fault wide_decode(const uint8_t *bytes, bool crc, struct segment *segment)
+{
+	if (crc && !crc32c_matches(bytes + CRC_AT, crc32c_add(CRC32C_START, bytes, CRC_AT)))
+		return FAULT_MPA_CRC;
+
+	enum fault fault = ddp_decode(bytes, DDP_UNTAGGED_HEADER, segment);
+
+	segment->flags |= bytes[FLAGS_AT] & WIDE_FLAGS;
+	segment->control = bytes[CONTROL_AT];
+	segment->length = get_be32(bytes + LENGTH_AT);
+	segment->ack = get_be32(bytes + ACK_AT);
+	segment->message_length = get_be32(bytes + MESSAGE_LENGTH_AT);
+	segment->immediate = get_be64(bytes + IMMEDIATE_AT);
+	segment->target = get_be32(bytes + TARGET_AT);
+	if (fault == FAULT_NONE && segment->length > WIDE_MAX_PAYLOAD)
+		return FAULT_DDP_LOCAL;
+	return fault;
+}

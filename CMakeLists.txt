@@ -5,6 +5,9 @@ include(GNUInstallDirs)
 include(cmake/options.cmake)
 
 add_subdirectory(src)
+if(TARGET roi)
+	include(cmake/install.cmake)
+endif()
 
 if(ROI_TESTS)
 	enable_testing()

@@ -2,6 +2,7 @@
 
 option(ROI_TESTS "Build the tests" OFF)
 option(ROI_WERROR "Treat warnings as errors" OFF)
+option(ROI_LTO "Optimise across layers at link time, if the compiler can" OFF)
 set(ROI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -25,6 +26,14 @@ endif()
 if(ROI_SANITIZE)
 	add_compile_options(-fsanitize=${ROI_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
 	add_link_options(-fsanitize=${ROI_SANITIZE})
+endif()
+if(ROI_LTO)
+	include(CheckIPOSupported)
+	if(NOT DEFINED ROI_LTO_WORKS)
+		check_ipo_supported(RESULT works)
+		set(ROI_LTO_WORKS ${works} CACHE INTERNAL "")
+	endif()
+	set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ${ROI_LTO_WORKS})
 endif()
 
 find_package(Threads REQUIRED)

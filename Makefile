@@ -1,0 +1,62 @@
+# The front door to the CMake build. `make help` lists the targets.
+
+BUILD ?= build
+PREFIX ?= /usr/local
+CMAKE_FLAGS ?=
+ARGS ?=
+PYTHON ?= /usr/bin/python3
+JOBS ?= $(shell nproc)
+
+MAKEFLAGS += --no-print-directory
+export PYTHONDONTWRITEBYTECODE = 1
+
+# $(call build,MORE_CMAKE_FLAGS)
+define build
+	@cmake -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS) \
+		$$(test ! -e $(BUILD)/CMakeCache.txt && command -v ninja >/dev/null && echo -GNinja) || \
+		{ echo "If a tool or library is missing, \`scripts/install-deps build\` installs it."; exit 1; }
+	@cmake --build $(BUILD) --parallel $(JOBS)
+endef
+
+.PHONY: all demo test soak interop bench install lint format clean help
+.NOTPARALLEL:
+
+all: ## Build build/bin/roi, which works in place
+	$(call build,-DROI_LTO=ON)
+
+demo: needs-demo all ## Run a stock client and server over roi
+	@scripts/demo $(BUILD)/bin/roi
+
+test: needs-test with-tests ## Run the tests; ARGS go to pytest
+	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
+	$(PYTHON) -m pytest --build=$(BUILD) -n $(JOBS) $(ARGS)
+
+soak: needs-test all ## Run the stock programs 50 times each, then again with every core busy
+	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 $(ARGS)
+	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 --busy $(ARGS)
+
+bench: needs-bench all ## Compare with UCX, libfabric and the machine's limits; try ARGS=--help
+	@cmake --build $(BUILD) --target floor
+	$(PYTHON) -m bench --build=$(BUILD) $(ARGS)
+
+install: all ## Install under PREFIX, by default /usr/local
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+lint: needs-lint ## Check formatting, static analysis and layering
+	scripts/lint $(BUILD)/lint
+
+format: ## Format the C code
+	git ls-files -z '*.[ch]' | xargs -0 clang-format -i
+
+clean: ## Remove the build directory
+	rm -rf $(BUILD)
+
+help:
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+
+.PHONY: with-tests
+with-tests:
+	$(call build,-DROI_LTO=ON -DROI_TESTS=ON)
+
+needs-%:
+	@scripts/install-deps $*

@@ -1,0 +1,59 @@
+"""An install serves other builds, even after it has been moved."""
+
+import shlex
+import subprocess
+
+import pytest
+
+from hosts import environment
+
+PROGRAM = """
+#include <roi/roi.h>
+#include <stdio.h>
+int main(void)
+{
+    roi_client *client;
+    char name[ROI_NAME_SIZE];
+    return roi_attach(&ROI_CLIENT(.name = "user"), &client) || roi_device_name(client, 0, name) ||
+           puts(name) < 0;
+}
+"""
+PROJECT = """
+cmake_minimum_required(VERSION 3.20)
+project(user C)
+find_package(roi 0.1 REQUIRED)
+add_executable(user user.c)
+target_link_libraries(user roi::roi)
+"""
+
+
+def output_of(*command, **variables):
+    return subprocess.check_output(command, env=environment(variables), text=True, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def prefix(stage, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("install")
+    output_of("cmake", "--install", stage.build, "--prefix", directory / "first")
+    return (directory / "first").rename(directory / "moved")
+
+
+def test_the_command_runs_programs(prefix, need):
+    need("ibv_devices")
+    assert "roi0" in output_of(prefix / "bin/roi", "run", "ibv_devices")
+
+
+def test_pkg_config(prefix, tmp_path):
+    package = next(prefix.rglob("roi.pc"))
+    flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", package))
+    (tmp_path / "user.c").write_text(PROGRAM)
+    output_of("cc", tmp_path / "user.c", "-o", tmp_path / "user", *flags)
+    assert output_of(tmp_path / "user", LD_LIBRARY_PATH=package.parents[1]) == "roi0\n"
+
+
+def test_cmake_package(prefix, tmp_path):
+    (tmp_path / "user.c").write_text(PROGRAM)
+    (tmp_path / "CMakeLists.txt").write_text(PROJECT)
+    output_of("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", tmp_path / "build")
+    assert output_of(tmp_path / "build/user") == "roi0\n"

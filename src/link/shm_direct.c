@@ -1,0 +1,341 @@
+/* The kernel decides whether one process may write another, and where it may, the target has no
+ * boundary to defend. What is left to ensure is that an honest requester copies only what is granted,
+ * and only into its peer.
+ *
+ * Revocation. The requester fills in `spans`, sets `copying`, and looks at the grant again. The target
+ * clears the grant, and then looks at `copying`; so one sees the other. The kernel reads the spans from
+ * the shared page, so by emptying one the target cancels a call that has not begun, however long the
+ * requester is stopped. It then waits only for a call that is inside the kernel.
+ *
+ * Identity. The calls name a process by number, and numbers are reused. So the socket's owner
+ * (F_SETOWN) pins the process that the number stood for, which then proves that it maps this link.
+ * It could still exit or exec() just before a call, so each call first touches the target's canary, a
+ * page at a random address, and stops there in any other address space. */
+#include "link/shm_direct.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/lock.h"
+#include "base/log.h"
+#include "base/random.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#define REVOKE_PATIENCE SECOND
+
+enum { SPAN_CANARY, SPAN_DATA };
+
+static_assert(sizeof(struct shm_span) == sizeof(struct iovec) &&
+		      offsetof(struct shm_span, length) == offsetof(struct iovec, iov_len),
+	      "the kernel reads spans as struct iovec");
+
+/* The target's side. */
+
+static void *map_canary(void)
+{
+	/* The stack shows how large the address space is. Its lower half is mostly empty. */
+	uintptr_t half = (uintptr_t)__builtin_frame_address(0) / 2, hint;
+	void *page;
+
+	random_fill(&hint, sizeof(hint));
+	hint = (half / 2 + hint % (half / 2)) & ~(uintptr_t)0xffff;
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	page = mmap((void *)hint, 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	if (page == MAP_FAILED)
+		return NULL;
+	madvise(page, 1, MADV_DONTFORK);
+	return page;
+}
+
+static void *process_canary(void)
+{
+	static void *_Atomic canary;
+	static atomic_uint generation;
+	void *page = NULL, *known = atomic_load(&generation) == fork_generation ? canary : NULL;
+
+	if (known)
+		return known;
+	/* Threads that race here each keep a page, which is harmless. */
+	page = map_canary();
+	atomic_store(&canary, page);
+	atomic_store(&generation, fork_generation);
+	return page;
+}
+
+static bool peer_has_left(const struct shm_direct *direct)
+{
+	struct pollfd hangup = {.fd = direct->socket};
+
+	return poll(&hangup, 1, 0) > 0;
+}
+
+/* Sees that no copy under `stag`, whose grant has been cleared, goes on. */
+static void end_copy(struct shm_direct *direct, uint32_t stag)
+{
+	struct shm_lane *lane = direct->own;
+	uint64_t deadline;
+	unsigned rounds = 0;
+
+	if (direct->distrusted || atomic_load(&lane->copying) != stag)
+		return;
+	atomic_store(&lane->spans[SPAN_DATA].length, 0);
+	deadline = clock_now() + REVOKE_PATIENCE;
+	while (atomic_load(&lane->copying) == stag && !peer_has_left(direct)) {
+		if (clock_now() > deadline) {
+			log_info("process %d stopped in a direct copy, and is granted no more",
+				 direct->pid);
+			direct->distrusted = true;
+			return;
+		}
+		back_off(&rounds);
+	}
+}
+
+static void withdraw(struct shm_direct *direct, unsigned index)
+{
+	uint32_t stag = direct->granted[index];
+
+	if (!stag)
+		return;
+	direct->granted[index] = 0;
+	atomic_store(&direct->own->grants[index].stag, 0);
+	end_copy(direct, stag);
+}
+
+static void withdraw_matching(struct shm_direct *direct, uint32_t stag)
+{
+	for (unsigned i = 0; i < SHM_GRANTS; i++)
+		if (!stag || direct->granted[i] == stag)
+			withdraw(direct, i);
+}
+
+/* A requester that is stuck has one copy in hand, now cancelled, and must find no grant for another. */
+static void withdraw_all_if_distrusted(struct shm_direct *direct)
+{
+	if (direct->distrusted)
+		withdraw_matching(direct, 0);
+}
+
+void shm_direct_revoke(struct shm_direct *direct, uint32_t stag)
+{
+	withdraw_matching(direct, stag);
+	withdraw_all_if_distrusted(direct);
+}
+
+static int index_of(const struct shm_direct *direct, uint32_t stag)
+{
+	for (int i = 0; i < SHM_GRANTS; i++)
+		if (direct->granted[i] == stag)
+			return i;
+	return -1;
+}
+
+static uint32_t rights_of(const struct link_grant *grant)
+{
+	return (grant->readable ? SHM_READABLE : 0U) | (grant->writable ? SHM_WRITABLE : 0U);
+}
+
+static bool is_published(const struct shm_grant *entry, const struct link_grant *grant)
+{
+	return entry->rights == rights_of(grant) && entry->offset == grant->offset &&
+	       entry->length == grant->length && entry->address == (uintptr_t)grant->memory;
+}
+
+static void publish(struct shm_direct *direct, unsigned index, const struct link_grant *grant)
+{
+	struct shm_lane *lane = direct->own;
+	struct shm_grant *entry = &lane->grants[index];
+	void *canary = process_canary();
+
+	if (!canary)
+		return;
+	atomic_store_explicit(&lane->canary_address, (uintptr_t)canary, memory_order_relaxed);
+	atomic_store_explicit(&lane->challenge_address, (uintptr_t)&lane->challenge,
+			      memory_order_relaxed);
+	atomic_store_explicit(&entry->rights, rights_of(grant), memory_order_release);
+	atomic_store_explicit(&entry->offset, grant->offset, memory_order_release);
+	atomic_store_explicit(&entry->length, grant->length, memory_order_release);
+	atomic_store_explicit(&entry->address, (uintptr_t)grant->memory, memory_order_release);
+	atomic_store_explicit(&entry->stag, grant->stag, memory_order_release);
+	direct->granted[index] = grant->stag;
+}
+
+void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant)
+{
+	int index = index_of(direct, grant->stag);
+
+	if (!grant->stag || (index >= 0 && is_published(&direct->own->grants[index], grant)))
+		return;
+	if (index < 0)
+		index = index_of(direct, 0);
+	if (index < 0)
+		index = direct->next_evicted++ % SHM_GRANTS;
+	withdraw(direct, (unsigned)index);
+	withdraw_all_if_distrusted(direct);
+	if (!direct->distrusted)
+		publish(direct, (unsigned)index, grant);
+}
+
+/* The requester's side. */
+
+static COLD bool give_up(struct shm_direct *direct, const char *reason)
+{
+	log_info("no direct copies to process %d (%s), so all goes through the ring", direct->pid,
+		 reason);
+	direct->reach = SHM_REACH_REFUSED;
+	return false;
+}
+
+static COLD bool prove_reach(struct shm_direct *direct)
+{
+	uint64_t challenge, answer = 0;
+	struct iovec local = {&answer, sizeof(answer)};
+	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+	struct iovec remote = {(void *)(uintptr_t)direct->peer->challenge_address, sizeof(answer)};
+
+	if (!direct->pid)
+		return give_up(direct, "it is in another pid namespace");
+	random_fill(&challenge, sizeof(challenge));
+	atomic_store(&direct->peer->challenge, challenge);
+	if (fcntl(direct->socket, F_SETOWN, direct->pid) ||
+	    process_vm_readv(direct->pid, &local, 1, &remote, 1, 0) < 0)
+		return give_up(direct, strerrordesc_np(errno));
+	if (answer != challenge)
+		return give_up(direct, "it does not map this link");
+	direct->reach = SHM_REACH_PROVEN;
+	return true;
+}
+
+static bool can_reach(struct shm_direct *direct)
+{
+	if (direct->reach == SHM_REACH_UNTRIED && !prove_reach(direct))
+		return false;
+	return fcntl(direct->socket, F_GETOWN) == direct->pid || give_up(direct, "it has exited");
+}
+
+static struct shm_grant *find_grant(struct shm_lane *lane, uint32_t stag)
+{
+	for (unsigned i = 0; i < SHM_GRANTS; i++)
+		if (atomic_load_explicit(&lane->grants[i].stag, memory_order_acquire) == stag)
+			return &lane->grants[i];
+	return NULL;
+}
+
+struct copy {
+	bool write;
+	uint32_t stag;
+	uint64_t offset;
+	size_t length;
+	int count;
+	/* The canary's byte, the caller's entries, and a Write's last byte. */
+	struct iovec local[LINK_MAX_IOV + 2];
+	uint8_t canary_byte;
+};
+
+/* The address in the peer, or 0 if the grant does not cover the copy. */
+static uintptr_t resolve(const struct shm_grant *grant, const struct copy *copy)
+{
+	uint64_t start, length;
+
+	if (grant->stag != copy->stag || !(grant->rights & (copy->write ? SHM_WRITABLE : SHM_READABLE)))
+		return 0;
+	start = grant->offset;
+	length = grant->length;
+	if (copy->offset < start || copy->length > length ||
+	    copy->offset - start > length - copy->length)
+		return 0;
+	return (uintptr_t)(grant->address + (copy->offset - start));
+}
+
+static void set_span(struct shm_span *span, uintptr_t address, size_t length)
+{
+	atomic_store_explicit(&span->address, address, memory_order_relaxed);
+	atomic_store_explicit(&span->length, length, memory_order_relaxed);
+}
+
+static bool call_kernel(struct shm_direct *direct, const struct copy *copy)
+{
+	const struct iovec *spans = (const struct iovec *)(void *)direct->peer->spans;
+	ssize_t moved = (copy->write ? process_vm_writev : process_vm_readv)(
+		direct->pid, copy->local, (unsigned)copy->count, spans, COUNT_OF(direct->peer->spans),
+		0);
+
+	if (moved < 0 && errno != EFAULT && errno != ENOMEM)
+		return give_up(direct, strerrordesc_np(errno));
+	/* A short copy was cancelled, or met a page that the kernel will not pin. */
+	return moved == (ssize_t)copy->length + 1;
+}
+
+static bool carry_out(struct shm_direct *direct, const struct shm_grant *grant, const struct copy *copy)
+{
+	struct shm_lane *lane = direct->peer;
+	uintptr_t address = resolve(grant, copy);
+	bool done;
+
+	if (!address || !can_reach(direct))
+		return false;
+	set_span(&lane->spans[SPAN_CANARY], (uintptr_t)lane->canary_address, 1);
+	set_span(&lane->spans[SPAN_DATA], address, copy->length);
+	atomic_store(&lane->copying, copy->stag);
+	done = resolve(grant, copy) == address && call_kernel(direct, copy);
+	atomic_store_explicit(&lane->copying, 0, memory_order_release);
+	return done;
+}
+
+static void gather(struct copy *copy, const struct iovec *iov, int count)
+{
+	copy->canary_byte = 0;
+	copy->local[0] = (struct iovec){&copy->canary_byte, 1};
+	copy->count = 1;
+	copy->length = 0;
+	for (int i = 0; i < count; i++) {
+		if (iov[i].iov_len)
+			copy->local[copy->count++] = iov[i];
+		copy->length += iov[i].iov_len;
+	}
+}
+
+/* Programs spin on a Write's last byte, so it lands after the rest. */
+static bool write_in_order(struct shm_direct *direct, const struct shm_grant *grant, struct copy *copy)
+{
+	struct iovec *final = &copy->local[copy->count - 1];
+	struct iovec last_byte = {(uint8_t *) final->iov_base + --final->iov_len, 1};
+
+#if defined(__x86_64__)
+	/* The kernel copies each entry by itself, and stores of separate copies keep their order. */
+	copy->local[copy->count++] = last_byte;
+#else
+	if (--copy->length && !carry_out(direct, grant, copy))
+		return false;
+	shm_fence();
+	copy->offset += copy->length;
+	gather(copy, &last_byte, 1);
+#endif
+	return carry_out(direct, grant, copy);
+}
+
+bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint64_t offset,
+		     const struct iovec *iov, int count)
+{
+	const struct shm_grant *grant;
+	struct copy copy;
+
+	if (direct->reach == SHM_REACH_REFUSED || !stag ||
+	    atomic_load_explicit(&direct->peer->state, memory_order_relaxed) == SHM_POLLING)
+		return false;
+	grant = find_grant(direct->peer, stag);
+	if (!grant)
+		return false;
+	copy.write = write;
+	copy.stag = stag;
+	copy.offset = offset;
+	gather(&copy, iov, count);
+	/* The whole must be granted before any part moves. */
+	if (!copy.length || copy.length > SHM_MAX_DIRECT || !resolve(grant, &copy))
+		return false;
+	return write ? write_in_order(direct, grant, &copy) : carry_out(direct, grant, &copy);
+}

@@ -1,0 +1,33 @@
+/* Writes and Reads that the requester carries out by itself, in the target's memory. */
+#ifndef ROI_LINK_SHM_DIRECT_H
+#define ROI_LINK_SHM_DIRECT_H
+
+#include "link/link.h"
+#include "link/shm_layout.h"
+
+/* It bounds how long a post, or a revocation, can take. */
+enum { SHM_MAX_DIRECT = 1024 * 1024 };
+
+enum shm_reach { SHM_REACH_UNTRIED, SHM_REACH_PROVEN, SHM_REACH_REFUSED };
+
+struct shm_direct {
+	struct shm_lane *own, *peer;
+	int socket;
+
+	/* As the requester. */
+	pid_t pid; /* from the kernel; 0 if the peer is outside this pid namespace */
+	enum shm_reach reach;
+
+	/* As the target. The peer could alter the shared table, so this says what to revoke. */
+	uint32_t granted[SHM_GRANTS];
+	uint8_t next_evicted;
+	bool distrusted; /* a copy outlasted a revocation, so nothing more is granted */
+};
+
+/* As in struct link_ops. */
+void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant);
+void shm_direct_revoke(struct shm_direct *direct, uint32_t stag);
+bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint64_t offset,
+		     const struct iovec *iov, int count);
+
+#endif

@@ -1,0 +1,419 @@
+/* Segments travel in the rings. The socket carries only the doorbell, a byte that says "look", and by
+ * closing says that the peer has gone.
+ *
+ * Waking. An end that is about to sleep says so, fences, and looks for work; an end that has made work
+ * fences, and looks for a sleeper. So one of them sees the other. */
+#include "link/shm_link.h"
+
+#include "base/fd.h"
+#include "base/settings.h"
+#include "link/shm_direct.h"
+#include "link/shm_ring.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+enum { MAX_BACKLOG = 256 * 1024 };
+
+/* A forced segment that found no room. */
+struct held {
+	struct held *next;
+	struct segment segment;
+	uint8_t payload[];
+};
+
+struct shm_link {
+	struct link link;
+	struct shm_writer writer; /* in this end's lane */
+	struct shm_reader reader; /* in the peer's */
+	uint64_t announced;	  /* the tail at the last flush */
+	struct held *backlog;
+	uint32_t backlog_size;
+	uint32_t refused_length; /* while `blocked`, the payload that found no room */
+	bool blocked;
+	bool waiting;
+	bool ended; /* `failure` is set, and nothing more is sent */
+	bool corrupt;
+	struct shm_direct direct;
+};
+
+static struct shm_link *shm_of(struct link *link)
+{
+	return CONTAINER_OF(link, struct shm_link, link);
+}
+
+static COLD enum link_result end(struct shm_link *shm, roi_status status, const char *cause)
+{
+	struct link_failure *failure = &shm->link.failure;
+
+	if (shm->ended && failure->status != ROI_OK)
+		return LINK_BROKEN;
+	shm->ended = true;
+	failure->status = status;
+	snprintf(failure->cause, sizeof(failure->cause), "%s", cause);
+	return LINK_BROKEN;
+}
+
+/* The peer's link ends too, since the ring cannot be trusted to carry a Terminate. */
+static COLD enum link_result abort_link(struct shm_link *shm, roi_status status, const char *cause)
+{
+	shm->corrupt = true;
+	shutdown(shm->link.fd, SHUT_RDWR);
+	return end(shm, status, cause);
+}
+
+static COLD enum link_result found_corrupt(struct shm_link *shm)
+{
+	return abort_link(shm, ROI_PROTOCOL_ERROR, "the shared-memory ring has been overwritten");
+}
+
+/* A full socket has bells enough, and a closed one is noticed by reading. */
+static void ring_bell(struct shm_link *shm)
+{
+	send(shm->link.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+/* It follows a fence. */
+static void wake_peer(struct shm_link *shm)
+{
+	_Atomic uint32_t *state = &shm->reader.lane->state;
+	uint32_t expected = SHM_WAITING;
+
+	if (UNLIKELY(atomic_load_explicit(state, memory_order_relaxed) == SHM_WAITING) &&
+	    atomic_compare_exchange_strong(state, &expected, SHM_RUNG))
+		ring_bell(shm);
+}
+
+static void announce(struct shm_link *shm)
+{
+	if (shm->announced == shm->writer.tail)
+		return;
+	shm->announced = shm->writer.tail;
+	shm_fence();
+	wake_peer(shm);
+}
+
+static void give_room(struct shm_link *shm)
+{
+	_Atomic uint32_t *wanted = &shm->reader.lane->wants_room;
+
+	shm_reader_publish(&shm->reader);
+	shm_fence();
+	if (UNLIKELY(atomic_load_explicit(wanted, memory_order_relaxed)) && atomic_exchange(wanted, 0))
+		wake_peer(shm);
+}
+
+static enum link_result shm_receive(struct link *link, struct arrival *arrival)
+{
+	struct shm_link *shm = shm_of(link);
+	enum shm_outcome outcome;
+
+	arrival->raw_header = NULL;
+	if (UNLIKELY(shm->corrupt))
+		return LINK_BROKEN;
+	/* No lap is empty, so two jumps in a row are a lie. */
+	for (unsigned jumps = 0; jumps < 2; jumps++) {
+		if (shm_reader_should_publish(&shm->reader))
+			give_room(shm);
+		outcome = shm_reader_take(&shm->reader, &arrival->segment, &arrival->payload);
+		if (outcome == SHM_WAIT)
+			return UNLIKELY(shm->ended) ? LINK_BROKEN : LINK_AGAIN;
+		if (UNLIKELY(outcome == SHM_CORRUPT))
+			break;
+		if (LIKELY(arrival->payload))
+			return LINK_DONE;
+	}
+	return found_corrupt(shm);
+}
+
+/* Every payload arrives whole, so there is never any left. */
+static enum link_result shm_place(struct link *link, const struct iovec *iov, int count, size_t *placed)
+{
+	(void)link, (void)iov, (void)count;
+	*placed = 0;
+	return LINK_DONE;
+}
+
+static enum shm_outcome ask_for_room(struct shm_link *shm)
+{
+	atomic_store(&shm->writer.lane->wants_room, 1);
+	shm_fence();
+	return shm_writer_reserve(&shm->writer, shm->refused_length);
+}
+
+static enum link_result reserve(struct shm_link *shm, uint32_t length)
+{
+	enum shm_outcome outcome = shm_writer_reserve(&shm->writer, length);
+
+	if (UNLIKELY(outcome == SHM_WAIT)) {
+		shm->refused_length = length;
+		if (shm->waiting)
+			outcome = ask_for_room(shm);
+		announce(shm);
+	}
+	shm->blocked = outcome == SHM_WAIT;
+	if (LIKELY(outcome == SHM_OK))
+		return LINK_DONE;
+	return shm->blocked ? LINK_AGAIN : found_corrupt(shm);
+}
+
+static COLD enum link_result hold(struct shm_link *shm, const struct segment *segment,
+				  const struct iovec *iov, int count)
+{
+	uint32_t size = (uint32_t)sizeof(struct held) + segment->length;
+	struct held **last = &shm->backlog, *held;
+	size_t at = 0;
+
+	held = shm->backlog_size + size <= MAX_BACKLOG ? malloc(size) : NULL;
+	if (!held)
+		return abort_link(shm, ROI_NO_RESOURCES,
+				  "no memory for what the peer has not yet read");
+	held->next = NULL;
+	held->segment = *segment;
+	for (int i = 0; i < count; at += iov[i++].iov_len)
+		if (iov[i].iov_len)
+			memcpy(held->payload + at, iov[i].iov_base, iov[i].iov_len);
+	while (*last)
+		last = &(*last)->next;
+	*last = held;
+	shm->backlog_size += size;
+	return LINK_DONE;
+}
+
+static void drop_first_held(struct shm_link *shm)
+{
+	struct held *held = shm->backlog;
+
+	shm->backlog = held->next;
+	shm->backlog_size -= (uint32_t)sizeof(*held) + held->segment.length;
+	free(held);
+}
+
+static COLD enum link_result send_backlog(struct shm_link *shm)
+{
+	while (shm->backlog) {
+		struct held *held = shm->backlog;
+		struct iovec payload = {held->payload, held->segment.length};
+		enum link_result result = reserve(shm, held->segment.length);
+
+		if (result != LINK_DONE)
+			return result;
+		shm_writer_put(&shm->writer, &held->segment, &payload, 1);
+		drop_first_held(shm);
+	}
+	return LINK_DONE;
+}
+
+static enum link_result shm_send(struct link *link, const struct segment *segment,
+				 const struct iovec *iov, int count, unsigned flags, size_t *taken)
+{
+	struct shm_link *shm = shm_of(link);
+	enum link_result result = UNLIKELY(shm->ended) ? LINK_BROKEN : LINK_DONE;
+
+	if (UNLIKELY(shm->backlog) && result == LINK_DONE)
+		result = send_backlog(shm);
+	if (LIKELY(result == LINK_DONE))
+		result = reserve(shm, segment->length);
+	if (LIKELY(result == LINK_DONE))
+		shm_writer_put(&shm->writer, segment, iov, count);
+	else if (result == LINK_AGAIN && (flags & LINK_SEND_FORCE))
+		result = hold(shm, segment, iov, count);
+	*taken = result == LINK_DONE ? segment->length : 0;
+	return result;
+}
+
+static enum link_result shm_flush(struct link *link)
+{
+	struct shm_link *shm = shm_of(link);
+	enum link_result result = UNLIKELY(shm->ended) ? LINK_BROKEN : LINK_DONE;
+
+	if (UNLIKELY(shm->backlog) && result == LINK_DONE)
+		result = send_backlog(shm);
+	announce(shm);
+	return result;
+}
+
+/* Room is reported once: the owner may no longer want it. */
+static bool room_has_come(struct shm_link *shm)
+{
+	if (!shm->blocked)
+		return false;
+	shm->blocked = ask_for_room(shm) == SHM_WAIT;
+	announce(shm);
+	return !shm->blocked;
+}
+
+static bool shm_set_waiting(struct link *link, bool waiting)
+{
+	struct shm_link *shm = shm_of(link);
+
+	shm->waiting = waiting;
+	atomic_store_explicit(&shm->writer.lane->state, waiting ? SHM_WAITING : SHM_POLLING,
+			      memory_order_relaxed);
+	if (!waiting)
+		return false;
+	if (shm->reader.published != shm->reader.head)
+		give_room(shm);
+	else
+		shm_fence();
+	return !shm->corrupt && (room_has_come(shm) || shm_reader_has_input(&shm->reader));
+}
+
+static void shm_tend(struct link *link, uint32_t events, uint64_t now)
+{
+	char bells[64];
+	ssize_t got;
+
+	(void)now;
+	if (!events)
+		return;
+	got = recv(link->fd, bells, sizeof(bells), MSG_DONTWAIT);
+	if (!got || (got < 0 && errno != EAGAIN && errno != EINTR))
+		end(shm_of(link), ROI_OK, "the peer closed the connection");
+}
+
+/* An overwritten record or state would look like silence for ever, so the writer checks what is still
+ * unread, and rings again. */
+static bool shm_review(struct link *link, uint64_t now)
+{
+	struct shm_link *shm = shm_of(link);
+	enum shm_outcome unread;
+	bool untrimmed;
+
+	(void)now;
+	if (shm->ended)
+		return false;
+	unread = shm_writer_audit(&shm->writer);
+	if (unread == SHM_CORRUPT) {
+		found_corrupt(shm);
+		return false;
+	}
+	untrimmed = shm_writer_trim(&shm->writer);
+	announce(shm);
+	if (unread == SHM_WAIT)
+		ring_bell(shm);
+	return untrimmed || unread == SHM_WAIT;
+}
+
+/* Bounded, since the peer may keep writing. */
+static void discard_input(struct shm_link *shm)
+{
+	struct arrival arrival;
+
+	for (unsigned i = 0; i < SHM_RING_SIZE / SHM_LINE; i++)
+		if (shm_receive(&shm->link, &arrival) != LINK_DONE)
+			return;
+}
+
+/* The mapping outlives this end, so what is in the ring is as good as delivered. */
+static enum link_result shm_finish(struct link *link)
+{
+	struct shm_link *shm = shm_of(link);
+
+	shm_direct_revoke(&shm->direct, 0);
+	if (shm->backlog) {
+		/* The peer may be finishing too, and waiting for room as this end is. */
+		shm_tend(link, EPOLLIN, 0);
+		shm_set_waiting(link, true);
+		discard_input(shm);
+	}
+	if (shm_flush(link) == LINK_AGAIN)
+		return LINK_AGAIN;
+	shutdown(link->fd, SHUT_WR);
+	return LINK_DONE;
+}
+
+static void shm_destroy(struct link *link)
+{
+	struct shm_link *shm = shm_of(link);
+
+	shm_direct_revoke(&shm->direct, 0);
+	if (link->owner)
+		actor_watch(link->owner, -1, 0);
+	fd_close(link->fd);
+	while (shm->backlog)
+		drop_first_held(shm);
+	shm_writer_release(&shm->writer);
+	munmap(MIN(shm->writer.lane, shm->reader.lane), SHM_MAPPING_SIZE);
+	free(shm);
+}
+
+/* Start-up is over before this link is made. */
+static enum link_step shm_handshake(struct link **link)
+{
+	(void)link;
+	return LINK_STEP_READY;
+}
+
+static void shm_grant(struct link *link, const struct link_grant *grant)
+{
+	shm_direct_grant(&shm_of(link)->direct, grant);
+}
+
+static void shm_revoke(struct link *link, uint32_t stag)
+{
+	shm_direct_revoke(&shm_of(link)->direct, stag);
+}
+
+static bool shm_copy_direct(struct link *link, bool write, uint32_t stag, uint64_t offset,
+			    const struct iovec *iov, int count)
+{
+	struct shm_link *shm = shm_of(link);
+
+	return !shm->ended && shm_direct_copy(&shm->direct, write, stag, offset, iov, count);
+}
+
+#define RING_OPS                                                                                \
+	.name = "shm", .handshake = shm_handshake, .receive = shm_receive, .place = shm_place,  \
+	.send = shm_send, .flush = shm_flush, .set_waiting = shm_set_waiting, .tend = shm_tend, \
+	.review = shm_review, .finish = shm_finish, .destroy = shm_destroy
+
+static const struct link_ops ring_ops = {RING_OPS};
+static const struct link_ops direct_ops = {RING_OPS, .grant = shm_grant, .revoke = shm_revoke,
+					   .copy_direct = shm_copy_direct};
+
+static struct shm_lane *map_lanes(int memory)
+{
+	void *mapping;
+
+	/* As for a descriptor: no fork() may come before the mapping is kept from children. */
+	fd_own_begin();
+	mapping = mmap(NULL, SHM_MAPPING_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+	if (mapping != MAP_FAILED)
+		madvise(mapping, SHM_MAPPING_SIZE, MADV_DONTFORK);
+	fd_own_end(-1);
+	return mapping == MAP_FAILED ? NULL : mapping;
+}
+
+roi_status shm_link_open(int memory, int socket, pid_t peer, bool initiator, struct link **link)
+{
+	struct shm_link *shm = calloc(1, sizeof(*shm));
+	struct shm_lane *lanes = shm ? map_lanes(memory) : NULL;
+
+	if (!lanes) {
+		roi_status status = fail_errno(errno, "cannot map shared memory");
+
+		free(shm);
+		return status;
+	}
+	shm_writer_init(&shm->writer, &lanes[!initiator]);
+	shm->reader.lane = &lanes[initiator];
+	shm->waiting = true;
+	shm->direct = (struct shm_direct){
+		.own = shm->writer.lane, .peer = shm->reader.lane, .socket = socket, .pid = peer};
+	shm->link = (struct link){
+		.ops = settings()->direct_copy ? &direct_ops : &ring_ops,
+		.fd = socket,
+		.events = EPOLLIN,
+		.extended = true,
+		.in_memory = true,
+		.max_payload = SHM_MAX_PAYLOAD,
+		.max_copied = SHM_MAX_PAYLOAD,
+		.failure.fault = FAULT_NONE,
+	};
+	*link = &shm->link;
+	return ROI_OK;
+}

@@ -1,0 +1,321 @@
+/* Binding, listening, and resolving addresses and routes. */
+#include "verbs/cm/internal.h"
+
+#include "base/log.h"
+
+#include <endian.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { SELECT_EXACTLY = 2 };
+
+/* An id keeps an address as the program spelled it: a mapped IPv4 address stays AF_INET6. */
+static bool take_address(union address *address, const struct sockaddr_in6 *from)
+{
+	memset(address, 0, sizeof(*address));
+	if (from->sin6_family != AF_INET && from->sin6_family != AF_INET6)
+		return false;
+	memcpy(address, from, from->sin6_family == AF_INET ? sizeof(address->v4) : sizeof(address->v6));
+	return true;
+}
+
+/* Gives `address` the host of `host`, and keeps its family and port. */
+static void set_host(union address *address, const union address *host)
+{
+	roi_gid gid = address_gid(host);
+
+	if (address->any.sa_family == AF_INET) {
+		memcpy(&address->v4.sin_addr, &gid.raw[12], sizeof(address->v4.sin_addr));
+		return;
+	}
+	memcpy(&address->v6.sin6_addr, gid.raw, sizeof(gid.raw));
+	address->v6.sin6_scope_id = host->any.sa_family == AF_INET6 ? host->v6.sin6_scope_id : 0;
+}
+
+bool cm_is_multicast(const union address *address)
+{
+	if (address->any.sa_family == AF_INET)
+		return IN_MULTICAST(ntohl(address->v4.sin_addr.s_addr));
+	return IN6_IS_ADDR_MULTICAST(&address->v6.sin6_addr);
+}
+
+bool cm_id_has_device(const struct cm_id *id)
+{
+	return id->state != CM_IDLE && !address_is_wildcard(&id->local);
+}
+
+static roi_port_attr port_attr(void)
+{
+	roi_port_attr port = ROI_STRUCT(roi_port_attr);
+
+	roi_port_query(face_device(), &port);
+	return port;
+}
+
+void cm_id_locate(struct cm_id *id)
+{
+	roi_gid gid = address_gid(&id->local);
+	uint32_t count = address_is_wildcard(&id->local) ? 0 : port_attr().gids;
+
+	id->gid_index = 0;
+	for (uint32_t index = 0; index < count; index++) {
+		roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
+
+		if (roi_gid_query(face_device(), index, &entry) == ROI_OK &&
+		    memcmp(&entry.gid, &gid, sizeof(gid)) == 0) {
+			id->gid_index = index;
+			return;
+		}
+	}
+}
+
+struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address *destination)
+{
+	struct ib_uverbs_ah_attr route = {
+		.grh = {.sgid_index = (uint8_t)id->gid_index,
+			.hop_limit = CM_HOP_LIMIT,
+			.traffic_class = id->traffic_class},
+		.is_global = 1,
+		.port_num = CM_PORT,
+	};
+
+	memcpy(route.grh.dgid, address_gid(destination).raw, sizeof(route.grh.dgid));
+	return route;
+}
+
+enum ibv_mtu cm_path_mtu(void)
+{
+	uint32_t bytes = port_attr().mtu;
+	enum ibv_mtu mtu = IBV_MTU_4096;
+
+	while (mtu > IBV_MTU_256 && 128U << mtu > bytes)
+		mtu--;
+	return mtu;
+}
+
+/* The default of RDMA_OPTION_ID_AFONLY is that of IPV6_V6ONLY. */
+static bool v6_only_by_default(void)
+{
+	int fd = open("/proc/sys/net/ipv6/bindv6only", O_RDONLY | O_CLOEXEC);
+	char value = '0';
+
+	if (fd < 0)
+		return false;
+	bool on = read(fd, &value, 1) == 1 && value == '1';
+	close(fd);
+	return on;
+}
+
+static uint32_t connection_flags(const struct cm_id *id, const union address *local)
+{
+	/* On iWARP the kernel moves the queue pair. On InfiniBand and RoCE librdmacm does. */
+	uint32_t flags = cm_is_iwarp() ? 0 : ROI_CONNECTION_MANUAL;
+
+	if (cm_is_datagram(id))
+		flags |= ROI_CONNECTION_DATAGRAM;
+	if (id->share_port)
+		flags |= ROI_CONNECTION_SHARE_PORT;
+	if (local->any.sa_family == AF_INET6 && address_is_wildcard(local) &&
+	    (id->v6_only_chosen ? id->v6_only : v6_only_by_default()))
+		flags |= ROI_CONNECTION_V6_ONLY;
+	return flags;
+}
+
+/* A connection that has neither listened nor dialled has no event to wait for, so this needs no
+ * release of the lock. */
+static void unbind(struct cm_id *id)
+{
+	if (id->connection)
+		roi_connection_destroy(id->connection);
+	id->connection = NULL;
+	id->state = CM_IDLE;
+}
+
+static int bind_to(struct cm_id *id, union address local, const char *verb)
+{
+	roi_connection_attr attr = ROI_STRUCT(
+		roi_connection_attr, .flags = connection_flags(id, &local), .context = cm_context(id));
+	roi_connection_info info = ROI_STRUCT(roi_connection_info);
+	union address bound;
+
+	roi_status status = roi_connection_create(face_device(), &attr, &id->connection);
+	if (status == ROI_OK)
+		status = roi_connection_bind(id->connection, &local.any);
+	if (status == ROI_OK)
+		status = roi_connection_query(id->connection, &info);
+	if (status != ROI_OK) {
+		int error = face_failed(verb, status);
+
+		unbind(id);
+		return error;
+	}
+	if (!address_port(&local) && address_from_sockaddr(&bound, (struct sockaddr *)&info.local))
+		address_set_port(&local, address_port(&bound));
+	id->local = local;
+	id->connection_flags = attr.flags;
+	id->state = CM_BOUND;
+	cm_id_locate(id);
+	return 0;
+}
+
+int cm_id_rebind(struct cm_id *id)
+{
+	if (connection_flags(id, &id->local) == id->connection_flags)
+		return 0;
+	unbind(id);
+	return bind_to(id, id->local, "rdma_set_option");
+}
+
+int cm_bind(struct cm_call *call)
+{
+	union address local;
+
+	if (!take_address(&local, &call->in.bind_ip.addr))
+		return EAFNOSUPPORT;
+	if (call->id->state != CM_IDLE)
+		return face_refuse("rdma_bind_addr", EINVAL, "the id is bound already");
+	return bind_to(call->id, local, "rdma_bind_addr");
+}
+
+int cm_listen(struct cm_call *call)
+{
+	struct cm_id *id = call->id;
+	int backlog = (int)call->in.listen.backlog;
+
+	if (id->state == CM_IDLE) {
+		int error = bind_to(id, (union address){.v4.sin_family = AF_INET}, "rdma_listen");
+
+		if (error)
+			return error;
+	}
+	if (id->state != CM_BOUND)
+		return face_refuse("rdma_listen", EINVAL, "the id is listening or has a destination");
+	roi_status status = roi_connection_listen(id->connection, (uint32_t)MAX(backlog, 0));
+	if (status != ROI_OK)
+		return face_failed("rdma_listen", status);
+	id->state = CM_LISTENING;
+	return 0;
+}
+
+/* A wildcard destination is this host. */
+static void aim_at_this_host(union address *peer, const union address *local)
+{
+	if (!address_is_wildcard(local))
+		set_host(peer, local);
+	else if (peer->any.sa_family == AF_INET)
+		peer->v4.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+	else
+		peer->v6.sin6_addr = in6addr_loopback;
+}
+
+/* Checks that `peer` can be reached, and fills in a wildcard `local`. */
+static roi_status find_source(union address *local, const union address *peer)
+{
+	struct sockaddr_storage found;
+	union address source;
+
+	/* A group is reached through the interface of the bound address, with no route. */
+	if (cm_is_multicast(peer) && !address_is_wildcard(local))
+		return ROI_OK;
+	roi_status status = roi_route_source(face_device(), 0, &peer->any, &found);
+	if (status == ROI_OK && address_is_wildcard(local) &&
+	    address_from_sockaddr(&source, (struct sockaddr *)&found))
+		set_host(local, &source);
+	return status;
+}
+
+static int post(struct cm_id *id, enum cm_event_type type, int status)
+{
+	return cm_event_post(id, type, status) ? 0 : ENOMEM;
+}
+
+static int resolve(struct cm_id *id, union address local, union address peer)
+{
+	if (address_is_wildcard(&peer))
+		aim_at_this_host(&peer, &local);
+	roi_status status = find_source(&local, &peer);
+	if (status != ROI_OK) {
+		log_info("rdma_resolve_addr: %s", roi_last_error());
+		return post(id, CM_ADDR_ERROR,
+			    status == ROI_UNREACHABLE ? -ENETUNREACH : -face_errno(status));
+	}
+	if (id->state == CM_IDLE) {
+		int error = bind_to(id, local, "rdma_resolve_addr");
+
+		if (error)
+			return error;
+	} else {
+		id->local = local;
+		cm_id_locate(id);
+	}
+	id->peer = peer;
+	id->state = CM_ADDRESS_KNOWN;
+	return post(id, CM_ADDR_RESOLVED, 0);
+}
+
+int cm_resolve_address(struct cm_call *call)
+{
+	const struct rdma_ucm_resolve_ip *in = &call->in.resolve_ip;
+	struct cm_id *id = call->id;
+	union address local = id->local, peer;
+
+	if (!take_address(&peer, &in->dst_addr))
+		return EINVAL;
+	if (id->state != CM_IDLE && id->state != CM_BOUND)
+		return face_refuse("rdma_resolve_addr", EINVAL,
+				   "the id is listening or has a destination");
+	if (id->state == CM_IDLE && !take_address(&local, &in->src_addr))
+		local.any.sa_family = peer.any.sa_family;
+	if (local.any.sa_family != peer.any.sa_family)
+		return face_refuse("rdma_resolve_addr", EINVAL,
+				   "the source and the destination are of different address families");
+	return resolve(id, local, peer);
+}
+
+int cm_resolve_route(struct cm_call *call)
+{
+	struct cm_id *id = call->id;
+
+	if (id->state != CM_ADDRESS_KNOWN)
+		return face_refuse("rdma_resolve_route", EINVAL,
+				   "it must come once, after the address is resolved");
+	id->state = CM_ROUTE_KNOWN;
+	id->has_route = true;
+	return post(id, CM_ROUTE_RESOLVED, 0);
+}
+
+static void describe_path(const struct cm_id *id, struct ib_user_path_rec *path)
+{
+	path->reversible = 1;
+	path->numb_path = 1;
+	path->hop_limit = CM_HOP_LIMIT;
+	path->traffic_class = id->traffic_class;
+	path->mtu = cm_path_mtu();
+	path->rate = IBV_RATE_10_GBPS;
+	path->packet_life_time = (uint8_t)MAX(id->ack_timeout - 1, 0);
+	path->mtu_selector = path->rate_selector = path->packet_life_time_selector = SELECT_EXACTLY;
+}
+
+int cm_query_route(struct cm_call *call)
+{
+	struct rdma_ucm_query_route_resp *out = &call->out.route;
+	struct ib_user_path_rec *path = &out->ib_route[0];
+	const struct cm_id *id = call->id;
+
+	out->src_addr = id->local.v6;
+	out->dst_addr = id->peer.v6;
+	if (!cm_id_has_device(id))
+		return 0;
+	out->node_guid = htobe64(face_attr()->guid);
+	out->port_num = CM_PORT;
+	memcpy(path->sgid, address_gid(&id->local).raw, sizeof(path->sgid));
+	if (id->peer.any.sa_family)
+		memcpy(path->dgid, address_gid(&id->peer).raw, sizeof(path->dgid));
+	path->pkey = htobe16(CM_PKEY);
+	if (id->has_route && !cm_is_iwarp()) {
+		out->num_paths = 1;
+		describe_path(id, path);
+	}
+	return 0;
+}

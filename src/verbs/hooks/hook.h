@@ -1,0 +1,51 @@
+/* Standing in for functions of libc.
+ *
+ * The hooks run in every process under `roi run`, shells included. A call that is not about RDMA goes
+ * straight on to the next definition, with no lock, allocation or system call added. */
+#ifndef ROI_VERBS_HOOKS_HOOK_H
+#define ROI_VERBS_HOOKS_HOOK_H
+
+#include "verbs/face.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdatomic.h>
+
+static inline void *next_definition(_Atomic(void *) *cache, const char *name)
+{
+	void *function = atomic_load_explicit(cache, memory_order_relaxed);
+
+	if (UNLIKELY(!function)) {
+		function = dlsym(RTLD_NEXT, name);
+		atomic_store_explicit(cache, function, memory_order_relaxed);
+	}
+	return function;
+}
+
+/* Starts the definition of hook_NAME(), which is exported as NAME. Going by another name in C keeps it
+ * clear of the headers' inline forms, redirections and promises that no argument is NULL. */
+#define HOOK(type, name, ...)                                       \
+	static _Atomic(void *) next_##name __attribute__((unused)); \
+	EXPORT type hook_##name(__VA_ARGS__) __asm__(#name);        \
+	type hook_##name(__VA_ARGS__)
+
+/* The definition that the hook hides: libc's, or another preloaded library's. */
+#define NEXT(name) ((__typeof__(&hook_##name))next_definition(&next_##name, #name))
+
+/* A second name for a hook, such as its large-file form. */
+#define HOOK_ALIAS(alias_name, name)                                          \
+	EXPORT __typeof__(hook_##name) hook_##alias_name __asm__(#alias_name) \
+		__attribute__((alias(#name)))
+
+_Static_assert(sizeof(long) == 8, "the large-file forms are taken to be the same as the plain ones");
+
+/* A system call's result for 0 or an errno. */
+static inline int result_of(int error)
+{
+	if (!error)
+		return 0;
+	errno = error;
+	return -1;
+}
+
+#endif

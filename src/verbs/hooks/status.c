@@ -1,0 +1,213 @@
+/* Asking about files by name. */
+#include "verbs/hooks/hook.h"
+#include "verbs/hooks/tree.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+static int give_status(const struct place *place, struct stat *status)
+{
+	tree_status(place, status);
+	return 0;
+}
+
+HOOK(int, stat, const char *path, struct stat *status)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? give_status(&place, status)
+						  : NEXT(stat)(path, status);
+}
+HOOK_ALIAS(stat64, stat);
+
+HOOK(int, lstat, const char *path, struct stat *status)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? give_status(&place, status)
+						  : NEXT(lstat)(path, status);
+}
+HOOK_ALIAS(lstat64, lstat);
+
+HOOK(int, fstatat, int directory, const char *path, struct stat *status, int flags)
+{
+	struct place place;
+
+	if (tree_find(directory, &path, &place))
+		return give_status(&place, status);
+	return NEXT(fstatat)(directory, path, status, flags);
+}
+HOOK_ALIAS(fstatat64, fstatat);
+
+int real_fstatat(int directory, const char *path, struct stat *status, int flags)
+{
+	return NEXT(fstatat)(directory, path, status, flags);
+}
+
+/* For programs built before glibc 2.33. dlsym() does not find libc's own since then. */
+
+HOOK(int, __xstat, int version, const char *path, struct stat *status)
+{
+	(void)version;
+	return hook_stat(path, status);
+}
+HOOK_ALIAS(__xstat64, __xstat);
+
+HOOK(int, __lxstat, int version, const char *path, struct stat *status)
+{
+	(void)version;
+	return hook_lstat(path, status);
+}
+HOOK_ALIAS(__lxstat64, __lxstat);
+
+HOOK(int, __fxstatat, int version, int directory, const char *path, struct stat *status, int flags)
+{
+	(void)version;
+	return hook_fstatat(directory, path, status, flags);
+}
+HOOK_ALIAS(__fxstatat64, __fxstatat);
+
+HOOK(int, statx, int directory, const char *path, int flags, unsigned mask, struct statx *result)
+{
+	struct place place;
+	struct stat status;
+
+	if (!tree_find(directory, &path, &place))
+		return NEXT(statx)(directory, path, flags, mask, result);
+	tree_status(&place, &status);
+	*result = (struct statx){.stx_mask = STATX_BASIC_STATS,
+				 .stx_blksize = (uint32_t)status.st_blksize,
+				 .stx_nlink = (uint32_t)status.st_nlink,
+				 .stx_mode = (uint16_t)status.st_mode,
+				 .stx_ino = status.st_ino,
+				 .stx_size = (uint64_t)status.st_size,
+				 .stx_rdev_major = major(status.st_rdev),
+				 .stx_rdev_minor = minor(status.st_rdev)};
+	return 0;
+}
+
+/* Every user has the same rights, and R_OK, W_OK and X_OK are the mode's bits for others. */
+static int check_access(const struct place *place, int wanted)
+{
+	struct stat status;
+
+	tree_status(place, &status);
+	return result_of((mode_t)wanted & ~status.st_mode & S_IRWXO ? EACCES : 0);
+}
+
+HOOK(int, access, const char *path, int wanted)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? check_access(&place, wanted)
+						  : NEXT(access)(path, wanted);
+}
+
+HOOK(int, euidaccess, const char *path, int wanted)
+{
+	struct place place;
+
+	if (tree_find(AT_FDCWD, &path, &place))
+		return check_access(&place, wanted);
+	return NEXT(euidaccess)(path, wanted);
+}
+HOOK_ALIAS(eaccess, euidaccess);
+
+HOOK(int, faccessat, int directory, const char *path, int wanted, int flags)
+{
+	struct place place;
+
+	if (tree_find(directory, &path, &place))
+		return check_access(&place, wanted);
+	return NEXT(faccessat)(directory, path, wanted, flags);
+}
+
+static char *give_path(const struct place *place, char *buffer)
+{
+	return buffer ? memcpy(buffer, place->path, strlen(place->path) + 1) : strdup(place->path);
+}
+
+HOOK(char *, canonicalize_file_name, const char *path)
+{
+	struct place place;
+
+	if (tree_find(AT_FDCWD, &path, &place))
+		return give_path(&place, NULL);
+	return NEXT(canonicalize_file_name)(path);
+}
+
+HOOK(char *, realpath, const char *path, char *buffer)
+{
+	struct place place;
+
+	/* Before glibc 2.36, dlsym() finds the old realpath(), which needs a buffer. */
+	if (!buffer)
+		return hook_canonicalize_file_name(path);
+	return tree_find(AT_FDCWD, &path, &place) ? give_path(&place, buffer)
+						  : NEXT(realpath)(path, buffer);
+}
+
+HOOK(char *, __realpath_chk, const char *path, char *buffer, size_t size)
+{
+	struct place place;
+
+	if (size >= sizeof(place.path) && tree_find(AT_FDCWD, &path, &place))
+		return give_path(&place, buffer);
+	return NEXT(__realpath_chk)(path, buffer, size);
+}
+
+HOOK(ssize_t, readlink, const char *path, char *buffer, size_t size)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? result_of(EINVAL)
+						  : NEXT(readlink)(path, buffer, size);
+}
+
+HOOK(ssize_t, readlinkat, int directory, const char *path, char *buffer, size_t size)
+{
+	struct place place;
+
+	if (tree_find(directory, &path, &place))
+		return result_of(EINVAL);
+	return NEXT(readlinkat)(directory, path, buffer, size);
+}
+
+/* `ls -l` asks for these. */
+
+HOOK(ssize_t, getxattr, const char *path, const char *name, void *value, size_t size)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? result_of(ENOTSUP)
+						  : NEXT(getxattr)(path, name, value, size);
+}
+
+HOOK(ssize_t, lgetxattr, const char *path, const char *name, void *value, size_t size)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? result_of(ENOTSUP)
+						  : NEXT(lgetxattr)(path, name, value, size);
+}
+
+HOOK(ssize_t, llistxattr, const char *path, char *list, size_t size)
+{
+	struct place place;
+
+	return tree_find(AT_FDCWD, &path, &place) ? 0 : NEXT(llistxattr)(path, list, size);
+}
+
+/* Signal handlers make these calls, and dlsym() is not safe there. */
+__attribute__((constructor)) static void find_definitions(void)
+{
+	(void)NEXT(stat);
+	(void)NEXT(lstat);
+	(void)NEXT(fstatat);
+	(void)NEXT(access);
+	(void)NEXT(faccessat);
+	(void)NEXT(readlink);
+	(void)NEXT(readlinkat);
+}

@@ -5,6 +5,7 @@ include(GNUInstallDirs)
 include(cmake/options.cmake)
 
 add_subdirectory(src)
+add_subdirectory(bench)
 if(TARGET roi)
 	include(cmake/install.cmake)
 endif()

@@ -18,7 +18,7 @@ define build
 	@cmake --build $(BUILD) --parallel $(JOBS)
 endef
 
-.PHONY: all demo test soak interop bench install lint format clean help
+.PHONY: all demo test stress interop bench install lint format clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/roi, which works in place
@@ -31,7 +31,7 @@ test: needs-test with-tests ## Run the tests; ARGS go to pytest
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest --build=$(BUILD) -n $(JOBS) $(ARGS)
 
-soak: needs-test all ## Run the stock programs 50 times each, then again with every core busy
+stress: needs-test all ## Run the stock programs 50 times each, then again with every core busy
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 $(ARGS)
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 --busy $(ARGS)
 

@@ -56,6 +56,11 @@ class Process:
         fd = self._log.fileno()
         return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
 
+    @property
+    def cpu_seconds(self) -> float:
+        """What all its threads have used, even once it has ended."""
+        return time.clock_gettime(~self.pid << 3 | 2)  # clock_getcpuclockid(), which Python lacks
+
     def has_ended(self, within: float = 0) -> bool:
         poller = select.poll()
         poller.register(self._exited, select.POLLIN)
@@ -139,38 +144,34 @@ class Namespace:
         self._holder.communicate()
 
 
-def drop_privileges(user: int) -> list[str]:
+def as_user(user: int | None) -> list[str]:
+    """A launcher that drops every privilege, unless `user` is None. Its program dies with us."""
+    command = ["setpriv", "--pdeathsig=KILL"]
+    if user is None:
+        return command
+    command += ["--inh-caps=-all", "--bounding-set=-all"]
     if IS_ROOT:
-        change = [f"--reuid={user}", f"--regid={user}", "--clear-groups"]
-    else:
-        change = ["--securebits=+noroot"]
-    return ["setpriv", *change, "--inh-caps=-all", "--bounding-set=-all", "--pdeathsig=KILL"]
+        return [*command, f"--reuid={user}", f"--regid={user}", "--clear-groups"]
+    return [*command, "--securebits=+noroot"]
 
 
-class Host(Namespace):
-    """A namespace with loopback up, and an IPv4 and an IPv6 address for its eth0."""
+class Machine:
+    """Somewhere to run programs: by default, in our own network namespace."""
 
-    def __init__(self, number: int, roi: Path, sibling: Namespace | None = None) -> None:
-        super().__init__(sibling)
-        self.address = f"192.0.2.{number}"
-        self.address6 = f"2001:db8::{number}"
+    def __init__(self, roi: Path, namespace: Namespace | None = None) -> None:
         self.env: dict[str, str] = {}
+        self.user: int | None = NOBODY
         self.processes: list[Process] = []
         self.directory = Path(tempfile.mkdtemp(prefix="roi-host-"))
-        if IS_ROOT:
-            os.chown(self.directory, NOBODY, NOBODY)
+        self.directory.chmod(0o1777 if IS_ROOT else 0o700)
         self._roi = roi
-        self.ip("link set lo up")
-
-    def raise_interface(self) -> None:
-        self.ip(f"address add {self.address}/24 dev eth0",
-                f"address add {self.address6}/64 dev eth0 nodad",
-                "link set eth0 addrgenmode none", "link set eth0 up")
+        self._enter = namespace.enter if namespace else []
+        self._tables = Path(f"/proc/{namespace.pid if namespace else 'self'}/net")
 
     def start(self, *command: Word, roi: bool = True, env: Mapping[str, str] | None = None,
-              user: int = NOBODY) -> Process:
+              user: int | None = None) -> Process:
         """Starts an unprivileged program. Under `roi run`, settings may come before its name."""
-        launcher: list[Word] = [*self.enter, *drop_privileges(user)]
+        launcher: list[Word] = [*self._enter, *as_user(self.user if user is None else user)]
         if roi:
             launcher += [self._roi, "run"]
         variables = {"HOME": str(self.directory)} | self.env | dict(env or {})
@@ -190,7 +191,7 @@ class Host(Namespace):
         return server
 
     def listening_ports(self) -> set[int]:
-        tables = Path(f"/proc/{self.pid}/net").glob("tcp*")
+        tables = self._tables.glob("tcp*")
         rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
         return {int(row[1].split(":")[1], 16) for row in rows if row[3] == TCP_LISTEN}
 
@@ -201,7 +202,26 @@ class Host(Namespace):
     def close(self) -> None:
         self.end_processes()
         shutil.rmtree(self.directory)
-        super().close()
+
+
+class Host(Machine, Namespace):
+    """A namespace with loopback up, and an IPv4 and an IPv6 address for its eth0."""
+
+    def __init__(self, number: int, roi: Path, sibling: Namespace | None = None) -> None:
+        Namespace.__init__(self, sibling)
+        Machine.__init__(self, roi, self)
+        self.address = f"192.0.2.{number}"
+        self.address6 = f"2001:db8::{number}"
+        self.ip("link set lo up")
+
+    def raise_interface(self) -> None:
+        self.ip(f"address add {self.address}/24 dev eth0",
+                f"address add {self.address6}/64 dev eth0 nodad",
+                "link set eth0 addrgenmode none", "link set eth0 up")
+
+    def close(self) -> None:
+        Machine.close(self)
+        Namespace.close(self)
 
 
 class Network:
@@ -227,6 +247,18 @@ class Network:
         wait_for_carrier(host, "eth0")
         wait_for_carrier(self.switch, f"port{number}")
         return host
+
+    def add_cabled_hosts(self, mtu: int = 1500) -> tuple[Host, Host]:
+        """Two hosts on the ends of one veth pair, and not on the bridge."""
+        ends = [Host(len(self.hosts) + number, self._roi, self.switch) for number in (1, 2)]
+        self.hosts += ends
+        ends[0].ip(f"link add name eth0 mtu {mtu} type veth "
+                   f"peer name eth0 mtu {mtu} netns {ends[1].pid}")
+        for host in ends:
+            host.raise_interface()
+        for host in ends:
+            wait_for_carrier(host, "eth0")
+        return ends[0], ends[1]
 
     def close(self) -> None:
         for namespace in (*self.hosts, self.switch):

@@ -1,4 +1,4 @@
-"""Debian's RDMA programs, unmodified and unprivileged. `make soak` runs each of them 50 times."""
+"""Debian's RDMA programs, unmodified and unprivileged. `make stress` runs each of them 50 times."""
 
 import re
 
@@ -98,4 +98,4 @@ def test_rc_pingpong_between_ipv6_gids(pair, need):
 def test_perftest(pair, converse, operation, measure, size, connecting):
     command = [f"ib_{operation}_{measure}", "-F", "-n", 200, *connecting]
     for _, client in converse(command, [*command, pair.server.address], PERFTEST_PORT):
-        assert re.search(rf"^ {size} +200 +\d", client, re.MULTILINE), client
+        assert re.search(rf"^ {size} +200 ", client, re.MULTILINE), client

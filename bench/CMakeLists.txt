@@ -1,0 +1,6 @@
+add_executable(floor floor.c)
+target_link_libraries(floor PRIVATE Threads::Threads)
+set_target_properties(floor PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
+if(NOT ROI_TESTS)
+	set_target_properties(floor PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()

@@ -1,0 +1,108 @@
+"""Measures roi in turn with UCX, libfabric and the bare machine, and prints the median ratios.
+
+Everything takes about four minutes, and one row a few seconds. A missed target is marked, and only a
+program that fails makes the exit status 1.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from itertools import groupby
+from pathlib import Path
+
+from bench import chart, report
+from bench.lab import Lab, Unavailable
+from bench.probes import Probe, Sample
+from bench.rows import ROWS, Row
+from tests.programs.hosts import ProcessError
+
+NAMES = [*(row.name for row in ROWS), "chart"]
+failures: list[Probe] = []
+
+
+def matching(pattern: str) -> list[str]:
+    names = [name for name in NAMES if fnmatch(name, pattern) or pattern in name.split("/")]
+    if not names:
+        raise argparse.ArgumentTypeError(f"{pattern!r} matches none of: {' '.join(NAMES)}")
+    return names
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python3 -m bench", description=__doc__,
+                                     epilog="The rows are: " + " ".join(NAMES))
+    parser.add_argument("rows", nargs="*", type=matching, default=[NAMES], metavar="ROW",
+                        help="a row, either half of its name, or a shell pattern (default: all)")
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each program (default: 3)")
+    parser.add_argument("--seconds", type=float, default=0.5, help="length of a run (default: 0.5)")
+    parser.add_argument("--cpus", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2],
+                        metavar=("SERVER", "CLIENT"), help="the cores to use (default: the first two)")
+    parser.add_argument("--build", type=Path, default=Path("build"), help="the build directory")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="(default: BUILD/bench/sizes.svg)")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1 or not arguments.seconds > 0:
+        parser.error("--rounds and --seconds must be above 0")
+    if len(set(arguments.cpus) & os.sched_getaffinity(0)) < 2:
+        parser.error("two different cores are needed, because both ends spin")
+    return arguments
+
+
+@contextmanager
+def attempt(probe: Probe, stage: str) -> Iterator[None]:
+    """Shows progress, and lets the other measurements go on if this one fails."""
+    name = f"{probe.place.name}: {probe.label}"
+    clear = "\r\033[K" if sys.stderr.isatty() else ""
+    if clear:
+        print(f"{stage}, {name}", end="", file=sys.stderr, flush=True)
+    try:
+        yield
+    except Unavailable as reason:
+        print(f"{clear}Skipped {name}: {reason}", file=sys.stderr)
+    except ProcessError as error:
+        print(f"{clear}Failed {name}: {error}", file=sys.stderr)
+        failures.append(probe)
+    print(clear, end="", file=sys.stderr, flush=True)
+
+
+def measure(rows: Sequence[Row], lab: Lab, rounds: int) -> report.Results:
+    """Alternate rounds run backwards, so that a drift in the machine's speed favours nobody."""
+    results: dict[Probe, list[Sample]] = {probe: [] for row in rows for probe in row.probes}
+    for number in range(1, rounds + 1):
+        for probe in list(results if number % 2 else reversed(results)):
+            with attempt(probe, f"Round {number} of {rounds}"):
+                results[probe].append(probe.sample(lab))
+            if len(results[probe]) < number:
+                del results[probe]
+    return results
+
+
+def draw_chart(lab: Lab, path: Path) -> None:
+    curves: chart.Curves = {}
+    for curve in chart.CURVES:
+        with attempt(curve, "Chart"):
+            curves[curve] = chart.sweep(curve, lab)
+    chart.draw(curves, path)
+    print(f"\nLatency and bandwidth against size: {path}")
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    chosen = {name for names in arguments.rows for name in names}
+    with Lab(arguments.build, arguments.seconds, arguments.cpus) as lab:
+        print(*lab.describe(), sep="\n")
+        print(f"Figures are medians of {arguments.rounds} rounds. Ratios are roi's figure over the "
+              "peer's, round by round.", flush=True)
+        for place, group in groupby((row for row in ROWS if row.name in chosen),
+                                    lambda row: row.roi.place):
+            rows = list(group)
+            results = measure(rows, lab, arguments.rounds)
+            print(f"\n### {place.title}\n\n{report.table(rows, results)}", flush=True)
+        if "chart" in chosen:
+            draw_chart(lab, arguments.chart or arguments.build / "bench/sizes.svg")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

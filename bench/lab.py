@@ -1,0 +1,133 @@
+"""Where measurements run: the hosts, the two cores, and the peers' programs."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tests.programs.hosts import Machine, Network, Process, Word, why_no_network
+
+UCX_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "roi/ucx"
+
+
+class Unavailable(Exception):
+    """This machine lacks a tool or a privilege that a measurement needs."""
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str
+    title: str
+    link: str
+    interface: str
+
+
+TCP = Place("tcp", "TCP on loopback", "tcp", "lo")
+VETH = Place("veth", "TCP across a veth pair at MTU 1500", "tcp", "eth0")
+SHM = Place("shm", "Shared memory", "shm", "lo")
+
+
+@dataclass(frozen=True)
+class Ends:
+    server: Machine
+    client: Machine
+    address: str
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A server and its client. The server's address is added to the client's command."""
+
+    command: Sequence[Word]
+    port: int
+    env: Mapping[str, str]
+    launcher: Sequence[Word] = ()
+
+
+def installed(program: str) -> str:
+    if path := shutil.which(program):
+        return path
+    raise Unavailable(f"{program} is not installed")
+
+
+def conda_ucx() -> Path | None:
+    """conda-forge's newest UCX, which is kept in the user's cache. Remove that to update it."""
+    program = UCX_CACHE / "bin/ucx_perftest"
+    if not program.exists() and shutil.which("micromamba"):
+        print(f"Installing UCX from conda-forge in {UCX_CACHE}", file=sys.stderr)
+        subprocess.run(["micromamba", "create", "-q", "-y", "-p", UCX_CACHE, "-c", "conda-forge",
+                        "ucx"], stdout=sys.stderr)
+    return program if program.exists() else None
+
+
+def version_of(*command: str | Path) -> str:
+    output = subprocess.run(command, capture_output=True, text=True).stdout
+    match = re.search(r"\d+(\.\d+)+", output)
+    return match[0] if match else "of unknown version"
+
+
+class Lab(ExitStack):
+    def __init__(self, build: Path, seconds: float, cpus: Sequence[int]) -> None:
+        super().__init__()
+        self.roi = build.resolve() / "bin/roi"
+        self.floor = build.resolve() / "bench/floor"
+        self.seconds = seconds
+        self.cpus = cpus
+
+    @cached_property
+    def ucx(self) -> Path:
+        return conda_ucx() or Path(installed("ucx_perftest"))
+
+    @cached_property
+    def _network(self) -> Network:
+        if reason := why_no_network():
+            raise Unavailable(reason)
+        return self.enter_context(closing(Network(self.roi)))
+
+    @cached_property
+    def _loopback(self) -> Ends:
+        if why_no_network():
+            host = self.enter_context(closing(Machine(self.roi)))
+        else:
+            host = self._network.add_host()
+        return Ends(host, host, "127.0.0.1")
+
+    @cached_property
+    def _cable(self) -> Ends:
+        server, client = self._network.add_cabled_hosts(mtu=1500)
+        return Ends(server, client, server.address)
+
+    def ends(self, place: Place) -> Ends:
+        ends = self._loopback if place.interface == "lo" else self._cable
+        ends.server.user = ends.client.user = None
+        return ends
+
+    @contextmanager
+    def started(self, place: Place, exchange: Exchange) -> Iterator[tuple[Process, Process]]:
+        """Starts a server and its client, each with all its threads on one core of its own."""
+        ends = self.ends(place)
+        command = (*exchange.launcher, *exchange.command)
+        serve, call = (("taskset", "-c", cpu, *command) for cpu in self.cpus)
+        try:
+            server = ends.server.serve(*serve, port=exchange.port, roi=False, env=exchange.env)
+            yield server, ends.client.start(*call, ends.address, roi=False, env=exchange.env)
+        finally:
+            ends.server.end_processes()
+            ends.client.end_processes()
+
+    def describe(self) -> Iterator[str]:
+        model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        yield (f"roi {version_of(self.roi, '--version')} on Linux {os.uname().release}, "
+               f"{model[1] if model else os.uname().machine}, {os.cpu_count()} CPUs. "
+               f"Servers run on CPU {self.cpus[0]} and clients on CPU {self.cpus[1]}.")
+        with suppress(Unavailable):
+            origin = "conda-forge" if self.ucx.is_relative_to(UCX_CACHE) else "the system's packages"
+            yield f"UCX {version_of(self.ucx.with_name('ucx_info'), '-v')} is from {origin}."
+        with suppress(Unavailable):
+            yield f"libfabric is {version_of(installed('fi_info'), '--version')}."

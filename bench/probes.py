@@ -1,0 +1,233 @@
+"""The things that can be measured: roi under stock programs, its peers, and the bare machine."""
+
+import math
+import re
+import signal
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from bench.lab import Exchange, Lab, Place, installed
+
+GIGA = 1e9
+PERFTEST_PORT = 18515
+
+
+class Unit(Enum):
+    LATENCY = "µs"
+    RATE = "M/s"
+    BANDWIDTH = "GB/s"
+    LOAD = "% of a core"
+
+
+@dataclass(frozen=True)
+class Sample:
+    value: float
+    p99: float | None = None
+    cpu_per_gb: float | None = None
+
+
+@dataclass(frozen=True)
+class Probe(ABC):
+    """One figure from one program. Equal probes are run once a round, however many rows name them."""
+
+    place: Place
+    unit: Unit
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        ...
+
+    @abstractmethod
+    def sample(self, lab: Lab) -> Sample:
+        ...
+
+
+@dataclass(frozen=True)
+class Timing:
+    """What a program reported: the time of a message one way, or between messages in a stream."""
+
+    seconds: float
+    p99: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    timing: Timing
+    messages: int
+    cpu_seconds: float
+
+
+# The short first run of each probe, and the latest.
+pilots: dict[Probe, Run] = {}
+latest: dict[Probe, Run] = {}
+
+
+@dataclass(frozen=True)
+class Traffic(Probe):
+    """A program that moves a given number of messages and reports how long they took."""
+
+    size: int
+    test: str
+
+    @abstractmethod
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        ...
+
+    @abstractmethod
+    def parse(self, output: str) -> Timing:
+        ...
+
+    def run(self, lab: Lab, messages: int) -> Run:
+        with lab.started(self.place, self.exchange(lab, messages)) as (server, client):
+            output = client.finish()
+            server.finish()
+            try:
+                timing = self.parse(output)
+            except (ValueError, IndexError, ZeroDivisionError):
+                raise client.error("gave no figure") from None
+            if not 0 < timing.seconds < math.inf:
+                raise client.error("gave an impossible figure")
+            return Run(timing, messages, server.cpu_seconds + client.cpu_seconds)
+
+    def messages_within(self, seconds: float, each: float) -> int:
+        if self.unit is Unit.LATENCY:
+            return max(300, min(int(seconds / each / 2), 1_000_000))
+        return max(300, int(seconds / each))
+
+    def value(self, timing: Timing) -> float:
+        if self.unit is Unit.LATENCY:
+            return timing.seconds * 1e6
+        return (1e-6 if self.unit is Unit.RATE else self.size / GIGA) / timing.seconds
+
+    def sample(self, lab: Lab) -> Sample:
+        """A pilot run sets the length of the real one. Its CPU time stands for the start-up's."""
+        if self not in pilots:
+            pilots[self] = latest[self] = self.run(lab, 150 if self.size > 4096 else 5000)
+        pilot = pilots[self]
+        messages = self.messages_within(lab.seconds, latest[self].timing.seconds)
+        run = latest[self] = self.run(lab, messages)
+        sample = Sample(self.value(run.timing), run.timing.p99 and run.timing.p99 * 1e6)
+        if self.unit is not Unit.BANDWIDTH:
+            return sample
+        gigabytes = (run.messages - pilot.messages) * self.size / GIGA
+        return replace(sample, cpu_per_gb=(run.cpu_seconds - pilot.cpu_seconds) / gigabytes)
+
+
+def numbers(line: str) -> list[float]:
+    return [float(word) for word in line.replace(",", " ").split()]
+
+
+@dataclass(frozen=True)
+class Perftest(Traffic):
+    """roi, under a stock perftest program."""
+
+    settings: str = ""
+
+    @property
+    def arguments(self) -> str:
+        return f"{self.test} -s {self.size}" + (" -I 64" if self.size <= 64 else "")
+
+    @property
+    def label(self) -> str:
+        return f"{self.settings} {self.arguments}".strip()
+
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        installed(self.test)
+        # Finding the peak takes quadratic time, which would count as roi's CPU time.
+        no_peak = [] if self.unit is Unit.LATENCY else ["--noPeak"]
+        return Exchange([*self.arguments.split(), "-F", "-n", messages, *no_peak], PERFTEST_PORT, {},
+                        [lab.roi, "run", "--link", self.place.link, *self.settings.split()])
+
+    def parse(self, output: str) -> Timing:
+        columns = numbers(re.findall(rf"^ {self.size} .*", output, re.MULTILINE)[-1])
+        if self.unit is Unit.LATENCY:
+            return Timing(columns[4] / 1e6, columns[7] / 1e6)
+        return Timing(1e-6 / columns[4])
+
+
+@dataclass(frozen=True)
+class Ucx(Traffic):
+    with_p99: bool = True
+
+    @property
+    def label(self) -> str:
+        return f"UCX {self.test}"
+
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        # A test reports one percentile, so a batch of two gets the median and the 99th.
+        ranks = [50, 99] if self.unit is Unit.LATENCY and self.with_p99 else [50]
+        batch = lab.ends(self.place).server.directory / "ucx-batch"
+        batch.write_text("".join(f"p{rank} -t {self.test} -s {self.size} -n {messages} -w 100 "
+                                 f"-R {rank}\n" for rank in ranks))
+        env = {"UCX_TLS": "sm"}
+        if self.place.link == "tcp":
+            env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": self.place.interface}
+        return Exchange([lab.ucx, "-b", batch, "-f", "-v"], 13337, env)
+
+    def parse(self, output: str) -> Timing:
+        lines = [numbers(line) for line in re.findall(r"^p\d+,(.*)", output, re.MULTILINE)]
+        if self.unit is Unit.LATENCY:
+            return Timing(lines[0][1] / 1e6, lines[1][1] / 1e6 if self.with_p99 else None)
+        return Timing(1 / lines[0][7])
+
+
+@dataclass(frozen=True)
+class Libfabric(Traffic):
+    """fi_pingpong with the provider `test`. It reports a mean, and no percentile."""
+
+    @property
+    def label(self) -> str:
+        return f"libfabric {self.test}"
+
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        endpoint = "rdm" if self.test == "shm" else "msg"
+        return Exchange([installed("fi_pingpong"), "-p", self.test, "-e", endpoint, "-S", self.size,
+                         "-I", messages], 47592, {"FI_TCP_IFACE": self.place.interface})
+
+    def parse(self, output: str) -> Timing:
+        return Timing(float(output.split()[-2]) / 1e6)
+
+
+@dataclass(frozen=True)
+class Floor(Traffic):
+    """floor.c: no protocol at all."""
+
+    @property
+    def label(self) -> str:
+        return f"bare {self.test}"
+
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        return Exchange([lab.floor, self.test, self.size, messages], 18516, {})
+
+    def parse(self, output: str) -> Timing:
+        if self.unit is Unit.LATENCY:
+            median, p99 = numbers(output)
+            return Timing(median / 1e6, p99 / 1e6)
+        return Timing(1 / float(output))
+
+
+@dataclass(frozen=True)
+class Idle(Probe):
+    """The CPU use of a connected process that waits for an event while its peer is stopped."""
+
+    @property
+    def label(self) -> str:
+        return "ibv_rc_pingpong -e, idle"
+
+    def sample(self, lab: Lab) -> Sample:
+        command = [installed("ibv_rc_pingpong"), "-g", "0", "-e", "-n", "100000000"]
+        launcher = [str(lab.roi), "run", "--link", self.place.link, "stdbuf", "-oL"]
+        with lab.started(self.place, Exchange(command, PERFTEST_PORT, {}, launcher)) as ends:
+            server, client = ends
+            client.wait_for_output("remote address")
+            connected = server.cpu_seconds
+            server.wait_until(lambda: server.cpu_seconds > connected + 0.05, "carry traffic")
+            client.signal(signal.SIGSTOP)
+            time.sleep(0.1)
+            before = server.cpu_seconds
+            if server.has_ended(within=lab.seconds):
+                raise server.error("ended while its peer was stopped")
+            return Sample(100 * (server.cpu_seconds - before) / lab.seconds)

@@ -1,0 +1,85 @@
+"""What is measured, against what, and the targets. A new comparison is a new row here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.lab import SHM, TCP, VETH, Place
+from bench.probes import Floor, Idle, Libfabric, Perftest, Probe, Ucx, Unit
+
+LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
+MIB = 1 << 20
+OPERATIONS = ("write", "read", "send")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on roi's figure divided by the peer's; with no peer, on the figure itself."""
+
+    peer: Probe | None
+    at_most: float | None = None
+    at_least: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    roi: Probe
+    targets: Sequence[Target]
+
+    @property
+    def name(self) -> str:
+        return f"{self.roi.place.name}/{self.measure}"
+
+    @property
+    def probes(self) -> list[Probe]:
+        return [self.roi, *(target.peer for target in self.targets if target.peer)]
+
+
+def tcp_rows(at: Place) -> list[Row]:
+    stream = Floor(at, BANDWIDTH, MIB, "tcp-bw")
+    return [
+        Row("send-lat", Perftest(at, LATENCY, 8, "ib_send_lat"), [
+            Target(Ucx(at, LATENCY, 8, "tag_lat"), at_most=0.95),
+            Target(Floor(at, LATENCY, 8, "tcp-lat"), at_most=1.3),
+            Target(Libfabric(at, LATENCY, 8, "tcp"))]),
+        Row("write-lat", Perftest(at, LATENCY, 8, "ib_write_lat"), [
+            Target(Floor(at, LATENCY, 8, "tcp-thread-lat"), at_most=2)]),
+        Row("write-rate", Perftest(at, RATE, 8, "ib_write_bw"), [
+            Target(Ucx(at, RATE, 8, "tag_bw"), at_least=10)]),
+        *(Row(f"{operation}-bw", Perftest(at, BANDWIDTH, MIB, f"ib_{operation}_bw"), [
+            Target(Ucx(at, BANDWIDTH, MIB, "ucp_put_bw"), at_least=1),
+            Target(stream, at_least=0.85)]) for operation in OPERATIONS),
+        Row("write-crc-bw", Perftest(at, BANDWIDTH, MIB, "ib_write_bw", "--crc on"), [
+            Target(stream, at_least=0.65)]),
+    ]
+
+
+def shm_rows(at: Place) -> list[Row]:
+    return [
+        Row("send-lat", Perftest(at, LATENCY, 8, "ib_send_lat"), [
+            Target(Ucx(at, LATENCY, 8, "tag_lat"), at_most=2),
+            Target(Libfabric(at, LATENCY, 8, "shm"), at_most=1)]),
+        Row("write-lat", Perftest(at, LATENCY, 8, "ib_write_lat"), [
+            Target(Floor(at, LATENCY, 8, "cma-lat"), at_most=2)]),
+        Row("write-rate", Perftest(at, RATE, 8, "ib_write_bw"), [
+            Target(Ucx(at, RATE, 8, "tag_bw"), at_least=1)]),
+        *(Row(f"{operation}-bw", Perftest(at, BANDWIDTH, MIB, f"ib_{operation}_bw"), [
+            Target(Ucx(at, BANDWIDTH, MIB, "tag_bw"), at_least=1.1)]) for operation in OPERATIONS),
+    ]
+
+
+def idle_row(at: Place) -> Row:
+    return Row("idle", Idle(at, Unit.LOAD), [Target(None, at_most=0.1)])
+
+
+def without_bounds(row: Row) -> Row:
+    return Row(row.measure, row.roi, [Target(target.peer) for target in row.targets])
+
+
+ROWS = [
+    *tcp_rows(TCP),
+    idle_row(TCP),
+    *map(without_bounds, tcp_rows(VETH)),
+    *shm_rows(SHM),
+    idle_row(SHM),
+]

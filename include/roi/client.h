@@ -97,7 +97,8 @@ ROI_API roi_status roi_detach(roi_client *client);
 /* Takes the next event of a client that has no handler, or returns ROI_TIMEOUT. */
 ROI_API roi_status roi_event_get(roi_client *client, int timeout_ms, roi_event *event);
 
-/* A descriptor that is readable while events wait. Poll it; do not read or close it. */
+/* A descriptor that is readable while events wait. Poll it; do not read or close it. A client with a
+ * handler has none, and gets -1. */
 ROI_API int roi_event_fd(roi_client *client);
 
 ROI_END_DECLS

@@ -60,6 +60,7 @@ typedef struct roi_connection_info {
 	char cause[256];	 /* why it failed or ended */
 } roi_connection_info;
 
+/* `attr` may be NULL. */
 ROI_API roi_status roi_connection_create(roi_device *device, const roi_connection_attr *attr,
 					 roi_connection **connection);
 

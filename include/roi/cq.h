@@ -58,6 +58,10 @@ ROI_API roi_status roi_cq_poll(roi_cq *cq, roi_completion *completions, uint32_t
  * that already wait raise none: poll after arming. */
 ROI_API roi_status roi_cq_arm(roi_cq *cq, bool solicited_only);
 
+/* Takes one completion from a queue that has no handler or notifier. It polls briefly, then sleeps.
+ * ROI_OK means that one was taken: see its own `status` too. */
+ROI_API roi_status roi_cq_wait(roi_cq *cq, int timeout_ms, roi_completion *completion);
+
 /* A notifier gathers the notifications of any number of queues behind one descriptor. */
 ROI_API roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier);
 ROI_API roi_status roi_notifier_destroy(roi_notifier *notifier);
@@ -68,6 +72,31 @@ ROI_API int roi_notifier_fd(roi_notifier *notifier);
 /* Takes the next notification, giving its queue and that queue's context. */
 ROI_API roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
 				    void **context);
+
+/* What to do when no group has the name. */
+enum roi_cq_sched_flags {
+	ROI_CQS_EXACT_SCHED_GROUP = 1 << 1, /* fail with ROI_CQ_NO_SCHED_GROUP */
+	ROI_CQS_SCHED_GROUP = 1 << 2,	    /* take the default group */
+};
+
+/* Gives a handle on a group of vectors that the sched-groups setting reserves. */
+ROI_API roi_status roi_cq_sched_create(roi_device *device, const char *name, uint32_t flags,
+				       roi_cq_sched **sched);
+
+/* Queues keep their vectors. Any later use of the handle is ROI_CQ_SCHED_INVALID. */
+ROI_API roi_status roi_cq_sched_destroy(roi_device *device, roi_cq_sched *sched);
+
+typedef struct roi_handler_attr {
+	size_t size;
+	roi_device *device;
+	int thread_id;	   /* as gettid() gives it */
+	int fd;		   /* the eventfd that wakes the thread; do not read or close it */
+	uint64_t cpus[16]; /* where it may run: CPU n is bit n % 64 of word n / 64 */
+	char group[ROI_NAME_SIZE];
+} roi_handler_attr;
+
+/* Describes a vector, starting its thread if need be. A bad id is ROI_CQ_HID_INVALID. */
+ROI_API roi_status roi_handler_query(roi_device *device, uint32_t handler_id, roi_handler_attr *attr);
 
 ROI_END_DECLS
 

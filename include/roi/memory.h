@@ -8,6 +8,7 @@
 
 #include <roi/status.h>
 #include <roi/work.h>
+#include <sys/uio.h>
 
 ROI_BEGIN_DECLS
 
@@ -60,6 +61,16 @@ ROI_API roi_status roi_mr_register_dma(roi_pd *pd, uint64_t address, uint64_t le
 /* Gives the region a new domain, range and rights, and new keys. A failure changes nothing. */
 ROI_API roi_status roi_mr_reregister(roi_mr *mr, roi_pd *pd, const roi_mr_attr *attr);
 
+typedef enum roi_key_wait {
+	ROI_KEY_SLEEP = 0, /* grow the pool if it is empty */
+	ROI_KEY_NOSLEEP =
+		1, /* no allocation, system call or waiting; ROI_NO_RESOURCES if it is empty */
+} roi_key_wait;
+
+/* Takes a key from a pool, as a region that has no memory until ROI_OP_FAST_REGISTER.
+ * roi_mr_deregister() returns it to the pool. */
+ROI_API roi_status roi_mr_allocate(roi_pd *pd, roi_key_wait wait, roi_mr **mr);
+
 /* ROI_BUSY while a window is bound to it. */
 ROI_API roi_status roi_mr_deregister(roi_mr *mr);
 
@@ -74,6 +85,55 @@ ROI_API roi_status roi_mr_prefetch(roi_pd *pd, const roi_sge *sge, uint32_t coun
 ROI_API roi_status roi_mw_create(roi_pd *pd, roi_mw_type type, roi_mw **mw);
 ROI_API roi_status roi_mw_destroy(roi_mw *mw);
 ROI_API uint32_t roi_mw_key(const roi_mw *mw);
+
+/* The key of a window or region after a bind or fast registration with `key_tag`. */
+static inline uint32_t roi_key_with_tag(uint32_t key, uint8_t key_tag)
+{
+	return (key & 0xffffff00U) | key_tag;
+}
+
+enum roi_iov_flags {
+	ROI_IOV_USER_BUF = 1 << 3, /* the memory is `length` bytes of `fd`, from `offset` */
+	ROI_IOV_ALT_LKEY = 1 << 4, /* use `alt_key`, whose range and domain then apply */
+};
+
+typedef struct roi_iov_attr {
+	size_t size;
+	const struct iovec *iov;
+	uint32_t iov_count;
+	uint32_t flags; /* enum roi_iov_flags */
+	uint32_t alt_key;
+	int fd;
+	uint64_t offset, length;
+} roi_iov_attr;
+
+/* Fills a scatter list for memory that is not registered, with the device's reserved key. Adjacent
+ * entries are joined and empty ones dropped; ROI_LIMIT if more than `room` remain. A bad address fails
+ * the request that uses it. Only a USER_BUF needs `mapping`, which otherwise comes back NULL. */
+ROI_API roi_status roi_iov_map(roi_device *device, const roi_iov_attr *attr, roi_sge *sge,
+			       uint32_t room, uint32_t *count, roi_mapping **mapping);
+
+/* Call it once the requests that use the list have completed. NULL is ignored. */
+ROI_API roi_status roi_iov_unmap(roi_mapping *mapping);
+
+enum roi_area_flags {
+	ROI_VA_USER_BUF = 1 << 6, /* the memory is `length` bytes of `fd`, from `offset` */
+};
+
+typedef struct roi_area_attr {
+	size_t size;
+	const struct iovec *iov; /* of any alignment; requests see the entries end to end */
+	uint32_t iov_count;
+	uint32_t flags; /* enum roi_area_flags */
+	int fd;
+	uint64_t offset, length;
+} roi_area_attr;
+
+/* Prepares memory for any number of ROI_OP_FAST_REGISTER requests. */
+ROI_API roi_status roi_area_map(roi_device *device, const roi_area_attr *attr, roi_area **area);
+
+/* Call it once every key that was registered over the area has been invalidated. */
+ROI_API roi_status roi_area_unmap(roi_area *area);
 
 ROI_END_DECLS
 

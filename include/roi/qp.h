@@ -30,6 +30,9 @@ typedef enum roi_qp_state {
 
 enum roi_qp_flags {
 	ROI_QP_SIGNAL_ALL = 1 << 0,
+	/* Copy every attribute but `context` from `original`. A ROI_QP_UD also gets its Q_Key and
+	 * partition, and is started as far as it was. */
+	ROI_QP_CLONE = 1 << 1,
 };
 
 typedef struct roi_qp_attr {
@@ -44,6 +47,7 @@ typedef struct roi_qp_attr {
 	uint32_t send_sge, receive_sge;
 	uint32_t inline_size;
 	void *context;
+	roi_qp *original; /* with ROI_QP_CLONE */
 } roi_qp_attr;
 
 /* Where packets go. */
@@ -147,6 +151,15 @@ typedef struct roi_qp_report {
 
 /* `pd` is NULL for ROI_QP_XRC_RECEIVE alone. The queue pair starts in ROI_QP_RESET. */
 ROI_API roi_status roi_qp_create(roi_pd *pd, const roi_qp_attr *attr, roi_qp **qp);
+
+/* Makes 2^`count_log2` of ROI_QP_UD with consecutive numbers, or none. Datagrams sent to the first
+ * number are spread over them by a hash of the sender. Each is destroyed by itself. ROI_QP_CLONE is
+ * refused. */
+ROI_API roi_status roi_qp_create_range(roi_pd *pd, const roi_qp_attr *attr, uint32_t count_log2,
+				       roi_qp **qps);
+
+/* Takes a new ROI_QP_UD to ROI_QP_RTS. It receives the datagrams that carry `qkey`. */
+ROI_API roi_status roi_qp_start_datagrams(roi_qp *qp, uint32_t qkey);
 
 /* Pending requests are dropped with no completion, and its completions that wait are removed.
  * ROI_BUSY while it is in a multicast group. */

@@ -11,5 +11,6 @@
 #include <roi/status.h>
 #include <roi/types.h>
 #include <roi/work.h>
+#include <roi/zone.h>
 
 #endif

@@ -43,6 +43,7 @@ typedef struct roi_pd roi_pd;		      /* protection domain */
 typedef struct roi_mr roi_mr;		      /* memory region */
 typedef struct roi_mw roi_mw;		      /* memory window */
 typedef struct roi_area roi_area;	      /* memory prepared for fast registration */
+typedef struct roi_mapping roi_mapping;	      /* another process's buffer, mapped for a scatter list */
 typedef struct roi_cq roi_cq;		      /* completion queue */
 typedef struct roi_cq_sched roi_cq_sched;     /* scheduling group of completion vectors */
 typedef struct roi_notifier roi_notifier;     /* descriptor for completion notifications */

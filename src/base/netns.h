@@ -2,7 +2,19 @@
 #ifndef ROI_BASE_NETNS_H
 #define ROI_BASE_NETNS_H
 
-#include <roi/types.h>
+#include <roi/status.h>
+
+enum { NETNS_MAX = 256 };
+
+/* Gives a reference to the namespace at `path`. One namespace has one zone while it is referred to. */
+roi_status netns_open(const char *path, roi_zone *zone);
+
+/* Takes or drops a reference. False if there is no such zone. Zone 0 needs none. */
+bool netns_hold(roi_zone zone);
+bool netns_drop(roi_zone zone);
+
+/* Lists zone 0 and the open ones, and returns their number. */
+uint32_t netns_list(roi_zone zones[NETNS_MAX + 1]);
 
 /* An owned (base/fd.h), non-blocking socket in `zone`, or -1 with errno. */
 int netns_socket(roi_zone zone, int domain, int type, int protocol);

@@ -52,6 +52,12 @@ static const struct setting table[] = {
 	{"mpa-revision", NUMBER(mpa_revision, 1, 2), "2", "The highest MPA revision to offer."},
 	{"vectors", NUMBER(vectors, 0, 64), "0",
 	 "Completion vectors, each with a thread once it is used. 0 is one for each CPU, at most 16."},
+	{"sched-groups", NAMES(sched_groups), "",
+	 "Groups of vectors that native programs ask for by name, each as NAME=COUNT or "
+	 "NAME=COUNT@CPU[-CPU]."},
+	{"drivers", NAMES(drivers), "", "Driver plug-ins to load, by name or by path."},
+	{"device", NAMES(device), "",
+	 "The device that native programs open by default. Empty is roi0."},
 	{"connect-timeout-ms", NUMBER(connect_timeout_ms, 1, HOUR_MS), "30000",
 	 "How long making a connection may take."},
 	{"handshake-timeout-ms", NUMBER(handshake_timeout_ms, 1, HOUR_MS), "5000",

@@ -29,7 +29,10 @@ struct settings {
 	uint32_t max_handshakes;
 	uint32_t peer_timeout_ms;
 	uint32_t receive_timeout_ms;
-	uint32_t multicast_rate; /* megabits a second */
+	uint32_t multicast_rate;  /* megabits a second */
+	const char *sched_groups; /* the framework reads its form */
+	const char *drivers;
+	const char *device;
 	const char *ignore_env;
 };
 

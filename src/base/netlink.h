@@ -1,0 +1,56 @@
+/* The kernel's interfaces, addresses and routes. Calls that return an int give 0 or an errno. */
+#ifndef ROI_BASE_NETLINK_H
+#define ROI_BASE_NETLINK_H
+
+#include "base/address.h"
+
+#include <net/if.h>
+
+struct net_interface {
+	uint32_t index;
+	uint32_t mtu;
+	bool running;
+	uint8_t mac[6];
+	char name[IF_NAMESIZE];
+};
+
+struct net_address {
+	union address address; /* with its scope, if it is link-local */
+	uint32_t interface_index;
+};
+
+/* IPv4 addresses come first. Those that cannot be bound yet are left out. */
+struct network {
+	struct net_interface *interfaces;
+	struct net_address *addresses;
+	size_t interface_count, address_count;
+};
+
+/* An address that the route lacks is all zeros. */
+struct net_route {
+	union address source, gateway;
+	uint32_t interface_index;
+	uint32_t mtu; /* 0: the interface's */
+};
+
+int network_read(roi_zone zone, struct network *network);
+void network_free(struct network *network);
+
+/* NULL if there is none. */
+const struct net_interface *network_interface(const struct network *network, uint32_t index);
+
+/* Whether a list with commas between names the interface. An empty list names them all. */
+bool interface_is_listed(const struct net_interface *interface, const char *list);
+
+/* The route to `destination`: the best one, or that through an interface unless its index is 0. */
+int route_find(roi_zone zone, const union address *destination, uint32_t interface_index,
+	       struct net_route *route);
+
+/* The default route with the lowest metric, or ENETUNREACH. */
+int route_find_default(int family, struct net_route *route);
+
+/* An owned descriptor that is readable once interfaces or addresses have changed, or -1 with errno. */
+int network_watch(void);
+void network_watch_clear(int fd);
+
+#endif

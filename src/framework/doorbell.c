@@ -1,0 +1,65 @@
+#include "framework/doorbell.h"
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/fd.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+roi_status doorbell_open(struct doorbell *doorbell)
+{
+	*doorbell = (struct doorbell){.fd = FD_OWN(eventfd(0, EFD_CLOEXEC))};
+	return doorbell->fd < 0 ? fail_errno(errno, "cannot make an eventfd") : ROI_OK;
+}
+
+bool doorbell_raise(struct doorbell *doorbell)
+{
+	bool was_raised = doorbell->raised;
+
+	doorbell->raised = true;
+	return !was_raised;
+}
+
+void doorbell_ring(const struct doorbell *doorbell)
+{
+	eventfd_write(doorbell->fd, 1);
+}
+
+void doorbell_lower(struct doorbell *doorbell)
+{
+	struct pollfd readable = {doorbell->fd, POLLIN, 0};
+	uint64_t count;
+
+	if (!doorbell->raised)
+		return;
+	doorbell->raised = false;
+	/* The ring may still be on its way. libc's poll() would let the thread be cancelled here. */
+	while (eventfd_read(doorbell->fd, &count) < 0 && (errno == EAGAIN || errno == EINTR))
+		syscall(SYS_ppoll, &readable, 1, NULL, NULL, 0);
+}
+
+uint64_t deadline_after(int timeout_ms)
+{
+	return timeout_ms < 0 ? 0 : clock_now() + (uint64_t)timeout_ms * MILLISECOND;
+}
+
+roi_status doorbell_wait(const struct doorbell *doorbell, uint64_t deadline, const char *awaited)
+{
+	struct pollfd readable = {doorbell->fd, POLLIN, 0};
+	uint64_t now = deadline ? clock_now() : 0;
+	struct timespec left = {(time_t)((deadline - now) / SECOND), (long)((deadline - now) % SECOND)};
+	int ready =
+		deadline && now >= deadline ? 0 : ppoll(&readable, 1, deadline ? &left : NULL, NULL);
+
+	if (ready == 0)
+		return fail(ROI_TIMEOUT, "no %s came in time", awaited);
+	if (ready < 0 && errno == EINTR)
+		return fail(ROI_INTERRUPTED, "a signal came before any %s", awaited);
+	if (ready < 0 || (readable.revents & POLLNVAL))
+		return fail_errno(ready < 0 ? errno : EBADF, "cannot wait for the next %s", awaited);
+	return ROI_OK;
+}

@@ -1,0 +1,14 @@
+/* Region handles that can be taken with no allocation, system call or lock. */
+#ifndef ROI_FRAMEWORK_KEY_POOL_H
+#define ROI_FRAMEWORK_KEY_POOL_H
+
+#include <roi/status.h>
+
+roi_status key_pool_grow(roi_device *device);
+void key_pool_free(roi_device *device);
+
+/* A zeroed handle, or NULL if the pool is empty. */
+roi_mr *key_pool_take(roi_device *device);
+void key_pool_return(roi_mr *mr);
+
+#endif

@@ -1,0 +1,380 @@
+#include "link/mpa.h"
+
+#include "base/clock.h"
+#include "base/settings.h"
+#include "link/shm.h"
+#include "link/transport.h"
+#include "stream/tcp.h"
+#include "wire/wide.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+	/* A CRC is computed while its payload is in the cache. */
+	CHECKSUMMED_PAYLOAD = 256 * 1024,
+	COPIED_PAYLOAD = 120 * 1024,
+	STANDARD_PAYLOAD = 64 * 1024,
+	NUDGES = 2,
+};
+
+#define HOLD_TIME (300 * MILLISECOND)
+#define FIRST_NUDGE (50 * MILLISECOND)
+#define LATER_NUDGE (450 * MILLISECOND)
+#define CLOSING_PAUSE (5 * MILLISECOND)
+
+void mpa_publish(struct mpa_link *mpa)
+{
+	const struct stream *stream = mpa->stream;
+	struct link *link = &mpa->link;
+
+	link->fd = stream ? stream->fd : -1;
+	link->events = stream ? stream->read_events | (mpa->out.blocked ? stream->write_events : 0) : 0;
+	link->deadline = earlier_deadline(mpa->timer, stream ? stream->deadline : 0);
+}
+
+void mpa_set_stream(struct mpa_link *mpa, struct stream *stream)
+{
+	mpa->stream = stream;
+	mpa->phase = PHASE_OPEN;
+	mpa->timer = 0;
+	stream->watcher = &mpa->link.owner;
+	mpa_publish(mpa);
+}
+
+void mpa_drop_stream(struct mpa_link *mpa, bool discard)
+{
+	if (mpa->stream)
+		mpa->stream->ops->close(mpa->stream, discard);
+	mpa->stream = NULL;
+	mpa_free_input(&mpa->in);
+	mpa_free_output(&mpa->out);
+	mpa->in = (struct mpa_input){0};
+	mpa->out = (struct mpa_output){0};
+	mpa_publish(mpa);
+}
+
+void mpa_fail(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+{
+	struct link_failure *failure = &mpa->link.failure;
+	va_list arguments;
+
+	failure->status = status;
+	failure->fault = fault;
+	va_start(arguments, format);
+	vsnprintf(failure->cause, sizeof failure->cause, format, arguments);
+	va_end(arguments);
+}
+
+void mpa_fail_by_stream(struct mpa_link *mpa)
+{
+	mpa_fail(mpa, mpa->stream->error == EFAULT ? ROI_BAD_ADDRESS : ROI_CONNECTION_LOST, FAULT_NONE,
+		 "lost the connection to %s: %s", address_text(&mpa->link.peer).text,
+		 stream_failure_text(mpa->stream));
+}
+
+void mpa_end_startup(struct mpa_link *mpa)
+{
+	struct mpa_startup *startup = mpa->startup;
+
+	if (!startup)
+		return;
+	shm_abandon(startup->invitation);
+	if (startup->successor)
+		startup->successor->ops->destroy(startup->successor);
+	free(startup);
+	mpa->startup = NULL;
+}
+
+/* RFC 5044 has a responder wait for the initiator's first FPDU. But initiators that send no
+ * ready-to-receive message, as siw, expect the other side to be able to speak first, so the wait is
+ * only long enough for them to have taken the Reply. And siw as a responder can overlook an FPDU that
+ * follows its Reply closely, until more bytes come, so an initiator nudges a silent one. */
+static void start_timer(struct mpa_link *mpa)
+{
+	if (mpa->in.heard)
+		return;
+	if (!mpa->startup->initiator) {
+		mpa->out.held = true;
+		mpa->timer = clock_now() + HOLD_TIME;
+	} else if (!mpa->startup->plain_ddp) {
+		mpa->nudges = NUDGES;
+		mpa->timer = clock_now() + FIRST_NUDGE;
+	}
+}
+
+void mpa_become_ready(struct mpa_link *mpa)
+{
+	struct link *link = &mpa->link;
+
+	mpa->wide = link->extended;
+	link->checksummed = mpa->out.flow.crc;
+	if (mpa->wide) {
+		link->max_payload = link->checksummed ? CHECKSUMMED_PAYLOAD : WIDE_MAX_PAYLOAD;
+		link->max_copied = COPIED_PAYLOAD;
+	} else {
+		link->max_payload = link->max_copied = STANDARD_PAYLOAD;
+		/* siw rounds its depths up, and then uses them. */
+		link->ird = link->ird ? (uint16_t)round_up_power_of_two(link->ird) : 0;
+		start_timer(mpa);
+	}
+	mpa->phase = PHASE_READY;
+	mpa_end_startup(mpa);
+}
+
+static void stop_timer(struct mpa_link *mpa)
+{
+	/* What was held waits for room, so that the owner comes back to flush it. */
+	if (mpa->out.held && mpa->out.bytes)
+		mpa->out.blocked = true;
+	mpa->out.held = false;
+	mpa->nudges = 0;
+	mpa->timer = 0;
+}
+
+void mpa_note_heard(struct mpa_link *mpa)
+{
+	mpa->in.heard = true;
+	stop_timer(mpa);
+	mpa_publish(mpa);
+}
+
+static void nudge(struct mpa_link *mpa, uint64_t now)
+{
+	const struct mpa_output *out = &mpa->out;
+
+	mpa->timer = --mpa->nudges ? now + LATER_NUDGE : 0;
+	if (out->bytes || out->open_messages || out->closed)
+		return;
+	mpa_queue_empty_write(mpa);
+	mpa_flush(&mpa->link);
+}
+
+static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
+{
+	struct mpa_link *mpa = mpa_of(link);
+
+	if (mpa->stream && mpa->stream->ops->tend)
+		mpa->stream->ops->tend(mpa->stream, events, now);
+	if (events & ~(uint32_t)EPOLLOUT)
+		mpa->in.drained = false;
+	if (mpa->phase == PHASE_READY && mpa->timer && now >= mpa->timer) {
+		if (mpa->nudges)
+			nudge(mpa, now);
+		else
+			stop_timer(mpa);
+	}
+	mpa_publish(mpa);
+}
+
+static bool mpa_set_waiting(struct link *link, bool waiting)
+{
+	(void)waiting;
+	return mpa_has_input(mpa_of(link));
+}
+
+static bool mpa_review(struct link *link, uint64_t now)
+{
+	struct mpa_link *mpa = mpa_of(link);
+
+	if (!mpa->stream)
+		return false;
+
+	bool again = mpa->stream->ops->review(mpa->stream, now);
+
+	if (!mpa->wide)
+		mpa->out.cuts = 0;
+	mpa->in.drained = false;
+	mpa_publish(mpa);
+	return again;
+}
+
+static enum link_result end_output(struct mpa_link *mpa)
+{
+	enum link_result result = mpa_flush(&mpa->link);
+
+	if (result != LINK_DONE)
+		return result;
+
+	int shut = mpa->stream->ops->shut(mpa->stream);
+
+	mpa->out.blocked = shut == STREAM_AGAIN;
+	return shut == 0 ? LINK_DONE : mpa->out.blocked ? LINK_AGAIN : LINK_BROKEN;
+}
+
+/* Closing with input unread, or still to come, resets the connection. That drops what we have not yet
+ * delivered and, on some systems, what the peer has not yet read. A roi peer runs on Linux, which keeps
+ * the latter. */
+static enum link_result mpa_finish(struct link *link)
+{
+	struct mpa_link *mpa = mpa_of(link);
+
+	if (!mpa->stream || mpa->phase == PHASE_OPEN)
+		return LINK_DONE;
+	stop_timer(mpa);
+	mpa->out.closed = true;
+
+	enum link_result output = end_output(mpa), input = mpa_discard_input(mpa);
+
+	if (output == LINK_BROKEN || (output == LINK_DONE && input == LINK_DONE))
+		return LINK_DONE;
+	if (output == LINK_DONE && mpa->wide) {
+		if (mpa->stream->ops->delivered(mpa->stream))
+			return LINK_DONE;
+		mpa->timer = clock_now() + CLOSING_PAUSE;
+	}
+	mpa_publish(mpa);
+	if (input == LINK_DONE)
+		link->events &= ~(uint32_t)EPOLLIN;
+	return LINK_AGAIN;
+}
+
+static void mpa_destroy(struct link *link)
+{
+	struct mpa_link *mpa = mpa_of(link);
+
+	mpa_drop_stream(mpa, false);
+	mpa_end_startup(mpa);
+	free(mpa);
+}
+
+static const struct link_ops mpa_ops = {
+	.name = "tcp",
+	.handshake = mpa_handshake,
+	.answer = mpa_answer,
+	.receive = mpa_receive,
+	.place = mpa_place,
+	.send = mpa_send,
+	.flush = mpa_flush,
+	.set_waiting = mpa_set_waiting,
+	.tend = mpa_tend,
+	.review = mpa_review,
+	.finish = mpa_finish,
+	.destroy = mpa_destroy,
+};
+
+static struct mpa_link *create(struct stream *stream, bool plain_ddp)
+{
+	struct mpa_link *mpa = calloc(1, sizeof *mpa);
+	struct mpa_startup *startup = calloc(1, sizeof *startup);
+
+	if (!mpa || !startup) {
+		free(mpa);
+		free(startup);
+		stream->ops->close(stream, true);
+		errno = ENOMEM;
+		return NULL;
+	}
+	startup->plain_ddp = plain_ddp;
+	startup->extend = !plain_ddp && settings()->profile == PROFILE_ROCE;
+	mpa->startup = startup;
+	mpa->link.ops = &mpa_ops;
+	mpa->link.failure.fault = FAULT_NONE;
+	mpa->link.local = stream->local;
+	mpa->link.peer = stream->peer;
+	mpa_set_stream(mpa, stream);
+	return mpa;
+}
+
+struct link *mpa_initiate(struct stream *stream, const struct stream_route *route, bool plain_ddp,
+			  const struct link_offer *offer, uint64_t patience_ns)
+{
+	struct mpa_link *mpa = create(stream, plain_ddp);
+
+	if (!mpa)
+		return NULL;
+
+	struct mpa_startup *startup = mpa->startup;
+	bool fits_enhanced = offer->private_length <= MPA_MAX_PRIVATE_DATA - MPA_ENHANCED_SIZE;
+	uint64_t now = clock_now();
+
+	startup->initiator = true;
+	startup->revision = fits_enhanced ? (uint8_t)settings()->mpa_revision : 1;
+	startup->route = *route;
+	startup->offer = *offer;
+	startup->patient_until = now + MIN(patience_ns, UINT64_MAX - now);
+	mpa->link.peer = route->peer;
+	return &mpa->link;
+}
+
+struct link *mpa_respond(struct stream *stream, roi_zone zone, bool plain_ddp)
+{
+	struct mpa_link *mpa = create(stream, plain_ddp);
+
+	if (!mpa)
+		return NULL;
+	mpa->startup->route.zone = zone;
+	return &mpa->link;
+}
+
+static roi_status fail_for_memory(void)
+{
+	return fail(ROI_NO_RESOURCES, "out of memory for a connection");
+}
+
+roi_status mpa_open_loop(struct link **link)
+{
+	struct stream *stream;
+	roi_status status = tcp_dial_self(&stream);
+
+	if (status)
+		return status;
+
+	struct mpa_link *mpa = create(stream, false);
+
+	if (!mpa)
+		return fail_for_memory();
+	mpa->startup->loop = true;
+	*link = &mpa->link;
+	return ROI_OK;
+}
+
+static roi_status open_port(struct link_port *port)
+{
+	struct link_place *place = &port->place;
+	unsigned flags =
+		(place->v6_only ? TCP_BIND_V6_ONLY : 0) | (place->share_port ? TCP_BIND_SHARED : 0);
+
+	return tcp_bind(place->zone, &place->local, flags, &port->fd);
+}
+
+static roi_status listen_on_port(struct link_port *port)
+{
+	return tcp_listen(port->fd, &port->place.local, port->place.traffic_class);
+}
+
+static struct link *accept_from_port(struct link_port *port)
+{
+	struct stream *stream = stream_accept(port->fd);
+
+	return stream ? mpa_respond(stream, port->place.zone, port->place.plain_ddp) : NULL;
+}
+
+static roi_status dial(const struct link_place *place, struct link_port *port,
+		       const union address *peer, const struct link_offer *offer, uint64_t patience_ns,
+		       struct link **link)
+{
+	struct stream_route route = {place->zone, place->local, *peer, place->traffic_class};
+	struct stream *stream;
+
+	if (port) {
+		route.local = port->place.local;
+		tcp_lend_port(port->fd);
+	}
+
+	roi_status status = stream_dial(&route, &stream);
+
+	if (status)
+		return status;
+	*link = mpa_initiate(stream, &route, place->plain_ddp, offer, patience_ns);
+	return *link ? ROI_OK : fail_for_memory();
+}
+
+const struct link_transport mpa_transport = {
+	.open = open_port,
+	.listen = listen_on_port,
+	.accept = accept_from_port,
+	.dial = dial,
+};

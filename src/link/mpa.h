@@ -1,0 +1,179 @@
+/* The link that runs MPA on a byte stream. Its parts are:
+ *
+ *   mpa.c          its life, timers and closing
+ *   mpa_start.c    Request and Reply, with redialling
+ *   mpa_greet.c    ready-to-receive messages, hellos, and the move to shared memory
+ *   mpa_receive.c  input
+ *   mpa_send.c     output
+ *
+ * Frames are standard FPDUs until each roi end has sent its hello, and wide frames from then on. */
+#ifndef ROI_LINK_MPA_H
+#define ROI_LINK_MPA_H
+
+#include "link/link.h"
+#include "stream/stream.h"
+#include "wire/fpdu.h"
+#include "wire/mpa.h"
+
+enum mpa_phase {
+	PHASE_REDIAL, /* no stream, until `timer` */
+	PHASE_OPEN,
+	PHASE_REQUEST, /* this and the next five name what is awaited */
+	PHASE_ANSWER,
+	PHASE_REPLY,
+	PHASE_RTR,
+	PHASE_RTR_RESPONSE,
+	PHASE_HELLO,
+	PHASE_FLUSH, /* start-up ends when its last bytes have left */
+	PHASE_READY,
+	PHASE_FAILED,
+};
+
+/* What only start-up needs. */
+struct mpa_startup {
+	bool initiator, loop, plain_ddp;
+	bool extend;	  /* offer roi's extensions, or consent to them */
+	bool fell_back;	  /* a more ambitious Request was closed unanswered */
+	uint8_t revision; /* of our Request */
+	uint8_t rtr;	  /* responder: the forms that it will take */
+	struct stream_route route;
+	uint64_t patient_until, redial_pause;
+	struct link_offer offer;
+	struct shm_invitation *invitation;
+	struct link *successor; /* the link that takes over from this one */
+	/* The peer's frame. It is kept out of the input buffer, so that a slow stranger costs little.
+	 */
+	struct mpa_frame frame;
+	uint16_t frame_length;
+	uint8_t frame_bytes[MPA_MAX_FRAME];
+};
+
+struct mpa_input {
+	uint8_t *bytes; /* borrowed while it holds some, or an arrival points into it */
+	uint32_t start, end;
+	uint32_t needed; /* with fewer bytes than this in the buffer, nothing can be done */
+	/* Of a wide frame that is being placed. */
+	uint32_t payload_left, crc;
+	bool trailer_due;
+	uint8_t header[DDP_UNTAGGED_HEADER];
+
+	uint8_t narrow_reads; /* so many more look only a little ahead, as large frames are about */
+	bool drained;	      /* the last read emptied the stream */
+	bool heard;	      /* a standard frame has been validated */
+	bool rtr_response_due;
+	bool broken;
+	struct fpdu_flow flow;
+};
+
+struct mpa_output {
+	uint8_t *bytes; /* only while it holds some; borrowed, unless `capacity` is larger */
+	uint32_t start, end, capacity;
+	/* Of a wide frame that is sent from the caller's memory. */
+	uint32_t payload_left;
+	uint8_t trailer[4], trailer_size;
+
+	bool blocked; /* the stream was full */
+	bool held;    /* a responder waits for the initiator to speak first */
+	bool broken;
+	bool closed; /* nothing of the link's own may follow */
+
+	/* Of standard frames. */
+	uint8_t open_messages; /* a bit each for a tagged and an untagged one that is partly sent */
+	uint8_t cuts;	       /* messages cut, to tell when to ask for `segment_size` again */
+	uint32_t segment_size;
+	uint32_t
+		segment_fill; /* how much of the transport's segment the last frames queued will fill */
+	uint32_t run_left;    /* bytes from `start` that go in one write */
+	struct fpdu_flow flow, run_flow; /* at `end`, and after the run */
+};
+
+struct mpa_link {
+	struct link link;
+	struct stream *stream; /* NULL between attempts to dial */
+	struct mpa_input in;
+	struct mpa_output out;
+	bool wide;
+	uint8_t phase;	/* enum mpa_phase */
+	uint8_t nudges; /* how many are still to come */
+	uint64_t timer; /* for a redial, the end of a hold, a nudge or a look at closing; or 0 */
+	struct mpa_startup *startup;
+};
+
+static inline struct mpa_link *mpa_of(struct link *link)
+{
+	return CONTAINER_OF(link, struct mpa_link, link);
+}
+
+/* mpa.c */
+
+/* These take over the stream, also when they return NULL for want of memory. `offer` is copied. */
+struct link *mpa_initiate(struct stream *stream, const struct stream_route *route, bool plain_ddp,
+			  const struct link_offer *offer, uint64_t patience_ns);
+struct link *mpa_respond(struct stream *stream, roi_zone zone, bool plain_ddp);
+
+void mpa_set_stream(struct mpa_link *mpa, struct stream *stream);
+void mpa_drop_stream(struct mpa_link *mpa, bool discard);
+
+/* Tells the owner what to wait for. */
+void mpa_publish(struct mpa_link *mpa);
+
+/* Records why the link has failed. */
+void mpa_fail(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+	PRINTF_LIKE(4) COLD;
+void mpa_fail_by_stream(struct mpa_link *mpa) COLD;
+
+/* Ends start-up, and starts what is due toward a standard peer. */
+void mpa_become_ready(struct mpa_link *mpa);
+void mpa_end_startup(struct mpa_link *mpa);
+
+/* The peer's first FPDU has been validated. */
+void mpa_note_heard(struct mpa_link *mpa);
+
+/* mpa_start.c */
+
+enum link_step mpa_handshake(struct link **link);
+void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
+
+/* Fails start-up, telling the peer in a Terminate unless `fault` is FAULT_NONE. */
+void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+	PRINTF_LIKE(4) COLD;
+
+/* mpa_greet.c. Each of these may change the phase. */
+
+/* The initiator's first FPDUs. `rtr` holds the forms that the responder takes, if it wants one. */
+void mpa_greet(struct mpa_link *mpa, uint8_t rtr);
+void mpa_await_rtr(struct mpa_link *mpa);
+void mpa_await_rtr_response(struct mpa_link *mpa);
+void mpa_await_hello(struct mpa_link *mpa);
+
+/* Queues a Write that places nothing. */
+void mpa_queue_empty_write(struct mpa_link *mpa);
+
+/* mpa_receive.c */
+
+enum link_result mpa_receive(struct link *link, struct arrival *arrival);
+enum link_result mpa_place(struct link *link, const struct iovec *iov, int count, size_t *placed);
+bool mpa_has_input(const struct mpa_link *mpa);
+
+/* LINK_DONE once the buffer holds a byte. */
+enum link_result mpa_await_input(struct mpa_link *mpa);
+
+/* Drops input. LINK_DONE when no more can come. */
+enum link_result mpa_discard_input(struct mpa_link *mpa);
+void mpa_free_input(struct mpa_input *in);
+
+/* mpa_send.c */
+
+enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
+			  int count, unsigned flags, size_t *taken);
+enum link_result mpa_flush(struct link *link);
+
+/* Queues a start-up frame, which must be the first output. */
+void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_frame *frame);
+
+/* Queues a whole message of the link's own. A failure shows at the next flush. */
+void mpa_queue_message(struct mpa_link *mpa, struct segment segment, enum rdmap_opcode opcode,
+		       const void *payload);
+void mpa_free_output(struct mpa_output *out);
+
+#endif

@@ -1,0 +1,414 @@
+#include "link/mpa.h"
+
+#include "base/buffer.h"
+#include "link/cursor.h"
+#include "wire/ddp.h"
+#include "wire/wide.h"
+
+#include <stdlib.h>
+
+enum {
+	GATHER_LIMIT = 63 * 1024,
+	/* Up to this size, copying a payload costs less than a write of its own. */
+	SMALL_PAYLOAD = 16 * 1024,
+	CUTS_PER_SEGMENT_SIZE = 32,
+	/* The most that framing adds to each 110 bytes, the payload of the smallest full FPDU. */
+	MIN_PIECE = FPDU_MIN_MULPDU - DDP_UNTAGGED_HEADER,
+	PIECE_OVERHEAD = 36,
+};
+
+void mpa_free_output(struct mpa_output *out)
+{
+	if (out->capacity > BUFFER_SIZE)
+		free(out->bytes);
+	else
+		buffer_return(out->bytes);
+	out->bytes = NULL;
+	out->start = out->end = out->capacity = 0;
+}
+
+/* What has arrived is still to be read, and may tell a better cause. */
+static COLD enum link_result break_output(struct mpa_link *mpa, bool by_stream)
+{
+	if (!mpa->in.broken && by_stream)
+		mpa_fail_by_stream(mpa);
+	else if (!mpa->in.broken)
+		mpa_fail(mpa, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a send buffer");
+	mpa_free_output(&mpa->out);
+	mpa->out.broken = true;
+	mpa->out.blocked = false;
+	mpa->link.mid_segment = false;
+	mpa_publish(mpa);
+	return LINK_BROKEN;
+}
+
+/* One write of `length` bytes. LINK_AGAIN if it fell short. */
+static enum link_result write_stream(struct mpa_link *mpa, const struct iovec *iov, int count,
+				     size_t length, size_t *written)
+{
+	struct stream *stream = mpa->stream;
+	ssize_t result = stream->ops->write(stream, iov, count, mpa->wide ? 0 : STREAM_END_SEGMENT);
+
+	*written = result > 0 ? (size_t)result : 0;
+	if (UNLIKELY(result == STREAM_FAILED))
+		return break_output(mpa, true);
+	mpa->out.blocked = *written < length;
+	mpa_publish(mpa);
+	return mpa->out.blocked ? LINK_AGAIN : LINK_DONE;
+}
+
+/* The standard frames at the front that one write can take with none crossing a segment of the
+ * transport. Some receivers need that, and decoders need a marked frame to be alone. */
+static uint32_t measure_run(struct mpa_output *out)
+{
+	size_t at = out->start, fill = 0;
+
+	do {
+		size_t size = fpdu_measure(&out->run_flow, out->bytes + at, out->end - at);
+
+		if (at > out->start && fill + size > out->segment_size)
+			break;
+		fpdu_skip(&out->run_flow, size);
+		at += size;
+		fill = fill + size == out->segment_size ? 0 : fill + size;
+	} while (at < out->end && !out->flow.markers);
+	return (uint32_t)(at - out->start);
+}
+
+static enum link_result write_run(struct mpa_link *mpa)
+{
+	struct mpa_output *out = &mpa->out;
+
+	if (!mpa->wide && !out->run_left)
+		out->run_left = measure_run(out);
+
+	struct iovec run = {out->bytes + out->start, mpa->wide ? out->end - out->start : out->run_left};
+	size_t written;
+	enum link_result result = write_stream(mpa, &run, 1, run.iov_len, &written);
+
+	out->start += (uint32_t)written;
+	if (!mpa->wide)
+		out->run_left -= (uint32_t)written;
+	return result;
+}
+
+enum link_result mpa_flush(struct link *link)
+{
+	struct mpa_link *mpa = mpa_of(link);
+	struct mpa_output *out = &mpa->out;
+
+	if (!out->bytes)
+		return out->broken ? LINK_BROKEN : LINK_DONE;
+	if (UNLIKELY(out->held))
+		return LINK_AGAIN;
+	out->segment_fill = 0;
+	while (out->start < out->end) {
+		enum link_result result = write_run(mpa);
+
+		if (result != LINK_DONE)
+			return result;
+	}
+	mpa_free_output(out);
+	return LINK_DONE;
+}
+
+static COLD bool enlarge(struct mpa_output *out, size_t size)
+{
+	uint32_t pending = out->end - out->start;
+	size_t capacity = pending + size + BUFFER_SIZE;
+	uint8_t *bytes = malloc(capacity);
+
+	if (!bytes)
+		return false;
+	if (pending)
+		memcpy(bytes, out->bytes + out->start, pending);
+	mpa_free_output(out);
+	out->bytes = bytes;
+	out->end = pending;
+	out->capacity = (uint32_t)capacity;
+	return true;
+}
+
+/* Provides `size` bytes at `end`, however much is queued. */
+static enum link_result provide(struct mpa_link *mpa, size_t size)
+{
+	struct mpa_output *out = &mpa->out;
+
+	if (!out->bytes && (out->bytes = buffer_borrow()))
+		out->capacity = BUFFER_SIZE;
+	if (out->end + size <= out->capacity || enlarge(out, size))
+		return LINK_DONE;
+	return break_output(mpa, false);
+}
+
+/* The same, but what has gathered must leave first if it is enough. */
+static inline enum link_result reserve(struct mpa_link *mpa, size_t size, unsigned flags)
+{
+	struct mpa_output *out = &mpa->out;
+
+	if (!out->bytes)
+		return provide(mpa, size);
+	if (LIKELY(out->end + size <= GATHER_LIMIT))
+		return LINK_DONE;
+
+	enum link_result result = mpa_flush(&mpa->link);
+
+	if (result == LINK_BROKEN || (result == LINK_AGAIN && !(flags & LINK_SEND_FORCE)))
+		return result;
+	return provide(mpa, size);
+}
+
+static size_t largest_ulpdu(const struct mpa_output *out)
+{
+	return MAX(fpdu_capacity(&out->flow, out->segment_size), FPDU_MIN_MULPDU);
+}
+
+/* How much of a ULPDU goes in the next frame. One that must be cut anyway starts by filling the
+ * transport's current segment, so that a run of frames can go in one write. */
+static size_t fit_ulpdu(struct mpa_output *out, size_t length, bool may_cut)
+{
+	size_t room = fpdu_capacity(&out->flow, out->segment_size - out->segment_fill);
+
+	if (length <= room)
+		return length;
+	if (may_cut && room >= FPDU_MIN_MULPDU)
+		return room;
+	out->segment_fill = 0;
+	return MIN(length, largest_ulpdu(out));
+}
+
+/* Frames the front of `rest`, and leaves there what is still to go. */
+static void append_fpdu(struct mpa_output *out, struct segment *rest, struct cursor *cursor,
+			bool may_cut)
+{
+	uint8_t *frame = out->bytes + out->end, *ulpdu = frame + FPDU_ULPDU_AT;
+	size_t header = rest->flags & SEGMENT_TAGGED ? DDP_TAGGED_HEADER : DDP_UNTAGGED_HEADER;
+	uint32_t length = (uint32_t)(fit_ulpdu(out, header + rest->length, may_cut) - header);
+	struct segment piece = *rest;
+
+	if (length < rest->length)
+		piece.flags &= (uint8_t)~SEGMENT_LAST;
+	ddp_encode(ulpdu, &piece);
+	cursor_gather(cursor, ulpdu + header, length);
+
+	uint32_t size = (uint32_t)fpdu_seal(&out->flow, frame, header + length);
+
+	out->end += size;
+	out->segment_fill += size;
+	if (out->segment_fill >= out->segment_size || out->flow.markers)
+		out->segment_fill = 0;
+	rest->length -= length;
+	if (rest->flags & SEGMENT_TAGGED)
+		rest->tagged_offset += length;
+	else
+		rest->message_offset += length;
+}
+
+static void note_message(struct mpa_output *out, const struct segment *segment)
+{
+	uint8_t kind = segment->flags & SEGMENT_TAGGED ? 1 : 2;
+
+	if (segment->flags & SEGMENT_LAST)
+		out->open_messages &= (uint8_t)~kind;
+	else
+		out->open_messages |= kind;
+	if (!(segment->flags & SEGMENT_TAGGED) && segment->queue == QUEUE_TERMINATE)
+		out->closed = true;
+}
+
+/* The link cuts a segment into FPDUs itself, since only it knows where the transport's segments end. */
+static enum link_result send_standard(struct mpa_link *mpa, struct segment segment,
+				      struct cursor cursor, unsigned flags, size_t *taken)
+{
+	struct mpa_output *out = &mpa->out;
+	size_t length = segment.length;
+	enum link_result result =
+		reserve(mpa, length + (length / MIN_PIECE + 2) * PIECE_OVERHEAD, flags);
+
+	if (result != LINK_DONE)
+		return result;
+
+	bool may_cut = DDP_UNTAGGED_HEADER + length > largest_ulpdu(out);
+
+	if (may_cut && out->cuts++ % CUTS_PER_SEGMENT_SIZE == 0) {
+		out->segment_size = mpa->stream->ops->segment_size(mpa->stream);
+		out->segment_fill = MIN(out->segment_fill, out->segment_size);
+	}
+	note_message(out, &segment);
+	do
+		append_fpdu(out, &segment, &cursor, may_cut);
+	while (segment.length);
+	*taken = length;
+	return LINK_DONE;
+}
+
+static enum link_result send_copy(struct mpa_link *mpa, const struct segment *segment,
+				  struct cursor cursor, unsigned flags, size_t *taken)
+{
+	struct mpa_output *out = &mpa->out;
+	uint32_t length = segment->length;
+	size_t trailer_size = wide_trailer_size(length, out->flow.crc);
+	size_t size = WIDE_HEADER_SIZE + length + trailer_size;
+	enum link_result result = reserve(mpa, size, flags);
+
+	if (result != LINK_DONE)
+		return result;
+
+	uint8_t *header = out->bytes + out->end, *payload = header + WIDE_HEADER_SIZE;
+
+	wide_encode(header, segment, out->flow.crc);
+	cursor_gather(&cursor, payload, length);
+	if (trailer_size)
+		crc32c_put(payload + length, crc32c_add(CRC32C_START, payload, length));
+	out->end += (uint32_t)size;
+	*taken = length;
+	return LINK_DONE;
+}
+
+/* Queues the header of a frame whose payload stays with the caller. */
+static enum link_result begin_frame(struct mpa_link *mpa, const struct segment *segment,
+				    struct cursor cursor, unsigned flags)
+{
+	struct mpa_output *out = &mpa->out;
+	enum link_result result = LINK_DONE;
+
+	if (out->blocked && !(flags & LINK_SEND_FORCE))
+		result = mpa_flush(&mpa->link);
+	if (result == LINK_DONE)
+		result = reserve(mpa, WIDE_HEADER_SIZE, flags);
+	if (result != LINK_DONE)
+		return result;
+	wide_encode(out->bytes + out->end, segment, out->flow.crc);
+	out->end += WIDE_HEADER_SIZE;
+	out->payload_left = segment->length;
+	out->trailer_size = (uint8_t)wide_trailer_size(segment->length, out->flow.crc);
+	if (out->trailer_size)
+		crc32c_put(out->trailer, cursor_crc(cursor, CRC32C_START, segment->length));
+	mpa->link.mid_segment = true;
+	return LINK_DONE;
+}
+
+/* Counts off `written` bytes: of what had gathered, then of the payload, then of the trailer. Returns
+ * the payload's share. */
+static size_t account(struct mpa_output *out, size_t written)
+{
+	size_t gathered = MIN(written, out->end - out->start);
+	size_t payload = MIN(written - gathered, out->payload_left);
+	size_t trailer = written - gathered - payload;
+
+	out->start += (uint32_t)gathered;
+	if (out->bytes && out->start == out->end)
+		mpa_free_output(out);
+	out->payload_left -= (uint32_t)payload;
+	out->trailer_size -= (uint8_t)trailer;
+	memmove(out->trailer, out->trailer + trailer, out->trailer_size);
+	return payload;
+}
+
+/* One write of what has gathered, `length` bytes of payload, and the trailer if that is next. */
+static enum link_result write_payload(struct mpa_link *mpa, struct cursor cursor, size_t length,
+				      size_t *taken)
+{
+	struct mpa_output *out = &mpa->out;
+	struct iovec iov[LINK_MAX_IOV + 2];
+	int count = 0;
+	size_t written;
+
+	if (out->bytes)
+		iov[count++] = (struct iovec){out->bytes + out->start, out->end - out->start};
+	count += cursor_list(cursor, iov + count, length);
+	if (out->trailer_size && length == out->payload_left)
+		iov[count++] = (struct iovec){out->trailer, out->trailer_size};
+
+	enum link_result result = write_stream(mpa, iov, count, iov_length(iov, count), &written);
+
+	if (result != LINK_BROKEN)
+		*taken = account(out, written);
+	return result;
+}
+
+static COLD enum link_result keep_payload(struct mpa_link *mpa, struct cursor cursor, size_t length,
+					  size_t *taken)
+{
+	struct mpa_output *out = &mpa->out;
+	size_t rest = length - *taken;
+
+	if (provide(mpa, rest) != LINK_DONE)
+		return LINK_BROKEN;
+	cursor_skip(&cursor, *taken);
+	cursor_gather(&cursor, out->bytes + out->end, rest);
+	out->end += (uint32_t)rest;
+	out->payload_left -= (uint32_t)rest;
+	*taken = length;
+	return LINK_DONE;
+}
+
+static enum link_result end_frame(struct mpa_link *mpa)
+{
+	struct mpa_output *out = &mpa->out;
+
+	mpa->link.mid_segment = false;
+	if (!out->trailer_size)
+		return LINK_DONE;
+	if (provide(mpa, out->trailer_size) != LINK_DONE)
+		return LINK_BROKEN;
+	memcpy(out->bytes + out->end, out->trailer, out->trailer_size);
+	out->end += out->trailer_size;
+	return LINK_DONE;
+}
+
+static enum link_result continue_frame(struct mpa_link *mpa, const struct iovec *iov, int count,
+				       unsigned flags, size_t *taken)
+{
+	struct cursor cursor = {iov, 0};
+	size_t length = MIN(iov_length(iov, count), mpa->out.payload_left);
+	enum link_result result = write_payload(mpa, cursor, length, taken);
+
+	if (result == LINK_AGAIN && flags & LINK_SEND_FORCE && *taken < length)
+		result = keep_payload(mpa, cursor, length, taken);
+	if (result == LINK_BROKEN)
+		return result;
+	return mpa->out.payload_left ? LINK_AGAIN : end_frame(mpa);
+}
+
+enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
+			  int count, unsigned flags, size_t *taken)
+{
+	struct mpa_link *mpa = mpa_of(link);
+	struct cursor cursor = {iov, 0};
+
+	*taken = 0;
+	if (UNLIKELY(mpa->out.broken))
+		return LINK_BROKEN;
+	if (!mpa->wide)
+		return send_standard(mpa, *segment, cursor, flags, taken);
+	if (!link->mid_segment) {
+		if (segment->length <= SMALL_PAYLOAD || flags & LINK_SEND_COPY)
+			return send_copy(mpa, segment, cursor, flags, taken);
+
+		enum link_result result = begin_frame(mpa, segment, cursor, flags);
+
+		if (result != LINK_DONE)
+			return result;
+	}
+	return continue_frame(mpa, iov, count, flags, taken);
+}
+
+void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_frame *frame)
+{
+	struct mpa_output *out = &mpa->out;
+
+	if (provide(mpa, MPA_MAX_FRAME) == LINK_DONE)
+		out->run_left = out->end = (uint32_t)mpa_encode(out->bytes, kind, frame);
+}
+
+void mpa_queue_message(struct mpa_link *mpa, struct segment segment, enum rdmap_opcode opcode,
+		       const void *payload)
+{
+	struct iovec iov = {(void *)payload, segment.length};
+	size_t taken;
+
+	segment.ulp = (uint8_t)(RDMAP_VERSION_1 | opcode);
+	segment.flags |= SEGMENT_LAST;
+	mpa_send(&mpa->link, &segment, &iov, 1, LINK_SEND_FORCE, &taken);
+}

@@ -1,0 +1,561 @@
+#include "link/mpa.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "wire/hello.h"
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define FIRST_REDIAL_PAUSE MILLISECOND
+#define LONGEST_REDIAL_PAUSE (100 * MILLISECOND)
+
+/* siw and some adapters drop a connection that brings more. */
+enum { PORTABLE_PRIVATE_DATA = 252 };
+
+enum frame_state { FRAME_WHOLE, FRAME_PENDING, FRAME_CUT_OFF, FRAME_BAD };
+
+static struct address_text peer_text(const struct mpa_link *mpa)
+{
+	return address_text(&mpa->link.peer);
+}
+
+void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+{
+	char cause[CAUSE_SIZE];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(cause, sizeof cause, format, arguments);
+	va_end(arguments);
+	if (fault != FAULT_NONE) {
+		uint8_t body[TERMINATE_MAX_SIZE];
+		size_t length = terminate_encode(body, &(struct terminate){.fault = fault});
+		struct segment segment = {
+			.queue = QUEUE_TERMINATE, .msn = 1, .length = (uint32_t)length};
+
+		mpa_queue_message(mpa, segment, RDMAP_TERMINATE, body);
+	}
+	mpa_flush(&mpa->link);
+	mpa_fail(mpa, status, FAULT_NONE, "%s", cause);
+	mpa->phase = PHASE_FAILED;
+}
+
+static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verdict verdict)
+{
+	const struct mpa_frame *frame = &mpa->startup->frame;
+	const char *name = kind == MPA_REQUEST ? "Request" : "Reply";
+
+	if (verdict == MPA_BAD_KEY)
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
+			    "%s does not speak iWARP: it sent something other than an MPA %s",
+			    peer_text(mpa).text, name);
+	else if (verdict == MPA_BAD_REVISION)
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
+			    "%s sent an MPA %s of revision %u; only 1 and 2 are known",
+			    peer_text(mpa).text, name, frame->revision);
+	else
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
+			    "%s sent an MPA %s with an impossible private data length, %u",
+			    peer_text(mpa).text, name, frame->private_length);
+}
+
+/* Reads no further than the frame's end. */
+static enum frame_state read_frame(struct mpa_link *mpa, enum mpa_kind kind)
+{
+	struct mpa_startup *startup = mpa->startup;
+
+	for (;;) {
+		size_t size, length = startup->frame_length;
+		enum mpa_verdict verdict =
+			mpa_decode(startup->frame_bytes, length, kind, &startup->frame, &size);
+
+		if (verdict == MPA_WHOLE)
+			return FRAME_WHOLE;
+		if (verdict != MPA_PARTIAL) {
+			refuse_frame(mpa, kind, verdict);
+			return FRAME_BAD;
+		}
+
+		struct iovec rest = {startup->frame_bytes + length, size - length};
+		ssize_t got = mpa->stream->ops->read(mpa->stream, &rest, 1);
+
+		if (got <= 0)
+			return got == STREAM_AGAIN ? FRAME_PENDING : FRAME_CUT_OFF;
+		startup->frame_length += (uint16_t)got;
+	}
+}
+
+static void abandon_cut_off(struct mpa_link *mpa, const char *when)
+{
+	const char *why = mpa->stream->error ? stream_failure_text(mpa->stream) : "closed by the peer";
+
+	mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "the connection with %s ended %s: %s",
+		    peer_text(mpa).text, when, why);
+}
+
+static void take_peer_offer(struct mpa_link *mpa)
+{
+	const struct mpa_frame *frame = &mpa->startup->frame;
+	struct link_offer *offer = &mpa->link.peer_offer;
+
+	offer->has_depths = frame->flags & MPA_ENHANCED;
+	offer->ird = frame->ird;
+	offer->ord = frame->ord;
+	offer->rnr_retry = HELLO_RNR_FOREVER;
+	offer->private_length = frame->private_length;
+	memcpy(offer->private_data, frame->private_data, frame->private_length);
+}
+
+static bool wants_crc(const struct stream *stream)
+{
+	if (settings()->crc != TRISTATE_AUTO)
+		return settings()->crc == TRISTATE_ON;
+	return !stream->within_host && !stream->peer_identity;
+}
+
+static void set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags)
+{
+	bool crc = (our_flags | peer_flags) & MPA_CRC;
+
+	mpa->in.flow = (struct fpdu_flow){.crc = crc, .markers = our_flags & MPA_MARKERS};
+	mpa->out.flow = (struct fpdu_flow){.crc = crc, .markers = peer_flags & MPA_MARKERS};
+	mpa->out.run_flow = mpa->out.flow;
+	mpa->out.segment_size = mpa->stream->ops->segment_size(mpa->stream);
+}
+
+/* Fails start-up if the link setting demands shared memory, and that is out of the question. */
+static bool misses_shm(struct mpa_link *mpa, bool extended)
+{
+	const struct mpa_startup *startup = mpa->startup;
+	const char *obstacle = "the peer is not roi in its default profile";
+
+	if (settings()->link != LINK_SHM || (extended && mpa->stream->within_host))
+		return false;
+	if (!mpa->stream->within_host)
+		obstacle = "the peer is on another host";
+	else if (startup->plain_ddp)
+		obstacle = "plain DDP does not run on it";
+	else if (settings()->profile != PROFILE_ROCE)
+		obstacle = "the iwarp profile does not allow it";
+	mpa_abandon(mpa, ROI_NOT_SUPPORTED, FAULT_NONE, "cannot use the shm link with %s: %s",
+		    peer_text(mpa).text, obstacle);
+	return true;
+}
+
+/* The initiator. */
+
+static uint8_t request_flags(const struct mpa_link *mpa)
+{
+	const struct mpa_startup *startup = mpa->startup;
+
+	return (uint8_t)((wants_crc(mpa->stream) ? MPA_CRC : 0) |
+			 (settings()->markers ? MPA_MARKERS : 0) |
+			 (startup->revision == 2 ? MPA_ENHANCED : 0) |
+			 (startup->extend ? MPA_ROI_OFFER : 0));
+}
+
+static void send_request(struct mpa_link *mpa)
+{
+	const struct mpa_startup *startup = mpa->startup;
+	struct mpa_frame request = {
+		.flags = request_flags(mpa),
+		.revision = startup->revision,
+		.peer_to_peer = !startup->plain_ddp,
+		.rtr = startup->plain_ddp ? 0 : RTR_ANY,
+		.ird = startup->offer.ird,
+		.ord = startup->offer.ord,
+		.private_length = startup->offer.private_length,
+		.private_data = startup->offer.private_data,
+	};
+
+	if (misses_shm(mpa, startup->extend))
+		return;
+	mpa_queue_frame(mpa, MPA_REQUEST, &request);
+	mpa->phase = PHASE_REPLY;
+}
+
+static void redial_after(struct mpa_link *mpa, uint64_t pause)
+{
+	mpa_drop_stream(mpa, true);
+	mpa->timer = clock_now() + pause;
+	mpa->phase = PHASE_REDIAL;
+}
+
+static void redial(struct mpa_link *mpa)
+{
+	struct stream *stream;
+
+	if (clock_now() < mpa->timer)
+		return;
+
+	roi_status status = stream_dial(&mpa->startup->route, &stream);
+
+	if (status)
+		mpa_abandon(mpa, status, FAULT_NONE, "%s", error_message());
+	else
+		mpa_set_stream(mpa, stream);
+}
+
+static void abandon_unanswered(struct mpa_link *mpa)
+{
+	bool is_long = mpa->startup->offer.private_length > PORTABLE_PRIVATE_DATA;
+
+	mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE,
+		    "%s closed the connection without answering%s", peer_text(mpa).text,
+		    is_long ? "; some iWARP devices take no more than 252 bytes of private data" : "");
+}
+
+/* A responder just closes if it dislikes a reserved flag, or knows only revision 1. */
+static void fall_back(struct mpa_link *mpa)
+{
+	struct mpa_startup *startup = mpa->startup;
+
+	if (settings()->link == LINK_SHM || (!startup->extend && startup->revision == 1)) {
+		abandon_unanswered(mpa);
+		return;
+	}
+	if (!startup->extend)
+		startup->revision = 1;
+	startup->extend = false;
+	startup->fell_back = true;
+	log_info("%s closed the connection without answering; trying plain MPA revision %u",
+		 peer_text(mpa).text, startup->revision);
+	redial_after(mpa, 0);
+}
+
+static void take_refusal(struct mpa_link *mpa)
+{
+	struct mpa_startup *startup = mpa->startup;
+	uint64_t now = clock_now();
+
+	if (startup->fell_back) {
+		abandon_unanswered(mpa);
+	} else if (now >= startup->patient_until) {
+		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "cannot connect to %s: nothing listens there",
+			    peer_text(mpa).text);
+	} else {
+		startup->redial_pause =
+			MIN(MAX(2 * startup->redial_pause, FIRST_REDIAL_PAUSE), LONGEST_REDIAL_PAUSE);
+		redial_after(mpa, MIN(startup->redial_pause, startup->patient_until - now));
+	}
+}
+
+static bool was_closed_by_peer(const struct stream *stream)
+{
+	return !stream->error || stream->error == ECONNRESET || stream->error == EPIPE;
+}
+
+static void fail_to_open(struct mpa_link *mpa)
+{
+	const struct stream *stream = mpa->stream;
+
+	if (!mpa->startup->initiator)
+		abandon_cut_off(mpa, "as it opened");
+	else if (stream->error == ECONNREFUSED)
+		take_refusal(mpa);
+	else if (was_closed_by_peer(stream))
+		fall_back(mpa);
+	else
+		mpa_abandon(mpa, status_from_errno(stream->error), FAULT_NONE,
+			    "cannot connect to %s: %s", peer_text(mpa).text,
+			    stream_failure_text(stream));
+}
+
+/* Dialling a free local port can pick that very port as the source. */
+static bool met_itself(const struct stream *stream)
+{
+	return address_port(&stream->peer) &&
+	       address_port(&stream->local) == address_port(&stream->peer) &&
+	       address_same_host(&stream->local, &stream->peer);
+}
+
+static void open_loop(struct mpa_link *mpa)
+{
+	struct link *link = &mpa->link;
+
+	link->extended = true;
+	link->ird = link->ord = link->peer_offer.ird = link->peer_offer.ord = LINK_MAX_READ_DEPTH;
+	link->peer_offer.has_depths = true;
+	link->peer_offer.rnr_retry = HELLO_RNR_FOREVER;
+	mpa->phase = PHASE_FLUSH;
+}
+
+static void open_stream(struct mpa_link *mpa)
+{
+	struct stream *stream = mpa->stream;
+	int result = stream->ops->open(stream);
+
+	if (result == STREAM_FAILED)
+		fail_to_open(mpa);
+	if (result != 0)
+		return;
+	mpa->link.local = stream->local;
+	mpa->link.peer = stream->peer;
+	mpa->link.peer_identity = stream->peer_identity;
+	if (mpa->startup->loop)
+		open_loop(mpa);
+	else if (!mpa->startup->initiator)
+		mpa->phase = PHASE_REQUEST;
+	else if (met_itself(stream))
+		take_refusal(mpa);
+	else
+		send_request(mpa);
+}
+
+/* False if the responder wants to issue more Reads at once than we can take. */
+static bool adopt_depths(struct link *link, const struct link_offer *ours)
+{
+	const struct link_offer *theirs = &link->peer_offer;
+
+	link->ird = ours->ird;
+	link->ord = ours->ord;
+	if (!theirs->has_depths)
+		return true;
+	link->ord = MIN(ours->ord, theirs->ird);
+	if (theirs->ord == MPA_DEPTH_UNSTATED)
+		return true;
+	link->ird = MAX(ours->ird, theirs->ord);
+	return theirs->ord <= LINK_MAX_READ_DEPTH;
+}
+
+static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
+{
+	struct mpa_startup *startup = mpa->startup;
+	struct link *link = &mpa->link;
+	bool wants_rtr = reply->peer_to_peer && !startup->plain_ddp;
+
+	link->extended = startup->extend && (reply->flags & MPA_ROI_MASK) == MPA_ROI_CONSENT;
+	set_framing(mpa, request_flags(mpa), reply->flags);
+	if (misses_shm(mpa, link->extended))
+		return;
+	if (!adopt_depths(link, &startup->offer)) {
+		mpa_abandon(mpa, ROI_LIMIT, FAULT_MPA_IRD,
+			    "%s wants to have %u Reads pending at once; the most is %d",
+			    peer_text(mpa).text, reply->ord, LINK_MAX_READ_DEPTH);
+	} else if (wants_rtr && !reply->rtr) {
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
+			    "%s takes no form of ready-to-receive message", peer_text(mpa).text);
+	} else {
+		link->failure.accepted = true;
+		mpa_greet(mpa, wants_rtr ? reply->rtr : 0);
+	}
+}
+
+static void await_reply(struct mpa_link *mpa)
+{
+	struct mpa_startup *startup = mpa->startup;
+	enum frame_state state = read_frame(mpa, MPA_REPLY);
+
+	if (state == FRAME_CUT_OFF && !startup->frame_length && was_closed_by_peer(mpa->stream))
+		fall_back(mpa);
+	else if (state == FRAME_CUT_OFF)
+		abandon_cut_off(mpa, "before its MPA Reply was complete");
+	if (state != FRAME_WHOLE)
+		return;
+	take_peer_offer(mpa);
+	if (startup->frame.flags & MPA_REJECTED)
+		mpa_abandon(mpa, ROI_REJECTED, FAULT_NONE, "%s rejected the connection",
+			    peer_text(mpa).text);
+	else
+		take_acceptance(mpa, &startup->frame);
+}
+
+/* The responder. */
+
+/* The one form that we ask for: the best of those offered, or else our own choice. */
+static uint8_t choose_rtr(uint8_t offered)
+{
+	return offered ? offered & (uint8_t)-offered : RTR_WRITE;
+}
+
+static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
+{
+	const struct mpa_frame *request = &mpa->startup->frame;
+	struct mpa_frame reply = {
+		.flags = request->flags & (MPA_CRC | MPA_ENHANCED),
+		.revision = request->revision,
+		.peer_to_peer = request->peer_to_peer,
+		.rtr = request->peer_to_peer ? choose_rtr(request->rtr) : 0,
+		.ird = offer->ird,
+		.ord = request->flags & MPA_ENHANCED ? MIN(offer->ord, request->ird) : offer->ord,
+		.private_length = offer->private_length,
+		.private_data = offer->private_data,
+	};
+
+	if (reply.rtr == RTR_READ && !reply.ird)
+		reply.ird = 1;
+	mpa->link.ird = reply.ird;
+	mpa->link.ord = reply.ord;
+	if (request->ord == MPA_DEPTH_UNSTATED)
+		reply.ird = MPA_DEPTH_UNSTATED;
+	if (request->ird == MPA_DEPTH_UNSTATED)
+		reply.ord = MPA_DEPTH_UNSTATED;
+	if (wants_crc(mpa->stream))
+		reply.flags |= MPA_CRC;
+	if (mpa->link.extended)
+		reply.flags |= MPA_ROI_CONSENT;
+	else if (settings()->markers)
+		reply.flags |= MPA_MARKERS;
+	return reply;
+}
+
+static void reject(struct mpa_link *mpa, const struct link_offer *offer)
+{
+	static const struct link_offer nothing;
+	struct mpa_frame reply = compose_reply(mpa, offer ? offer : &nothing);
+
+	reply.flags |= MPA_REJECTED;
+	mpa_queue_frame(mpa, MPA_REPLY, &reply);
+	mpa_flush(&mpa->link);
+	mpa->phase = PHASE_FAILED;
+}
+
+static void accept_request(struct mpa_link *mpa, const struct link_offer *offer)
+{
+	struct mpa_startup *startup = mpa->startup;
+	struct mpa_frame reply = compose_reply(mpa, offer);
+
+	startup->offer = *offer;
+	startup->rtr = reply.rtr | startup->frame.rtr;
+	mpa_queue_frame(mpa, MPA_REPLY, &reply);
+	set_framing(mpa, reply.flags, startup->frame.flags);
+	mpa_flush(&mpa->link);
+	mpa->phase = reply.peer_to_peer ? PHASE_RTR : mpa->link.extended ? PHASE_HELLO : PHASE_FLUSH;
+}
+
+void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
+{
+	struct mpa_link *mpa = mpa_of(link);
+	int room = MPA_MAX_PRIVATE_DATA - (link->peer_offer.has_depths ? MPA_ENHANCED_SIZE : 0);
+
+	if (mpa->phase != PHASE_ANSWER)
+		return;
+	if (offer && offer->private_length > room) {
+		reject(mpa, NULL);
+		mpa_fail(mpa, ROI_LIMIT, FAULT_NONE, "%u bytes of private data; the most is %d",
+			 offer->private_length, room);
+	} else if (accept && offer) {
+		accept_request(mpa, offer);
+	} else {
+		reject(mpa, offer);
+		mpa_fail(mpa, ROI_REJECTED, FAULT_NONE, "rejected %s", peer_text(mpa).text);
+	}
+	mpa_publish(mpa);
+	/* The next step may need nothing from the peer. */
+	if (accept && mpa->phase != PHASE_RTR && mpa->phase != PHASE_HELLO)
+		link->deadline = clock_now();
+}
+
+static void await_request(struct mpa_link *mpa)
+{
+	struct mpa_startup *startup = mpa->startup;
+	enum frame_state state = read_frame(mpa, MPA_REQUEST);
+
+	if (state == FRAME_CUT_OFF)
+		abandon_cut_off(mpa, "before its MPA Request was complete");
+	if (state != FRAME_WHOLE)
+		return;
+	take_peer_offer(mpa);
+	mpa->link.extended = startup->extend && (startup->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
+	mpa->phase = PHASE_ANSWER;
+	if (misses_shm(mpa, mpa->link.extended)) {
+		log_warn("%s", mpa->link.failure.cause);
+		reject(mpa, NULL);
+	}
+}
+
+static void watch_requester(struct mpa_link *mpa)
+{
+	uint8_t byte;
+	ssize_t got = mpa->stream->ops->read(mpa->stream, &(struct iovec){&byte, 1}, 1);
+
+	if (got > 0)
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s sent data before our MPA Reply",
+			    peer_text(mpa).text);
+	else if (got != STREAM_AGAIN)
+		abandon_cut_off(mpa, "before its request was answered");
+}
+
+/* Both. */
+
+static void await_flush(struct mpa_link *mpa)
+{
+	if (mpa->out.broken)
+		mpa->phase = PHASE_FAILED;
+	else if (!mpa->out.bytes)
+		mpa->phase = PHASE_READY;
+}
+
+static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {
+	[PHASE_REDIAL] = redial,
+	[PHASE_OPEN] = open_stream,
+	[PHASE_REQUEST] = await_request,
+	[PHASE_ANSWER] = watch_requester,
+	[PHASE_REPLY] = await_reply,
+	[PHASE_RTR] = mpa_await_rtr,
+	[PHASE_RTR_RESPONSE] = mpa_await_rtr_response,
+	[PHASE_HELLO] = mpa_await_hello,
+	[PHASE_FLUSH] = await_flush,
+};
+
+/* Takes steps until one has to wait. */
+static void advance(struct mpa_link *mpa)
+{
+	while (mpa->phase < PHASE_READY) {
+		uint8_t phase = mpa->phase;
+
+		/* If that fails, reading finds out why. */
+		mpa_flush(&mpa->link);
+		steps[phase](mpa);
+		if (mpa->phase == phase || mpa->phase == PHASE_ANSWER)
+			break;
+	}
+}
+
+static struct link *hand_over(struct mpa_link *mpa)
+{
+	struct link *old = &mpa->link, *link = mpa->startup->successor;
+
+	link->owner = old->owner;
+	link->local = old->local;
+	link->peer = old->peer;
+	link->peer_offer = old->peer_offer;
+	link->ird = old->ird;
+	link->ord = old->ord;
+	memcpy(link->msns_sent, old->msns_sent, sizeof link->msns_sent);
+	memcpy(link->msns_received, old->msns_received, sizeof link->msns_received);
+	mpa->startup->successor = NULL;
+	/* The initiator knows that all has been read, and spares both ends the TIME-WAIT state. */
+	mpa_drop_stream(mpa, mpa->startup->initiator);
+	old->ops->destroy(old);
+	return link;
+}
+
+enum link_step mpa_handshake(struct link **link)
+{
+	struct mpa_link *mpa = mpa_of(*link);
+
+	advance(mpa);
+	if (mpa->phase == PHASE_READY && mpa->startup) {
+		if (mpa->startup->successor) {
+			*link = hand_over(mpa);
+			return LINK_STEP_READY;
+		}
+		mpa_become_ready(mpa);
+	}
+	mpa_publish(mpa);
+	switch (mpa->phase) {
+	case PHASE_ANSWER:
+		return LINK_STEP_REQUESTED;
+	case PHASE_READY:
+		return LINK_STEP_READY;
+	case PHASE_FAILED:
+		return LINK_STEP_FAILED;
+	default:
+		return LINK_STEP_PENDING;
+	}
+}

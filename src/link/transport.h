@@ -1,0 +1,30 @@
+/* A transport makes links: it has ports, listens and dials. link.c chooses one by the settings. */
+#ifndef ROI_LINK_TRANSPORT_H
+#define ROI_LINK_TRANSPORT_H
+
+#include "link/link.h"
+
+struct link_port {
+	const struct link_transport *transport;
+	struct link_place place; /* with the port that was bound */
+	int fd;
+};
+
+/* Each does what the call of that name in link.h does. */
+struct link_transport {
+	/* Sets `fd`, and the port's number in `place`. */
+	roi_status (*open)(struct link_port *port);
+	roi_status (*listen)(struct link_port *port);
+	struct link *(*accept)(struct link_port *port);
+	/* `port` may be NULL, and stays the caller's. */
+	roi_status (*dial)(const struct link_place *place, struct link_port *port,
+			   const union address *peer, const struct link_offer *offer,
+			   uint64_t patience_ns, struct link **link);
+};
+
+/* MPA on a stream, which may move to shared memory during start-up. */
+extern const struct link_transport mpa_transport;
+
+roi_status mpa_open_loop(struct link **link);
+
+#endif

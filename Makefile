@@ -36,7 +36,7 @@ stress: needs-test all ## Run the stock programs 50 times each, then again with 
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 --busy $(ARGS)
 
 bench: needs-bench all ## Compare with UCX, libfabric and the machine's limits; try ARGS=--help
-	@cmake --build $(BUILD) --target floor
+	@cmake --build $(BUILD) --target floor scale
 	$(PYTHON) -m bench --build=$(BUILD) $(ARGS)
 
 install: all ## Install under PREFIX, by default /usr/local

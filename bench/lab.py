@@ -31,6 +31,9 @@ class Place:
 TCP = Place("tcp", "TCP on loopback", "tcp", "lo")
 VETH = Place("veth", "TCP across a veth pair at MTU 1500", "tcp", "eth0")
 SHM = Place("shm", "Shared memory", "shm", "lo")
+MANY_TCP = Place("many-tcp", "10,000 queue pairs over TCP, in one run", "tcp", "lo")
+MANY_SHM = Place("many-shm", "10,000 queue pairs in shared memory, in one run", "shm", "lo")
+REGIONS = Place("regions", "A million memory regions, in one run", "auto", "lo")
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Lab(ExitStack):
     def __init__(self, build: Path, seconds: float, cpus: Sequence[int]) -> None:
         super().__init__()
         self.roi = build.resolve() / "bin/roi"
-        self.floor = build.resolve() / "bench/floor"
+        self.programs = build.resolve() / "bench"
         self.seconds = seconds
         self.cpus = cpus
 
@@ -112,8 +115,8 @@ class Lab(ExitStack):
     def started(self, place: Place, exchange: Exchange) -> Iterator[tuple[Process, Process]]:
         """Starts a server and its client, each with all its threads on one core of its own."""
         ends = self.ends(place)
-        command = (*exchange.launcher, *exchange.command)
-        serve, call = (("taskset", "-c", cpu, *command) for cpu in self.cpus)
+        serve: list[Word] = ["taskset", "-c", self.cpus[0], *exchange.launcher, *exchange.command]
+        call: list[Word] = ["taskset", "-c", self.cpus[1], *exchange.launcher, *exchange.command]
         try:
             server = ends.server.serve(*serve, port=exchange.port, roi=False, env=exchange.env)
             yield server, ends.client.start(*call, ends.address, roi=False, env=exchange.env)

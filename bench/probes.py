@@ -7,6 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
 
 from bench.lab import Exchange, Lab, Place, installed
 
@@ -18,6 +19,9 @@ class Unit(Enum):
     LATENCY = "µs"
     RATE = "M/s"
     BANDWIDTH = "GB/s"
+    TIME = "µs each"
+    BRIEF_TIME = "ns each"
+    MEMORY = "KiB each"
     LOAD = "% of a core"
 
 
@@ -200,7 +204,7 @@ class Floor(Traffic):
         return f"bare {self.test}"
 
     def exchange(self, lab: Lab, messages: int) -> Exchange:
-        return Exchange([lab.floor, self.test, self.size, messages], 18516, {})
+        return Exchange([lab.programs / "floor", self.test, self.size, messages], 18516, {})
 
     def parse(self, output: str) -> Timing:
         if self.unit is Unit.LATENCY:
@@ -231,3 +235,27 @@ class Idle(Probe):
             if server.has_ended(within=lab.seconds):
                 raise server.error("ended while its peer was stopped")
             return Sample(100 * (server.cpu_seconds - before) / lab.seconds)
+
+
+@cache
+def printed_figures(lab: Lab, place: Place, command: str) -> dict[str, float]:
+    program, *arguments = command.split()
+    output = lab.ends(place).server.run(lab.roi, "run", "--link", place.link, lab.programs / program,
+                                        *arguments, roi=False, timeout=180)
+    return {name: float(value) for name, value in re.findall(r"^(\w+) (\S+)$", output, re.MULTILINE)}
+
+
+@dataclass(frozen=True)
+class Printed(Probe):
+    """A "name value" line from a program in this directory, which runs once for all its figures."""
+
+    command: str
+    name: str
+    title: str
+
+    @property
+    def label(self) -> str:
+        return self.title
+
+    def sample(self, lab: Lab) -> Sample:
+        return Sample(printed_figures(lab, self.place, self.command)[self.name])

@@ -46,13 +46,14 @@ def verdict(target: Target, rounds: Sequence[float]) -> list[str]:
 
 
 def lines_of(row: Row, results: Results) -> Iterator[list[str]]:
-    ours = [f"`{row.roi.label}`", figure(row.roi, results)]
+    ours = [row.roi.label, figure(row.roi, results)]
     for target in row.targets:
         rounds = scores(row, target, results)
         peer = [target.peer.label, figure(target.peer, results)] if target.peer else ["", ""]
         ratio = ["", ""]
         if target.peer and rounds:
-            ratio = [digits(median(rounds)), f"{digits(min(rounds))} to {digits(max(rounds))}"]
+            spread = f"{digits(min(rounds))} to {digits(max(rounds))}"
+            ratio = [digits(median(rounds)), spread if len(set(rounds)) > 1 else ""]
         yield [*ours, *peer, *ratio, *verdict(target, rounds)]
         ours = ["", ""]
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.lab import SHM, TCP, VETH, Place
-from bench.probes import Floor, Idle, Libfabric, Perftest, Probe, Ucx, Unit
+from bench.lab import MANY_SHM, MANY_TCP, REGIONS, SHM, TCP, VETH, Place
+from bench.probes import Floor, Idle, Libfabric, Perftest, Printed, Probe, Ucx, Unit
 
 LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
 MIB = 1 << 20
@@ -72,6 +72,29 @@ def idle_row(at: Place) -> Row:
     return Row("idle", Idle(at, Unit.LOAD), [Target(None, at_most=0.1)])
 
 
+def scale_rows(at: Place) -> list[Row]:
+    def figure(unit: Unit, name: str, title: str) -> Probe:
+        return Printed(at, unit, "scale pairs 10000", name, title)
+
+    return [
+        Row("latency", figure(LATENCY, "latency_among_idle_us", "one busy pair among them"), [
+            Target(figure(LATENCY, "latency_alone_us", "one pair alone"), at_most=1.2)]),
+        Row("setup", figure(Unit.TIME, "setup_us", "connecting"), [
+            Target(figure(Unit.TIME, "setup_at_tenth_us", "1,000 pairs"))]),
+        Row("memory", figure(Unit.MEMORY, "memory_kib", "resident memory"), [
+            Target(None, at_most=16),
+            Target(figure(Unit.MEMORY, "memory_at_tenth_kib", "1,000 pairs"))]),
+        Row("memory-after-bulk", figure(Unit.MEMORY, "memory_after_bulk_kib", "after 64 KiB on each"), [
+            Target(None, at_most=16)]),
+    ]
+
+
+def regions_row(at: Place) -> Row:
+    command = "scale regions 1000000"
+    return Row("cycle", Printed(at, Unit.BRIEF_TIME, command, "cycle_ns", "register and deregister"), [
+        Target(Printed(at, Unit.BRIEF_TIME, command, "cycle_among_few_ns", "1,000 regions"))])
+
+
 def without_bounds(row: Row) -> Row:
     return Row(row.measure, row.roi, [Target(target.peer) for target in row.targets])
 
@@ -82,4 +105,7 @@ ROWS = [
     *map(without_bounds, tcp_rows(VETH)),
     *shm_rows(SHM),
     idle_row(SHM),
+    *scale_rows(MANY_TCP),
+    *scale_rows(MANY_SHM),
+    regions_row(REGIONS),
 ]

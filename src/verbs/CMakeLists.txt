@@ -8,6 +8,8 @@ set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(roi-verbs MODULE ${sources})
 roi_source_target(roi-verbs)
 target_link_libraries(roi-verbs PRIVATE roi roi_base)
+# The hook on dlopen must end in a tail call, in every kind of build.
+set_source_files_properties(loader.c PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fno-profile-arcs")
 # Its own calls must not reach a stock library that was loaded first.
 target_link_options(roi-verbs PRIVATE
 	LINKER:--version-script=${exports} LINKER:-soname,libroi-verbs.so LINKER:-Bsymbolic-functions

@@ -6,9 +6,7 @@ include(cmake/options.cmake)
 
 add_subdirectory(src)
 add_subdirectory(bench)
-if(TARGET roi)
-	include(cmake/install.cmake)
-endif()
+include(cmake/install.cmake)
 
 if(ROI_TESTS)
 	enable_testing()

@@ -27,7 +27,7 @@ static const struct setting_type choice_type, switch_type, number_type, ports_ty
 #define SWITCH(member) AT(member), &switch_type, "on|off", 0, 0
 #define NUMBER(member, min, max) AT(member), &number_type, "N", min, max
 #define PORTS(member) AT(member), &ports_type, "A-B", 1, UINT16_MAX
-#define NAMES(member) AT(member), &names_type, "NAME[,NAME]", 0, 0
+#define NAMES(member, form) AT(member), &names_type, form, 0, 0
 
 static const struct setting table[] = {
 	{"link", CHOICE(link, "auto|tcp|shm"), "auto",
@@ -37,7 +37,7 @@ static const struct setting table[] = {
 	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs."},
 	{"crc", CHOICE(crc, "auto|on|off"), "auto",
 	 "Whether to ask for a CRC32C on every frame. auto asks, except within a host."},
-	{"interface", NAMES(interface), "",
+	{"interface", NAMES(interface, "NAME[,NAME]"), "",
 	 "The network interfaces that the device uses. Empty is all."},
 	{"port-range", PORTS(port_range), "any",
 	 "The TCP ports that roi picks from when it listens for queue pairs connected by hand."},
@@ -52,11 +52,12 @@ static const struct setting table[] = {
 	{"mpa-revision", NUMBER(mpa_revision, 1, 2), "2", "The highest MPA revision to offer."},
 	{"vectors", NUMBER(vectors, 0, 64), "0",
 	 "Completion vectors, each with a thread once it is used. 0 is one for each CPU, at most 16."},
-	{"sched-groups", NAMES(sched_groups), "",
+	{"sched-groups", NAMES(sched_groups, "NAME=COUNT[@CPU[-CPU]][,...]"), "",
 	 "Groups of vectors that native programs ask for by name, each as NAME=COUNT or "
 	 "NAME=COUNT@CPU[-CPU]."},
-	{"drivers", NAMES(drivers), "", "Driver plug-ins to load, by name or by path."},
-	{"device", NAMES(device), "",
+	{"drivers", NAMES(drivers, "NAME|PATH[,...]"), "",
+	 "Driver plug-ins to load, by name or by path."},
+	{"device", NAMES(device, "NAME"), "",
 	 "The device that native programs open by default. Empty is roi0."},
 	{"connect-timeout-ms", NUMBER(connect_timeout_ms, 1, HOUR_MS), "30000",
 	 "How long making a connection may take."},
@@ -70,7 +71,7 @@ static const struct setting table[] = {
 	 "How long a Send from a standard iWARP peer waits for a receive to be posted."},
 	{"multicast-rate", NUMBER(multicast_rate, 1, 1000000), "1000",
 	 "The most multicast that a process sends, in megabits a second."},
-	{"ignore-env", NAMES(ignore_env), "",
+	{"ignore-env", NAMES(ignore_env, "NAME[,NAME]"), "",
 	 "Variables that start with ROI_ but belong to another program, by their full names."},
 };
 
@@ -150,7 +151,7 @@ static bool parse_ports(const struct setting *setting, const char *text, void *m
 static bool parse_names(const struct setting *setting, const char *text, void *member)
 {
 	(void)setting;
-	if (*text && (place_in_list(text, ',', "", 0) >= 0 || strpbrk(text, " \t\n")))
+	if (*text && (place_in_list(text, ',', "", 0) >= 0 || strstr(text, ", ")))
 		return false;
 	*(const char **)member = text;
 	return true;
@@ -184,8 +185,7 @@ static void describe_ports(const struct setting *setting, struct setting_text *p
 
 static void describe_names(const struct setting *setting, struct setting_text *phrase)
 {
-	(void)setting;
-	snprintf(phrase->text, sizeof(phrase->text), "names with commas between and no spaces");
+	snprintf(phrase->text, sizeof(phrase->text), "%s", setting->words);
 }
 
 static const struct setting_type choice_type = {parse_choice, describe_choice};

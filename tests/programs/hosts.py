@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import select
 import shlex
 import shutil
@@ -292,7 +293,18 @@ class Stage:
         self.directory.chmod(0o755)
         for library in self.build.glob("lib/**/*.so*"):
             self.add(library)
-        self.roi = self.add("bin/roi")
+        self.roi = self._with_sanitizer(self.add("bin/roi"))
+
+    def _with_sanitizer(self, roi: Path) -> Path:
+        """A stock program must load AddressSanitizer first, if roi was built with it."""
+        libraries = subprocess.run(["ldd", roi], capture_output=True, text=True).stdout
+        if not (runtime := re.search(r"libasan\S* => (\S+)", libraries)):
+            return roi
+        wrapper = roi.with_name("sanitized-roi")
+        wrapper.write_text(f'#!/bin/sh\nLD_PRELOAD={runtime[1]} ASAN_OPTIONS=detect_leaks=0 '
+                           f'exec {shlex.quote(str(roi))} "$@"\n')
+        wrapper.chmod(0o755)
+        return wrapper
 
     def add(self, path: str | Path) -> Path:
         """Copies a file, given by absolute path or within the build. Returns the copy's path."""

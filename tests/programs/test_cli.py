@@ -97,7 +97,7 @@ def test_a_wrong_command_line_gets_advice(roi, arguments, advice):
     ("port-range", "2000-1000", "A <= B"),
     ("port-range", "1000-65536", "A <= B"),
     ("port-range", "1000", "A-B"),
-    ("interface", "eth0,", "commas"),
+    ("interface", "eth0,", "NAME[,NAME]"),
 ])
 def test_a_bad_value_is_refused_with_what_is_accepted(roi, name, value, accepted):
     variable = "ROI_" + name.upper().replace("-", "_")

@@ -1,0 +1,37 @@
+"""The verbs tests that need a network namespace of their own."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from conftest import LINKS
+from hosts import Host, wait_for_carrier
+
+SOURCE = Path(__file__).parents[1] / "verbs/network.c"
+
+
+def lone_host(network, stage):
+    network.hosts.append(Host(len(network.hosts) + 1, stage.roi, network.switch))
+    return network.hosts[-1]
+
+
+@pytest.mark.parametrize("name", re.findall(r"^TEST\((\w+)\)", SOURCE.read_text(), re.MULTILINE))
+def test_in_a_namespace(network, stage, name):
+    host = lone_host(network, stage)
+    host.ip("link add roi-near type veth peer name roi-far",
+            "link set roi-near addrgenmode none", "link set roi-far addrgenmode none",
+            "address add 10.7.0.1/24 dev roi-near", "address add fd07::1/64 dev roi-near nodad",
+            "link set roi-near up", "link set roi-far up")
+    wait_for_carrier(host, "roi-near")
+    host.user = None  # it changes the namespace's links and addresses
+    output = host.run(stage.add("tests/verbs-network"), name, env={"ROI_PEER_TIMEOUT_MS": "1000"})
+    assert "[  PASSED  ] 1 test" in output
+
+
+def test_namespaces_with_the_same_address_and_ports_do_not_cross_talk(network, stage, link):
+    settings = LINKS[link] | {"ROI_PORT_RANGE": "40000-40003"}
+    program = stage.add("tests/verbs-random")
+    runs = [lone_host(network, stage).start(program, seed, 1, env=settings) for seed in (1, 2)]
+    for run in runs:
+        run.finish()

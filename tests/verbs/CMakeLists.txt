@@ -1,0 +1,37 @@
+# Ordinary verbs programs. They link to the stock libibverbs, and run under `roi run`.
+pkg_check_modules(STOCK_VERBS REQUIRED IMPORTED_TARGET libibverbs)
+
+file(GLOB fixture_sources CONFIGURE_DEPENDS fixture/*.c)
+add_library(verbs-fixture OBJECT ${fixture_sources})
+target_link_libraries(verbs-fixture PUBLIC PkgConfig::STOCK_VERBS PkgConfig::CMOCKA Threads::Threads)
+add_custom_target(verbs-suite)
+
+function(verbs_program name)
+	add_executable(verbs-${name} ${ARGN})
+	target_link_libraries(verbs-${name} PRIVATE verbs-fixture)
+	add_dependencies(verbs-suite verbs-${name})
+endfunction()
+
+# Short, so that the tests which wait for them are.
+set(settings_connecting ROI_CONNECT_TIMEOUT_MS=1500)
+set(settings_processes ROI_PEER_TIMEOUT_MS=1000)
+
+foreach(topic atomics completion_queues connecting errors limits not_ready ordering processes regions
+		shared_queues states transfer unreliable windows)
+	verbs_program(${topic} ${topic}.c)
+	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
+endforeach()
+roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
+roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
+roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
+
+verbs_program(random random/main.c random/model.c)
+roi_test_every_link(verbs-random verbs-random PRELOAD)
+
+verbs_program(largest largest.c)
+if(NOT ROI_SANITIZE)
+	roi_test_every_link(verbs-largest verbs-largest PRELOAD)
+endif()
+
+# Run by tests/programs/test_verbs_network.py.
+verbs_program(network network.c)

@@ -1,0 +1,243 @@
+/* What needs a network of its own: multicast, changing addresses and links, and a silent path.
+ *
+ * tests/programs/test_verbs_network.py runs this in a new network namespace. */
+#include "fixture/fixture.h"
+
+#include <net/if.h>
+#include <sched.h>
+#include <stdio.h>
+
+#define HERE_ADDRESS "10.7.0.1"
+#define THERE_ADDRESS "10.7.0.2"
+#define MULTICAST_NUMBER 0xffffff
+
+static void ip(const char *commands)
+{
+	FILE *pipe = popen("ip -batch -", "w"); /* NOLINT(cert-env33-c) */
+	assert_non_null(pipe);
+	fprintf(pipe, "%s\n", commands);
+	check(pclose(pipe) == 0, "ip failed: %s", commands);
+}
+
+/* Nothing here may run on a real network. */
+__attribute__((constructor)) static void refuse_other_networks(void)
+{
+	unsetenv("LD_PRELOAD");
+	if (if_nametoindex("roi-near"))
+		return;
+	fputs("run this through tests/programs/test_verbs_network.py\n", stderr);
+	exit(2);
+}
+
+static void await_address(const char *address, bool present)
+{
+	for (uint64_t start = now_ms(); (gid_index(address) >= 0) != present;)
+		check(patient(start), "the GID table did not follow %s", address);
+}
+
+static void await_event(enum ibv_event_type type)
+{
+	struct ibv_async_event event;
+	do {
+		check(readable(device->async_fd, PATIENCE_MS), "no \"%s\" came",
+		      ibv_event_type_str(type));
+		assert_int_equal(ibv_get_async_event(device, &event), 0);
+		ibv_ack_async_event(&event);
+	} while (event.event_type != type);
+	assert_int_equal(event.element.port_num, 1);
+}
+
+static enum ibv_port_state port_state(void)
+{
+	struct ibv_port_attr port;
+	assert_int_equal(ibv_query_port(device, 1, &port), 0);
+	return port.state;
+}
+
+TEST(addresses_come_and_go_and_keep_their_indexes)
+{
+	ip("address add 10.7.1.1/24 dev roi-near");
+	await_event(IBV_EVENT_GID_CHANGE);
+	await_address("10.7.1.1", true);
+	ip("address add fd07:1::1/64 dev roi-near nodad");
+	await_address("fd07:1::1", true);
+	int index = gid_index("fd07:1::1");
+	ip("address del 10.7.1.1/24 dev roi-near");
+	await_address("10.7.1.1", false);
+	assert_int_equal(gid_index("fd07:1::1"), index);
+	pair(.address = "fd07:1::1");
+	carries(a);
+}
+
+TEST(port_follows_its_interfaces)
+{
+	assert_int_equal(port_state(), IBV_PORT_ACTIVE);
+	ip("link set roi-near down\nlink set lo down");
+	await_event(IBV_EVENT_PORT_ERR);
+	assert_int_equal(port_state(), IBV_PORT_DOWN);
+	ip("link set lo up\nlink set roi-near up");
+	await_event(IBV_EVENT_PORT_ACTIVE);
+	assert_int_equal(port_state(), IBV_PORT_ACTIVE);
+	await_address("127.0.0.1", true);
+	pair();
+	carries(a);
+}
+
+static struct end *member(const char *address, const char *group)
+{
+	union ibv_gid gid = gid_of(group);
+	struct end *end = make_end(.type = IBV_QPT_UD, .address = address);
+	connect_to(end, end);
+	assert_int_equal(ibv_attach_mcast(end->qp, &gid, 0), 0);
+	for (int id = 0; id < 4; id++)
+		receive(end, .id = id, .length = GRH + 8);
+	return end;
+}
+
+static int leave(struct end *end, const char *group)
+{
+	union ibv_gid gid = gid_of(group);
+	return ibv_detach_mcast(end->qp, &gid, 0);
+}
+
+static void shout(const char *group, uint32_t qkey)
+{
+	post(a, IBV_WR_SEND, .length = 8, .ah = make_ah(route_between(a->shape.address, group)),
+	     .destination = MULTICAST_NUMBER, .qkey = qkey);
+	done(a, 0);
+}
+
+static void hears(struct end *end, uint64_t id)
+{
+	assert_int_equal(received(end, id, GRH + 8).src_qp, a->number);
+	undefined(end, 0, GRH);
+	landed(end, GRH, a, 0, 8);
+}
+
+static void exercise_group(const char *address, const char *group, const char *other_group)
+{
+	a = make_end(.type = IBV_QPT_UD, .address = address);
+	connect_to(a, a);
+	struct end *first = member(address, group), *second = member(address, group);
+	struct end *outsider = member(address, other_group);
+	union ibv_gid gid = gid_of(group);
+	assert_int_equal(ibv_attach_mcast(first->qp, &gid, 0), 0);
+
+	shout(group, QKEY + 1);
+	shout(group, QKEY);
+	hears(first, 0);
+	hears(second, 0);
+	assert_int_equal(destroy(first->qp), EBUSY);
+	assert_int_equal(leave(first, group), 0);
+	assert_int_equal(leave(first, group), EINVAL);
+	shout(group, QKEY);
+	hears(second, 1);
+	stays_empty(first->receive_cq);
+	stays_empty(second->receive_cq);
+	stays_empty(outsider->receive_cq);
+	assert_int_equal(leave(second, group) | leave(outsider, other_group), 0);
+}
+
+TEST(multicast_reaches_each_member_once)
+{
+	exercise_group(HERE_ADDRESS, "239.7.0.1", "239.7.0.2");
+}
+
+TEST(multicast_works_over_ipv6)
+{
+	exercise_group("fd07::1", "ff0e::7:1", "ff0e::7:2");
+}
+
+TEST(multicast_limits_are_real)
+{
+	struct ibv_device_attr limits;
+	assert_int_equal(ibv_query_device(device, &limits), 0);
+	a = make_end(.type = IBV_QPT_UD);
+	union ibv_gid gid = gid_of("239.7.0.0");
+	assert_int_equal(ibv_attach_mcast(make_end()->qp, &gid, 0), EINVAL);
+	for (int pass = 0; pass < 2; pass++)
+		for (int i = 0; i <= limits.max_mcast_grp; i++) {
+			gid.raw[14] = (uint8_t)(i >> 8);
+			gid.raw[15] = (uint8_t)i;
+			int error = (pass ? ibv_detach_mcast : ibv_attach_mcast)(a->qp, &gid, 0);
+			check(!error == (i < limits.max_mcast_grp), "group %d gave error %d", i, error);
+		}
+
+	int most = limits.max_mcast_qp_attach;
+	struct ibv_qp *members[most + 1];
+	struct ibv_qp_init_attr_ex attr = {.send_cq = a->send_cq,
+					   .recv_cq = a->send_cq,
+					   .qp_type = IBV_QPT_UD,
+					   .comp_mask = IBV_QP_INIT_ATTR_PD,
+					   .pd = pd};
+	for (int i = 0; i <= most; i++) {
+		members[i] = make_qp(&attr);
+		assert_int_equal(ibv_attach_mcast(members[i], &gid, 0), i < most ? 0 : ENOMEM);
+	}
+	for (int i = 0; i < most; i++)
+		assert_int_equal(ibv_detach_mcast(members[i], &gid, 0), 0);
+}
+
+static void move_away(void)
+{
+	char command[64];
+	snprintf(command, sizeof(command), "link set roi-far netns %d", getpid());
+	/* The helper stays behind, and hands the cable over once this process has moved. */
+	FILE *helper = popen("ip -batch -", "w"); /* NOLINT(cert-env33-c) */
+	assert_int_equal(unshare(CLONE_NEWNET), 0);
+	fprintf(helper, "%s\n", command);
+	assert_int_equal(pclose(helper), 0);
+	ip("link set lo up\naddress add " THERE_ADDRESS "/24 dev roi-far\nlink set roi-far up");
+}
+
+static void fall_silent_when_met(void)
+{
+	meet();
+	ip("address flush dev roi-far");
+	meet();
+	meet();
+}
+
+static void falls_silent(void)
+{
+	pair_across_of(move_away, fall_silent_when_met, SHAPE(.address = HERE_ADDRESS),
+		       SHAPE(.address = THERE_ADDRESS));
+	post(a, IBV_WR_RDMA_WRITE, .length = 8);
+	done(a, 0);
+	landed(b, 0, a, 0, 8);
+}
+
+static void fails_in_time(void)
+{
+	uint64_t start = now_ms();
+	failed(a, 1, IBV_WC_RETRY_EXC_ERR);
+	failed(a, 2, IBV_WC_WR_FLUSH_ERR);
+	/* The peer timeout is 1 s here, and its default of 10 s must not be what ended the wait. */
+	assert_in_range(now_ms() - start, 0, 8000);
+}
+
+TEST(silent_path_fails_a_new_send)
+{
+	falls_silent();
+	meet();
+	meet();
+	post(a, IBV_WR_RDMA_READ, .id = 1, .length = 8);
+	post(a, IBV_WR_SEND, .id = 2);
+	fails_in_time();
+}
+
+TEST(silent_path_fails_a_send_that_waits_for_a_receive)
+{
+	falls_silent();
+	post(a, IBV_WR_SEND, .id = 1);
+	post(a, IBV_WR_SEND, .id = 2);
+	stays_empty(a->send_cq);
+	meet();
+	meet();
+	fails_in_time();
+}
+
+MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(port_follows_its_interfaces),
+     CASE(multicast_reaches_each_member_once), CASE(multicast_works_over_ipv6),
+     CASE(multicast_limits_are_real), CASE(silent_path_fails_a_new_send),
+     CASE(silent_path_fails_a_send_that_waits_for_a_receive))

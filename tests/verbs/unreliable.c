@@ -1,0 +1,253 @@
+/* Unreliable datagrams and unreliable connections. */
+#include "fixture/fixture.h"
+
+#include <arpa/inet.h>
+#include <netinet/ip.h>
+
+static uint32_t port_mtu(void)
+{
+	struct ibv_port_attr port;
+	assert_int_equal(ibv_query_port(device, 1, &port), 0);
+	return 128u << port.active_mtu;
+}
+
+static struct ibv_wc datagram_at(struct end *end, uint32_t length)
+{
+	struct ibv_wc wc = received(end, 0, GRH + length);
+	assert_true(wc.wc_flags & IBV_WC_GRH);
+	undefined(end, 0, GRH);
+	return wc;
+}
+
+TEST(datagram_follows_a_40_byte_header)
+{
+	const uint32_t lengths[] = {0, 1, 100, port_mtu()};
+	pair(.type = IBV_QPT_UD);
+	for (size_t i = 0; i < COUNT(lengths); i++) {
+		receive(b, .length = GRH + lengths[i]);
+		post(a, IBV_WR_SEND, .at = i, .length = lengths[i]);
+		done(a, 0);
+		assert_int_equal(datagram_at(b, lengths[i]).src_qp, a->number);
+		landed(b, GRH, a, i, lengths[i]);
+	}
+}
+
+static struct ibv_wc send_datagram(void)
+{
+	receive(b, .length = GRH + 8);
+	post(a, IBV_WR_SEND, .length = 8);
+	done(a, 0);
+	struct ibv_wc wc = datagram_at(b, 8);
+	landed(b, GRH, a, 0, 8);
+	return wc;
+}
+
+TEST(ipv4_header_fills_the_last_20_bytes)
+{
+	pair(.type = IBV_QPT_UD);
+	assert_int_equal(send_datagram().sl, 2);
+	const struct iphdr *header = (const void *)(b->model + 20);
+	assert_true(header->version == 4 && header->ihl == 5);
+	assert_true(header->saddr == htonl(INADDR_LOOPBACK) && header->daddr == header->saddr);
+}
+
+TEST(ipv6_header_names_both_gids)
+{
+	pair(.type = IBV_QPT_UD, .address = "::1");
+	send_datagram();
+	const struct ibv_grh *header = (const void *)b->model;
+	assert_int_equal(ntohl(header->version_tclass_flow) >> 28, 6);
+	assert_memory_equal(&header->sgid, &in6addr_loopback, 16);
+	assert_memory_equal(&header->dgid, &in6addr_loopback, 16);
+}
+
+TEST(completion_gives_the_address_for_a_reply)
+{
+	const char *const addresses[] = {"127.0.0.1", "::1"};
+	for (size_t i = 0; i < COUNT(addresses); i++) {
+		pair(.type = IBV_QPT_UD, .address = addresses[i]);
+		struct ibv_wc wc = send_datagram();
+		struct ibv_ah_attr route;
+		assert_int_equal(ibv_init_ah_from_wc(device, 1, &wc, (void *)b->memory, &route), 0);
+		b->ah = make_ah(route);
+		carries(b);
+	}
+}
+
+TEST(datagram_with_no_gid_goes_to_this_host)
+{
+	pair(.type = IBV_QPT_UD, .lid_only = true);
+	carries(a);
+}
+
+TEST(datagram_takes_immediate_inline_and_scattered_data)
+{
+	pair(.type = IBV_QPT_UD);
+	receive(b, LIST(piece(b, 0, 10), piece(b, 10, GRH - 7), piece(b, 1000, 100)));
+	post(a, IBV_WR_SEND_WITH_IMM, .immediate = 7, .flags = IBV_SEND_INLINE,
+	     LIST(piece(a, 50, 3), piece(a, 0, 20)));
+	struct ibv_wc wc = datagram_at(b, 23);
+	assert_true((wc.wc_flags & IBV_WC_WITH_IMM) && ntohl(wc.imm_data) == 7);
+	landed(b, GRH, a, 50, 3);
+	landed(b, 1000, a, 0, 20);
+}
+
+TEST(wrong_qkey_or_number_is_dropped)
+{
+	pair(.type = IBV_QPT_UD);
+	struct end *gone = make_end(.type = IBV_QPT_UD), *reliable = make_end();
+	destroy_qp(gone);
+	connect_to(reliable, reliable);
+	receive(reliable, .length = KIB);
+	receive(b, .length = KIB);
+	post(a, IBV_WR_SEND, .id = 1, .length = 1, .qkey = QKEY + 1);
+	post(a, IBV_WR_SEND, .id = 2, .length = 2, .destination = gone->number);
+	post(a, IBV_WR_SEND, .id = 3, .length = 3, .destination = reliable->number);
+	/* The top bit asks for the sender's own Q_Key. */
+	post(a, IBV_WR_SEND, .id = 4, .length = 4, .qkey = 0x80000000);
+	for (int id = 1; id <= 4; id++)
+		done(a, id);
+	datagram_at(b, 4);
+	landed(b, GRH, a, 0, 4);
+}
+
+TEST(datagram_with_no_receive_is_dropped)
+{
+	pair(.type = IBV_QPT_UD);
+	struct end *marker = make_end(.type = IBV_QPT_UD);
+	connect_to(marker, a);
+	receive(marker, .length = GRH);
+	post(a, IBV_WR_SEND, .length = 1);
+	post(a, IBV_WR_SEND, .destination = marker->number);
+	datagram_at(marker, 0);
+	done(a, 0);
+	done(a, 0);
+	stays_empty(b->receive_cq);
+	carries(a);
+}
+
+TEST(datagram_too_long_for_its_receive_fails_it)
+{
+	pair(.type = IBV_QPT_UD);
+	receive(b, .length = GRH + 7);
+	post(a, IBV_WR_SEND, .length = 8);
+	done(a, 0);
+	receive_failed(b, 0, IBV_WC_LOC_LEN_ERR);
+	undefined(b, 0, GRH + 7);
+}
+
+TEST(datagram_longer_than_the_mtu_fails)
+{
+	pair(.type = IBV_QPT_UD);
+	post(a, IBV_WR_SEND, .length = port_mtu() + 1);
+	failed(a, 0, IBV_WC_LOC_LEN_ERR);
+}
+
+static void echo_datagrams(void)
+{
+	for (int id = 0; id < 50; id++)
+		receive(b, .id = id, .at = (size_t)id * 64, .length = GRH + 8);
+	meet();
+	for (int id = 0; id < 50; id++) {
+		received(b, id, GRH + 8);
+		post(b, IBV_WR_SEND, .at = (size_t)id * 64 + GRH, .length = 8);
+		done(b, 0);
+	}
+	undefined(b, 0, 50 * 64);
+	exit(0);
+}
+
+TEST(datagrams_cross_processes_and_outlive_their_sender)
+{
+	pair_across(echo_datagrams, .type = IBV_QPT_UD);
+	meet();
+	for (size_t i = 0; i < 50; i++) {
+		receive(a, .at = KIB + 64 * i, .length = GRH + 8);
+		post(a, IBV_WR_SEND, .at = 8 * i, .length = 8, .unsignalled = true);
+	}
+	child_succeeds();
+	for (size_t i = 0; i < 50; i++) {
+		received(a, 0, GRH + 8);
+		undefined(a, KIB + 64 * i, GRH);
+		landed(a, KIB + 64 * i + GRH, a, 8 * i, 8);
+	}
+	post(a, IBV_WR_SEND, .length = 8);
+	done(a, 0);
+}
+
+TEST(send_error_stops_only_the_send_queue)
+{
+	const enum ibv_qp_type types[] = {IBV_QPT_UD, IBV_QPT_UC};
+	for (size_t i = 0; i < COUNT(types); i++) {
+		pair(.type = types[i]);
+		post(a, IBV_WR_SEND, .id = 1, .at = a->shape.size, .length = 1);
+		post(a, IBV_WR_SEND, .id = 2);
+		failed(a, 1, IBV_WC_LOC_PROT_ERR);
+		failed(a, 2, IBV_WC_WR_FLUSH_ERR);
+		assert_int_equal(state_of(a), IBV_QPS_SQE);
+		carries(b);
+		move_to(a, IBV_QPS_RTS);
+		carries(a);
+	}
+}
+
+TEST(operation_that_the_type_lacks_is_refused)
+{
+	pair(.type = IBV_QPT_UD);
+	assert_int_equal(try_post(a, IBV_WR_RDMA_WRITE), EINVAL);
+	pair(.type = IBV_QPT_UC);
+	assert_int_equal(try_post(a, IBV_WR_RDMA_READ), EINVAL);
+	assert_int_equal(try_post(a, IBV_WR_ATOMIC_CMP_AND_SWP), EINVAL);
+}
+
+TEST(unreliable_connection_sends_and_writes)
+{
+	pair(.type = IBV_QPT_UC, .size = 2 * LONG);
+	receive(b, .id = 1, .length = LONG);
+	receive(b, .id = 2);
+	post(a, IBV_WR_SEND, .id = 1, .length = LONG);
+	post(a, IBV_WR_RDMA_WRITE_WITH_IMM, .id = 2, .at = LONG, .remote_at = LONG, .length = LONG);
+	done(a, 1);
+	done(a, 2);
+	received(b, 1, LONG);
+	received(b, 2, LONG);
+	landed(b, 0, a, 0, 2 * LONG);
+}
+
+TEST(unreliable_connection_drops_what_it_cannot_place)
+{
+	pair(.type = IBV_QPT_UC, .size = LONG);
+	post(a, IBV_WR_SEND, .id = 1, .length = LONG);
+	post(a, IBV_WR_RDMA_WRITE, .id = 2, .length = LONG, .rkey = ~b->rkey);
+	post(a, IBV_WR_RDMA_WRITE, .id = 3, .length = 8);
+	for (int id = 1; id <= 3; id++)
+		done(a, id);
+	uint64_t word = load_word(a, 0);
+	for (uint64_t start = now_ms(); peek_word(b, 0) != word;)
+		check(patient(start), "the good Write did not land");
+	landed(b, 0, a, 0, 8);
+	carries(a);
+}
+
+TEST(unreliable_connection_does_not_notice_its_peer_going)
+{
+	pair(.type = IBV_QPT_UC);
+	carries(a);
+	destroy_qp(b);
+	for (int i = 0; i < 3; i++) {
+		post(a, IBV_WR_SEND, .length = 8);
+		done(a, 0);
+		stays_empty(a->send_cq);
+	}
+}
+
+MAIN(CASE(datagram_follows_a_40_byte_header), CASE(ipv4_header_fills_the_last_20_bytes),
+     CASE(ipv6_header_names_both_gids), CASE(completion_gives_the_address_for_a_reply),
+     CASE(datagram_with_no_gid_goes_to_this_host),
+     CASE(datagram_takes_immediate_inline_and_scattered_data), CASE(wrong_qkey_or_number_is_dropped),
+     CASE(datagram_with_no_receive_is_dropped), CASE(datagram_too_long_for_its_receive_fails_it),
+     CASE(datagram_longer_than_the_mtu_fails), CASE(datagrams_cross_processes_and_outlive_their_sender),
+     CASE(send_error_stops_only_the_send_queue), CASE(operation_that_the_type_lacks_is_refused),
+     CASE(unreliable_connection_sends_and_writes),
+     CASE(unreliable_connection_drops_what_it_cannot_place),
+     CASE(unreliable_connection_does_not_notice_its_peer_going))

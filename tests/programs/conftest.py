@@ -14,6 +14,7 @@ what is public: `stage.add("tests/name")` gives them a file from the build, or a
 `need("tool")` skips without a tool, and with CI=true every skip fails. hosts.py has the rest.
 """
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -83,6 +84,28 @@ def need():
             if not shutil.which(tool, path=SEARCH_PATH):
                 pytest.skip(f"{tool} is not installed; scripts/install-deps test installs it")
     return check
+
+
+@pytest.fixture(scope="session")
+def conda():
+    """conda("ucx") is the prefix of conda-forge's newest build. Remove the cache to update it."""
+    cache = Path(f"/var/tmp/roi-conda-{os.geteuid()}")  # where unprivileged programs can read it
+
+    def install(*packages):
+        cache.mkdir(exist_ok=True)
+        assert cache.lstat().st_uid == os.geteuid(), f"{cache} belongs to another user"
+        cache.chmod(0o755)
+        prefix = cache / "+".join(packages)
+        with open(cache / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (prefix / "complete").exists():
+                if not shutil.which("micromamba"):
+                    pytest.skip("micromamba is not installed")
+                subprocess.run(["micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge",
+                                *packages], check=True, umask=0o022)
+                (prefix / "complete").touch()
+        return prefix
+    return install
 
 
 @pytest.fixture

@@ -24,6 +24,8 @@
 #include <poll.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define REVOKE_PATIENCE SECOND
 
@@ -55,10 +57,10 @@ static void *process_canary(void)
 {
 	static void *_Atomic canary;
 	static atomic_uint generation;
-	void *page = NULL, *known = atomic_load(&generation) == fork_generation ? canary : NULL;
+	void *page = atomic_load(&generation) == fork_generation ? atomic_load(&canary) : NULL;
 
-	if (known)
-		return known;
+	if (page)
+		return page;
 	/* Threads that race here each keep a page, which is harmless. */
 	page = map_canary();
 	atomic_store(&canary, page);
@@ -70,7 +72,7 @@ static bool peer_has_left(const struct shm_direct *direct)
 {
 	struct pollfd hangup = {.fd = direct->socket};
 
-	return poll(&hangup, 1, 0) > 0;
+	return syscall(SYS_ppoll, &hangup, 1L, &(struct timespec){0}, NULL, 0L) > 0;
 }
 
 /* Sees that no copy under `stag`, whose grant has been cleared, goes on. */

@@ -41,6 +41,7 @@ enum shm_state {
 	SHM_WAITING, /* it wants the doorbell */
 	SHM_RUNG,
 	SHM_POLLING,
+	SHM_CLOSED, /* a hint to read the socket */
 };
 
 enum shm_rights { SHM_READABLE = 1 << 0, SHM_WRITABLE = 1 << 1 };

@@ -2,7 +2,9 @@
  * closing says that the peer has gone.
  *
  * Waking. An end that is about to sleep says so, fences, and looks for work; an end that has made work
- * fences, and looks for a sleeper. So one of them sees the other. */
+ * fences, and looks for a sleeper. So one of them sees the other.
+ *
+ * The socket is used through syscall(), where a thread that holds a lock cannot be cancelled. */
 #include "link/shm_link.h"
 
 #include "base/fd.h"
@@ -15,8 +17,10 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-enum { MAX_BACKLOG = 256 * 1024 };
+enum { MAX_BACKLOG = 256 * 1024, IDLE_POLLS_PER_CHECK = 16384 };
 
 /* A forced segment that found no room. */
 struct held {
@@ -33,6 +37,7 @@ struct shm_link {
 	struct held *backlog;
 	uint32_t backlog_size;
 	uint32_t refused_length; /* while `blocked`, the payload that found no room */
+	uint32_t idle_polls;
 	bool blocked;
 	bool waiting;
 	bool ended; /* `failure` is set, and nothing more is sent */
@@ -73,7 +78,16 @@ static COLD enum link_result found_corrupt(struct shm_link *shm)
 /* A full socket has bells enough, and a closed one is noticed by reading. */
 static void ring_bell(struct shm_link *shm)
 {
-	send(shm->link.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+	syscall(SYS_sendto, shm->link.fd, "", 1L, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+}
+
+static COLD void read_socket(struct shm_link *shm)
+{
+	char bells[64];
+	long got = syscall(SYS_recvfrom, shm->link.fd, bells, sizeof(bells), MSG_DONTWAIT, NULL, NULL);
+
+	if (!got || (got < 0 && errno != EAGAIN && errno != EINTR))
+		end(shm, ROI_OK, "the peer closed the connection");
 }
 
 /* It follows a fence. */
@@ -106,6 +120,20 @@ static void give_room(struct shm_link *shm)
 		wake_peer(shm);
 }
 
+/* An owner that polls does not watch the socket, so the link looks at it now and then. If the peer has
+ * gone, the next call takes what it wrote last. */
+static enum link_result found_nothing(struct shm_link *shm)
+{
+	if (UNLIKELY(shm->ended))
+		return LINK_BROKEN;
+	if (UNLIKELY(++shm->idle_polls % IDLE_POLLS_PER_CHECK == 0 ||
+		     atomic_load_explicit(&shm->reader.lane->state, memory_order_relaxed) ==
+			     SHM_CLOSED) &&
+	    !shm->waiting)
+		read_socket(shm);
+	return LINK_AGAIN;
+}
+
 static enum link_result shm_receive(struct link *link, struct arrival *arrival)
 {
 	struct shm_link *shm = shm_of(link);
@@ -120,7 +148,7 @@ static enum link_result shm_receive(struct link *link, struct arrival *arrival)
 			give_room(shm);
 		outcome = shm_reader_take(&shm->reader, &arrival->segment, &arrival->payload);
 		if (outcome == SHM_WAIT)
-			return UNLIKELY(shm->ended) ? LINK_BROKEN : LINK_AGAIN;
+			return found_nothing(shm);
 		if (UNLIKELY(outcome == SHM_CORRUPT))
 			break;
 		if (LIKELY(arrival->payload))
@@ -264,15 +292,9 @@ static bool shm_set_waiting(struct link *link, bool waiting)
 
 static void shm_tend(struct link *link, uint32_t events, uint64_t now)
 {
-	char bells[64];
-	ssize_t got;
-
 	(void)now;
-	if (!events)
-		return;
-	got = recv(link->fd, bells, sizeof(bells), MSG_DONTWAIT);
-	if (!got || (got < 0 && errno != EAGAIN && errno != EINTR))
-		end(shm_of(link), ROI_OK, "the peer closed the connection");
+	if (events)
+		read_socket(shm_of(link));
 }
 
 /* An overwritten record or state would look like silence for ever, so the writer checks what is still
@@ -284,6 +306,8 @@ static bool shm_review(struct link *link, uint64_t now)
 	bool untrimmed;
 
 	(void)now;
+	if (!shm->waiting)
+		read_socket(shm);
 	if (shm->ended)
 		return false;
 	unread = shm_writer_audit(&shm->writer);
@@ -295,7 +319,7 @@ static bool shm_review(struct link *link, uint64_t now)
 	announce(shm);
 	if (unread == SHM_WAIT)
 		ring_bell(shm);
-	return untrimmed || unread == SHM_WAIT;
+	return untrimmed || unread == SHM_WAIT || !shm->waiting;
 }
 
 /* Bounded, since the peer may keep writing. */
@@ -316,13 +340,14 @@ static enum link_result shm_finish(struct link *link)
 	shm_direct_revoke(&shm->direct, 0);
 	if (shm->backlog) {
 		/* The peer may be finishing too, and waiting for room as this end is. */
-		shm_tend(link, EPOLLIN, 0);
+		read_socket(shm);
 		shm_set_waiting(link, true);
 		discard_input(shm);
 	}
 	if (shm_flush(link) == LINK_AGAIN)
 		return LINK_AGAIN;
 	shutdown(link->fd, SHUT_WR);
+	atomic_store(&shm->writer.lane->state, SHM_CLOSED);
 	return LINK_DONE;
 }
 
@@ -331,7 +356,7 @@ static void shm_destroy(struct link *link)
 	struct shm_link *shm = shm_of(link);
 
 	shm_direct_revoke(&shm->direct, 0);
-	if (link->owner)
+	if (link->owner && link->owner->fd == link->fd)
 		actor_watch(link->owner, -1, 0);
 	fd_close(link->fd);
 	while (shm->backlog)

@@ -324,6 +324,19 @@ static void a_killed_reader_releases_a_blocked_writer(void **state)
 	destroy(&link);
 }
 
+static void a_poller_notices_that_the_peer_has_gone(void **state)
+{
+	struct pair *pair = *state;
+	uint32_t number = 0;
+
+	pair->b->ops->set_waiting(pair->b, false);
+	post(pair->a, 0, 8);
+	destroy(&pair->a);
+	for (int polls = 0; drain(pair->b, &number) == LINK_AGAIN; polls++)
+		assert_true(polls < 100000);
+	assert_int_equal(number, 1);
+}
+
 #define PAIR_TEST(name) cmocka_unit_test_setup_teardown(name, open_pair, close_pair)
 
 int main(void)
@@ -331,6 +344,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		PAIR_TEST(the_bell_rings_once_and_only_for_a_waiter),
 		PAIR_TEST(a_writer_is_woken_for_room),
+		PAIR_TEST(a_poller_notices_that_the_peer_has_gone),
 		PAIR_TEST(last_words_follow_a_full_ring),
 		PAIR_TEST(two_full_ends_can_both_finish),
 		PAIR_TEST(forced_segments_have_a_limit),

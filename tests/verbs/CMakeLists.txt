@@ -35,3 +35,7 @@ endif()
 
 # Run by tests/programs/test_verbs_network.py.
 verbs_program(network network.c)
+
+verbs_program(contexts contexts.c)
+target_link_libraries(verbs-contexts PRIVATE ${CMAKE_DL_LIBS})
+roi_test_every_link(verbs-contexts verbs-contexts PRELOAD)

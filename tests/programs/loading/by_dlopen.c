@@ -47,8 +47,11 @@ static void connect_to_itself(struct ibv_qp *qp)
 static void write_to_itself(struct ibv_pd *pd, struct ibv_cq *cq)
 {
 	static char text[2][16] = {"written"};
-	struct ibv_qp_init_attr init = {
-		.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1}, .qp_type = IBV_QPT_RC, .sq_sig_all = 1};
+	struct ibv_qp_init_attr init = {.send_cq = cq,
+					.recv_cq = cq,
+					.cap = {1, 1, 1, 1, 0},
+					.qp_type = IBV_QPT_RC,
+					.sq_sig_all = 1};
 	struct ibv_qp *qp = VERB(ibv_create_qp, "1.1")(pd, &init);
 	struct ibv_mr *mr = VERB(ibv_reg_mr_iova2, "1.8")(
 		pd, text, sizeof(text), 0, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
@@ -56,7 +59,9 @@ static void write_to_itself(struct ibv_pd *pd, struct ibv_cq *cq)
 	connect_to_itself(qp);
 
 	struct ibv_sge sge = {0, sizeof(text[0]), mr->lkey};
-	struct ibv_send_wr *bad, wr = {.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE,
+	struct ibv_send_wr *bad, wr = {.sg_list = &sge,
+				       .num_sge = 1,
+				       .opcode = IBV_WR_RDMA_WRITE,
 				       .wr.rdma = {sizeof(text[0]), mr->rkey}};
 	struct ibv_wc wc = {.status = IBV_WC_GENERAL_ERR};
 	require(!ibv_post_send(qp, &wr, &bad), "post");

@@ -11,6 +11,8 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 struct netns {
 	roi_zone zone; /* 0 while the entry is free */
@@ -56,9 +58,10 @@ static struct netns *find(roi_zone zone)
 	return NULL;
 }
 
+/* Not through libc: librspreload hooks socket(), and would put this socket on RDMA. */
 static int make_socket(int domain, int type, int protocol)
 {
-	return FD_OWN(socket(domain, type | SOCK_NONBLOCK | SOCK_CLOEXEC, protocol));
+	return FD_OWN((int)syscall(SYS_socket, domain, type | SOCK_NONBLOCK | SOCK_CLOEXEC, protocol));
 }
 
 static void *enter_and_make_socket(void *argument)

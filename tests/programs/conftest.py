@@ -25,6 +25,7 @@ from typing import NamedTuple
 import pytest
 
 from hosts import SEARCH_PATH, Host, Network, Stage, why_no_network
+from lab import lab, lab_host, profile  # noqa: F401 (fixtures)
 
 LINKS = {
     "tcp": {"ROI_LINK": "tcp"},

@@ -1,0 +1,203 @@
+"""Thousands of useless connections, or one greedy one, keep nobody else from being served."""
+
+import contextlib
+import random
+import resource
+
+import pytest
+
+from iwarp import CRC, ENHANCED, REJECTED, REQUEST, ROI_OFFER, TERMINATE, WRITE, Segment, Start
+from lab import LOOPBACK
+from target import Event, Status, connect, eventually, exchange, noise
+
+CONNECTIONS, WAVES = 5000, 5
+MAX_HANDSHAKES, BACKLOG = 1024, 128
+MEGABYTE = 1 << 20
+
+
+@pytest.fixture
+def profile():
+    return "roce"
+
+
+@pytest.fixture
+def descriptors():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if before[1] < CONNECTIONS + 200:
+        pytest.skip(f"the hard limit of {before[1]} descriptors is too low")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (before[1], before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+class Crowd:
+    """Connections that are silent, slow, cut off or garbled, in turn."""
+
+    def __init__(self, lab, port):
+        self._lab, self._port = lab, port
+        self._chance = random.Random(1)
+        self._open, self._slow = [], []
+        self._request = Start(private_data=bytes(500)).encode(REQUEST)
+        self._dripped = 0
+
+    def grow(self, count):
+        for number in range(count):
+            connection = self._lab.sockets.connect(LOOPBACK, self._port)
+            self._open.append(connection)
+            part = self._request[:self._chance.randrange(len(self._request))]
+            with contextlib.suppress(ConnectionError):
+                if number % 4 == 1:
+                    connection.send(self._request[:self._dripped])
+                    self._slow.append(connection)
+                elif number % 4 == 2:
+                    connection.send(part)
+                    connection.close()
+                elif number % 4 == 3:
+                    connection.send(part[:16] + self._chance.randbytes(600))
+
+    def drip(self):
+        for connection in self._slow:
+            with contextlib.suppress(ConnectionError):
+                connection.send(self._request[self._dripped:self._dripped + 1])
+        self._dripped += 1
+
+    def close(self):
+        for connection in self._open:
+            connection.close()
+
+
+def besiege(lab, server, port, serve_a_good_client):
+    """The crowd stays connected to the end: the listener has to shed it by itself."""
+    serve_a_good_client()
+    descriptors, memory = server.descriptors(), server.resident_bytes()
+    crowd = lab.keep(Crowd(lab, port))
+    for _ in range(WAVES):
+        crowd.grow(CONNECTIONS // WAVES)
+        crowd.drip()
+        serve_a_good_client()
+        assert server.descriptors() <= descriptors + MAX_HANDSHAKES + 16
+        assert server.resident_bytes() <= memory + 8 * MEGABYTE
+
+    def is_shed():
+        crowd.drip()
+        return server.descriptors() <= descriptors
+
+    eventually(is_shed, "descriptors did not come back")
+    # The allocator may keep what was freed, but then another crowd needs no more.
+    memory = server.resident_bytes()
+    crowd.close()
+    lab.keep(Crowd(lab, port)).grow(CONNECTIONS // WAVES)
+    serve_a_good_client()
+    assert server.resident_bytes() <= memory + 4 * MEGABYTE
+
+
+def test_a_programs_listener(lab, descriptors):
+    server, client = lab.target(handshake_timeout_ms=2000), lab.target()
+
+    def serve():
+        ends = connect(client, server, LOOPBACK, server.port)
+        exchange(*ends, 1000)
+        for end in ends:
+            end.destroy()
+
+    besiege(lab, server, server.port, serve)
+
+
+def connect_by_hand(client, server):
+    near, far = client.queue_pair(), server.queue_pair()
+    near.ready(LOOPBACK, far.number)
+    far.ready(LOOPBACK, near.number)
+    return near, far
+
+
+def test_the_listener_behind_queue_pair_numbers(lab, descriptors):
+    server, client = lab.target(handshake_timeout_ms=2000), lab.target()
+    port = server.queue_pair().number >> 8
+
+    def serve():
+        ends = connect_by_hand(client, server)
+        assert ends[1].number >> 8 == port
+        exchange(*ends, 1000)
+        for end in ends:
+            end.destroy()
+
+    besiege(lab, server, port, serve)
+
+
+def test_a_stranger_is_not_given_a_queue_pair(lab):
+    server, client = lab.target(), lab.target()
+    near, far = connect_by_hand(client, server)
+    for private_data in b"", noise(16), noise(508):
+        stranger = lab.peer(far.number >> 8)
+        stranger.request(Start(ENHANCED | CRC | ROI_OFFER, private_data=private_data))
+        assert stranger.read_reply().flags & REJECTED
+        stranger.expect_end()
+    exchange(near, far, 1000)
+
+
+def test_requests_that_the_program_does_not_answer_are_bounded(lab, descriptors):
+    server = lab.target(log="off")
+    before = server.descriptors()
+    peers = [lab.peer(server.port) for _ in range(1500)]
+    for peer in peers:
+        with contextlib.suppress(ConnectionError):
+            peer.request(Start())
+    requests = 0
+    while server.event(Event.REQUEST, wait_ms=200):
+        requests += 1
+    assert 0 < requests <= BACKLOG
+    assert server.descriptors() <= before + BACKLOG + MAX_HANDSHAKES + 16
+
+
+def test_a_listener_outlives_running_out_of_descriptors(lab):
+    server, client = lab.target(log="off"), lab.target()
+    server.limit_descriptors(server.descriptors() + 20)
+    lab.keep(Crowd(lab, server.port)).grow(200)
+    exchange(*connect(client, server, LOOPBACK, server.port), 1000)
+
+
+def flood(peer, region):
+    """Sends Read Requests, and reads nothing, until the target stops taking them."""
+    peer.socket.settimeout(1)
+    with contextlib.suppress(TimeoutError, ConnectionError):
+        for _ in range(50):
+            peer.send(*(peer.read_request(region.key, region.address, region.length)
+                        for _ in range(200)))
+
+
+def test_a_read_flood_stalls_no_other_connection(lab):
+    server, client = lab.target(vectors=1, crc="off"), lab.target()
+    ends = connect(client, server, LOOPBACK, server.port)
+    region = server.region(100000)
+    memory = server.resident_bytes()
+    peer, end = lab.connect(server, Start(ENHANCED, ord=128))
+    flood(peer, region)
+    exchange(*ends, 10000)
+    assert server.resident_bytes() <= memory + 2 * MEGABYTE
+    assert end.wait_ended() == Status.PROTOCOL_ERROR
+    peer.socket.settimeout(20)
+    while (segment := peer.receive()).opcode != TERMINATE:
+        pass
+    assert segment.payload[:2] == b"\x12\x02"
+
+
+def test_reads_within_the_depth_that_are_never_taken_stall_no_other_connection(lab):
+    server, client = lab.target(vectors=1, crc="off"), lab.target()
+    region = server.region(noise(100000))
+    memory = server.resident_bytes()
+    greedy = [lab.connect(server, Start(ENHANCED, ord=128))[0] for _ in range(8)]
+    for peer in greedy:
+        peer.send(*(peer.read_request(region.key, region.address, region.length) for _ in range(128)))
+    exchange(*connect(client, server, LOOPBACK, server.port), 10000)
+    assert server.resident_bytes() <= memory + 4 * MEGABYTE
+    assert all(greedy[0].receive_message().payload == noise(100000) for _ in range(128))
+
+
+def test_a_peer_that_never_closes_after_a_terminate_is_dropped(lab):
+    server = lab.target(peer_timeout_ms=300, log="off")
+    lab.connect(server)
+    before = server.descriptors()
+    peer, end = lab.connect(server)
+    peer.send(Segment(WRITE, b"x"))
+    end.wait_ended()
+    eventually(lambda: server.descriptors() <= before, "the connection was kept")

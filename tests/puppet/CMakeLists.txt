@@ -1,0 +1,2 @@
+add_executable(target main.c)
+target_link_libraries(target PRIVATE roi)

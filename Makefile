@@ -35,6 +35,9 @@ stress: needs-test all ## Run the stock programs 50 times each, then again with 
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 $(ARGS)
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 --busy $(ARGS)
 
+interop: needs-interop with-tests ## Test against the kernel's siw and rxe in a guest; needs root
+	BUILD=$(BUILD) $(PYTHON) -m pytest tests/interop $(ARGS)
+
 bench: needs-bench all ## Compare with UCX, libfabric and the machine's limits; try ARGS=--help
 	@cmake --build $(BUILD) --target floor scale
 	$(PYTHON) -m bench --build=$(BUILD) $(ARGS)

@@ -171,7 +171,7 @@ static size_t fit_ulpdu(struct mpa_output *out, size_t length, bool may_cut)
 
 	if (length <= room)
 		return length;
-	if (may_cut && room >= FPDU_MIN_MULPDU)
+	if (may_cut && out->segment_fill && room > DDP_UNTAGGED_HEADER)
 		return room;
 	out->segment_fill = 0;
 	return MIN(length, largest_ulpdu(out));

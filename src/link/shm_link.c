@@ -66,6 +66,7 @@ static COLD enum link_result end(struct shm_link *shm, roi_status status, const 
 static COLD enum link_result abort_link(struct shm_link *shm, roi_status status, const char *cause)
 {
 	shm->corrupt = true;
+	shm_direct_revoke(&shm->direct, 0); /* first, since it takes a hang-up for the peer's exit */
 	shutdown(shm->link.fd, SHUT_RDWR);
 	return end(shm, status, cause);
 }
@@ -375,7 +376,10 @@ static enum link_step shm_handshake(struct link **link)
 
 static void shm_grant(struct link *link, const struct link_grant *grant)
 {
-	shm_direct_grant(&shm_of(link)->direct, grant);
+	struct shm_link *shm = shm_of(link);
+
+	if (!shm->ended)
+		shm_direct_grant(&shm->direct, grant);
 }
 
 static void shm_revoke(struct link *link, uint32_t stag)

@@ -48,7 +48,7 @@ static COLD enum link_result break_input(struct mpa_link *mpa, enum fault fault)
 {
 	mpa->in.broken = true;
 	mpa_fail(mpa, ROI_PROTOCOL_ERROR, fault, "bad frame from %s: %s",
-		 address_text(&mpa->link.peer).text, fault_text(fault));
+		 address_text(&mpa->link.peer).text, fault_text((uint16_t)fault));
 	return LINK_BROKEN;
 }
 

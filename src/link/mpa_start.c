@@ -33,7 +33,7 @@ void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, cons
 	va_end(arguments);
 	if (fault != FAULT_NONE) {
 		uint8_t body[TERMINATE_MAX_SIZE];
-		size_t length = terminate_encode(body, &(struct terminate){.fault = fault});
+		size_t length = terminate_encode(body, &(struct terminate){.fault = (uint16_t)fault});
 		struct segment segment = {
 			.queue = QUEUE_TERMINATE, .msn = 1, .length = (uint32_t)length};
 

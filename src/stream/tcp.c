@@ -11,24 +11,6 @@
 #include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-#define SANITIZED 1
-#elif defined(__has_feature)
-#define SANITIZED (__has_feature(address_sanitizer) || __has_feature(thread_sanitizer))
-#else
-#define SANITIZED 0
-#endif
-
-/* The C library's wrappers are cancellation points, which cost time, and callers hold locks. But
- * sanitizers see only the wrappers. */
-#if SANITIZED
-#define SOCKET_CALL(name, ...) name(__VA_ARGS__)
-#else
-#define SOCKET_CALL(name, ...) syscall(SYS_##name, __VA_ARGS__)
-#endif
 
 enum { DEFAULT_SEGMENT_SIZE = 1460, MAX_KEEPALIVE_SECONDS = 32767 };
 
@@ -111,11 +93,11 @@ static ssize_t tcp_read(struct stream *stream, const struct iovec *iov, int coun
 	ssize_t got;
 
 	if (count == 1) {
-		got = SOCKET_CALL(recvfrom, stream->fd, iov->iov_base, iov->iov_len, 0, NULL, NULL);
+		got = recv(stream->fd, iov->iov_base, iov->iov_len, 0);
 	} else {
 		struct msghdr message = {.msg_iov = (struct iovec *)iov, .msg_iovlen = (size_t)count};
 
-		got = SOCKET_CALL(recvmsg, stream->fd, &message, 0);
+		got = recvmsg(stream->fd, &message, 0);
 	}
 	if (got > 0)
 		return got;
@@ -135,11 +117,11 @@ static ssize_t tcp_write(struct stream *stream, const struct iovec *iov, int cou
 	if (UNLIKELY(stream->error))
 		return STREAM_FAILED;
 	if (count == 1) {
-		sent = SOCKET_CALL(sendto, stream->fd, iov->iov_base, iov->iov_len, how, NULL, 0);
+		sent = send(stream->fd, iov->iov_base, iov->iov_len, how);
 	} else {
 		struct msghdr message = {.msg_iov = (struct iovec *)iov, .msg_iovlen = (size_t)count};
 
-		sent = SOCKET_CALL(sendmsg, stream->fd, &message, how);
+		sent = sendmsg(stream->fd, &message, how);
 	}
 	if (LIKELY(sent >= 0))
 		return sent;

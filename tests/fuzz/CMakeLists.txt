@@ -1,0 +1,30 @@
+# Fuzz targets. Every build replays their corpus as a test. To search for new inputs:
+#
+#   CC=clang cmake -B build/fuzz -DROI_TESTS=ON -DROI_FUZZ=ON -DROI_SANITIZE=address,undefined
+#   cmake --build build/fuzz --target fuzz-link
+#   build/fuzz/tests/fuzz-link -max_total_time=1200 "$(mktemp -d)" tests/fuzz/corpus/link
+option(ROI_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
+
+if(ROI_FUZZ)
+	if(NOT CMAKE_C_COMPILER_ID STREQUAL "Clang" OR NOT ROI_SANITIZE)
+		message(FATAL_ERROR "ROI_FUZZ needs CC=clang and ROI_SANITIZE, such as address,undefined")
+	endif()
+	foreach(layer roi_wire roi_stream roi_link)
+		target_compile_options(${layer} PRIVATE -fsanitize=fuzzer-no-link)
+	endforeach()
+endif()
+
+function(roi_fuzz_target name library)
+	add_executable(fuzz-${name} ${name}.c)
+	target_link_libraries(fuzz-${name} PRIVATE ${library})
+	if(ROI_FUZZ)
+		target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
+	else()
+		target_sources(fuzz-${name} PRIVATE replay.c)
+	endif()
+	file(GLOB corpus CONFIGURE_DEPENDS corpus/${name}/*)
+	roi_test(fuzz.${name} fuzz-${name} ARGS ${corpus})
+endfunction()
+
+roi_fuzz_target(parsers roi_link)
+roi_fuzz_target(link roi_link)

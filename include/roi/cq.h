@@ -69,7 +69,8 @@ ROI_API roi_status roi_notifier_destroy(roi_notifier *notifier);
 /* Readable while notifications wait. Poll it; do not read or close it. */
 ROI_API int roi_notifier_fd(roi_notifier *notifier);
 
-/* Takes the next notification, giving its queue and that queue's context. */
+/* Takes the next notification, giving its queue and that queue's context; either may be NULL. With
+ * ROI_FOREVER, a signal handler that has SA_RESTART does not end the wait. */
 ROI_API roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
 				    void **context);
 

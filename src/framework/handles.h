@@ -7,6 +7,8 @@
 #include "framework/device.h"
 #include "framework/user_buf.h"
 
+#include <semaphore.h>
+
 enum { CQ_EVENTS = 1, SRQ_EVENTS = 2, QP_EVENTS = 8, CONNECTION_EVENTS = 4 };
 
 struct roi_pd {
@@ -31,6 +33,9 @@ struct roi_notifier {
 	pthread_mutex_t lock;
 	struct list ready;
 	struct doorbell doorbell;
+	/* For waits with no deadline. One that ends early leaves a harmless extra wake-up. */
+	sem_t wake;
+	uint64_t sleepers;
 };
 
 struct roi_cq {

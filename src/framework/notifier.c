@@ -14,6 +14,7 @@ roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
 		return status;
 	}
 	pthread_mutex_init(&made->lock, NULL);
+	sem_init(&made->wake, 0, 0);
 	list_init(&made->ready);
 	*notifier = made;
 	return ROI_OK;
@@ -25,6 +26,7 @@ roi_status roi_notifier_destroy(roi_notifier *notifier)
 		return ROI_OK;
 	TRY(object_check_unused(notifier, KIND_NOTIFIER));
 	fd_close(notifier->doorbell.fd);
+	sem_destroy(&notifier->wake);
 	pthread_mutex_destroy(&notifier->lock);
 	object_destroy(&notifier->object);
 	return ROI_OK;
@@ -41,9 +43,13 @@ void notifier_post(roi_notifier *notifier, roi_cq *cq)
 	if (cq->untaken++ == 0)
 		list_append(&notifier->ready, &cq->ready);
 	bool owed = doorbell_raise(&notifier->doorbell);
+	bool wakes = notifier->sleepers > 0;
+	notifier->sleepers -= wakes;
 	pthread_mutex_unlock(&notifier->lock);
 	if (owed)
 		doorbell_ring(&notifier->doorbell);
+	if (wakes)
+		sem_post(&notifier->wake);
 }
 
 /* A queue with more to give goes to the back, so that none starves the others. */
@@ -64,7 +70,7 @@ void notifier_forget(roi_notifier *notifier, roi_cq *cq)
 	pthread_mutex_unlock(&notifier->lock);
 }
 
-static bool take(roi_notifier *notifier, roi_cq **cq, void **context)
+static bool take(roi_notifier *notifier, bool will_sleep, roi_cq **cq, void **context)
 {
 	pthread_mutex_lock(&notifier->lock);
 	roi_cq *first = LIST_FIRST_OF(&notifier->ready, roi_cq, ready);
@@ -74,9 +80,19 @@ static bool take(roi_notifier *notifier, roi_cq **cq, void **context)
 			*cq = first;
 		if (context)
 			*context = first->attr.context;
+	} else {
+		notifier->sleepers += will_sleep;
 	}
 	pthread_mutex_unlock(&notifier->lock);
 	return first != NULL;
+}
+
+/* Unlike poll(), a semaphore goes on waiting after a signal handler that has SA_RESTART. */
+static roi_status sleep_until_woken(roi_notifier *notifier)
+{
+	if (sem_wait(&notifier->wake) < 0)
+		return fail(ROI_INTERRUPTED, "a signal came before any notification");
+	return ROI_OK;
 }
 
 roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq, void **context)
@@ -84,7 +100,8 @@ roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
 	uint64_t deadline = deadline_after(timeout_ms);
 
 	TRY(object_check(notifier, KIND_NOTIFIER));
-	while (!take(notifier, cq, context))
-		TRY(doorbell_wait(&notifier->doorbell, deadline, "notification"));
+	while (!take(notifier, !deadline, cq, context))
+		TRY(deadline ? doorbell_wait(&notifier->doorbell, deadline, "notification")
+			     : sleep_until_woken(notifier));
 	return ROI_OK;
 }

@@ -1,6 +1,7 @@
-/* Connecting by IP address and port.
+/* Connecting by host and port.
  *
- * These calls do not wait: results come as events. An attempt ends in one ROI_CONNECTED_EVENT or one
+ * roi_listen(), roi_next_request() and roi_connect() may wait. The roi_connection_ calls do not, and
+ * their results come as events. An attempt ends in one ROI_CONNECTED_EVENT or one
  * ROI_CONNECT_FAILED_EVENT, and a connection in one ROI_DISCONNECTED_EVENT at each end. */
 #ifndef ROI_CONNECTION_H
 #define ROI_CONNECTION_H
@@ -59,6 +60,22 @@ typedef struct roi_connection_info {
 	char peer_identity[256]; /* the name that its certificate proved; empty without TLS */
 	char cause[256];	 /* why it failed or ended */
 } roi_connection_info;
+
+/* Creates a connection, binds it and listens. `host` is a name or an address, or NULL for every
+ * address. `attr` may be NULL. */
+ROI_API roi_status roi_listen(roi_device *device, const char *host, uint16_t port,
+			      const roi_connection_attr *attr, roi_connection **listener);
+
+/* Takes the listener's next request, in place of its ROI_CONNECT_REQUEST_EVENT, for a client with no
+ * handler. Accept or reject the request, and destroy it in the end. */
+ROI_API roi_status roi_next_request(roi_connection *listener, int timeout_ms, roi_connection **request);
+
+/* Creates a connection, dials, and returns the outcome in place of its event. If the queue pair is in
+ * ROI_QP_RESET, each address of `host` is tried, and a failure leaves it in that state. Otherwise only
+ * the first is. Names are looked up in zone 0, outside the timeout. `attr` may be NULL. */
+ROI_API roi_status roi_connect(roi_device *device, const char *host, uint16_t port,
+			       const roi_connection_attr *attr, const roi_connect_params *params,
+			       roi_connection **connection);
 
 /* `attr` may be NULL. */
 ROI_API roi_status roi_connection_create(roi_device *device, const roi_connection_attr *attr,

@@ -5,6 +5,7 @@
 #include <roi/client.h>
 #include <roi/connection.h>
 #include <roi/cq.h>
+#include <roi/ddp.h>
 #include <roi/device.h>
 #include <roi/memory.h>
 #include <roi/qp.h>

@@ -316,17 +316,14 @@ struct object *event_take_request(struct event_source *listener)
 	return event_await_request(listener, deadline_after(0));
 }
 
-bool event_await(struct event_source *source, roi_event_code one, roi_event_code other,
-		 uint64_t deadline, roi_event *event)
+void event_await(struct event_source *source, roi_event_code one, roi_event_code other,
+		 roi_event *event)
 {
 	struct event_slot *slot;
 
 	lock_queue(source->queue);
-	while (!(slot = find_pending(source, one)) && !(slot = find_pending(source, other)) &&
-	       await_change(source->queue, deadline))
-		;
-	if (slot)
-		take(slot, event);
+	while (!(slot = find_pending(source, one)) && !(slot = find_pending(source, other)))
+		await_change(source->queue, 0);
+	take(slot, event);
 	unlock_queue(source->queue);
-	return slot != NULL;
 }

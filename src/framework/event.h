@@ -69,8 +69,8 @@ void event_source_unmute(struct event_source *source);
 struct object *event_take_request(struct event_source *listener);
 struct object *event_await_request(struct event_source *listener, uint64_t deadline);
 
-/* Takes one of two events from a muted source. False if neither came by the deadline. */
-bool event_await(struct event_source *source, roi_event_code one, roi_event_code other,
-		 uint64_t deadline, roi_event *event);
+/* Waits for one of two events of a muted source, and takes it. */
+void event_await(struct event_source *source, roi_event_code one, roi_event_code other,
+		 roi_event *event);
 
 #endif

@@ -26,6 +26,6 @@ struct command {
 	int (*run)(char **operands);
 };
 
-extern const struct command run_command, devices_command, settings_command;
+extern const struct command run_command, bench_command, devices_command, settings_command;
 
 #endif

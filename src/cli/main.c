@@ -7,6 +7,7 @@
 
 static const struct command *const commands[] = {
 	&run_command,
+	&bench_command,
 	&devices_command,
 	&settings_command,
 };

@@ -64,10 +64,11 @@ EXPORT __be64 ibv_get_device_guid(struct ibv_device *device)
 	return htobe64(face_attr()->guid);
 }
 
+/* The index is the kernel's, and callers go on to ask the kernel about it. This device has none. */
 EXPORT int ibv_get_device_index(struct ibv_device *device)
 {
 	(void)device;
-	return 0;
+	return -1;
 }
 
 /* An operation left NULL makes its inline caller return EOPNOTSUPP. */

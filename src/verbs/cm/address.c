@@ -309,6 +309,7 @@ int cm_query_route(struct cm_call *call)
 		return 0;
 	out->node_guid = htobe64(face_attr()->guid);
 	out->port_num = CM_PORT;
+	out->ibdev_index = UINT32_MAX; /* none */
 	memcpy(path->sgid, address_gid(&id->local).raw, sizeof(path->sgid));
 	if (id->peer.any.sa_family)
 		memcpy(path->dgid, address_gid(&id->peer).raw, sizeof(path->dgid));

@@ -1,0 +1,20 @@
+# Tests of libroi through its public headers. They use the default device, so ROI_DRIVERS and
+# ROI_DEVICE run them on another driver, where they skip what it does not report.
+
+add_library(native-support STATIC support.c)
+target_link_libraries(native-support PUBLIC roi PkgConfig::CMOCKA Threads::Threads)
+
+foreach(name clients drivers connections vectors memory datagrams ddp zones)
+	add_executable(native_${name} ${name}.c)
+	target_link_libraries(native_${name} PRIVATE native-support)
+endforeach()
+
+roi_test(native.clients native_clients)
+roi_test(native.drivers native_drivers)
+foreach(name connections vectors memory datagrams ddp)
+	roi_test_every_link(native.${name} native_${name})
+endforeach()
+roi_test(native.zones native_zones)
+
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+add_subdirectory(${PROJECT_SOURCE_DIR}/examples ${PROJECT_BINARY_DIR}/examples)

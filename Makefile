@@ -18,7 +18,7 @@ define build
 	@cmake --build $(BUILD) --parallel $(JOBS)
 endef
 
-.PHONY: all demo test stress interop bench install lint format clean help
+.PHONY: all demo test stress interop bench install lint interface format clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/roi, which works in place
@@ -47,6 +47,10 @@ install: all ## Install under PREFIX, by default /usr/local
 
 lint: needs-lint ## Check formatting, static analysis and layering
 	scripts/lint $(BUILD)/lint
+
+interface: needs-lint ## Record libroi's ABI and reference page, after a change to its headers
+	scripts/abi record
+	scripts/reference record
 
 format: ## Format the C code
 	git ls-files -z '*.[ch]' | xargs -0 clang-format -i

@@ -12,7 +12,11 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { DEFAULT_SEGMENT_SIZE = 1460, MAX_KEEPALIVE_SECONDS = 32767 };
+#ifndef TCP_RTO_MAX_MS
+#define TCP_RTO_MAX_MS 44 /* since Linux 6.15 */
+#endif
+
+enum { DEFAULT_SEGMENT_SIZE = 1460, SHORTEST_RTO_MAX_MS = 1000, MAX_KEEPALIVE_SECONDS = 32767 };
 
 struct tcp_stream {
 	struct stream stream;
@@ -37,7 +41,8 @@ static void set_option(int fd, int level, int name, int value)
 	setsockopt(fd, level, name, &value, sizeof value);
 }
 
-/* Probes an idle connection during the second half of the peer timeout. */
+/* Probes an idle connection during the second half of the peer timeout. Where the kernel allows, it
+ * also keeps retransmissions and probes of a closed window from backing off to two minutes. */
 static void keep_alive(int fd)
 {
 	int timeout = (int)MIN(settings()->peer_timeout_ms / 1000, MAX_KEEPALIVE_SECONDS);
@@ -47,6 +52,7 @@ static void keep_alive(int fd)
 	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
 	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, MAX((timeout - idle) / interval, 1));
 	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, MAX(timeout * 1000 / 4, SHORTEST_RTO_MAX_MS));
 }
 
 /* False while the socket is not connected. */
@@ -137,10 +143,10 @@ static bool tcp_delivered(struct stream *stream)
 }
 
 /* A host whose program has stopped reading still answers probes and retransmissions, however seldom
- * they are sent. TCP_USER_TIMEOUT would give up on it. */
+ * they are sent. TCP_USER_TIMEOUT would give up on it. One probe may just have been lost. */
 static bool awaits_answer(const struct tcp_info *info)
 {
-	return info->tcpi_probes ||
+	return info->tcpi_probes > 1 ||
 	       (info->tcpi_unacked && info->tcpi_last_data_sent < info->tcpi_last_ack_recv);
 }
 

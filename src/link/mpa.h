@@ -72,8 +72,9 @@ struct mpa_output {
 	uint32_t payload_left;
 	uint8_t trailer[4], trailer_size;
 
-	bool blocked; /* the stream was full */
-	bool held;    /* a responder waits for the initiator to speak first */
+	bool in_batch; /* something has been sent since the last flush */
+	bool blocked;  /* the stream was full */
+	bool held;     /* a responder waits for the initiator to speak first */
 	bool broken;
 	bool closed; /* nothing of the link's own may follow */
 

@@ -8,14 +8,17 @@
 #include <stdlib.h>
 
 enum {
-	GATHER_LIMIT = 63 * 1024,
-	/* Up to this size, copying a payload costs less than a write of its own. */
-	SMALL_PAYLOAD = 16 * 1024,
+	/* Two of loopback's segments. */
+	GATHER_LIMIT = 127 * 1024,
+	/* Up to this size, a copy that saves a write is the cheaper. */
+	MEDIUM_PAYLOAD = 64 * 1024,
 	CUTS_PER_SEGMENT_SIZE = 32,
 	/* The most that framing adds to each 110 bytes, the payload of the smallest full FPDU. */
 	MIN_PIECE = FPDU_MIN_MULPDU - DDP_UNTAGGED_HEADER,
 	PIECE_OVERHEAD = 36,
 };
+
+_Static_assert((int)GATHER_LIMIT <= (int)BUFFER_SIZE, "a batch fits a borrowed buffer");
 
 void mpa_free_output(struct mpa_output *out)
 {
@@ -92,9 +95,8 @@ static enum link_result write_run(struct mpa_link *mpa)
 	return result;
 }
 
-enum link_result mpa_flush(struct link *link)
+static enum link_result drain(struct mpa_link *mpa)
 {
-	struct mpa_link *mpa = mpa_of(link);
 	struct mpa_output *out = &mpa->out;
 
 	if (!out->bytes)
@@ -110,6 +112,12 @@ enum link_result mpa_flush(struct link *link)
 	}
 	mpa_free_output(out);
 	return LINK_DONE;
+}
+
+enum link_result mpa_flush(struct link *link)
+{
+	mpa_of(link)->out.in_batch = false;
+	return drain(mpa_of(link));
 }
 
 static COLD bool enlarge(struct mpa_output *out, size_t size)
@@ -151,7 +159,7 @@ static inline enum link_result reserve(struct mpa_link *mpa, size_t size, unsign
 	if (LIKELY(out->end + size <= GATHER_LIMIT))
 		return LINK_DONE;
 
-	enum link_result result = mpa_flush(&mpa->link);
+	enum link_result result = drain(mpa);
 
 	if (result == LINK_BROKEN || (result == LINK_AGAIN && !(flags & LINK_SEND_FORCE)))
 		return result;
@@ -273,7 +281,7 @@ static enum link_result begin_frame(struct mpa_link *mpa, const struct segment *
 	enum link_result result = LINK_DONE;
 
 	if (out->blocked && !(flags & LINK_SEND_FORCE))
-		result = mpa_flush(&mpa->link);
+		result = drain(mpa);
 	if (result == LINK_DONE)
 		result = reserve(mpa, WIDE_HEADER_SIZE, flags);
 	if (result != LINK_DONE)
@@ -371,6 +379,16 @@ static enum link_result continue_frame(struct mpa_link *mpa, const struct iovec 
 	return mpa->out.payload_left ? LINK_AGAIN : end_frame(mpa);
 }
 
+/* A medium payload is copied only to share a write: not if it may be alone, nor if it ends the batch
+ * anyway, since it can then leave with what has gathered. */
+static bool is_worth_copying(const struct mpa_output *out, uint32_t length)
+{
+	if (length <= LINK_WHOLE_PAYLOAD)
+		return true;
+	return out->in_batch && length <= MEDIUM_PAYLOAD &&
+	       out->end + WIDE_HEADER_SIZE + length + CRC32C_SIZE <= GATHER_LIMIT;
+}
+
 enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
 			  int count, unsigned flags, size_t *taken)
 {
@@ -383,7 +401,10 @@ enum link_result mpa_send(struct link *link, const struct segment *segment, cons
 	if (!mpa->wide)
 		return send_standard(mpa, *segment, cursor, flags, taken);
 	if (!link->mid_segment) {
-		if (segment->length <= SMALL_PAYLOAD || flags & LINK_SEND_COPY)
+		bool copies = flags & LINK_SEND_COPY || is_worth_copying(&mpa->out, segment->length);
+
+		mpa->out.in_batch = true;
+		if (copies)
 			return send_copy(mpa, segment, cursor, flags, taken);
 
 		enum link_result result = begin_frame(mpa, segment, cursor, flags);

@@ -55,6 +55,15 @@ static void keep_alive(int fd)
 	set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, MAX(timeout * 1000 / 4, SHORTEST_RTO_MAX_MS));
 }
 
+/* Inside one host nothing is congested, and an algorithm that paces, as BBR, only slows the sender.
+ * Reno is the one that every user may choose. */
+static void stop_pacing(int fd)
+{
+	static const char algorithm[] = "reno";
+
+	setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, algorithm, sizeof algorithm - 1);
+}
+
 /* False while the socket is not connected. */
 static bool learn_addresses(struct stream *stream)
 {
@@ -87,7 +96,9 @@ static int tcp_open(struct stream *stream)
 		return error ? fail_with(stream, error) : STREAM_AGAIN;
 	}
 	set_option(stream->fd, IPPROTO_TCP, TCP_NODELAY, 1);
-	if (!stream->within_host)
+	if (stream->within_host)
+		stop_pacing(stream->fd);
+	else
 		keep_alive(stream->fd);
 	stream->read_events = EPOLLIN;
 	tcp_of(stream)->open = true;

@@ -357,6 +357,7 @@ static void messages_share_system_calls(void **state)
 	(void)state;
 	expect_calls(framings[0], 1, 8, 1, 1);
 	expect_calls(framings[0], 1000, 8, 1, 1);
+	expect_calls(framings[0], 7, 16384, 2, 1);
 	expect_calls(framings[0], 8, MOST, 8, 9);
 	expect_calls(framings[1], 8, MOST / 4, 8, 9);
 	expect_calls(framings[3], 1, 65536, 1, 1);

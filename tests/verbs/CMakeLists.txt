@@ -29,7 +29,9 @@ verbs_program(random random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
 
 verbs_program(largest largest.c)
+verbs_program(counts counts.c)
 if(NOT ROI_SANITIZE)
+	roi_test(verbs-counts verbs-counts PRELOAD)
 	roi_test_every_link(verbs-largest verbs-largest PRELOAD)
 endif()
 

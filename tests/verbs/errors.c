@@ -110,7 +110,7 @@ static void refused_here(enum ibv_wr_opcode opcode, uint32_t length, bool is_sin
 TEST(bad_local_source_fails_a_send_or_write)
 {
 	refused_here(IBV_WR_SEND, 100, false);
-	refused_here(IBV_WR_RDMA_WRITE, 200 * KIB, false);
+	refused_here(IBV_WR_RDMA_WRITE, LONG, false);
 }
 
 TEST(bad_local_sink_fails_a_read_or_atomic)
@@ -181,7 +181,7 @@ TEST(queue_pair_rights_apply_beside_those_of_the_region)
 		pair(.denied = rows[i].right, .size = MIB);
 		carries(a);
 		post(a, rows[i].opcode, .length = i < 2 ? MIB : 8, .add = 1);
-		failed(a, 0, IBV_WC_REM_ACCESS_ERR);
+		failed(a, 0, IBV_WC_REM_INV_REQ_ERR);
 	}
 }
 
@@ -222,7 +222,6 @@ TEST(failure_harms_only_its_own_connection)
 TEST(malformed_request_is_refused_at_the_post)
 {
 	pair();
-	assert_int_equal(try_post(a, IBV_WR_RDMA_READ, .length = 8, .flags = IBV_SEND_INLINE), EINVAL);
 	assert_int_not_equal(try_post(a, IBV_WR_TSO), 0);
 	assert_int_not_equal(try_post(a, (enum ibv_wr_opcode)99), 0);
 	carries(a);

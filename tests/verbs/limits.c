@@ -1,16 +1,9 @@
-/* Every limit that the device reports can be reached, and passing it is refused. */
+/* Each size that the device reports can be reached, and passing it is refused. */
 #include "fixture/fixture.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-
-static struct ibv_device_attr limits(void)
-{
-	struct ibv_device_attr attr;
-	assert_int_equal(ibv_query_device(device, &attr), 0);
-	return attr;
-}
 
 static bool can_create_qp(struct ibv_qp_cap cap)
 {
@@ -138,49 +131,6 @@ TEST(message_size)
 		failed(a, 0, IBV_WC_LOC_LEN_ERR);
 }
 
-/* `create` gives exactly `count` objects, and one more once one has gone. */
-#define REACHES(count, create, verb)                                               \
-	do {                                                                       \
-		int total = (count);                                               \
-		void **objects = calloc((size_t)total, sizeof(*objects));          \
-		for (int i = 0; i < total; i++)                                    \
-			check((objects[i] = (create)), "only %d of %d", i, total); \
-		assert_true(!(create) && errno == ENOMEM);                         \
-		assert_true(verb(objects[0]) == 0 && (objects[0] = (create)));     \
-		for (int i = 0; i < total; i++)                                    \
-			assert_int_equal(verb(objects[i]), 0);                     \
-		free(objects);                                                     \
-	} while (0)
-
-TEST(number_of_domains_and_address_handles)
-{
-	struct ibv_ah_attr route = route_between("127.0.0.1", "127.0.0.1");
-	REACHES(limits().max_pd - 1, ibv_alloc_pd(device), ibv_dealloc_pd);
-	REACHES(limits().max_ah, ibv_create_ah(pd, &route), ibv_destroy_ah);
-}
-
-TEST(number_of_regions_and_windows)
-{
-	static char byte;
-	REACHES(limits().max_mr, ibv_reg_mr(pd, &byte, 1, IBV_ACCESS_ON_DEMAND), ibv_dereg_mr);
-	REACHES(limits().max_mw, ibv_alloc_mw(pd, IBV_MW_TYPE_1), ibv_dealloc_mw);
-}
-
-TEST(number_of_queues)
-{
-	struct ibv_srq_init_attr attr = {.attr = {1, 1, 0}};
-	REACHES(limits().max_cq, ibv_create_cq(device, 1, NULL, NULL, 0), ibv_destroy_cq);
-	REACHES(limits().max_srq, ibv_create_srq(pd, &attr), ibv_destroy_srq);
-}
-
-TEST(number_of_queue_pairs)
-{
-	struct ibv_cq *cq = make_cq(1, NULL);
-	struct ibv_qp_init_attr attr = {
-		.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
-	REACHES(limits().max_qp, ibv_create_qp(pd, &attr), ibv_destroy_qp);
-}
-
 /* A copy of `model` with a queue pair of its own. */
 static void clone_end(struct end *end, const struct end *model)
 {
@@ -223,6 +173,4 @@ TEST(thousands_of_queue_pairs_leave_the_program_its_descriptors)
 
 MAIN(CASE(queue_depth), CASE(scatter_entries), CASE(inline_size_is_found_by_trying),
      CASE(reads_in_flight), CASE(completion_queue_entries), CASE(shared_queue_depth_and_entries),
-     CASE(message_size), CASE(number_of_domains_and_address_handles),
-     CASE(number_of_regions_and_windows), CASE(number_of_queues), CASE(number_of_queue_pairs),
-     CASE(thousands_of_queue_pairs_leave_the_program_its_descriptors))
+     CASE(message_size), CASE(thousands_of_queue_pairs_leave_the_program_its_descriptors))

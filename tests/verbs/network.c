@@ -150,20 +150,19 @@ TEST(multicast_works_over_ipv6)
 
 TEST(multicast_limits_are_real)
 {
-	struct ibv_device_attr limits;
-	assert_int_equal(ibv_query_device(device, &limits), 0);
 	a = make_end(.type = IBV_QPT_UD);
 	union ibv_gid gid = gid_of("239.7.0.0");
 	assert_int_equal(ibv_attach_mcast(make_end()->qp, &gid, 0), EINVAL);
 	for (int pass = 0; pass < 2; pass++)
-		for (int i = 0; i <= limits.max_mcast_grp; i++) {
+		for (int i = 0; i <= limits().max_mcast_grp; i++) {
 			gid.raw[14] = (uint8_t)(i >> 8);
 			gid.raw[15] = (uint8_t)i;
 			int error = (pass ? ibv_detach_mcast : ibv_attach_mcast)(a->qp, &gid, 0);
-			check(!error == (i < limits.max_mcast_grp), "group %d gave error %d", i, error);
+			check(!error == (i < limits().max_mcast_grp), "group %d gave error %d", i,
+			      error);
 		}
 
-	int most = limits.max_mcast_qp_attach;
+	int most = limits().max_mcast_qp_attach;
 	struct ibv_qp *members[most + 1];
 	struct ibv_qp_init_attr_ex attr = {.send_cq = a->send_cq,
 					   .recv_cq = a->send_cq,

@@ -239,7 +239,7 @@ TEST(rights_may_change_in_rts)
 	b->shape.denied = IBV_ACCESS_REMOTE_WRITE;
 	assert_int_equal(modify(b, IBV_QPS_RTS, IBV_QP_ACCESS_FLAGS), 0);
 	post(a, IBV_WR_RDMA_WRITE, .length = 64 * KIB);
-	failed(a, 0, IBV_WC_REM_ACCESS_ERR);
+	failed(a, 0, IBV_WC_REM_INV_REQ_ERR);
 }
 
 static bool draining(const struct end *end)

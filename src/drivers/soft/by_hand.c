@@ -1,0 +1,303 @@
+#include "drivers/soft/by_hand.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "drivers/soft/linger.h"
+#include "drivers/soft/linkage.h"
+#include "drivers/soft/numbers.h"
+#include "drivers/soft/partition.h"
+#include "drivers/soft/peer.h"
+#include "drivers/soft/port.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { MAX_HELD = 4 };
+
+/* A refusal may only mean that the peer is between two states. */
+#define REDIAL_PAUSE (20 * MILLISECOND)
+
+static const uint8_t kind_to_dial[] = {
+	[ROI_QP_RC] = DIAL_RC, [ROI_QP_UC] = DIAL_UC, [ROI_QP_XRC_SEND] = DIAL_XRC, [ROI_QP_DDP] = 0};
+static const uint8_t kind_to_accept[] = {[ROI_QP_RC] = DIAL_RC,
+					 [ROI_QP_UC] = DIAL_UC,
+					 [ROI_QP_XRC_RECEIVE] = DIAL_XRC,
+					 [ROI_QP_DDP] = 0};
+
+static bool gid_is_zero(const roi_gid *gid)
+{
+	return memcmp(gid, &(roi_gid){{0}}, sizeof *gid) == 0;
+}
+
+roi_status by_hand_prepare(struct dial *dial, const roi_gid *gid, uint32_t source_gid_index,
+			   const struct dial_message *message)
+{
+	union address source;
+	uint32_t interface;
+
+	if (!port_source(source_gid_index, &source, &interface))
+		return fail(ROI_ADDRESS_NOT_LOCAL, "GID index %u holds no address", source_gid_index);
+	*dial = (struct dial){
+		.peer = gid_is_zero(gid) ? source : address_from_gid(gid, 0),
+		.offer = {.ird = MAX_READ_DEPTH,
+			  .ord = MAX_READ_DEPTH,
+			  .has_depths = true,
+			  .private_length = DIAL_SIZE},
+	};
+	address_set_port(&dial->peer, number_port(message->target));
+	if (dial->peer.any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&dial->peer.v6.sin6_addr))
+		dial->peer.v6.sin6_scope_id = interface;
+	/* The peer knows this end by that address, so the connection must come from it if it can. */
+	if (source.any.sa_family == dial->peer.any.sa_family &&
+	    address_is_loopback(&source) == address_is_loopback(&dial->peer))
+		dial->place.local = source;
+	dial_encode(dial->offer.private_data, message);
+	return ROI_OK;
+}
+
+const char *by_hand_failure(const struct link *link)
+{
+	struct dial_message answer;
+
+	if (link->failure.status == ROI_REJECTED &&
+	    dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &answer))
+		return dial_refusal_text(answer.word);
+	return link->failure.cause;
+}
+
+void by_hand_refuse(struct handshake *handshake, enum dial_refusal refusal)
+{
+	uint8_t answer[DIAL_SIZE];
+
+	log_info("refused a connection from %s: %s", address_text(&handshake->link->peer).text,
+		 dial_refusal_text(refusal));
+	dial_encode(answer, &(struct dial_message){.kind = DIAL_REFUSED, .word = refusal});
+	list_remove(&handshake->node);
+	handshake_reject(handshake, answer, sizeof answer);
+}
+
+static bool can_take_link(const struct qp *qp)
+{
+	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR && !qp->mover.link &&
+	       !qp->linkage.spent && !qp->linkage.managed;
+}
+
+static void forget(struct linkage *linkage, struct handshake *handshake)
+{
+	list_remove(&handshake->node);
+	if (linkage->dialled == handshake)
+		linkage->dialled = NULL;
+	if (linkage->accepted == handshake)
+		linkage->accepted = NULL;
+}
+
+static void on_ready(void *owner, struct handshake *handshake, struct link *link)
+{
+	struct qp *qp = owner;
+
+	forget(&qp->linkage, handshake);
+	lock_take(&qp->mover.lock);
+	if (can_take_link(qp))
+		linkage_adopt(qp, link);
+	else
+		linger(link);
+	lock_release(&qp->mover.lock);
+	by_hand_review(qp);
+}
+
+/* With the queue pair's lock held. */
+static void note_failed_dial(struct qp *qp, const char *cause, bool try_again)
+{
+	struct linkage *linkage = &qp->linkage;
+	union address peer = address_from_gid(&qp->params.route.gid, 0);
+
+	if (!linkage->wants_dial)
+		return;
+	snprintf(linkage->trouble, sizeof linkage->trouble, "cannot reach queue pair %#x at %s: %.140s",
+		 qp->params.peer_qp_number,
+		 gid_is_zero(&qp->params.route.gid) ? "this host" : address_text(&peer).text, cause);
+	linkage->wants_dial = false;
+	linkage_give_up_soon(qp);
+	if (try_again) {
+		linkage->redial_at = clock_now() + REDIAL_PAUSE;
+		actor_wake_by(&qp->mover.actor, linkage->redial_at);
+	}
+}
+
+static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
+{
+	struct qp *qp = owner;
+	bool was_dialled = handshake == qp->linkage.dialled;
+
+	forget(&qp->linkage, handshake);
+	lock_take(&qp->mover.lock);
+	if (was_dialled)
+		note_failed_dial(qp, by_hand_failure(link),
+				 link->failure.status == ROI_REJECTED ||
+					 link->failure.status == ROI_CONNECTION_LOST);
+	lock_release(&qp->mover.lock);
+	by_hand_review(qp);
+}
+
+static const struct handshake_ops handshake_ops = {.ready = on_ready, .failed = on_failed};
+
+static bool is_this_host(const roi_gid *gid)
+{
+	union address address = address_from_gid(gid, 0);
+
+	return gid_is_zero(gid) || port_is_local(&address);
+}
+
+static void start_dialling(struct qp *qp)
+{
+	const roi_qp_params *params = &qp->params;
+	struct dial_message message = {
+		.kind = kind_to_dial[qp->attr.type],
+		.pkey = port_pkey(params->pkey_index),
+		.target = params->peer_qp_number,
+		.source = qp->number,
+		.word = params->send_psn,
+	};
+	struct dial dial;
+	roi_status status = number_port(message.target)
+				    ? by_hand_prepare(&dial, &params->route.gid,
+						      params->route.source_gid_index, &message)
+				    : fail(ROI_INVALID, "no queue pair of roi's has such a number");
+
+	dial.place.traffic_class = params->route.traffic_class;
+	if (message.target == qp->number && is_this_host(&params->route.gid))
+		dial.peer = (union address){0};
+	if (status || handshake_dial(&dial, &handshake_ops, qp, &qp->linkage.dialled))
+		note_failed_dial(qp, error_message(), false);
+}
+
+static struct dial_message request_of(const struct handshake *handshake)
+{
+	const struct link_offer *offer = &handshake->link->peer_offer;
+	struct dial_message message = {0};
+
+	dial_decode(offer->private_data, offer->private_length, &message);
+	return message;
+}
+
+static bool names_peer(const struct qp *qp, const union address *peer)
+{
+	union address named = address_from_gid(&qp->params.route.gid, 0);
+
+	return address_same_host(&named, peer) ||
+	       (is_this_host(&qp->params.route.gid) && port_is_local(peer));
+}
+
+/* Why the queue pair refuses a request as things stand, or 0. */
+static enum dial_refusal objection(const struct qp *qp, const struct handshake *handshake)
+{
+	struct dial_message message = request_of(handshake);
+
+	if (qp->state == ROI_QP_ERROR || qp->linkage.spent)
+		return DIAL_IN_ERROR;
+	if (qp->state < ROI_QP_RTR)
+		return 0;
+	if (qp->linkage.managed || message.source != qp->params.peer_qp_number ||
+	    !names_peer(qp, &handshake->link->peer))
+		return DIAL_WRONG_PEER;
+	if (!port_pkey_matches(port_pkey(qp->params.pkey_index), message.pkey))
+		return DIAL_WRONG_PARTITION;
+	return message.word == qp->params.receive_psn ? 0 : DIAL_WRONG_PSN;
+}
+
+/* When both ends dial at once, the lower number's call stands; on two hosts with one number, the lower
+ * address's. */
+static bool own_call_stands(const struct qp *qp, const struct link *incoming)
+{
+	roi_gid own = address_gid(&incoming->local), other = address_gid(&incoming->peer);
+
+	if (qp->number != qp->params.peer_qp_number)
+		return qp->number < qp->params.peer_qp_number;
+	return memcmp(&own, &other, sizeof own) < 0;
+}
+
+static void cancel(struct handshake **handshake)
+{
+	if (*handshake)
+		handshake_cancel(*handshake);
+	*handshake = NULL;
+}
+
+static void review_held(struct qp *qp, struct handshake *handshake)
+{
+	static const struct link_offer offer = {
+		.ird = MAX_READ_DEPTH, .ord = MAX_READ_DEPTH, .has_depths = true};
+	struct linkage *linkage = &qp->linkage;
+	enum dial_refusal refusal = objection(qp, handshake);
+
+	if (refusal) {
+		by_hand_refuse(handshake, refusal);
+	} else if (can_take_link(qp) && !linkage->accepted &&
+		   !(linkage->dialled && own_call_stands(qp, handshake->link))) {
+		cancel(&linkage->dialled);
+		list_remove(&handshake->node);
+		linkage->accepted = handshake;
+		handshake_accept(handshake, &offer);
+	}
+}
+
+void by_hand_review(struct qp *qp)
+{
+	struct linkage *linkage = &qp->linkage;
+
+	lock_take(&qp->mover.lock);
+	if (!can_take_link(qp)) {
+		cancel(&linkage->dialled);
+		cancel(&linkage->accepted);
+	}
+	LIST_EACH(node, &linkage->held)
+		review_held(qp, CONTAINER_OF(node, struct handshake, node));
+	if (linkage->wants_dial && can_take_link(qp) && !linkage->dialled && !linkage->accepted)
+		start_dialling(qp);
+	lock_release(&qp->mover.lock);
+}
+
+void by_hand_cancel(struct qp *qp)
+{
+	cancel(&qp->linkage.dialled);
+	cancel(&qp->linkage.accepted);
+	LIST_EACH(node, &qp->linkage.held)
+		by_hand_refuse(CONTAINER_OF(node, struct handshake, node), DIAL_NO_QP);
+}
+
+static void hold(struct qp *qp, struct handshake *handshake)
+{
+	struct list *held = &qp->linkage.held;
+	unsigned count = 0;
+
+	handshake_claim(handshake, &handshake_ops, qp);
+	list_append(held, &handshake->node);
+	by_hand_review(qp);
+	LIST_EACH(node, held)
+		count++;
+	if (count > MAX_HELD)
+		by_hand_refuse(CONTAINER_OF(held->next, struct handshake, node), DIAL_BUSY);
+}
+
+void by_hand_take_request(void *owner, struct handshake *handshake)
+{
+	struct dial_message message = request_of(handshake);
+
+	(void)owner;
+	if (message.kind == DIAL_DATAGRAMS) {
+		peer_take_request(handshake, &message);
+		return;
+	}
+
+	struct qp *qp = numbers_hold(message.target);
+
+	if (!qp) {
+		by_hand_refuse(handshake, DIAL_NO_QP);
+		return;
+	}
+	if (message.kind && message.kind == kind_to_accept[qp->attr.type])
+		hold(qp, handshake);
+	else
+		by_hand_refuse(handshake, DIAL_WRONG_TYPE);
+	actor_drop(&qp->mover.actor);
+}

@@ -1,0 +1,59 @@
+/* Completion queues. Polling one also moves the connections that have lately had traffic for it. */
+#ifndef ROI_SOFT_CQ_H
+#define ROI_SOFT_CQ_H
+
+#include "drivers/soft/hot_set.h"
+
+#include <roi/driver.h>
+
+enum arming { ARMED_NOT, ARMED_SOLICITED, ARMED_ANY };
+
+struct cq {
+	/* Held for a whole poll. It guards `head` and `hot`, and is taken before any mover's lock. */
+	struct lock poll_lock;
+	/* Guards `tail`, arming and moderation. The ring changes only under both locks. */
+	struct lock fill_lock;
+	_Atomic uint32_t head, tail;
+	uint32_t mask, entries;
+	roi_completion *ring;
+	bool timestamps;
+	atomic_bool overrun;
+	_Atomic enum arming armed;
+	atomic_uint polls;
+
+	uint32_t moderation_count, moderated;
+	uint64_t moderation_time, notify_at;
+
+	roi_cq *handle;	    /* NULL once destroyed */
+	struct actor actor; /* on its vector; it times moderation */
+	struct list served; /* queue pairs that share its vector, under the control lock */
+	struct hot_set hot;
+};
+
+roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr);
+void cq_destroy(roi_cq *handle);
+roi_status cq_modify(roi_cq *handle, const roi_cq_attr *attr, uint32_t changes);
+roi_status cq_poll(roi_cq *handle, roi_completion *completions, uint32_t room, uint32_t *count);
+roi_status cq_arm(roi_cq *handle, bool solicited_only);
+
+/* False if the queue has overflowed. */
+bool cq_push(struct cq *cq, const roi_completion *completion);
+
+/* Removes a queue pair's completions. No mover's lock may be held. */
+void cq_purge(struct cq *cq, uint32_t qp_number);
+
+static inline bool cq_is_armed(const struct cq *cq)
+{
+	return atomic_load_explicit(&cq->armed, memory_order_relaxed) != ARMED_NOT;
+}
+
+/* Has the queue's polls visit the mover, if there is room. With the mover's lock held. */
+static inline void cq_warm(struct cq *cq, struct mover *mover)
+{
+	for (size_t i = 0; i < MOVER_QUEUES; i++)
+		if (atomic_load_explicit(&mover->hot_in[i], memory_order_relaxed) == cq)
+			return;
+	hot_set_offer(cq, mover);
+}
+
+#endif

@@ -1,0 +1,225 @@
+#include "drivers/soft/datagram.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "drivers/soft/multicast.h"
+#include "drivers/soft/numbers.h"
+#include "drivers/soft/partition.h"
+#include "drivers/soft/peer.h"
+#include "drivers/soft/spans.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define RETRY_PAUSE (100 * MICROSECOND)
+
+roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *route)
+{
+	union address source, destination = address_from_gid(&route->gid, 0);
+
+	(void)pd;
+	if (!port_source(route->source_gid_index, &source, NULL))
+		return fail(ROI_INVALID, "GID index %u holds no address", route->source_gid_index);
+	if (address_is_wildcard(&destination))
+		destination = source;
+
+	struct destination *to = malloc(sizeof *to);
+
+	if (!to)
+		return fail(ROI_NO_RESOURCES, "no memory for an address handle");
+	*to = (struct destination){
+		.source = address_gid(&source),
+		.gid = address_gid(&destination),
+		.source_gid_index = (uint8_t)route->source_gid_index,
+		.traffic_class = route->traffic_class,
+		.hop_limit = route->hop_limit,
+		.is_this_host = port_is_local(&destination),
+		.is_multicast = gid_is_multicast(&route->gid),
+	};
+	roi_driver_set(handle, to);
+	return ROI_OK;
+}
+
+void address_handle_destroy(roi_ah *handle)
+{
+	free(roi_driver_get(handle));
+}
+
+static enum peer_result route(struct qp *qp, const struct destination *to,
+			      const struct datagram *datagram, const uint8_t *payload)
+{
+	if (to->is_multicast)
+		return multicast_send(to, datagram, payload);
+	if (!to->is_this_host || !numbers_are_ours(to->qp_number))
+		return peer_send(qp, to, datagram, payload);
+	datagram_deliver(&(struct delivery){datagram, payload, &to->source, &to->gid, NULL, NULL});
+	return PEER_TAKEN;
+}
+
+static bool gather(struct qp *qp, const struct request *request, uint8_t *payload)
+{
+	struct buffer_list list = {request->sge, request->sge_count, 0, &qp->scope};
+	struct spans spans;
+	bool readable = !spans_pin(&spans, &list, 0, request->length);
+	char cause[CAUSE_SIZE];
+
+	if (readable) {
+		readable = spans_read(&spans, payload);
+		spans_unpin(&spans);
+	}
+	if (!readable) {
+		spans_explain(cause, sizeof cause, &list);
+		send_queue_halt(qp, ROI_WC_LOCAL_PROTECTION_ERR, cause);
+	}
+	return readable;
+}
+
+/* False if it must be tried again. */
+static bool send_one(struct qp *qp, struct request *request)
+{
+	const struct destination *to = request_destination(&qp->sq, request);
+	bool is_inline = request->flags & ROI_SEND_INLINE;
+	uint8_t gathered[PORT_MTU];
+	struct datagram datagram = {
+		.source_qp = qp->number,
+		.target_qp = to->qp_number,
+		.qkey = to->qkey,
+		.pkey = port_pkey(qp->params.pkey_index),
+		.traffic_class = to->traffic_class,
+		.hop_limit = to->hop_limit,
+		.has_immediate = request->flags & ROI_SEND_IMMEDIATE,
+		.solicited = request->flags & ROI_SEND_SOLICITED,
+		.immediate = request->immediate,
+		.length = request->length,
+	};
+
+	if (request->length > PORT_MTU) {
+		send_queue_halt(qp, ROI_WC_LOCAL_LENGTH_ERR, "a datagram can have at most 4096 bytes");
+		return true;
+	}
+	if (!is_inline && !gather(qp, request, gathered))
+		return true;
+	if (route(qp, to, &datagram, is_inline ? (const uint8_t *)request->sge : gathered) ==
+	    PEER_LATER)
+		return false;
+	request->done = true;
+	qp->sq.sent++;
+	return true;
+}
+
+void datagram_transmit(struct qp *qp)
+{
+	struct request *request;
+
+	while ((request = send_queue_next(qp)) && send_one(qp, request))
+		continue;
+	peer_flush(qp);
+	/* Polls try again too, so that a sender that outruns its peer does not wait for the timer. */
+	qp->mover.blocked = request != NULL;
+	if (request) {
+		qp_warm(qp);
+		actor_wake_by(&qp->mover.actor, clock_now() + RETRY_PAUSE);
+	}
+	send_queue_retire(qp);
+}
+
+static roi_wc_status place(const struct qp *qp, const struct delivery *delivery, uint32_t *flags)
+{
+	const struct receive *receive = &qp->in.receive;
+	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, qp->scope.qp_serial};
+	struct buffer_list list = {receive->sge, receive->sge_count, ROI_ACCESS_LOCAL_WRITE, &scope};
+	uint32_t length = NETWORK_HEADER + delivery->datagram->length;
+	uint8_t message[NETWORK_HEADER + PORT_MTU];
+	struct spans spans;
+
+	if (length > receive->length) {
+		log_error("queue pair %#x: a receive has room for %u bytes, and a datagram needs %u "
+			  "with its header",
+			  qp->number, receive->length, length);
+		return ROI_WC_LOCAL_LENGTH_ERR;
+	}
+	if (network_header_encode(message, delivery->datagram, delivery->source->raw,
+				  delivery->destination->raw))
+		*flags |= ROI_WC_IPV4;
+	if (delivery->datagram->length)
+		memcpy(message + NETWORK_HEADER, delivery->payload, delivery->datagram->length);
+
+	bool written = !spans_pin(&spans, &list, 0, length);
+	char cause[CAUSE_SIZE];
+
+	if (written) {
+		written = spans_write(&spans, message, true);
+		spans_unpin(&spans);
+	}
+	if (written)
+		return ROI_WC_OK;
+	spans_explain(cause, sizeof cause, &list);
+	log_error("queue pair %#x: a receive failed: %s", qp->number, cause);
+	return ROI_WC_LOCAL_PROTECTION_ERR;
+}
+
+static bool accepts(const struct qp *qp, const struct datagram *datagram)
+{
+	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR &&
+	       datagram->qkey == qp->params.qkey &&
+	       port_pkey_matches(datagram->pkey, port_pkey(qp->params.pkey_index));
+}
+
+void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
+{
+	const struct datagram *datagram = delivery->datagram;
+	roi_completion completion = {
+		.opcode = ROI_OP_RECEIVE,
+		.length = NETWORK_HEADER + datagram->length,
+		.flags = ROI_WC_NETWORK_HEADER | (datagram->has_immediate ? ROI_WC_IMMEDIATE : 0) |
+			 (datagram->solicited ? ROI_WC_SOLICITED : 0),
+		.immediate = datagram->has_immediate ? datagram->immediate : 0,
+		.source_qp = datagram->source_qp,
+	};
+
+	lock_take(qp->receive_lock);
+	if (accepts(qp, datagram) && receive_take(qp, qp->srq, 0, false)) {
+		completion.status = place(qp, delivery, &completion.flags);
+		completion.pkey_index = qp->params.pkey_index;
+		qp->counters.messages_received++;
+		qp->counters.bytes_received += datagram->length;
+		receive_complete(qp, &completion);
+		if (delivery->on_queue)
+			delivery->on_queue(delivery->context, qp->receive_cq);
+	} else {
+		qp->counters.dropped++;
+	}
+	lock_release(qp->receive_lock);
+}
+
+/* One flow always goes to the same member of a range. */
+static uint32_t member_for(const struct delivery *delivery, uint32_t range_size)
+{
+	uint32_t hash = delivery->datagram->source_qp;
+
+	for (size_t i = 0; i < sizeof delivery->source->raw; i++)
+		hash = (hash ^ delivery->source->raw[i]) * 0x9e3779b1U;
+	return (uint32_t)((uint64_t)hash * range_size >> 32);
+}
+
+void datagram_deliver(const struct delivery *delivery)
+{
+	struct qp *qp = numbers_hold(delivery->datagram->target_qp);
+
+	if (qp && qp->range_size > 1) {
+		struct qp *first = qp;
+
+		qp = numbers_hold(first->number + member_for(delivery, first->range_size));
+		/* The member may have been destroyed, and its number given to a stranger. */
+		if (qp && qp->scope.qp_serial - first->scope.qp_serial >= first->range_size) {
+			actor_drop(&qp->mover.actor);
+			qp = NULL;
+		}
+		actor_drop(&first->mover.actor);
+	}
+	if (!qp)
+		return;
+	if (qp->attr.type == ROI_QP_UD)
+		datagram_deliver_to(qp, delivery);
+	actor_drop(&qp->mover.actor);
+}

@@ -1,0 +1,193 @@
+#include "drivers/soft/driver.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "drivers/soft/connection.h"
+#include "drivers/soft/control.h"
+#include "drivers/soft/datagram.h"
+#include "drivers/soft/linger.h"
+#include "drivers/soft/multicast.h"
+#include "drivers/soft/numbers.h"
+#include "drivers/soft/port.h"
+
+#include <inttypes.h>
+
+/* How long an exiting process waits for its transports to take what it has been told is sent. */
+#define EXIT_PATIENCE SECOND
+
+static bool started;
+static unsigned started_generation;
+
+static roi_status device_open(roi_device *device, void *data)
+{
+	(void)device, (void)data;
+	return port_follow();
+}
+
+static void device_close(roi_device *device)
+{
+	(void)device;
+	control_lock();
+	numbers_trim();
+	control_unlock();
+}
+
+static roi_status device_query(roi_device *device, roi_device_attr *attr)
+{
+	(void)device;
+	*attr = ROI_STRUCT(
+		roi_device_attr,
+		.flags = ROI_HCA_SRQ | ROI_HCA_ATOMICS | ROI_HCA_MASKED_ATOMICS | ROI_HCA_WINDOWS |
+			 ROI_HCA_FAST_REGISTER | ROI_HCA_ON_DEMAND | ROI_HCA_TIMESTAMPS |
+			 ROI_HCA_USER_BUF | ROI_HCA_DDP | ROI_HCA_CQ_MODERATION | ROI_HCA_ZONES,
+		.flags2 = ROI_HCA2_PORT_CHANGE | ROI_HCA2_DMA_MR, .reserved_key = region_reserved_key(),
+		.max_region_size = UINT64_MAX, .max_message_size = MAX_MESSAGE, .max_pd = MAX_QUEUES,
+		.max_mr = MAX_REGIONS, .max_mw = MAX_WINDOWS, .max_cq = MAX_QUEUES,
+		.max_qp = MAX_QUEUES, .max_srq = MAX_QUEUES, .max_cq_entries = MAX_CQ_ENTRIES,
+		.max_qp_requests = MAX_QUEUE_REQUESTS, .max_srq_requests = MAX_SRQ_REQUESTS,
+		.max_send_sge = MAX_SGE, .max_receive_sge = MAX_SGE, .max_read_sge = MAX_READ_SGE,
+		.max_write_sge = MAX_SGE, .max_inline = MAX_INLINE, .max_read_depth = MAX_READ_DEPTH,
+		.max_private_data = ROI_MAX_PRIVATE_DATA, .max_area_spans = MAX_AREA_SPANS);
+	port_describe(attr);
+	if (settings()->profile == PROFILE_IWARP) {
+		attr->flags |= ROI_HCA_IWARP;
+		return ROI_OK;
+	}
+	attr->flags |= ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC | ROI_HCA_MULTICAST | ROI_HCA_QP_RANGES;
+	attr->max_ah = MAX_ADDRESS_HANDLES;
+	attr->max_multicast_groups = MAX_MULTICAST_GROUPS;
+	attr->max_group_members = MAX_GROUP_MEMBERS;
+	attr->max_qp_range_log2 = MAX_QP_RANGE_LOG2;
+	return ROI_OK;
+}
+
+/* A protection domain is only its handle's address, which keys compare. */
+static roi_status pd_create(roi_pd *pd, roi_device *device)
+{
+	(void)pd, (void)device;
+	return ROI_OK;
+}
+
+static void pd_destroy(roi_pd *pd)
+{
+	(void)pd;
+}
+
+static const roi_driver_ops ops = {
+	.size = sizeof ops,
+	.device_open = device_open,
+	.device_close = device_close,
+	.device_query = device_query,
+	.port_query = port_query,
+	.gid_query = port_gid_query,
+	.pkey_query = port_pkey_query,
+	.pd_create = pd_create,
+	.pd_destroy = pd_destroy,
+	.mr_register = region_register,
+	.mr_reregister = region_reregister,
+	.mr_allocate = region_allocate,
+	.mr_deregister = region_deregister,
+	.mr_prefetch = region_prefetch,
+	.mw_create = window_create,
+	.mw_destroy = window_destroy,
+	.cq_create = cq_create,
+	.cq_destroy = cq_destroy,
+	.cq_modify = cq_modify,
+	.cq_poll = cq_poll,
+	.cq_arm = cq_arm,
+	.qp_create = qp_create,
+	.qp_destroy = qp_destroy,
+	.qp_modify = qp_modify,
+	.qp_query = qp_query,
+	.qp_inspect = qp_inspect,
+	.post_send = send_post,
+	.post_receive = receive_post,
+	.multicast_attach = multicast_attach,
+	.multicast_detach = multicast_detach,
+	.srq_create = srq_create,
+	.srq_destroy = srq_destroy,
+	.srq_modify = srq_modify,
+	.srq_query = srq_query,
+	.srq_post = srq_post,
+	.xrcd_create = xrcd_create,
+	.xrcd_destroy = xrcd_destroy,
+	.ah_create = address_handle_create,
+	.ah_destroy = address_handle_destroy,
+	.connection_create = connection_create,
+	.connection_destroy = connection_destroy,
+	.connection_bind = connection_bind,
+	.connection_listen = connection_listen,
+	.connection_dial = connection_dial,
+	.connection_accept = connection_accept,
+	.connection_reject = connection_reject,
+	.connection_disconnect = connection_disconnect,
+	.connection_query = connection_query,
+};
+
+static roi_status start(const roi_driver *driver)
+{
+	fd_follow_forks();
+	control_start();
+	lessors_start();
+	linger_start();
+	numbers_start();
+	qps_start();
+	peers_start();
+	multicast_start();
+	started = true;
+	started_generation = fork_generation;
+
+	roi_status status = regions_start();
+
+	if (status || (status = port_start(driver)))
+		return status;
+	return roi_driver_add_device(driver, SOFT_DEVICE_NAME, NULL);
+}
+
+const roi_driver soft_driver = {
+	.version = ROI_INTERFACE_VERSION,
+	.size = sizeof soft_driver,
+	.name = "soft",
+	.ops = &ops,
+	.start = start,
+};
+
+/* exit() may come from a signal handler that interrupted a poll, so no lock is waited for long. */
+static void send_what_is_held(struct qp *qp, void *context)
+{
+	bool *unsent = context;
+
+	if (!lock_try(&qp->mover.lock)) {
+		*unsent = true;
+		return;
+	}
+	mover_end_lease(&qp->mover);
+	*unsent |= qp->mover.link && qp->mover.owes_ack;
+	lock_release(&qp->mover.lock);
+}
+
+/* What the peers are owed must not end with the process. */
+__attribute__((destructor)) static void before_exit(void)
+{
+	uint64_t deadline = clock_now() + EXIT_PATIENCE;
+	bool unsent = started && started_generation == fork_generation;
+
+	for (unsigned rounds = 0; unsent && clock_now() < deadline; back_off(&rounds)) {
+		if (!control_try_lock())
+			continue;
+		unsent = linger_has_output() || peers_have_output();
+		numbers_each(send_what_is_held, &unsent);
+		if (!unsent && log_enabled(LOG_LEVEL_INFO)) {
+			struct counters total = qp_totals();
+
+			log_info("totals: sent %" PRIu64 " messages and %" PRIu64
+				 " bytes, received %" PRIu64 " messages and %" PRIu64 " bytes, %" PRIu64
+				 " errors, %" PRIu64 " dropped",
+				 total.messages_sent, total.bytes_sent, total.messages_received,
+				 total.bytes_received, total.errors, total.dropped);
+		}
+		control_unlock();
+	}
+}

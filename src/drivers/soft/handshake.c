@@ -1,0 +1,316 @@
+#include "drivers/soft/handshake.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "drivers/soft/control.h"
+#include "drivers/soft/linger.h"
+#include "drivers/soft/port.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { ACCEPTS_PER_RUN = 32 };
+
+#define OUT_OF_DESCRIPTORS_PAUSE (100 * MILLISECOND)
+
+struct acceptor {
+	struct actor actor;
+	struct link_port *port; /* NULL once closed */
+	int fd;
+	request_handler *handler;
+	void *owner;
+	struct list pending; /* oldest first */
+	uint32_t pending_count;
+};
+
+static void leave_acceptor(struct handshake *handshake)
+{
+	if (!handshake->acceptor)
+		return;
+	list_remove(&handshake->node);
+	handshake->acceptor->pending_count--;
+	handshake->acceptor = NULL;
+}
+
+/* The caller drops the reference once the link has a new owner or none. */
+static struct link *end(struct handshake *handshake)
+{
+	struct link *link = handshake->link;
+
+	leave_acceptor(handshake);
+	actor_stop(&handshake->actor);
+	handshake->link = NULL;
+	return link;
+}
+
+void handshake_cancel(struct handshake *handshake)
+{
+	struct link *link = end(handshake);
+
+	link->ops->destroy(link);
+	actor_drop(&handshake->actor);
+}
+
+void handshake_reject(struct handshake *handshake, const void *private_data, size_t length)
+{
+	struct link_offer offer = {.private_length = (uint16_t)length};
+	struct link *link = end(handshake);
+
+	if (length)
+		memcpy(offer.private_data, private_data, length);
+	link->ops->answer(link, &offer, false);
+	linger(link);
+	actor_drop(&handshake->actor);
+}
+
+static void report_failure(struct handshake *handshake)
+{
+	struct link *link = end(handshake);
+
+	if (handshake->ops)
+		handshake->ops->failed(handshake->owner, handshake, link);
+	else if (link->failure.status == ROI_PROTOCOL_ERROR || link->failure.status == ROI_DENIED)
+		log_warn("dropped a connection from %s: %s", address_text(&link->peer).text,
+			 link->failure.cause);
+	else
+		log_info("dropped a connection from %s: %s", address_text(&link->peer).text,
+			 link->failure.cause);
+	link->ops->destroy(link);
+	actor_drop(&handshake->actor);
+}
+
+static void give_up(struct handshake *handshake, roi_status status, const char *cause)
+{
+	struct link_failure *failure = &handshake->link->failure;
+
+	failure->status = status;
+	snprintf(failure->cause, sizeof failure->cause, "%s", cause);
+	report_failure(handshake);
+}
+
+static void await(struct handshake *handshake)
+{
+	const struct link *link = handshake->link;
+	int error = actor_watch(&handshake->actor, link->fd, link->events);
+	char cause[CAUSE_SIZE];
+
+	if (error) {
+		give_up(handshake, status_from_errno(error), strerror(error));
+	} else if (clock_now() >= handshake->deadline) {
+		snprintf(cause, sizeof cause, "start-up did not finish within %u ms",
+			 handshake->timeout_ms);
+		give_up(handshake, ROI_TIMEOUT, cause);
+	} else {
+		actor_wake_by(&handshake->actor, earlier_deadline(handshake->deadline, link->deadline));
+	}
+}
+
+static void step(struct handshake *handshake)
+{
+	struct acceptor *acceptor = handshake->acceptor;
+
+	handshake->link->owner = &handshake->actor;
+	switch (handshake->link->ops->handshake(&handshake->link)) {
+	case LINK_STEP_READY:
+		handshake->ops->ready(handshake->owner, handshake, end(handshake));
+		actor_drop(&handshake->actor);
+		return;
+	case LINK_STEP_FAILED:
+		report_failure(handshake);
+		return;
+	case LINK_STEP_REQUESTED:
+		if (acceptor) {
+			leave_acceptor(handshake);
+			acceptor->handler(acceptor->owner, handshake);
+		}
+		break;
+	case LINK_STEP_PENDING:
+		break;
+	}
+	if (handshake->link)
+		await(handshake);
+}
+
+static void handshake_run(struct actor *actor, uint32_t events)
+{
+	struct handshake *handshake = CONTAINER_OF(actor, struct handshake, actor);
+
+	(void)events;
+	control_lock();
+	if (handshake->link)
+		step(handshake);
+	control_unlock();
+}
+
+static void handshake_free(struct actor *actor)
+{
+	free(CONTAINER_OF(actor, struct handshake, actor));
+}
+
+static void set_timeout(struct handshake *handshake, uint32_t timeout_ms)
+{
+	handshake->timeout_ms = timeout_ms;
+	handshake->deadline = clock_now() + timeout_ms * MILLISECOND;
+}
+
+/* Takes over the link, and takes the first step soon. */
+static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms)
+{
+	static const struct actor_ops ops = {.run = handshake_run, .free = handshake_free};
+	struct handshake *handshake = calloc(1, sizeof *handshake);
+
+	if (!handshake) {
+		link->ops->destroy(link);
+		return NULL;
+	}
+	actor_init(&handshake->actor, &ops, control_loop());
+	handshake->link = link;
+	link->owner = &handshake->actor;
+	set_timeout(handshake, timeout_ms);
+	actor_kick(&handshake->actor);
+	return handshake;
+}
+
+roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
+			  struct handshake **handshake)
+{
+	struct link *link;
+	roi_status status = dial->peer.any.sa_family == AF_UNSPEC
+				    ? link_open_loop(&link)
+				    : link_dial(&dial->place, dial->port, &dial->peer, &dial->offer,
+						dial->patience_ns, &link);
+
+	if (status)
+		return status;
+	*handshake = handshake_create(link, dial->timeout_ms ? dial->timeout_ms
+							     : settings()->connect_timeout_ms);
+	if (!*handshake)
+		return fail(ROI_NO_RESOURCES, "no memory for a connection");
+	(*handshake)->ops = ops;
+	(*handshake)->owner = owner;
+	return ROI_OK;
+}
+
+void handshake_claim(struct handshake *handshake, const struct handshake_ops *ops, void *owner)
+{
+	handshake->ops = ops;
+	handshake->owner = owner;
+	set_timeout(handshake, settings()->connect_timeout_ms);
+}
+
+void handshake_accept(struct handshake *handshake, const struct link_offer *offer)
+{
+	handshake->link->ops->answer(handshake->link, offer, true);
+	set_timeout(handshake, settings()->connect_timeout_ms);
+	actor_kick(&handshake->actor);
+}
+
+/* A good client sends its request at once, so the oldest silent peer is the one to lose. */
+static bool drop_oldest(struct acceptor *acceptor, const char *cause)
+{
+	struct handshake *oldest = LIST_FIRST_OF(&acceptor->pending, struct handshake, node);
+
+	if (oldest)
+		give_up(oldest, ROI_NO_RESOURCES, cause);
+	return oldest != NULL;
+}
+
+static void admit(struct acceptor *acceptor, struct link *link)
+{
+	if (!port_allows(&link->local)) {
+		log_info("dropped a connection from %s: the interface setting excludes %s",
+			 address_text(&link->peer).text, address_text(&link->local).text);
+		link->ops->destroy(link);
+		return;
+	}
+	if (acceptor->pending_count >= settings()->max_handshakes)
+		drop_oldest(acceptor, "too many handshakes are in progress (see max-handshakes)");
+
+	struct handshake *handshake = handshake_create(link, settings()->handshake_timeout_ms);
+
+	if (!handshake)
+		return;
+	handshake->acceptor = acceptor;
+	list_append(&acceptor->pending, &handshake->node);
+	acceptor->pending_count++;
+}
+
+static void accept_some(struct acceptor *acceptor)
+{
+	for (int i = 0; i < ACCEPTS_PER_RUN; i++) {
+		struct link *link = link_port_accept(acceptor->port);
+		int error = link ? 0 : errno;
+
+		if (link) {
+			admit(acceptor, link);
+		} else if (error == EAGAIN) {
+			break;
+		} else if (status_from_errno(error) == ROI_NO_RESOURCES &&
+			   !drop_oldest(acceptor, strerror(error))) {
+			log_warn("cannot accept on %s: %s",
+				 address_text(link_port_address(acceptor->port)).text, strerror(error));
+			actor_watch(&acceptor->actor, -1, 0);
+			actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
+			return;
+		}
+	}
+	if (actor_watch(&acceptor->actor, acceptor->fd, EPOLLIN))
+		actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
+}
+
+static void acceptor_run(struct actor *actor, uint32_t events)
+{
+	struct acceptor *acceptor = CONTAINER_OF(actor, struct acceptor, actor);
+
+	(void)events;
+	control_lock();
+	if (acceptor->port)
+		accept_some(acceptor);
+	control_unlock();
+}
+
+static void acceptor_free(struct actor *actor)
+{
+	free(CONTAINER_OF(actor, struct acceptor, actor));
+}
+
+roi_status acceptor_open(struct link_port *port, request_handler *handler, void *owner,
+			 struct acceptor **acceptor)
+{
+	static const struct actor_ops ops = {.run = acceptor_run, .free = acceptor_free};
+	int fd;
+	roi_status status = control_need_loop();
+
+	if (status || (status = link_port_listen(port, &fd)))
+		return status;
+
+	struct acceptor *made = malloc(sizeof *made);
+
+	if (!made)
+		return fail(ROI_NO_RESOURCES, "no memory for a listener");
+	*made = (struct acceptor){.port = port, .fd = fd, .handler = handler, .owner = owner};
+	list_init(&made->pending);
+	actor_init(&made->actor, &ops, control_loop());
+
+	int error = actor_watch(&made->actor, fd, EPOLLIN);
+
+	if (error) {
+		free(made);
+		return fail_errno(error, "cannot watch a listener");
+	}
+	*acceptor = made;
+	return ROI_OK;
+}
+
+void acceptor_close(struct acceptor *acceptor)
+{
+	while (drop_oldest(acceptor, "the listener has closed"))
+		continue;
+	actor_stop(&acceptor->actor);
+	link_port_close(acceptor->port);
+	acceptor->port = NULL;
+	actor_drop(&acceptor->actor);
+}

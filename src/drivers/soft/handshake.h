@@ -1,0 +1,61 @@
+/* Links in start-up, and the listeners that accept them. Everything here, callbacks included, runs with
+ * the control lock held. */
+#ifndef ROI_SOFT_HANDSHAKE_H
+#define ROI_SOFT_HANDSHAKE_H
+
+#include "link/link.h"
+
+struct acceptor;
+struct handshake;
+
+/* After `ready` or `failed` the handshake is gone. */
+struct handshake_ops {
+	/* Takes over the link. */
+	void (*ready)(void *owner, struct handshake *handshake, struct link *link);
+	/* `link->failure` says why. */
+	void (*failed)(void *owner, struct handshake *handshake, const struct link *link);
+};
+
+struct handshake {
+	struct actor actor;
+	struct link *link; /* NULL once it has ended */
+	const struct handshake_ops *ops;
+	void *owner;
+	struct acceptor *acceptor; /* until the peer's request has come */
+	struct list node;	   /* in the acceptor's list, and then free for the owner's use */
+	uint32_t timeout_ms;
+	uint64_t deadline;
+};
+
+/* Starts dialling. See link_dial(), which takes over `port`. */
+struct dial {
+	struct link_place place;
+	struct link_port *port;
+	union address peer; /* no address: a link to itself */
+	struct link_offer offer;
+	uint64_t patience_ns;
+	uint32_t timeout_ms;
+};
+
+roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
+			  struct handshake **handshake);
+
+/* Gives a request an owner, and the connect-timeout setting from now. */
+void handshake_claim(struct handshake *handshake, const struct handshake_ops *ops, void *owner);
+
+/* Accepts a claimed request. The result comes later, never during this call. */
+void handshake_accept(struct handshake *handshake, const struct link_offer *offer);
+
+/* These two end the handshake with no callback. */
+void handshake_reject(struct handshake *handshake, const void *private_data, size_t length);
+void handshake_cancel(struct handshake *handshake);
+
+/* Must claim or reject the request in `handshake->link`. */
+typedef void request_handler(void *owner, struct handshake *handshake);
+
+/* Listens on a port, which it takes over on success. */
+roi_status acceptor_open(struct link_port *port, request_handler *handler, void *owner,
+			 struct acceptor **acceptor);
+void acceptor_close(struct acceptor *acceptor);
+
+#endif

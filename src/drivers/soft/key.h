@@ -1,0 +1,96 @@
+/* The key table: what each STag grants.
+ *
+ * A key's top 24 bits are drawn at random until they land on a free slot, so keys say nothing about
+ * each other and a look-up is one load. Memory is touched only while its key is pinned, and revoking
+ * waits for the pins to go. So whoever holds a pin must not revoke, nor wait for one who does. */
+#ifndef ROI_SOFT_KEY_H
+#define ROI_SOFT_KEY_H
+
+#include "base/list.h"
+#include "base/lock.h"
+
+#include <roi/memory.h>
+#include <sys/uio.h>
+
+enum { KEY_TAG_BITS = 8, KEY_TAG_MASK = 0xff };
+
+enum key_kind { KEY_FREE, KEY_REGION, KEY_FAST_REGION, KEY_PD_WINDOW, KEY_QP_WINDOW };
+
+/* Keys are recycled and never freed, so a stale pointer is safe to look at. */
+struct key {
+	atomic_uint pins;
+	_Atomic uint32_t valid; /* the key that grants access now, or 0 */
+
+	/* These change only while it is not valid and has no pin. */
+	const roi_pd *pd; /* NULL: any */
+	uint8_t *memory;  /* NULL with `spans` */
+	uint64_t iova, length;
+	uint32_t access;
+	bool guarded; /* pages may be missing */
+	bool relaxed;
+	struct iovec *spans; /* a fast region in several pieces */
+	uint64_t qp_serial;  /* a KEY_QP_WINDOW's queue pair */
+	struct key *region;  /* a window's */
+
+	/* Serialises binding, invalidation and release. It is taken with no pin held. */
+	struct lock lock;
+	_Atomic enum key_kind kind;
+	_Atomic uint32_t name; /* the latest key, valid or not */
+	atomic_uint windows;   /* bound to this region */
+
+	struct lock grants_lock;
+	struct list grants; /* see grant.h */
+	struct key *next_free;
+};
+
+/* Why an access is refused. */
+enum refusal {
+	REFUSAL_NONE,
+	REFUSAL_BAD_KEY,
+	REFUSAL_WRONG_SCOPE,
+	REFUSAL_NO_RIGHT,
+	REFUSAL_WRAP,
+	REFUSAL_BOUNDS,
+	REFUSAL_UNMAPPED,
+};
+
+/* Who asks. */
+struct key_scope {
+	const roi_pd *pd;
+	uint64_t qp_serial;
+};
+
+void keys_start(void);
+
+/* A key that is not yet valid. NULL if memory or the table is full. */
+struct key *key_create(enum key_kind kind, const roi_pd *pd);
+
+/* The same from the pool, with no allocation, system call or wait. NULL if it is empty. */
+struct key *key_create_pooled(enum key_kind kind, const roi_pd *pd);
+void keys_fill_pool(void);
+
+/* For a key that is not valid. */
+void key_destroy(struct key *key);
+
+/* The key with these top 24 bits, valid or not, with its lock taken. NULL if there is none. */
+struct key *key_find_locked(uint32_t name);
+
+void key_publish(struct key *key, uint32_t name);
+
+/* Once it returns, nothing is read or placed through the key. */
+void key_revoke(struct key *key);
+
+/* Checks an access and pins the key. `right` is one of enum roi_access, or 0 for local reading. */
+enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t right, uint64_t address,
+		     uint64_t length, struct key **key);
+
+static inline void key_unpin(struct key *key)
+{
+	atomic_fetch_sub_explicit(&key->pins, 1, memory_order_release);
+}
+
+/* Says why key_pin() refused, with the numbers involved. */
+void key_explain(char *text, size_t size, uint32_t name, const struct key_scope *scope, uint32_t right,
+		 uint64_t address, uint64_t length);
+
+#endif

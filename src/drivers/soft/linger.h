@@ -1,0 +1,15 @@
+/* Links that nobody needs any more, closing gracefully so that their last words arrive. */
+#ifndef ROI_SOFT_LINGER_H
+#define ROI_SOFT_LINGER_H
+
+#include "link/link.h"
+
+void linger_start(void);
+
+/* Takes over a link that nobody watches, for at most the peer-timeout setting. Any lock may be held. */
+void linger(struct link *link);
+
+/* Whether any link has output that its transport has not taken yet. */
+bool linger_has_output(void);
+
+#endif

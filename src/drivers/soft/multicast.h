@@ -1,0 +1,17 @@
+/* Multicast datagrams, as UDP packets to IP multicast groups, under the multicast-rate setting. */
+#ifndef ROI_SOFT_MULTICAST_H
+#define ROI_SOFT_MULTICAST_H
+
+#include "drivers/soft/peer.h"
+
+void multicast_start(void);
+
+bool gid_is_multicast(const roi_gid *gid);
+
+roi_status multicast_attach(roi_qp *handle, const roi_gid *gid);
+roi_status multicast_detach(roi_qp *handle, const roi_gid *gid);
+
+enum peer_result multicast_send(const struct destination *to, const struct datagram *datagram,
+				const uint8_t *payload);
+
+#endif

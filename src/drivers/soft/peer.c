@@ -1,0 +1,391 @@
+#include "drivers/soft/peer.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "drivers/soft/control.h"
+#include "drivers/soft/datagram.h"
+#include "drivers/soft/linger.h"
+#include "drivers/soft/numbers.h"
+#include "drivers/soft/port.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { BUCKETS = 1024, DATAGRAMS_PER_VISIT = 32 };
+
+/* A send queue waits this long for a peer that is connecting or full. After that the peer's datagrams
+ * are dropped at once, so that it does not hold up those for others. */
+#define PATIENCE SECOND
+/* A peer that could not be reached is not dialled again for this long. */
+#define MOURNING (100 * MILLISECOND)
+
+struct peer_name {
+	roi_gid local, remote;
+	uint32_t port;
+};
+
+struct peer {
+	struct mover mover;
+	struct peer_name name;
+	struct peer *next_in_bucket; /* under the table's lock */
+	struct dial *dial;	     /* until it is made */
+	struct handshake *handshake; /* under the control lock */
+	bool has_home;		     /* on a vector, and no longer on the control thread */
+	bool was_dialled;
+	atomic_bool unflushed;
+	uint64_t stuck_since, forget_at;
+};
+
+static struct {
+	struct lock lock;
+	struct peer *buckets[BUCKETS];
+	uint32_t count;
+	uint32_t users; /* under the control lock */
+} peers;
+
+void peers_start(void)
+{
+	memset(&peers, 0, sizeof peers);
+}
+
+static struct peer **bucket_of(const struct peer_name *name)
+{
+	uint32_t host;
+
+	memcpy(&host, name->remote.raw + sizeof name->remote - sizeof host, sizeof host);
+	return &peers.buckets[((host ^ name->port) * 0x9e3779b1U >> 16) % BUCKETS];
+}
+
+/* With the control lock held. */
+static void remove_peer(struct peer *peer)
+{
+	struct peer **at = bucket_of(&peer->name);
+
+	lock_take(&peers.lock);
+	while (*at != peer)
+		at = &(*at)->next_in_bucket;
+	*at = peer->next_in_bucket;
+	peers.count--;
+	lock_release(&peers.lock);
+
+	if (peer->handshake)
+		handshake_cancel(peer->handshake);
+	lock_take(&peer->mover.lock);
+	if (peer->mover.link)
+		linger(mover_detach(&peer->mover));
+	mover_close(&peer->mover);
+	lock_release(&peer->mover.lock);
+	actor_drop(&peer->mover.actor);
+}
+
+/* With the peer's lock held. */
+static void lose(struct peer *peer, const char *cause, uint64_t mourning)
+{
+	union address remote = address_from_gid(&peer->name.remote, (uint16_t)peer->name.port);
+
+	log_info("no datagrams reach %s: %s", address_text(&remote).text, cause);
+	if (peer->mover.link)
+		linger(mover_detach(&peer->mover));
+	peer->unflushed = false;
+	peer->forget_at = clock_now() + mourning;
+	actor_wake_by(&peer->mover.actor, peer->forget_at);
+}
+
+static void flush(struct peer *peer)
+{
+	struct mover *mover = &peer->mover;
+	enum link_result result = mover->link->ops->flush(mover->link);
+
+	peer->unflushed = mover->blocked = result == LINK_AGAIN;
+	mover->output_broken |= result == LINK_BROKEN;
+}
+
+static void settle_on(struct peer *peer, struct cq *cq)
+{
+	if (!peer->has_home)
+		actor_move(&peer->mover.actor, cq->actor.loop);
+	peer->has_home = true;
+	cq_warm(cq, &peer->mover);
+}
+
+static void settle_on_receiver(void *context, struct cq *cq)
+{
+	settle_on(context, cq);
+}
+
+/* False if the connection has ended. */
+static bool take_arrival(struct peer *peer, const struct arrival *arrival)
+{
+	struct datagram datagram;
+
+	if (!datagram_from_segment(&arrival->segment, &datagram) || datagram.length > PORT_MTU ||
+	    (datagram.length && !arrival->payload)) {
+		lose(peer, "it sent something that is not a datagram", 0);
+		return false;
+	}
+	mover_note_traffic(&peer->mover);
+	peer->mover.segments++;
+	datagram_deliver(&(struct delivery){&datagram, arrival->payload, &peer->name.remote,
+					    &peer->name.local, settle_on_receiver, peer});
+	return true;
+}
+
+static void peer_visit(struct mover *mover, bool has_work)
+{
+	struct peer *peer = CONTAINER_OF(mover, struct peer, mover);
+	struct link *link = mover->link;
+	struct arrival arrival;
+
+	if (!link)
+		return;
+	if (has_work && peer->unflushed)
+		flush(peer);
+	for (int i = 0; i < DATAGRAMS_PER_VISIT; i++) {
+		enum link_result result = link->ops->receive(link, &arrival);
+
+		if (result == LINK_BROKEN)
+			lose(peer, link->failure.cause, 0);
+		if (result != LINK_DONE || !take_arrival(peer, &arrival))
+			return;
+	}
+	mover->unfinished = true;
+}
+
+static uint64_t peer_attend(struct mover *mover, uint64_t now)
+{
+	struct peer *peer = CONTAINER_OF(mover, struct peer, mover);
+	bool is_over = peer->forget_at && peer->forget_at <= now;
+
+	mover->wants_control = peer->dial || is_over;
+	return is_over ? 0 : peer->forget_at;
+}
+
+static void on_ready(void *owner, struct handshake *handshake, struct link *link)
+{
+	struct peer *peer = owner;
+
+	(void)handshake;
+	peer->handshake = NULL;
+	lock_take(&peer->mover.lock);
+	mover_attach(&peer->mover, link);
+	if (!link->extended)
+		lose(peer, "it is not roi, or is in the iwarp profile", MOURNING);
+	mover_settle(&peer->mover);
+	lock_release(&peer->mover.lock);
+}
+
+static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
+{
+	struct peer *peer = owner;
+
+	(void)handshake;
+	peer->handshake = NULL;
+	lock_take(&peer->mover.lock);
+	lose(peer, by_hand_failure(link), peer->was_dialled ? MOURNING : 0);
+	lock_release(&peer->mover.lock);
+}
+
+static const struct handshake_ops handshake_ops = {.ready = on_ready, .failed = on_failed};
+
+static void peer_control(struct mover *mover)
+{
+	struct peer *peer = CONTAINER_OF(mover, struct peer, mover);
+
+	control_lock();
+	lock_take(&mover->lock);
+
+	bool is_over = !mover->closed && peer->forget_at && peer->forget_at <= clock_now();
+
+	if (!mover->closed && peer->dial &&
+	    handshake_dial(peer->dial, &handshake_ops, peer, &peer->handshake))
+		lose(peer, error_message(), MOURNING);
+	free(peer->dial);
+	peer->dial = NULL;
+	lock_release(&mover->lock);
+	if (is_over)
+		remove_peer(peer);
+	control_unlock();
+}
+
+static void peer_free(struct mover *mover)
+{
+	struct peer *peer = CONTAINER_OF(mover, struct peer, mover);
+
+	free(peer->dial);
+	free(peer);
+}
+
+/* With the table's lock held. It goes behind others of the same name, which go on being used. */
+static struct peer *add_peer(const struct peer_name *name)
+{
+	static const struct mover_ops ops = {peer_visit, peer_attend, peer_control, peer_free};
+	struct peer *peer = peers.count < MAX_DATAGRAM_PEERS ? calloc(1, sizeof *peer) : NULL;
+	struct peer **at = bucket_of(name);
+
+	if (!peer)
+		return NULL;
+	mover_init(&peer->mover, &ops, control_loop());
+	peer->name = *name;
+	while (*at)
+		at = &(*at)->next_in_bucket;
+	*at = peer;
+	peers.count++;
+	return peer;
+}
+
+void peer_take_request(struct handshake *handshake, const struct dial_message *message)
+{
+	const struct link *link = handshake->link;
+	struct peer_name name = {address_gid(&link->local), address_gid(&link->peer),
+				 number_port(message->source)};
+
+	lock_take(&peers.lock);
+
+	struct peer *peer = peers.users ? add_peer(&name) : NULL;
+
+	lock_release(&peers.lock);
+	if (!peer) {
+		by_hand_refuse(handshake, peers.users ? DIAL_BUSY : DIAL_NO_QP);
+		return;
+	}
+	peer->handshake = handshake;
+	handshake_claim(handshake, &handshake_ops, peer);
+	handshake_accept(handshake, &(struct link_offer){.has_depths = true});
+}
+
+void peers_add_user(void)
+{
+	peers.users++;
+}
+
+void peers_remove_user(void)
+{
+	if (--peers.users)
+		return;
+	for (size_t i = 0; i < BUCKETS; i++)
+		while (peers.buckets[i])
+			remove_peer(peers.buckets[i]);
+}
+
+bool peers_have_output(void)
+{
+	bool found = false;
+
+	for (size_t i = 0; peers.users && i < BUCKETS; i++) {
+		lock_take(&peers.lock);
+		for (struct peer *peer = peers.buckets[i]; peer; peer = peer->next_in_bucket)
+			found |= peer->unflushed;
+		lock_release(&peers.lock);
+	}
+	return found;
+}
+
+static struct dial *prepare_dial(const struct qp *qp, const struct destination *to)
+{
+	struct dial_message message = {
+		.kind = DIAL_DATAGRAMS, .target = to->qp_number, .source = qp->number};
+	struct dial *dial = malloc(sizeof *dial);
+
+	if (dial && by_hand_prepare(dial, &to->gid, to->source_gid_index, &message)) {
+		free(dial);
+		return NULL;
+	}
+	return dial;
+}
+
+/* With a reference held. NULL if the table is full. */
+static struct peer *find_or_dial(const struct qp *qp, const struct destination *to,
+				 const struct peer_name *name)
+{
+	lock_take(&peers.lock);
+
+	struct peer *peer = *bucket_of(name);
+
+	while (peer && memcmp(&peer->name, name, sizeof *name) != 0)
+		peer = peer->next_in_bucket;
+
+	struct dial *dial = peer ? NULL : prepare_dial(qp, to);
+
+	if (dial && (peer = add_peer(name))) {
+		peer->dial = dial;
+		peer->was_dialled = true;
+		actor_kick(&peer->mover.actor);
+	} else {
+		free(dial);
+	}
+	if (peer)
+		actor_hold(&peer->mover.actor);
+	lock_release(&peers.lock);
+	return peer;
+}
+
+static enum peer_result wait_or_drop(struct peer *peer)
+{
+	uint64_t now = clock_now();
+
+	if (peer->forget_at)
+		return peer->forget_at <= now ? PEER_LATER : PEER_LOST;
+	if (!peer->stuck_since)
+		peer->stuck_since = now;
+	return now - peer->stuck_since < PATIENCE ? PEER_LATER : PEER_LOST;
+}
+
+static enum peer_result send_locked(struct peer *peer, const struct datagram *datagram,
+				    const uint8_t *payload)
+{
+	struct link *link = peer->mover.link;
+	struct segment segment = datagram_to_segment(datagram);
+	struct iovec iov = {(void *)payload, datagram->length};
+	size_t taken = 0;
+
+	if (!link || peer->mover.output_broken)
+		return wait_or_drop(peer);
+	peer->unflushed = true;
+	if (link->ops->send(link, &segment, &iov, datagram->length != 0, LINK_SEND_COPY, &taken) !=
+	    LINK_DONE)
+		return wait_or_drop(peer);
+	peer->stuck_since = 0;
+	mover_note_traffic(&peer->mover);
+	return PEER_TAKEN;
+}
+
+enum peer_result peer_send(struct qp *qp, const struct destination *to, const struct datagram *datagram,
+			   const uint8_t *payload)
+{
+	struct peer_name name = {to->source, to->gid, number_port(to->qp_number)};
+
+	if (qp->peer && (qp->peer->mover.closed || memcmp(&qp->peer->name, &name, sizeof name) != 0)) {
+		peer_flush(qp);
+		peer_forget(qp);
+	}
+	if (!qp->peer && (!name.port || !(qp->peer = find_or_dial(qp, to, &name))))
+		return PEER_LOST;
+	lock_take(&qp->peer->mover.lock);
+
+	enum peer_result result = send_locked(qp->peer, datagram, payload);
+
+	lock_release(&qp->peer->mover.lock);
+	return result;
+}
+
+void peer_flush(struct qp *qp)
+{
+	struct peer *peer = qp->peer;
+
+	if (!peer)
+		return;
+	lock_take(&peer->mover.lock);
+	if (peer->mover.link && peer->unflushed) {
+		flush(peer);
+		settle_on(peer, qp->receive_cq);
+		mover_settle(&peer->mover);
+	}
+	lock_release(&peer->mover.lock);
+}
+
+void peer_forget(struct qp *qp)
+{
+	if (qp->peer)
+		actor_drop(&qp->peer->mover.actor);
+	qp->peer = NULL;
+}

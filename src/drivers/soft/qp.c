@@ -1,0 +1,334 @@
+#include "drivers/soft/qp.h"
+
+#include "base/clock.h"
+#include "drivers/soft/by_hand.h"
+#include "drivers/soft/control.h"
+#include "drivers/soft/datagram.h"
+#include "drivers/soft/deliver.h"
+#include "drivers/soft/failure.h"
+#include "drivers/soft/linkage.h"
+#include "drivers/soft/numbers.h"
+#include "drivers/soft/peer.h"
+#include "drivers/soft/transmit.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* An acknowledgement that nobody waits for looks for a ride during this many polls. */
+enum { LAZY_ACK_VISITS = 16 };
+
+/* How long input that came before ROI_QP_RTR is kept once the peer has closed. */
+#define UNREAD_INPUT_TIME SECOND
+
+static struct counters of_destroyed;
+static uint64_t serials;
+
+void qps_start(void)
+{
+	of_destroyed = (struct counters){0};
+}
+
+static void qp_visit(struct mover *mover, bool has_work)
+{
+	struct qp *qp = CONTAINER_OF(mover, struct qp, mover);
+	bool is_idle_next = !mover->leased || mover->on_thread;
+
+	if (has_work)
+		transmit(qp,
+			 is_idle_next || qp->in.ack_is_urgent || ++qp->in.ack_age > LAZY_ACK_VISITS);
+	if (!mover->link)
+		return;
+	mover->input_paused = qp->state < ROI_QP_RTR;
+	if (mover->input_paused || !deliver(qp) || !mover->link)
+		return;
+	qp_warm(qp);
+	/* A poller's acknowledgement waits until the next visit, to ride on the program's answer. */
+	if (is_idle_next || transmit_is_due(qp))
+		transmit(qp, is_idle_next);
+	else
+		mover->owes_ack = qp->in.executed != qp->in.ack_sent && qp_uses_acks(qp);
+}
+
+static bool has_passed(uint64_t deadline, uint64_t now)
+{
+	return deadline && deadline <= now;
+}
+
+static uint64_t qp_attend(struct mover *mover, uint64_t now)
+{
+	struct qp *qp = CONTAINER_OF(mover, struct qp, mover);
+
+	if (atomic_exchange(&qp->overflowed, false) && qp->state != ROI_QP_ERROR &&
+	    qp->state != ROI_QP_RESET) {
+		qp->error_event = ROI_QP_FATAL_EVENT;
+		qp_fail(qp, ROI_WC_FLUSHED, "its completion queue has overflowed");
+	}
+	if (has_passed(qp->out.receive_deadline, now))
+		qp_fail(qp, ROI_WC_RNR_EXCEEDED_ERR,
+			"the peer had no receive posted, and rnr_retry allows no more waiting");
+	if (qp->in.rejected && has_passed(qp->in.deadline, now))
+		qp_enter_error(qp, ROI_WC_FLUSHED);
+	if (mover->hung_up && qp->state < ROI_QP_RTR) {
+		if (!qp->in.deadline)
+			qp->in.deadline = now + UNREAD_INPUT_TIME;
+		if (has_passed(qp->in.deadline, now))
+			qp_lose_link(qp, ROI_OK, "the peer closed the connection");
+	}
+	if (has_passed(qp->in.deadline, now) && !mover->input_paused)
+		qp->in.deadline = 0;
+
+	uint64_t deadline = linkage_attend(qp, now);
+
+	return earlier_deadline(deadline, earlier_deadline(qp->out.receive_deadline, qp->in.deadline));
+}
+
+static void qp_control(struct mover *mover)
+{
+	control_lock();
+	if (!mover->closed)
+		by_hand_review(CONTAINER_OF(mover, struct qp, mover));
+	control_unlock();
+}
+
+static void free_queues(struct qp *qp)
+{
+	ring_free(&qp->sq.ring);
+	for (size_t i = 0; i < DDP_QUEUES; i++)
+		ring_free(&qp->receives[i]);
+}
+
+static void qp_free(struct mover *mover)
+{
+	struct qp *qp = CONTAINER_OF(mover, struct qp, mover);
+
+	free_queues(qp);
+	free(qp);
+}
+
+static void datagram_visit(struct mover *mover, bool has_work)
+{
+	if (has_work)
+		datagram_transmit(CONTAINER_OF(mover, struct qp, mover));
+}
+
+static const struct mover_ops connected_ops = {qp_visit, qp_attend, qp_control, qp_free};
+static const struct mover_ops datagram_ops = {datagram_visit, qp_attend, qp_control, qp_free};
+
+static void *driver_data(const void *handle)
+{
+	return handle ? roi_driver_get(handle) : NULL;
+}
+
+static roi_status create_queues(struct qp *qp)
+{
+	const roi_qp_attr *attr = &qp->attr;
+	bool receives = !attr->srq && attr->type != ROI_QP_XRC_SEND && attr->type != ROI_QP_XRC_RECEIVE;
+	roi_status status = send_queue_create(&qp->sq, attr);
+
+	qp->receive_queue_count = !receives ? 0 : attr->type == ROI_QP_DDP ? DDP_QUEUES : 1;
+	for (uint32_t i = 0; !status && i < qp->receive_queue_count; i++)
+		status = receive_queue_create(&qp->receives[i], attr->receive_requests,
+					      attr->receive_sge);
+	return status;
+}
+
+/* The queue whose vector serves it. */
+static struct cq *home_of(const struct qp *qp)
+{
+	return qp->receive_cq ? qp->receive_cq : qp->send_cq;
+}
+
+static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, struct qp **made)
+{
+	struct qp *qp = calloc(1, sizeof *qp);
+
+	if (!qp)
+		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
+	qp->handle = handle;
+	qp->attr = *attr;
+	qp->scope = (struct key_scope){pd, ++serials};
+	qp->send_cq = driver_data(attr->send_cq);
+	qp->receive_cq = driver_data(attr->receive_cq);
+	qp->srq = driver_data(attr->srq);
+	qp->xrcd = attr->type == ROI_QP_XRC_RECEIVE ? driver_data(attr->xrcd) : NULL;
+	qp->receive_lock = attr->type == ROI_QP_UD ? &qp->datagram_lock : &qp->mover.lock;
+	qp->terminate.fault = FAULT_NONE;
+	list_init(&qp->linkage.held);
+
+	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : roi_driver_loop(1);
+	roi_status status = loop ? create_queues(qp) : ROI_NO_RESOURCES;
+
+	if (status) {
+		qp_free(&qp->mover);
+		return status;
+	}
+	mover_init(&qp->mover, attr->type == ROI_QP_UD ? &datagram_ops : &connected_ops, loop);
+	*made = qp;
+	return ROI_OK;
+}
+
+static void enrol(struct qp *qp)
+{
+	roi_driver_set(qp->handle, qp);
+	if (home_of(qp))
+		list_append(&home_of(qp)->served, &qp->on_vector);
+	if (qp->xrcd)
+		list_append(&qp->xrcd->qps, &qp->in_xrcd);
+	if (qp->attr.type == ROI_QP_UD)
+		peers_add_user();
+}
+
+roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
+		     const roi_qp_attr *attr, uint32_t *number)
+{
+	struct qp *qps[1 << MAX_QP_RANGE_LOG2] = {0};
+	roi_status status = ROI_OK;
+
+	(void)device;
+	control_lock();
+	for (uint32_t i = 0; !status && i < count; i++)
+		status = allocate(handles[i], pd, attr, &qps[i]);
+	if (!status && qps[0]) {
+		qps[0]->range_size = count;
+		status = numbers_assign(qps, count);
+		*number = qps[0]->number;
+	}
+	for (uint32_t i = 0; i < count && qps[i]; i++) {
+		if (status)
+			qp_free(&qps[i]->mover);
+		else
+			enrol(qps[i]);
+	}
+	control_unlock();
+	return status;
+}
+
+static void add_counters(struct qp *qp, void *context)
+{
+	struct counters *total = context;
+
+	qp_lock(qp);
+	total->messages_sent += qp->counters.messages_sent;
+	total->messages_received += qp->counters.messages_received;
+	total->bytes_sent += qp->counters.bytes_sent + qp->counters.bytes_served;
+	total->bytes_received += qp->counters.bytes_received + qp->counters.bytes_read;
+	total->errors += qp->counters.errors;
+	total->dropped += qp->counters.dropped;
+	total->direct += qp->counters.direct;
+	total->placed_early += qp->counters.placed_early;
+	qp_unlock(qp);
+}
+
+struct counters qp_totals(void)
+{
+	struct counters total = of_destroyed;
+
+	numbers_each(add_counters, &total);
+	return total;
+}
+
+roi_status qp_destroy(roi_qp *handle)
+{
+	struct qp *qp = roi_driver_get(handle);
+
+	control_lock();
+	if (qp->groups) {
+		control_unlock();
+		return fail(ROI_BUSY, "queue pair %#x is still in a multicast group", qp->number);
+	}
+	qp_lock(qp);
+	qp_reset(qp);
+	mover_close(&qp->mover);
+	free_queues(qp);
+	qp_unlock(qp);
+	by_hand_cancel(qp);
+	numbers_release(qp);
+	list_remove(&qp->on_vector);
+	list_remove(&qp->in_xrcd);
+	add_counters(qp, &of_destroyed);
+	if (qp->attr.type == ROI_QP_UD)
+		peers_remove_user();
+	control_unlock();
+	qp_purge_completions(qp);
+	actor_drop(&qp->mover.actor);
+	return ROI_OK;
+}
+
+void qp_lock(struct qp *qp)
+{
+	lock_take(&qp->mover.lock);
+	if (qp->receive_lock != &qp->mover.lock)
+		lock_take(qp->receive_lock);
+}
+
+void qp_unlock(struct qp *qp)
+{
+	if (qp->receive_lock != &qp->mover.lock)
+		lock_release(qp->receive_lock);
+	lock_release(&qp->mover.lock);
+}
+
+void qp_purge_completions(struct qp *qp)
+{
+	if (qp->send_cq)
+		cq_purge(qp->send_cq, qp->number);
+	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
+		cq_purge(qp->receive_cq, qp->number);
+}
+
+static roi_qp_wait waiting_for(const struct qp *qp)
+{
+	bool pending = qp->sq.completed != qp->sq.ring.end;
+
+	if (qp->in.starved)
+		return ROI_WAIT_LOCAL_RECEIVE;
+	if (qp->state < ROI_QP_RTR && (qp->mover.link || !list_is_empty(&qp->linkage.held)))
+		return ROI_WAIT_STATE;
+	if (!pending)
+		return qp->mover.blocked ? ROI_WAIT_LINK : ROI_WAIT_NOTHING;
+	if (qp->state == ROI_QP_DRAIN && !qp->params.draining)
+		return ROI_WAIT_STATE;
+	if (!qp->mover.link)
+		return ROI_WAIT_CONNECTION;
+	if (qp->out.awaits_receive)
+		return ROI_WAIT_PEER_RECEIVE;
+	if (qp->mover.blocked)
+		return ROI_WAIT_LINK;
+	return qp->out.reads ? ROI_WAIT_RESPONSE : ROI_WAIT_ACKNOWLEDGEMENT;
+}
+
+void qp_describe(struct qp *qp, roi_qp_report *report)
+{
+	struct counters counters = {0};
+
+	add_counters(qp, &counters);
+	qp_lock(qp);
+
+	const struct link *link = qp->mover.link;
+
+	*report = ROI_STRUCT(
+		roi_qp_report, .state = qp->state, .waiting = waiting_for(qp),
+		.sends_pending = qp->sq.ring.end - qp->sq.completed,
+		.receives_posted = qp->in.has_receive, .messages_sent = counters.messages_sent,
+		.messages_received = counters.messages_received, .bytes_sent = counters.bytes_sent,
+		.bytes_received = counters.bytes_received, .errors = counters.errors,
+		.dropped = counters.dropped, .direct = counters.direct,
+		.placed_early = counters.placed_early);
+	for (uint32_t i = 0; i < qp->receive_queue_count; i++)
+		report->receives_posted += ring_count(&qp->receives[i]);
+	if (link) {
+		snprintf(report->link, sizeof report->link, "%s", link->ops->name);
+		snprintf(report->peer, sizeof report->peer, "%s", address_text(&link->peer).text);
+	}
+	memcpy(report->cause, qp->cause, sizeof report->cause);
+	qp_unlock(qp);
+}
+
+roi_status qp_inspect(roi_qp *handle, roi_qp_report *report)
+{
+	control_lock();
+	qp_describe(roi_driver_get(handle), report);
+	control_unlock();
+	return ROI_OK;
+}

@@ -1,0 +1,206 @@
+/* A queue pair. Its mover's lock guards it, unless a member says otherwise. */
+#ifndef ROI_SOFT_QP_H
+#define ROI_SOFT_QP_H
+
+#include "drivers/soft/cq.h"
+#include "drivers/soft/grant.h"
+#include "drivers/soft/receive_queue.h"
+#include "drivers/soft/send_queue.h"
+
+enum { QP_NUMBER_MASK = 0xffffff };
+
+/* What this end has sent on the present link. */
+struct outbound {
+	uint32_t sequence; /* of the next request, or of the one being sent */
+	uint32_t acked;	   /* the peer has carried out those before it */
+	uint32_t offset;   /* into the request being sent */
+	uint32_t reads;	   /* Reads and atomics that await their response */
+	uint32_t msn[DDP_QUEUES];
+	uint32_t sink_stag; /* a Read's sink is this plus its sequence: valid once, and only for that
+			       Read */
+	uint32_t response_offset;
+
+	/* A segment that the link has taken in part. */
+	uint32_t segment_left;
+	bool segment_is_response;
+	bool abandoned; /* its memory has gone */
+
+	bool immediate_is_next; /* toward a standard peer, the Write has gone and its Immediate Data
+				   follows */
+	bool unflushed;
+	bool responses_turn;
+
+	/* The peer had no receive: go back to `acked`, wait until it has one, and mark the replay. */
+	bool must_rewind, awaits_receive, replay;
+	uint64_t receive_deadline;
+
+	unsigned polls_at_direct;
+	uint64_t direct_at;
+};
+
+/* What is to be done with a segment's payload. */
+enum sink { SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
+
+/* What this end is receiving. */
+struct inbound {
+	struct arrival arrival;
+	bool has_arrival;
+	enum sink sink;
+	uint32_t placed;
+	uint8_t ending[8]; /* a message's last bytes, kept until its payload is proven */
+
+	uint32_t executed, ack_sent;
+	bool ack_is_urgent;
+	unsigned ack_age; /* in visits */
+	uint32_t msn[DDP_QUEUES];
+	uint32_t write_length; /* so far, of the message in progress */
+	uint32_t last_write_length;
+	uint32_t response_length;
+
+	bool discarding; /* requests, until one is marked as a replay; on UC, until the message ends */
+	bool rejected;	 /* all further requests, while responses go out ahead of the Terminate */
+	uint64_t deadline; /* for those responses, or for paused input */
+
+	/* From here on it outlives the link, and is guarded by `receive_lock`. */
+	bool starved; /* the peer waits for a receive */
+	bool owes_not_ready;
+	atomic_bool receive_posted;
+	struct srq *starved_on;
+	struct list starved_node; /* under that queue's lock */
+	bool has_receive;
+	uint8_t receive_queue;
+	struct srq *receive_srq;
+	struct receive receive;
+};
+
+/* A Read or atomic that the peer has asked for. */
+struct response {
+	bool is_atomic;
+	const roi_pd *pd;
+	uint32_t msn;
+	union {
+		struct read_request read;
+		struct atomic_response atomic;
+	};
+};
+
+/* How it gets a link. */
+struct linkage {
+	/* Changed only with both the control lock and the queue pair's. */
+	struct connection *connection;
+	bool managed;	  /* by a connection, now or earlier: it never dials by hand */
+	bool keeps_ready; /* after the peer's orderly disconnect */
+	bool takes_peer_rnr;
+
+	/* Under the control lock alone. */
+	struct handshake *dialled, *accepted;
+	struct list held; /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
+
+	bool wants_dial;
+	bool spent; /* requests were lost with the link, or the connection ended: no other can follow */
+	uint64_t redial_at;
+	uint64_t fail_at; /* pending sends fail then */
+	char trouble[CAUSE_SIZE];
+};
+
+struct counters {
+	uint64_t messages_sent, messages_received;
+	uint64_t bytes_sent, bytes_received;
+	uint64_t bytes_read, bytes_served; /* by this end's Reads, and by the peer's */
+	uint64_t errors, dropped, direct, placed_early;
+};
+
+struct qp {
+	struct mover mover;
+	_Atomic roi_qp_state state;
+	uint32_t number;
+	roi_qp_attr attr;
+	struct key_scope scope;
+	struct cq *send_cq, *receive_cq;
+	struct srq *srq; /* for XRC, the one that the latest request named */
+	struct send_queue sq;
+	struct outbound out;
+	struct ring responses;
+	struct counters counters;
+
+	/* The mover's lock, but for a datagram queue pair `datagram_lock`: its receiving side is
+	 * reached from many connections. A change of state takes both. */
+	struct lock *receive_lock;
+	struct lock datagram_lock;
+	uint32_t receive_queue_count;
+	struct ring receives[DDP_QUEUES];
+	struct inbound in;
+
+	roi_qp *handle;
+	roi_qp_params params;
+	bool announced;		    /* ROI_QP_ESTABLISHED_EVENT has been raised */
+	atomic_bool overflowed;	    /* a completion of its own was lost */
+	struct terminate terminate; /* the last words, unless its fault is FAULT_NONE */
+	roi_event_code error_event;
+	struct grants grants;
+	struct linkage linkage;
+	struct peer *peer;   /* of its latest datagram */
+	uint32_t range_size; /* for the first of a datagram range */
+	struct xrcd *xrcd;
+	/* Under the control lock. */
+	unsigned groups;
+	struct list on_vector, in_xrcd;
+	char cause[CAUSE_SIZE];
+};
+
+roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
+		     const roi_qp_attr *attr, uint32_t *number);
+roi_status qp_destroy(roi_qp *handle);
+roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t changes);
+roi_status qp_query(roi_qp *handle, roi_qp_params *params);
+roi_status qp_inspect(roi_qp *handle, roi_qp_report *report);
+
+/* What qp_inspect() gives. With the control lock held. */
+void qp_describe(struct qp *qp, roi_qp_report *report);
+
+const char *qp_state_name(roi_qp_state state);
+const char *qp_type_name(roi_qp_type type);
+
+/* Both of its locks. */
+void qp_lock(struct qp *qp);
+void qp_unlock(struct qp *qp);
+
+/* Goes to ROI_QP_RESET. With the control lock and both of its own; the caller then purges its queues.
+ */
+void qp_reset(struct qp *qp);
+void qp_purge_completions(struct qp *qp);
+
+/* The counters of every queue pair that the process has had. With the control lock held. */
+struct counters qp_totals(void);
+void qps_start(void);
+
+static inline bool qp_is_reliable(const struct qp *qp)
+{
+	return qp->attr.type != ROI_QP_UC && qp->attr.type != ROI_QP_UD;
+}
+
+/* Whether requests on its link are acknowledged. */
+static inline bool qp_uses_acks(const struct qp *qp)
+{
+	return qp->mover.link->extended && qp->attr.type != ROI_QP_UC;
+}
+
+static inline void qp_complete(struct qp *qp, struct cq *cq, roi_completion *completion)
+{
+	completion->qp_number = qp->number;
+	completion->qp_context = qp->attr.context;
+	if (UNLIKELY(!cq_push(cq, completion)) && !atomic_exchange(&qp->overflowed, true))
+		actor_kick(&qp->mover.actor);
+}
+
+/* Notes traffic, and has both of its queues' polls move it. */
+static inline void qp_warm(struct qp *qp)
+{
+	mover_note_traffic(&qp->mover);
+	if (qp->send_cq)
+		cq_warm(qp->send_cq, &qp->mover);
+	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
+		cq_warm(qp->receive_cq, &qp->mover);
+}
+
+#endif

@@ -1,0 +1,115 @@
+#include "drivers/soft/segmenter.h"
+
+#include "base/buffer.h"
+
+static inline enum link_result give(struct qp *qp, struct segment *header, const struct iovec *iov,
+				    int count, unsigned flags, size_t *taken)
+{
+	struct link *link = qp->mover.link;
+	bool continues = link->mid_segment;
+
+	header->ack = qp->in.executed;
+
+	enum link_result result = link->ops->send(link, header, iov, count, flags, taken);
+
+	if (!continues && (result == LINK_DONE || link->mid_segment)) {
+		qp->in.ack_sent = header->ack;
+		qp->in.ack_is_urgent = false;
+		qp->in.ack_age = 0;
+	}
+	qp->out.unflushed = true;
+	if (UNLIKELY(result == LINK_BROKEN))
+		qp->mover.output_broken = true;
+	return result;
+}
+
+bool segmenter_send_whole(struct qp *qp, struct segment header, const void *bytes, uint32_t length,
+			  unsigned flags)
+{
+	struct iovec iov = {(void *)bytes, length};
+	size_t taken = 0;
+
+	header.flags |= SEGMENT_LAST;
+	header.length = header.message_length = length;
+	return give(qp, &header, &iov, length != 0, flags, &taken) == LINK_DONE;
+}
+
+static inline enum progress send_piece(struct qp *qp, struct message *message, uint32_t *offset,
+				       uint32_t length, const struct iovec *iov, int count,
+				       unsigned flags)
+{
+	struct segment *header = &message->header;
+	size_t taken = 0;
+
+	header->length = length;
+	if (*offset + length == header->message_length)
+		header->flags |= SEGMENT_LAST;
+	if (header->flags & SEGMENT_TAGGED)
+		header->tagged_offset += *offset;
+	else
+		header->message_offset = *offset;
+
+	enum link_result result = give(qp, header, iov, count, flags, &taken);
+
+	*offset += (uint32_t)taken;
+	qp->out.segment_left = length - (uint32_t)taken;
+	if (result != LINK_DONE)
+		return PROGRESS_BLOCKED;
+	return header->flags & SEGMENT_LAST ? PROGRESS_FINISHED : PROGRESS_MORE;
+}
+
+/* Memory that may fault, or lies in pieces, never reaches the link: it goes through a buffer. */
+COLD static enum progress send_bounced(struct qp *qp, struct message *message, uint32_t *offset,
+				       uint32_t length, unsigned flags)
+{
+	struct link *link = qp->mover.link;
+	uint8_t *buffer = buffer_borrow();
+	enum progress progress = PROGRESS_REFUSED;
+	struct spans spans;
+
+	length = MIN(length, MIN(link->max_copied, (uint32_t)BUFFER_SIZE));
+	if (buffer && !spans_pin(&spans, &message->list, *offset, length)) {
+		bool readable = spans_read(&spans, buffer);
+
+		spans_unpin(&spans);
+		if (readable)
+			progress =
+				send_piece(qp, message, offset, length, &(struct iovec){buffer, length},
+					   1, flags | LINK_SEND_COPY);
+	}
+	buffer_return(buffer);
+	return progress;
+}
+
+enum progress segmenter_send(struct qp *qp, struct message *message, uint32_t *offset, unsigned flags)
+{
+	const struct link *link = qp->mover.link;
+	uint32_t length = MIN(message->header.message_length - *offset, link->max_payload);
+	struct spans spans;
+
+	if (UNLIKELY(link->mid_segment)) {
+		length = qp->out.segment_left;
+	} else if (message->changing && link->checksummed) {
+		length = MIN(length, link->max_copied);
+		flags |= LINK_SEND_COPY;
+	}
+	if (message->bytes)
+		return send_piece(qp, message, offset, length,
+				  &(struct iovec){(void *)(message->bytes + *offset), length},
+				  length != 0, flags);
+
+	bool pinned = !spans_pin(&spans, &message->list, *offset, length);
+
+	if (UNLIKELY(!pinned || spans.indirect)) {
+		if (pinned)
+			spans_unpin(&spans);
+		qp->out.abandoned = link->mid_segment;
+		return pinned && !link->mid_segment ? send_bounced(qp, message, offset, length, flags)
+						    : PROGRESS_REFUSED;
+	}
+
+	enum progress progress = send_piece(qp, message, offset, length, spans.iov, spans.count, flags);
+
+	spans_unpin(&spans);
+	return progress;
+}

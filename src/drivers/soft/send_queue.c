@@ -1,0 +1,328 @@
+#include "drivers/soft/send_queue.h"
+
+#include "drivers/soft/datagram.h"
+#include "drivers/soft/failure.h"
+#include "drivers/soft/qp.h"
+#include "drivers/soft/transmit.h"
+
+#include <string.h>
+
+#define OPCODE(name) (1U << ROI_OP_##name)
+#define USE_OWN_QKEY (1U << 31)
+
+enum {
+	LOCAL_OPCODES = OPCODE(BIND) | OPCODE(INVALIDATE) | OPCODE(FAST_REGISTER),
+	RELIABLE_OPCODES = OPCODE(SEND) | OPCODE(WRITE) | OPCODE(READ) | OPCODE(FETCH_ADD) |
+			   OPCODE(COMPARE_SWAP) | LOCAL_OPCODES,
+	KNOWN_FLAGS = 2 * ROI_SEND_MASKED - 1,
+	ATOMIC_SIZE = 8,
+
+};
+
+static const uint32_t opcodes_of_type[] = {
+	[ROI_QP_RC] = RELIABLE_OPCODES, [ROI_QP_UC] = OPCODE(SEND) | OPCODE(WRITE) | LOCAL_OPCODES,
+	[ROI_QP_UD] = OPCODE(SEND),	[ROI_QP_XRC_SEND] = RELIABLE_OPCODES,
+	[ROI_QP_XRC_RECEIVE] = 0,	[ROI_QP_DDP] = OPCODE(SEND) | OPCODE(WRITE) | LOCAL_OPCODES,
+};
+
+static const char *const opcode_names[] = {
+	[ROI_OP_SEND] = "Send",
+	[ROI_OP_WRITE] = "Write",
+	[ROI_OP_READ] = "Read",
+	[ROI_OP_FETCH_ADD] = "fetch-and-add",
+	[ROI_OP_COMPARE_SWAP] = "compare-and-swap",
+	[ROI_OP_BIND] = "window bind",
+	[ROI_OP_INVALIDATE] = "local invalidation",
+	[ROI_OP_FAST_REGISTER] = "fast registration",
+};
+
+const char *request_name(const struct request *request)
+{
+	return opcode_names[request->opcode];
+}
+
+roi_status send_queue_create(struct send_queue *queue, const roi_qp_attr *attr)
+{
+	size_t room = MAX(attr->send_sge * sizeof(roi_sge), (attr->inline_size + 7) & ~7U);
+
+	if (attr->type == ROI_QP_UD)
+		room += sizeof(struct destination);
+	queue->ring.stride = (uint32_t)(sizeof(struct request) + room);
+	return ring_resize(&queue->ring, attr->send_requests);
+}
+
+COLD static roi_status explain_refusal(const struct qp *qp, const roi_send *send)
+{
+	if (qp->state < ROI_QP_RTS)
+		return fail(ROI_BAD_STATE, "a send cannot be posted in state %s",
+			    qp_state_name(qp->state));
+	if (send->opcode >= COUNT_OF(opcode_names) || (send->flags & ~(uint32_t)KNOWN_FLAGS))
+		return fail(ROI_INVALID, "the request has an unknown opcode (%d) or flag (in %#x)",
+			    (int)send->opcode, send->flags);
+	if (!(opcodes_of_type[qp->attr.type] >> send->opcode & 1))
+		return fail(ROI_INVALID, "a queue pair of type %s cannot do a %s",
+			    qp_type_name(qp->attr.type), opcode_names[send->opcode]);
+	return fail(
+		ROI_QUEUE_FULL,
+		"the send queue is full, with %u requests; %u of them are unsignalled and finished, "
+		"and keep their slots until a signalled one completes",
+		qp->sq.ring.capacity, qp->sq.completed - qp->sq.ring.first);
+}
+
+static inline roi_status copy_inline(const struct qp *qp, struct request *request, const roi_send *send)
+{
+	size_t length = 0;
+
+	for (const roi_sge *sge = send->sge; sge < send->sge + send->sge_count; sge++) {
+		uint8_t *to = (uint8_t *)request->sge + length;
+		const void *from = (const void *)(uintptr_t)sge->address;
+
+		length += sge->length;
+		if (UNLIKELY(length > qp->attr.inline_size))
+			return fail(ROI_LIMIT,
+				    "the inline data is longer than the queue pair's %u bytes",
+				    qp->attr.inline_size);
+		if (sge->length)
+			memcpy(to, from, sge->length);
+	}
+	request->length = (uint32_t)length;
+	return ROI_OK;
+}
+
+static inline roi_status copy_list(const struct qp *qp, struct request *request, const roi_send *send)
+{
+	uint64_t length = 0;
+
+	if (UNLIKELY(send->sge_count > qp->attr.send_sge))
+		return fail(ROI_LIMIT, "the request has %u scatter entries, and its queue takes %u",
+			    send->sge_count, qp->attr.send_sge);
+	if (UNLIKELY(send->opcode == ROI_OP_READ && send->sge_count > MAX_READ_SGE))
+		return fail(ROI_LIMIT, "the Read has %u scatter entries, and a Read takes %d",
+			    send->sge_count, MAX_READ_SGE);
+	for (uint32_t i = 0; i < send->sge_count; i++) {
+		request->sge[i] = send->sge[i];
+		length += send->sge[i].length;
+	}
+	request->sge_count = send->sge_count;
+	request->length = (uint32_t)MIN(length, UINT32_MAX);
+	return ROI_OK;
+}
+
+static roi_status copy_atomic(struct request *request, const roi_send *send)
+{
+	bool masked = send->flags & ROI_SEND_MASKED, adds = send->opcode == ROI_OP_FETCH_ADD;
+
+	if (request->length < ATOMIC_SIZE)
+		return fail(ROI_INVALID, "an atomic needs 8 bytes for its result, and has %u",
+			    request->length);
+	request->length = ATOMIC_SIZE;
+	request->atomic.operand = send->atomic.operand;
+	request->atomic.operand_mask = masked ? send->atomic.operand_mask : adds ? 0 : UINT64_MAX;
+	request->atomic.compare = adds ? 0 : send->atomic.compare;
+	request->atomic.compare_mask = masked && !adds ? send->atomic.compare_mask : UINT64_MAX;
+	return ROI_OK;
+}
+
+static roi_status copy_destination(const struct qp *qp, struct request *request, const roi_send *send)
+{
+	if (!send->datagram.ah)
+		return fail(ROI_INVALID, "a datagram needs an address handle");
+	if (send->flags & ROI_SEND_INVALIDATE)
+		return fail(ROI_INVALID, "a datagram cannot invalidate a key");
+
+	struct destination *to = request_destination(&qp->sq, request);
+
+	*to = *(const struct destination *)roi_driver_get(send->datagram.ah);
+	to->qp_number = send->datagram.qp_number & QP_NUMBER_MASK;
+	to->qkey = send->datagram.qkey & USE_OWN_QKEY ? qp->params.qkey : send->datagram.qkey;
+	return ROI_OK;
+}
+
+static roi_status copy_local(struct request *request, const roi_send *send)
+{
+	request->length = 0;
+	if (send->opcode == ROI_OP_INVALIDATE) {
+		request->remote_key = send->invalidate.key;
+	} else if (send->opcode == ROI_OP_BIND) {
+		if (!send->bind.mw)
+			return fail(ROI_INVALID, "a bind needs a window");
+		request->bind = (struct bind_request){
+			.address = send->bind.address,
+			.length = send->bind.length,
+			.key = region_key_with_tag(send->bind.mw, send->bind.key_tag),
+			.region_key = send->bind.region_key,
+			.access = send->bind.access,
+			.zero_based = send->bind.zero_based,
+		};
+	} else {
+		if (!send->fast_register.mr || !send->fast_register.area)
+			return fail(ROI_INVALID, "a fast registration needs a key and an area");
+		request->fast_register = (struct fast_register_request){
+			.area = send->fast_register.area,
+			.iova = send->fast_register.iova,
+			.key = region_key_with_tag(send->fast_register.mr, send->fast_register.key_tag),
+			.access = send->fast_register.access,
+		};
+	}
+	return ROI_OK;
+}
+
+static inline roi_status copy_operands(const struct qp *qp, struct request *request,
+				       const roi_send *send)
+{
+	if (UNLIKELY(request_is_local(request)))
+		return copy_local(request, send);
+	if (request_has_response(request))
+		request->flags &= (uint8_t) ~(ROI_SEND_INLINE | ROI_SEND_IMMEDIATE);
+
+	roi_status status = request->flags & ROI_SEND_INLINE ? copy_inline(qp, request, send)
+							     : copy_list(qp, request, send);
+
+	if (UNLIKELY(status))
+		return status;
+	if (qp->attr.type == ROI_QP_UD)
+		return copy_destination(qp, request, send);
+	if (UNLIKELY(qp->attr.type == ROI_QP_DDP) && send->remote_srq >= DDP_QUEUES)
+		return fail(ROI_LIMIT, "DDP queue %u is not below %d", send->remote_srq, DDP_QUEUES);
+	return send->opcode > ROI_OP_READ ? copy_atomic(request, send) : ROI_OK;
+}
+
+static inline roi_status enqueue(struct qp *qp, const roi_send *send)
+{
+	struct ring *ring = &qp->sq.ring;
+
+	if (UNLIKELY(qp->state < ROI_QP_RTS || send->opcode >= COUNT_OF(opcode_names) ||
+		     !(opcodes_of_type[qp->attr.type] >> send->opcode & 1) ||
+		     (send->flags & ~(uint32_t)KNOWN_FLAGS) || ring_is_full(ring)))
+		return explain_refusal(qp, send);
+
+	struct request *request = ring_at(ring, ring->end);
+
+	request->id = send->id;
+	request->opcode = (uint8_t)send->opcode;
+	request->flags =
+		(uint8_t)(send->flags | (qp->attr.flags & ROI_QP_SIGNAL_ALL ? ROI_SEND_SIGNALED : 0));
+	request->status = ROI_WC_OK;
+	request->done = false;
+	request->remote_key = send->remote_key;
+	request->remote_address = send->remote_address;
+	request->immediate = send->immediate;
+	request->remote_srq = send->remote_srq;
+
+	roi_status status = copy_operands(qp, request, send);
+
+	ring->end += !status;
+	return status;
+}
+
+roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted)
+{
+	struct qp *qp = roi_driver_get(handle);
+	roi_status status = ROI_OK;
+	uint32_t taken = 0;
+
+	lock_take(&qp->mover.lock);
+	while (taken < count && !(status = enqueue(qp, &requests[taken])))
+		taken++;
+	if (UNLIKELY(qp->state >= ROI_QP_SEND_ERROR))
+		send_queue_flush(qp, ROI_WC_FLUSHED);
+	else if (qp->attr.type == ROI_QP_UD)
+		datagram_transmit(qp);
+	else if (taken)
+		transmit_posted(qp);
+	mover_settle(&qp->mover);
+	lock_release(&qp->mover.lock);
+	*posted = taken;
+	return status;
+}
+
+struct request *send_queue_next(const struct qp *qp)
+{
+	const struct send_queue *queue = &qp->sq;
+	roi_qp_state state = atomic_load_explicit(&qp->state, memory_order_relaxed);
+	uint32_t end = state == ROI_QP_RTS     ? queue->ring.end
+		       : state == ROI_QP_DRAIN ? queue->drain_end
+					       : queue->sent;
+
+	return queue->sent == end || queue->halted ? NULL : send_queue_at(queue, queue->sent);
+}
+
+void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause)
+{
+	struct request *request = send_queue_at(&qp->sq, qp->sq.sent++);
+
+	if (!request->status)
+		qp_report(qp, "%s %#llx failed: %s", request_name(request),
+			  (unsigned long long)request->id, cause);
+	request->status = (uint8_t)status;
+	qp->sq.halted = true;
+	qp->out.offset = 0;
+	qp->out.immediate_is_next = false;
+}
+
+static inline void complete_first(struct qp *qp, roi_wc_status status)
+{
+	const struct request *request = send_queue_at(&qp->sq, qp->sq.completed++);
+
+	if (!status && !request_is_local(request)) {
+		qp->counters.messages_sent++;
+		*(request->opcode == ROI_OP_READ ? &qp->counters.bytes_read
+						 : &qp->counters.bytes_sent) += request->length;
+	}
+	if (!status && !(request->flags & ROI_SEND_SIGNALED))
+		return;
+	qp->sq.ring.first = qp->sq.completed;
+	qp_complete(qp, qp->send_cq,
+		    &(roi_completion){
+			    .id = request->id,
+			    .status = status,
+			    .opcode = request->opcode,
+			    .length = request->length,
+			    .flags = request->flags & ROI_SEND_IMMEDIATE ? ROI_WC_IMMEDIATE : 0,
+		    });
+}
+
+/* Gives the status of a failed request that is next to complete. */
+static inline roi_wc_status complete_finished(struct qp *qp)
+{
+	struct send_queue *queue = &qp->sq;
+
+	while (queue->completed != queue->sent) {
+		const struct request *request = send_queue_at(queue, queue->completed);
+
+		if (UNLIKELY(request->status))
+			return request->status;
+		if (!request->done && (request_has_response(request) ||
+				       (int32_t)(qp->out.acked - request->sequence) <= 0))
+			break;
+		complete_first(qp, ROI_WC_OK);
+	}
+	return ROI_WC_OK;
+}
+
+void send_queue_retire(struct qp *qp)
+{
+	if (UNLIKELY(complete_finished(qp))) {
+		qp_enter_send_error(qp);
+	} else if (UNLIKELY(qp->params.draining) && qp->sq.completed == qp->sq.drain_end) {
+		qp->params.draining = false;
+		if (qp->params.notify_drained)
+			roi_driver_event(qp->handle, ROI_QP_DRAINED_EVENT, ROI_OK);
+	}
+}
+
+void send_queue_flush(struct qp *qp, roi_wc_status status)
+{
+	struct send_queue *queue = &qp->sq;
+	roi_wc_status own = complete_finished(qp);
+
+	for (status = own ? own : status; queue->completed != queue->ring.end; status = ROI_WC_FLUSHED)
+		complete_first(qp, status);
+	send_queue_drop_all(queue);
+}
+
+void send_queue_drop_all(struct send_queue *queue)
+{
+	queue->ring.first = queue->completed = queue->sent = queue->drain_end = queue->ring.end;
+	queue->halted = false;
+}

@@ -1,0 +1,138 @@
+#include "wire/datagram.h"
+
+#include "wire/bytes.h"
+
+enum {
+	GID_SIZE = 16,
+	MAPPED_PREFIX = 12,
+	IPV4_HEADER = 20,
+	PROTOCOL_UDP = 17,
+	/* What RoCE v2 adds to a payload: UDP, transport and datagram headers, and a CRC. */
+	ROCE_OVERHEAD = 8 + 12 + 8 + 4,
+	QP_NUMBER_MASK = 0xffffff,
+	MULTICAST_IMMEDIATE = 1 << 0,
+	MULTICAST_SOLICITED = 1 << 1,
+};
+
+static const uint8_t multicast_magic[] = {0x89, 'r', 'o', 'i', 1};
+
+struct segment datagram_to_segment(const struct datagram *datagram)
+{
+	return (struct segment){
+		.ulp = RDMAP_VERSION_1 | RDMAP_EXTENSION,
+		.flags = SEGMENT_LAST | (datagram->has_immediate ? SEGMENT_IMMEDIATE : 0) |
+			 (datagram->solicited ? SEGMENT_SOLICITED : 0),
+		.queue = QUEUE_CONTROL,
+		.control = CONTROL_DATAGRAM,
+		.length = datagram->length,
+		.msn = datagram->qkey,
+		.message_offset = (uint32_t)datagram->pkey << 16 |
+				  (uint32_t)datagram->traffic_class << 8 | datagram->hop_limit,
+		.stag = datagram->source_qp,
+		.immediate = datagram->immediate,
+		.message_length = datagram->length,
+		.target = datagram->target_qp,
+	};
+}
+
+bool datagram_from_segment(const struct segment *segment, struct datagram *datagram)
+{
+	*datagram = (struct datagram){
+		.source_qp = segment->stag & QP_NUMBER_MASK,
+		.target_qp = segment->target,
+		.qkey = segment->msn,
+		.pkey = (uint16_t)(segment->message_offset >> 16),
+		.traffic_class = (uint8_t)(segment->message_offset >> 8),
+		.hop_limit = (uint8_t)segment->message_offset,
+		.has_immediate = segment->flags & SEGMENT_IMMEDIATE,
+		.solicited = segment->flags & SEGMENT_SOLICITED,
+		.immediate = segment->immediate,
+		.length = segment->length,
+	};
+	return !(segment->flags & SEGMENT_TAGGED) && segment->queue == QUEUE_CONTROL &&
+	       segment->control == CONTROL_DATAGRAM;
+}
+
+void multicast_encode(uint8_t *header, const struct datagram *datagram, const uint8_t group[16])
+{
+	memcpy(header, multicast_magic, sizeof multicast_magic);
+	header[5] = (datagram->has_immediate ? MULTICAST_IMMEDIATE : 0) |
+		    (datagram->solicited ? MULTICAST_SOLICITED : 0);
+	put_be16(header + 6, datagram->pkey);
+	put_be32(header + 8, datagram->source_qp);
+	put_be32(header + 12, datagram->qkey);
+	put_be64(header + 16, datagram->immediate);
+	memcpy(header + 24, group, GID_SIZE);
+	header[40] = datagram->traffic_class;
+	header[41] = datagram->hop_limit;
+	put_be16(header + 42, (uint16_t)datagram->length);
+}
+
+bool multicast_decode(const uint8_t *packet, size_t length, struct datagram *datagram,
+		      uint8_t group[16])
+{
+	if (length < MULTICAST_HEADER || memcmp(packet, multicast_magic, sizeof multicast_magic) != 0 ||
+	    get_be16(packet + 42) != length - MULTICAST_HEADER)
+		return false;
+	*datagram = (struct datagram){
+		.source_qp = get_be32(packet + 8) & QP_NUMBER_MASK,
+		.target_qp = QP_NUMBER_MASK,
+		.qkey = get_be32(packet + 12),
+		.pkey = get_be16(packet + 6),
+		.traffic_class = packet[40],
+		.hop_limit = packet[41],
+		.has_immediate = packet[5] & MULTICAST_IMMEDIATE,
+		.solicited = packet[5] & MULTICAST_SOLICITED,
+		.immediate = get_be64(packet + 16),
+		.length = get_be16(packet + 42),
+	};
+	memcpy(group, packet + 24, GID_SIZE);
+	return true;
+}
+
+static bool is_ipv4(const uint8_t gid[16])
+{
+	static const uint8_t mapped[MAPPED_PREFIX] = {[10] = 0xff, [11] = 0xff};
+
+	return memcmp(gid, mapped, sizeof mapped) == 0;
+}
+
+static uint16_t ipv4_checksum(const uint8_t *header)
+{
+	uint32_t sum = 0;
+
+	for (size_t i = 0; i < IPV4_HEADER; i += 2)
+		sum += get_be16(header + i);
+	while (sum >> 16)
+		sum = (sum & 0xffff) + (sum >> 16);
+	return (uint16_t)~sum;
+}
+
+bool network_header_encode(uint8_t *header, const struct datagram *datagram, const uint8_t source[16],
+			   const uint8_t destination[16])
+{
+	uint32_t length =
+		ROCE_OVERHEAD + (datagram->has_immediate ? 4U : 0) + ((datagram->length + 3) & ~3U);
+	uint8_t *ipv4 = header + NETWORK_HEADER - IPV4_HEADER;
+
+	memset(header, 0, NETWORK_HEADER);
+	if (!is_ipv4(source) || !is_ipv4(destination)) {
+		put_be32(header, 6U << 28 | (uint32_t)datagram->traffic_class << 20);
+		put_be16(header + 4, (uint16_t)length);
+		header[6] = PROTOCOL_UDP;
+		header[7] = datagram->hop_limit;
+		memcpy(header + 8, source, GID_SIZE);
+		memcpy(header + 24, destination, GID_SIZE);
+		return false;
+	}
+	ipv4[0] = 0x45; /* version 4, five words */
+	ipv4[1] = datagram->traffic_class;
+	put_be16(ipv4 + 2, (uint16_t)(IPV4_HEADER + length));
+	ipv4[6] = 0x40; /* do not fragment */
+	ipv4[8] = datagram->hop_limit;
+	ipv4[9] = PROTOCOL_UDP;
+	memcpy(ipv4 + 12, source + MAPPED_PREFIX, 4);
+	memcpy(ipv4 + 16, destination + MAPPED_PREFIX, 4);
+	put_be16(ipv4 + 10, ipv4_checksum(ipv4));
+	return true;
+}

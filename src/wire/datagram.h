@@ -1,0 +1,33 @@
+/* Unreliable datagrams: as segments on a link, as multicast packets, and as programs receive them. */
+#ifndef ROI_WIRE_DATAGRAM_H
+#define ROI_WIRE_DATAGRAM_H
+
+#include "wire/rdmap.h"
+
+enum { MULTICAST_HEADER = 44, MULTICAST_PORT = 14791, NETWORK_HEADER = 40 };
+
+struct datagram {
+	uint32_t source_qp, target_qp;
+	uint32_t qkey;
+	uint16_t pkey;
+	uint8_t traffic_class, hop_limit;
+	bool has_immediate, solicited;
+	uint64_t immediate;
+	uint32_t length;
+};
+
+/* A unicast datagram is one segment. False if `segment` is something else. */
+struct segment datagram_to_segment(const struct datagram *datagram);
+bool datagram_from_segment(const struct segment *segment, struct datagram *datagram);
+
+/* A multicast datagram is one UDP packet: this header, and the payload. */
+void multicast_encode(uint8_t *header, const struct datagram *datagram, const uint8_t group[16]);
+bool multicast_decode(const uint8_t *packet, size_t length, struct datagram *datagram,
+		      uint8_t group[16]);
+
+/* Writes the NETWORK_HEADER bytes that RoCE v2 puts before a datagram, between two GIDs. True if they
+ * are IPv4's form. */
+bool network_header_encode(uint8_t *header, const struct datagram *datagram, const uint8_t source[16],
+			   const uint8_t destination[16]);
+
+#endif

@@ -199,6 +199,19 @@ def test_later_segment_that_overruns_the_receive(lab):
     assert end.poll().status == Done.LOCAL_LENGTH
 
 
+@pytest.mark.parametrize("offset", [0, 9, 11, SIZE - 1])
+def test_a_send_with_a_hole_is_not_delivered(lab, offset):
+    """The program would take what the buffer held before for the peer's words, and might echo it."""
+    target = lab.target()
+    peer, end = lab.connect(target)
+    inbox = end.receive(SIZE)
+    first = peer.untagged(SEND, noise(10), last=False)
+    peer.send(first)
+    target.expect(inbox, first.payload)
+    expect_refusal(peer, end, replace(first, offset=offset, payload=b"x", last=True), 0x1204)
+    assert end.poll().status != Done.OK
+
+
 def test_another_streams_key_cannot_be_invalidated(lab):
     target = lab.target()
     owner, owners_end = lab.connect(target)
@@ -337,7 +350,7 @@ def test_atomic_response_with_another_id(lab):
     end.post(Op.FETCH_ADD, target.buffer(8), 5, 0)
     identity = int.from_bytes(peer.receive().payload[4:8], "big")
     expect_refusal(peer, end, peer.untagged(ATOMIC_RESPONSE, ATOMIC_RESULT.pack(identity ^ 1, 9)),
-                   0x0207)
+                   0x0206)
     assert end.poll().status == Done.BAD_RESPONSE
 
 

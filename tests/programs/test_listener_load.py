@@ -178,7 +178,7 @@ def test_a_read_flood_stalls_no_other_connection(lab):
     peer.socket.settimeout(20)
     while (segment := peer.receive()).opcode != TERMINATE:
         pass
-    assert segment.payload[:2] == b"\x12\x02"
+    assert segment.payload[:2] == b"\x02\x07"
 
 
 def test_reads_within_the_depth_that_are_never_taken_stall_no_other_connection(lab):

@@ -290,6 +290,28 @@ static int open_descriptors(void)
 	return count;
 }
 
+/* How many descriptors `count` new pairs take. */
+static int cost_of_pairs(enum ibv_qp_type type, int count, bool used)
+{
+	int before = open_descriptors();
+	for (int i = 0; i < count; i++) {
+		pair(.type = type);
+		if (used)
+			carries(a);
+	}
+	return open_descriptors() - before;
+}
+
+TEST(connections_are_opened_sparingly)
+{
+	enum { PAIRS = 30, MOST_FOR_AN_END = 3 };
+	cost_of_pairs(IBV_QPT_RC, 2, true);
+	cost_of_pairs(IBV_QPT_UD, 2, true);
+	assert_true(cost_of_pairs(IBV_QPT_RC, PAIRS, false) < PAIRS / 2);
+	assert_true(cost_of_pairs(IBV_QPT_UD, PAIRS, true) < PAIRS / 2);
+	assert_true(cost_of_pairs(IBV_QPT_RC, PAIRS, true) <= 2 * PAIRS * MOST_FOR_AN_END + PAIRS / 2);
+}
+
 TEST(descriptors_come_back)
 {
 	int before = 0;
@@ -310,4 +332,4 @@ MAIN(CASE(target_makes_no_call), CASE(target_that_stops_polling_is_still_served)
      CASE(stopped_peer_is_not_dead), CASE(nothing_is_placed_after_a_read_is_flushed),
      CASE(exit_right_after_the_last_completion_loses_nothing), CASE(fork_under_traffic_is_harmless),
      CASE(child_does_not_keep_its_dead_parent_connected), CASE(idle_connection_uses_no_cpu),
-     CASE(descriptors_come_back))
+     CASE(connections_are_opened_sparingly), CASE(descriptors_come_back))

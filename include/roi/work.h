@@ -38,6 +38,7 @@ enum roi_send_flags {
 	ROI_SEND_IMMEDIATE = 1 << 4,  /* a Send or Write carries `immediate`, and takes a receive */
 	ROI_SEND_INVALIDATE = 1 << 5, /* a Send revokes the peer's `remote_key` */
 	ROI_SEND_MASKED = 1 << 6,     /* an atomic uses its masks, as in RFC 7306 */
+	ROI_SEND_BATCH = 1 << 7,      /* on the first of an array: post all of it or none */
 };
 
 typedef struct roi_send {

@@ -49,9 +49,13 @@ static int complete(struct ibv_qp_ex *qp)
 	uint32_t count = (uint32_t)(builder->next_request - builder->requests);
 	int error = builder->error;
 
-	if (LIKELY(!error && count))
-		error = face_result("ibv_wr_complete", roi_post_send(FACE(qp, &qp->qp_base)->handle,
-								     builder->requests, count, NULL));
+	if (LIKELY(!error && count)) {
+		roi_qp *handle = FACE(qp, &qp->qp_base)->handle;
+
+		builder->requests[0].flags |= ROI_SEND_BATCH;
+		error = face_result("ibv_wr_complete",
+				    roi_post_send(handle, builder->requests, count, NULL));
+	}
 	lock_release(&builder->lock);
 	return error;
 }

@@ -231,9 +231,11 @@ static int read_gid(const char *verb, struct ibv_context *context, uint32_t port
 		return errno;
 
 	roi_status status = roi_gid_query(device, index, &own);
+	if (status == ROI_NOT_FOUND)
+		return errno = ENODATA;
 	if (status) {
 		log_info("%s: %s", verb, roi_last_error());
-		return errno = status == ROI_NOT_FOUND ? ENODATA : face_errno(status);
+		return errno = face_errno(status);
 	}
 	memcpy(entry->gid.raw, own.gid.raw, sizeof(own.gid));
 	entry->gid_index = index;

@@ -40,9 +40,23 @@ bool cm_is_multicast(const union address *address)
 	return IN6_IS_ADDR_MULTICAST(&address->v6.sin6_addr);
 }
 
+static bool device_is_on_loopback(void)
+{
+	roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
+
+	if (roi_gid_query(face_device(), 0, &entry) != ROI_OK)
+		return false;
+	union address address = address_from_gid(&entry.gid, 0);
+	return address_is_loopback(&address);
+}
+
+/* To the kernel a loopback address is a wildcard until there is a peer. libfabric counts on that: it
+ * binds to localhost, and would offer that address to other hosts if it got a device. */
 bool cm_id_has_device(const struct cm_id *id)
 {
-	return id->state != CM_IDLE && !address_is_wildcard(&id->local);
+	if (id->state == CM_IDLE || address_is_wildcard(&id->local))
+		return false;
+	return id->peer.any.sa_family || !address_is_loopback(&id->local) || device_is_on_loopback();
 }
 
 static roi_port_attr port_attr(void)

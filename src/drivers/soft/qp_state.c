@@ -223,7 +223,8 @@ void qp_reset(struct qp *qp)
 	qp->out = (struct outbound){0};
 	qp->terminate.fault = FAULT_NONE;
 	qp->error_event = 0;
-	qp->announced = qp->overflowed = false;
+	qp->announced = false;
+	qp->overflowed = false;
 	qp->cause[0] = linkage->trouble[0] = '\0';
 	linkage->managed = linkage->keeps_ready = linkage->takes_peer_rnr = false;
 	linkage->wants_dial = linkage->spent = false;

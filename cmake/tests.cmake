@@ -27,7 +27,8 @@ function(roi_test name target)
 	endif()
 	add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${target}> ${test_ARGS})
 
-	set(environment ${ROI_SANITIZER_ENVIRONMENT} ${test_ENVIRONMENT})
+	# Loopback alone, so that no test depends on the host's network, or reaches it.
+	set(environment ROI_INTERFACE=lo ${ROI_SANITIZER_ENVIRONMENT} ${test_ENVIRONMENT})
 	set_tests_properties(${name} PROPERTIES TIMEOUT ${test_TIMEOUT} ENVIRONMENT "${environment}")
 	if("$ENV{CI}" STREQUAL "true")
 		set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "\\[  SKIPPED \\]")

@@ -7,17 +7,19 @@
 
 /* All zeros is unlocked. */
 struct lock {
-	atomic_bool held;
+	atomic_uint held;
+	atomic_uint sleepers;
 };
 
 /* One step of a wait that should be short: spins, then yields, then sleeps. `*rounds` starts at 0. */
 void back_off(unsigned *rounds);
 
 void lock_wait(struct lock *lock);
+void lock_wake(struct lock *lock);
 
 static inline bool lock_try(struct lock *lock)
 {
-	return !atomic_exchange_explicit(&lock->held, true, memory_order_acquire);
+	return !atomic_exchange_explicit(&lock->held, 1, memory_order_acquire);
 }
 
 static inline void lock_take(struct lock *lock)
@@ -28,7 +30,13 @@ static inline void lock_take(struct lock *lock)
 
 static inline void lock_release(struct lock *lock)
 {
-	atomic_store_explicit(&lock->held, false, memory_order_release);
+	/* Read first, since the lock may be freed once it is released. A sleeper that this misses
+	 * wakes by its timeout. */
+	unsigned sleepers = atomic_load_explicit(&lock->sleepers, memory_order_relaxed);
+
+	atomic_store_explicit(&lock->held, 0, memory_order_release);
+	if (__builtin_expect(sleepers, 0))
+		lock_wake(lock);
 }
 
 /* For assertions: someone holds it. */

@@ -19,6 +19,7 @@ enum { ACCEPTS_PER_RUN = 32 };
 struct acceptor {
 	struct actor actor;
 	struct link_port *port; /* NULL once closed */
+	roi_zone zone;
 	int fd;
 	request_handler *handler;
 	void *owner;
@@ -220,7 +221,7 @@ static bool drop_oldest(struct acceptor *acceptor, const char *cause)
 
 static void admit(struct acceptor *acceptor, struct link *link)
 {
-	if (!port_allows(&link->local)) {
+	if (!acceptor->zone && !port_allows(&link->local)) {
 		log_info("dropped a connection from %s: the interface setting excludes %s",
 			 address_text(&link->peer).text, address_text(&link->local).text);
 		link->ops->destroy(link);
@@ -277,7 +278,7 @@ static void acceptor_free(struct actor *actor)
 	free(CONTAINER_OF(actor, struct acceptor, actor));
 }
 
-roi_status acceptor_open(struct link_port *port, request_handler *handler, void *owner,
+roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
 			 struct acceptor **acceptor)
 {
 	static const struct actor_ops ops = {.run = acceptor_run, .free = acceptor_free};
@@ -291,7 +292,8 @@ roi_status acceptor_open(struct link_port *port, request_handler *handler, void 
 
 	if (!made)
 		return fail(ROI_NO_RESOURCES, "no memory for a listener");
-	*made = (struct acceptor){.port = port, .fd = fd, .handler = handler, .owner = owner};
+	*made = (struct acceptor){
+		.port = port, .zone = zone, .fd = fd, .handler = handler, .owner = owner};
 	list_init(&made->pending);
 	actor_init(&made->actor, &ops, control_loop());
 

@@ -54,7 +54,7 @@ void handshake_cancel(struct handshake *handshake);
 typedef void request_handler(void *owner, struct handshake *handshake);
 
 /* Listens on a port, which it takes over on success. */
-roi_status acceptor_open(struct link_port *port, request_handler *handler, void *owner,
+roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
 			 struct acceptor **acceptor);
 void acceptor_close(struct acceptor *acceptor);
 

@@ -116,8 +116,8 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 
 	control_lock();
 	if (connection->port)
-		status = acceptor_open(connection->port, take_request, connection,
-				       &connection->acceptor);
+		status = acceptor_open(connection->port, connection->attr.zone, take_request,
+				       connection, &connection->acceptor);
 	else if (connection->state != CONNECTION_LISTENING)
 		status = fail(ROI_BAD_STATE, "only a bound connection can listen");
 	if (!status) {

@@ -46,7 +46,7 @@ static roi_status listen_on(struct block *block, uint16_t number)
 	/* The last port's last number would be the multicast one. */
 	status = block->port == PORTS - 1
 			 ? fail(ROI_ADDRESS_IN_USE, "port 65535 cannot be used")
-			 : acceptor_open(port, by_hand_take_request, NULL, &block->acceptor);
+			 : acceptor_open(port, 0, by_hand_take_request, NULL, &block->acceptor);
 	if (status)
 		link_port_close(port);
 	return status;

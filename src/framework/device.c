@@ -37,7 +37,7 @@ static roi_status open_adapter(roi_device *device)
 
 	roi_status status = describe(device, &device->attr);
 	if (!status && (device->attr.flags & ROI_HCA_FAST_REGISTER))
-		status = key_pool_grow(device);
+		status = key_pool_stock(device);
 	if (status)
 		ops->device_close(device);
 	return status;

@@ -42,6 +42,7 @@ struct roi_device {
 	struct event_source events;
 	struct event_slot slots[DEVICE_EVENTS];
 	_Atomic(struct key_block *) key_pool;
+	atomic_int spare_keys;
 };
 
 /* Starts the drivers, once in each process. */

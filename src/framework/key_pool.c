@@ -4,15 +4,20 @@
 
 #include <stdlib.h>
 
+enum { BLOCK_KEYS = 64 };
+
 /* Blocks stay until the device closes, so the list can be walked without a lock. */
 struct key_block {
 	struct key_block *next;
 	_Atomic uint64_t taken;
-	roi_mr regions[64];
+	roi_mr regions[BLOCK_KEYS];
 };
 
-roi_status key_pool_grow(roi_device *device)
+roi_status key_pool_stock(roi_device *device)
 {
+	if (atomic_load(&device->spare_keys) >= BLOCK_KEYS)
+		return ROI_OK;
+
 	struct key_block *block = calloc(1, sizeof(*block));
 
 	if (!block)
@@ -20,6 +25,7 @@ roi_status key_pool_grow(roi_device *device)
 	block->next = atomic_load(&device->key_pool);
 	while (!atomic_compare_exchange_weak(&device->key_pool, &block->next, block))
 		;
+	atomic_fetch_add(&device->spare_keys, BLOCK_KEYS);
 	return ROI_OK;
 }
 
@@ -41,7 +47,9 @@ roi_mr *key_pool_take(roi_device *device)
 
 			if (atomic_compare_exchange_weak(&block->taken, &taken,
 							 taken | UINT64_C(1) << index)) {
-				block->regions[index] = (roi_mr){.block = block};
+				atomic_fetch_sub(&device->spare_keys, 1);
+				block->regions[index] =
+					(roi_mr){.object.device = device, .block = block};
 				return &block->regions[index];
 			}
 		}
@@ -51,5 +59,6 @@ roi_mr *key_pool_take(roi_device *device)
 
 void key_pool_return(roi_mr *mr)
 {
+	atomic_fetch_add(&mr->object.device->spare_keys, 1);
 	atomic_fetch_and(&mr->block->taken, ~(UINT64_C(1) << (mr - mr->block->regions)));
 }

@@ -4,7 +4,8 @@
 
 #include <roi/status.h>
 
-roi_status key_pool_grow(roi_device *device);
+/* Makes sure that a block's worth is spare. */
+roi_status key_pool_stock(roi_device *device);
 void key_pool_free(roi_device *device);
 
 /* A zeroed handle, or NULL if the pool is empty. */

@@ -188,12 +188,13 @@ roi_status roi_mr_allocate(roi_pd *pd, roi_key_wait wait, roi_mr **mr)
 	CHECK_GIVEN(mr);
 	TRY(device_require(pd->object.device, ROI_HCA_FAST_REGISTER, "fast registration"));
 	TRY(check_flags(wait, ROI_KEY_NOSLEEP, "wait"));
-	while (!(made = key_pool_take(pd->object.device))) {
-		if (wait == ROI_KEY_NOSLEEP)
-			return fail(ROI_NO_RESOURCES,
-				    "the pool of keys is empty; ROI_KEY_SLEEP grows it");
-		TRY(key_pool_grow(pd->object.device));
-	}
+	do {
+		if (wait == ROI_KEY_SLEEP)
+			TRY(key_pool_stock(pd->object.device));
+		made = key_pool_take(pd->object.device);
+	} while (!made && wait == ROI_KEY_SLEEP);
+	if (!made)
+		return fail(ROI_NO_RESOURCES, "the pool of keys is empty; ROI_KEY_SLEEP grows it");
 
 	roi_status status = allocate_key(made, pd, wait == ROI_KEY_SLEEP);
 	if (status)

@@ -9,10 +9,10 @@ foreach(name clients drivers connections vectors memory datagrams ddp zones)
 	target_link_libraries(native_${name} PRIVATE native-support)
 endforeach()
 
-roi_test(native.clients native_clients)
+roi_test(native.clients native_clients ENVIRONMENT ROI_INTERFACE=lo)
 roi_test(native.drivers native_drivers)
 foreach(name connections vectors memory datagrams ddp)
-	roi_test_every_link(native.${name} native_${name})
+	roi_test_every_link(native.${name} native_${name} ENVIRONMENT ROI_INTERFACE=lo)
 endforeach()
 roi_test(native.zones native_zones)
 

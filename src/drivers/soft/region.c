@@ -181,7 +181,14 @@ roi_status region_allocate(roi_mr *mr, roi_pd *pd, bool may_sleep, roi_driver_ke
 
 roi_status region_deregister(roi_mr *mr)
 {
-	return release_region(roi_driver_get(mr));
+	struct key *key = roi_driver_get(mr);
+	bool was_allocated = key->kind == KEY_FAST_REGION;
+	roi_status status = release_region(key);
+
+	/* A program that never sleeps for a key must get back what it returns. */
+	if (was_allocated)
+		keys_fill_pool();
+	return status;
 }
 
 static roi_status prefetch_one(const struct key_scope *scope, const roi_sge *sge, bool for_writing)

@@ -87,10 +87,24 @@ void qp_fail(struct qp *qp, roi_wc_status status, const char *cause)
 	qp_enter_error(qp, status);
 }
 
+/* Without a Terminate, a standard peer would take the close for an orderly end. */
+static void fail_locally(struct qp *qp, roi_wc_status status)
+{
+	const struct link *link = qp->mover.link;
+
+	if (!link || link->extended || qp->terminate.fault != FAULT_NONE) {
+		qp_enter_error(qp, status);
+		return;
+	}
+	qp->terminate = (struct terminate){.fault = FAULT_RDMAP_LOCAL};
+	enter_error(qp, status);
+	linkage_end_connection(qp, ROI_CONNECTION_LOST, qp->cause);
+}
+
 void qp_enter_send_error(struct qp *qp)
 {
 	if (qp_is_reliable(qp)) {
-		qp_enter_error(qp, ROI_WC_FLUSHED);
+		fail_locally(qp, ROI_WC_FLUSHED);
 		return;
 	}
 	qp->state = ROI_QP_SEND_ERROR;
@@ -183,7 +197,7 @@ void qp_fail_sink(struct qp *qp, const struct buffer_list *list)
 
 	spans_explain(cause, sizeof cause, list);
 	qp_report(qp, "a response cannot be placed: %s", cause);
-	qp_enter_error(qp, ROI_WC_LOCAL_PROTECTION_ERR);
+	fail_locally(qp, ROI_WC_LOCAL_PROTECTION_ERR);
 }
 
 static roi_wc_status status_of(uint16_t fault)

@@ -55,6 +55,7 @@ struct inbound {
 	uint32_t msn[DDP_QUEUES];
 	uint32_t write_length; /* so far, of the message in progress */
 	uint32_t last_write_length;
+	uint32_t send_length; /* placed so far in `receive` */
 	uint32_t response_length;
 
 	bool discarding; /* requests, until one is marked as a replay; on UC, until the message ends */

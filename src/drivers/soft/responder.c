@@ -155,6 +155,7 @@ static inline bool need_receive(struct qp *qp, uint8_t queue)
 	if (!receive_take(qp, qp->srq, queue, qp_is_reliable(qp)))
 		return false;
 	in->receive_queue = queue;
+	in->send_length = 0;
 	in->starved = false;
 	in->deadline = 0;
 	return true;
@@ -169,6 +170,18 @@ COLD static enum sink refuse_too_long(struct qp *qp, const struct segment *segme
 		  "receive %#" PRIx64 " has room for %u bytes, and the peer's Send has %s%" PRIu64,
 		  qp->in.receive.id, qp->in.receive.length, qp->mover.link->extended ? "" : "at least ",
 		  length);
+	return SINK_DISCARD;
+}
+
+/* A hole would pass the buffer's old bytes off as the peer's. An unreliable Send that was cut short
+ * leaves its receive to the next. */
+COLD static enum sink admit_out_of_place(struct qp *qp, const struct segment *segment)
+{
+	if (!qp_is_reliable(qp) && segment->message_offset == 0)
+		return SINK_RECEIVE;
+	qp_reject(qp, FAULT_UNTAGGED_OFFSET, ROI_WC_FLUSHED,
+		  "the peer's Send went on at offset %u, where %u was due", segment->message_offset,
+		  qp->in.send_length);
 	return SINK_DISCARD;
 }
 
@@ -187,6 +200,8 @@ enum sink responder_admit_send(struct qp *qp, const struct segment *segment)
 	}
 	if (UNLIKELY(length > qp->in.receive.length))
 		return refuse_too_long(qp, segment, length);
+	if (UNLIKELY(segment->message_offset != qp->in.send_length))
+		return admit_out_of_place(qp, segment);
 	return SINK_RECEIVE;
 }
 
@@ -249,6 +264,7 @@ void responder_placed_send(struct qp *qp, const struct segment *segment)
 	roi_completion completion = {.opcode = ROI_OP_RECEIVE,
 				     .length = segment->message_offset + segment->length};
 
+	qp->in.send_length = completion.length;
 	if (!(segment->flags & SEGMENT_LAST))
 		return;
 	if (UNLIKELY(qp->attr.type == ROI_QP_DDP))

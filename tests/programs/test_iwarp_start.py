@@ -1,5 +1,6 @@
 """MPA's start-up with a standard peer, from both sides."""
 
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -239,7 +240,8 @@ def test_a_bad_request_is_closed_and_never_reaches_the_program(lab, name):
     target = lab.target(handshake_timeout_ms=60000)
     peer = lab.peer(target.port)
     peer.socket.sendall(bad_frames(REQUEST, REPLY)[name])
-    peer.expect_end()
+    with contextlib.suppress(ConnectionResetError):  # the rest of it was left unread
+        peer.expect_end()
     assert not target.event(Event.REQUEST, wait_ms=0)
 
 

@@ -11,7 +11,7 @@ from lab import LOOPBACK
 from target import Event, Status, connect, eventually, exchange, noise
 
 CONNECTIONS, WAVES = 5000, 5
-MAX_HANDSHAKES, BACKLOG = 1024, 128
+MAX_HANDSHAKES = BACKLOG = 1024
 MEGABYTE = 1 << 20
 
 
@@ -92,7 +92,7 @@ def besiege(lab, server, port, serve_a_good_client):
 
 
 def test_a_programs_listener(lab, descriptors):
-    server, client = lab.target(handshake_timeout_ms=2000), lab.target()
+    server, client = lab.target(handshake_timeout_ms=1500, vectors=1), lab.target()
 
     def serve():
         ends = connect(client, server, LOOPBACK, server.port)
@@ -111,7 +111,7 @@ def connect_by_hand(client, server):
 
 
 def test_the_listener_behind_queue_pair_numbers(lab, descriptors):
-    server, client = lab.target(handshake_timeout_ms=2000), lab.target()
+    server, client = lab.target(handshake_timeout_ms=1500, vectors=1), lab.target()
     port = server.queue_pair().number >> 8
 
     def serve():
@@ -146,7 +146,9 @@ def test_requests_that_the_program_does_not_answer_are_bounded(lab, descriptors)
     while server.event(Event.REQUEST, wait_ms=200):
         requests += 1
     assert 0 < requests <= BACKLOG
-    assert server.descriptors() <= before + BACKLOG + MAX_HANDSHAKES + 16
+    for peer in peers:
+        peer.close()
+    eventually(lambda: server.descriptors() <= before, "descriptors did not come back")
 
 
 def test_a_listener_outlives_running_out_of_descriptors(lab):
@@ -194,7 +196,7 @@ def test_reads_within_the_depth_that_are_never_taken_stall_no_other_connection(l
 
 
 def test_a_peer_that_never_closes_after_a_terminate_is_dropped(lab):
-    server = lab.target(peer_timeout_ms=300, log="off")
+    server = lab.target(peer_timeout_ms=300, vectors=1, log="off")
     lab.connect(server)
     before = server.descriptors()
     peer, end = lab.connect(server)

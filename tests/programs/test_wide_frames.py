@@ -123,7 +123,7 @@ def test_a_corrupted_payload_is_never_delivered(lab, opcode, size, index):
         end.receive(region)
     if opcode == SEND:
         segment = peer.untagged(SEND, noise(size))
-    frame = flip(wide(segment), index)
+    frame = flip(wide(segment, ack=int(opcode == READ_RESPONSE)), index)
     peer.socket.sendall(frame[:-1])
     assert end.is_idle()
     peer.socket.sendall(frame[-1:])

@@ -97,6 +97,7 @@ class Lab(ExitStack):
     def _loopback(self) -> Ends:
         if why_no_network():
             host = self.enter_context(closing(Machine(self.roi)))
+            host.env["ROI_INTERFACE"] = "lo"
         else:
             host = self._network.add_host()
         return Ends(host, host, "127.0.0.1")

@@ -3,7 +3,9 @@
 #include "fuzz.h"
 
 #include "base/util.h"
+#include "wire/datagram.h"
 #include "wire/ddp.h"
+#include "wire/dial.h"
 #include "wire/fpdu.h"
 #include "wire/hello.h"
 #include "wire/mpa.h"
@@ -142,11 +144,40 @@ static void parse_hello(const uint8_t *data, size_t size)
 	REQUIRE(lies_within(hello.shm, data, size) && lies_within(hello.refusal, data, size));
 }
 
+static void parse_dial(const uint8_t *data, size_t size)
+{
+	struct dial_message message;
+	uint8_t bytes[DIAL_SIZE];
+
+	if (!dial_decode(data, size, &message))
+		return;
+	dial_encode(bytes, &message);
+	REQUIRE(memcmp(bytes, data, DIAL_SIZE) == 0 && *dial_refusal_text(message.word));
+}
+
+static void parse_multicast(const uint8_t *data, size_t size)
+{
+	uint8_t group[16], once[MULTICAST_HEADER], twice[MULTICAST_HEADER], network[NETWORK_HEADER];
+	struct datagram datagram, unicast;
+
+	if (!multicast_decode(data, size, &datagram, group))
+		return;
+	REQUIRE(MULTICAST_HEADER + datagram.length == size);
+	network_header_encode(network, &datagram, group, group);
+
+	struct segment segment = datagram_to_segment(&datagram);
+
+	REQUIRE(datagram_from_segment(&segment, &unicast));
+	multicast_encode(once, &datagram, group);
+	multicast_encode(twice, &unicast, group);
+	REQUIRE(memcmp(once, twice, sizeof once) == 0);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static void (*const parsers[])(const uint8_t *, size_t) = {
-		parse_request, parse_reply,	parse_fpdu,  parse_ddp,
-		parse_wide,    parse_terminate, parse_rdmap, parse_hello,
+		parse_request,	 parse_reply, parse_fpdu,  parse_ddp,  parse_wide,
+		parse_terminate, parse_rdmap, parse_hello, parse_dial, parse_multicast,
 	};
 
 	if (size && data[0] < COUNT_OF(parsers))

@@ -1,0 +1,351 @@
+/* A whole connection through the real engine, whose peer is a loopback socket that sends the input.
+ *
+ * The input is a byte of options and the frames that follow start-up. Keys are random, so the words
+ * KEY0 to KEY2 in it stand for those of the three regions. Whatever comes, the connection must end,
+ * each request must complete exactly once, and the peer must reach only what it was granted. */
+#include "fuzz.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <roi/roi.h>
+#include <unistd.h>
+
+#define OK(call) \
+	((call) == ROI_OK ? (void)0 : (fprintf(stderr, "%s: %s\n", #call, roi_last_error()), abort()))
+
+enum options {
+	EXTENDED = 1,
+	RECEIVES = 2,
+	SENDS = 4,
+	READS = 8,
+	ATOMICS = 16,
+	MARKERS = 32,
+	PAD = 64,
+	BY_NUMBER = 128
+};
+enum { DIAL_SIZE = 20, PEER_NUMBER = 0x100, QKEY = 7 };
+enum { REMOTE_RIGHTS = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_REMOTE_ATOMIC };
+enum region { OPEN, READ_ONLY, FOREIGN, REGIONS };
+enum { REGION_SIZE = 40000, REGION_IOVA = 0x1000, PADDING = 40000, PATIENCE_MS = 20000, DEPTH = 8 };
+
+/* What fills the region of another protection domain. */
+static const uint8_t secret[8] = {0x9e, 0x37, 0x79, 0xb9, 0x7f, 0x4a, 0x7c, 0x15};
+
+static roi_client *client;
+static roi_device *device;
+static roi_pd *pd, *foreign_pd;
+static roi_cq *cq;
+static uint16_t listening_port;
+static uint8_t *memory[REGIONS], *pristine;
+static roi_mr *regions[REGIONS];
+
+static void register_region(enum region region, roi_pd *domain, uint32_t access)
+{
+	memory[region] = malloc(REGION_SIZE);
+	REQUIRE(memory[region]);
+	memcpy(memory[region], pristine, REGION_SIZE);
+	OK(roi_mr_register(domain,
+			   &ROI_STRUCT(roi_mr_attr, .address = memory[region], .length = REGION_SIZE,
+				       .access = access, .flags = ROI_MR_IOVA, .iova = REGION_IOVA),
+			   &regions[region]));
+}
+
+static void start_listening(void)
+{
+	struct sockaddr_in loopback = {.sin_family = AF_INET,
+				       .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+	roi_connection_info info = {.size = sizeof info};
+	static roi_connection *listener;
+
+	OK(roi_connection_create(device, &(roi_connection_attr){.size = sizeof(roi_connection_attr)},
+				 &listener));
+	OK(roi_connection_bind(listener, (struct sockaddr *)&loopback));
+	OK(roi_connection_listen(listener, 0));
+	OK(roi_connection_query(listener, &info));
+	listening_port = ntohs(((struct sockaddr_in *)&info.local)->sin_port);
+}
+
+static roi_qp *create_qp(roi_qp_type type)
+{
+	roi_qp *qp;
+
+	OK(roi_qp_create(pd,
+			 &ROI_STRUCT(roi_qp_attr, .type = type, .send_cq = cq, .receive_cq = cq,
+				     .send_requests = DEPTH, .receive_requests = DEPTH, .send_sge = 2,
+				     .receive_sge = 2),
+			 &qp));
+	return qp;
+}
+
+static void set_up(void)
+{
+	uint32_t all = ROI_ACCESS_LOCAL_WRITE | REMOTE_RIGHTS;
+
+	setenv("ROI_LINK", "tcp", 1);
+	setenv("ROI_INTERFACE", "lo", 1);
+	setenv("ROI_LOG", "off", 0);
+	setenv("ROI_RECEIVE_TIMEOUT_MS", "1", 1);
+	OK(roi_attach(&ROI_CLIENT(.name = "fuzz"), &client));
+	OK(roi_device_open(client, "roi0", &device));
+	OK(roi_pd_create(device, &pd));
+	OK(roi_pd_create(device, &foreign_pd));
+	OK(roi_cq_create(device, &ROI_STRUCT(roi_cq_attr, .entries = 4 * DEPTH), &cq));
+	pristine = calloc(1, REGION_SIZE);
+	REQUIRE(pristine);
+	register_region(OPEN, pd, all);
+	register_region(READ_ONLY, pd, ROI_ACCESS_LOCAL_WRITE | ROI_ACCESS_REMOTE_READ);
+	register_region(FOREIGN, foreign_pd, all);
+	for (size_t at = 0; at < REGION_SIZE; at += sizeof secret)
+		memcpy(memory[FOREIGN] + at, secret, sizeof secret);
+	start_listening();
+	/* So that the listener behind queue pair numbers lasts from one input to the next. */
+	create_qp(ROI_QP_RC);
+}
+
+/* Passes over the queue pair's own events. */
+static roi_event await_connection_event(void)
+{
+	roi_event event = {.size = sizeof event};
+
+	do
+		OK(roi_event_get(client, PATIENCE_MS, &event));
+	while (!event.connection);
+	return event;
+}
+
+static void put(int fd, const void *bytes, size_t length)
+{
+	REQUIRE(send(fd, bytes, length, MSG_NOSIGNAL) == (ssize_t)length);
+}
+
+static int dial(uint16_t port, uint8_t options, const uint8_t *private_data, uint8_t length)
+{
+	struct sockaddr_in address = {.sin_family = AF_INET,
+				      .sin_port = htons(port),
+				      .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+	uint8_t request[24 + DIAL_SIZE] = "MPA ID Req Frame\x10\x02\x00\x04\x80\x04\x80\x04";
+	int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+
+	request[16] |= (options & EXTENDED ? 0x01 : 0) | (options & MARKERS ? 0x80 : 0);
+	request[19] += length;
+	memcpy(request + 24, private_data, length);
+	REQUIRE(fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
+	setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+	/* Closing leaves nothing behind, so that a long run does not use up the ports. */
+	setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+	put(fd, request, 24 + length);
+	return fd;
+}
+
+/* Takes the Reply and, unless that rejects, sends an empty Write and perhaps a hello. */
+static bool greet(int fd, uint8_t options)
+{
+	static const uint8_t empty_write[20] = "\x00\x0e\xc1\x40";
+	static const uint8_t hello[36] = "\x00\x1e\x41\x4f\0\0\0\0\0\0\0\4\0\0\0\1\0\0\0\0roi!\0\1";
+	uint8_t reply[24];
+
+	REQUIRE(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS) == 1);
+	if (recv(fd, reply, sizeof reply, MSG_WAITALL) != sizeof reply || reply[16] & 0x20)
+		return false;
+	put(fd, empty_write, sizeof empty_write);
+	if (options & EXTENDED)
+		put(fd, hello, sizeof hello);
+	return true;
+}
+
+/* These two return a bit for each request, by its id. */
+
+static unsigned post_receives(roi_qp *qp, unsigned id)
+{
+	uint32_t key = roi_mr_local_key(regions[OPEN]);
+	roi_sge sge[] = {{REGION_IOVA, 10, key}, {REGION_IOVA + REGION_SIZE - 20000, 20000, key}};
+	roi_receive receives[] = {
+		{id, sge, 2, 0}, {id + 1, sge, 1, 0}, {id + 2, NULL, 0, 0}, {id + 3, sge + 1, 1, 0}};
+
+	OK(roi_post_receive(qp, receives, 4, NULL));
+	return 0x0fU << id;
+}
+
+static unsigned post_sends(roi_qp *qp, uint8_t options)
+{
+	static const struct {
+		uint8_t option;
+		roi_opcode opcode;
+		uint32_t length;
+	} plan[] = {{SENDS, ROI_OP_SEND, 100},	  {READS, ROI_OP_READ, 16},
+		    {SENDS, ROI_OP_WRITE, 20000}, {ATOMICS, ROI_OP_FETCH_ADD, 8},
+		    {READS, ROI_OP_READ, 20000},  {SENDS, ROI_OP_SEND, 0}};
+	unsigned posted = 0;
+
+	for (unsigned i = 0; i < sizeof plan / sizeof plan[0]; i++) {
+		roi_sge sge = {REGION_IOVA + REGION_SIZE - plan[i].length, plan[i].length,
+			       roi_mr_local_key(regions[OPEN])};
+		roi_send request = {.id = 4 + i,
+				    .opcode = plan[i].opcode,
+				    .flags = ROI_SEND_SIGNALED,
+				    .sge = &sge,
+				    .sge_count = sge.length != 0,
+				    .remote_key = 0x100};
+
+		if (!(options & plan[i].option))
+			continue;
+		OK(roi_post_send(qp, &request, 1, NULL));
+		posted |= 1U << request.id;
+	}
+	return posted;
+}
+
+static void substitute(uint8_t *bytes, size_t size, const char *word, uint32_t value)
+{
+	value = htonl(value);
+	for (uint8_t *at = bytes; (at = memmem(at, size - (size_t)(at - bytes), word, 4)); at += 4)
+		memcpy(at, &value, sizeof value);
+}
+
+/* The STag that the engine's first Read Request names for its response, or 0 if none has come yet. */
+static uint32_t peek_at_sink(int fd, uint8_t options)
+{
+	static const uint8_t opening[] = {0x41, 0x41, 0, 0, 0, 0, 0, 0, 0, 1};
+	uint8_t bytes[1024] = {0};
+	ssize_t got = recv(fd, bytes, sizeof bytes / 2, MSG_PEEK | MSG_DONTWAIT);
+	const uint8_t *header = got > 0 ? memmem(bytes, (size_t)got, opening, sizeof opening) : NULL;
+	uint32_t stag = 0;
+
+	if (header)
+		memcpy(&stag, header + (options & EXTENDED ? 48 : 18), sizeof stag);
+	return ntohl(stag);
+}
+
+/* Sends the bytes and then ends, while reading until the engine ends too. */
+static void converse(int fd, const uint8_t *bytes, size_t size)
+{
+	static uint8_t answer[65536];
+	bool knows_secret = memmem(bytes, size, secret, 4);
+
+	for (ssize_t got = -1; got != 0;) {
+		ssize_t sent = size ? send(fd, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT) : 0;
+
+		bytes += sent > 0 ? sent : 0;
+		size -= sent >= 0 ? (size_t)sent : errno == EAGAIN ? 0 : size;
+		if (!size)
+			shutdown(fd, SHUT_WR);
+		REQUIRE(poll(&(struct pollfd){fd, size ? POLLIN | POLLOUT : POLLIN, 0}, 1,
+			     PATIENCE_MS) == 1);
+		got = recv(fd, answer, sizeof answer, MSG_DONTWAIT);
+		if (got < 0 && errno != EAGAIN)
+			return;
+		REQUIRE(got <= 0 || knows_secret ||
+			!memmem(answer, (size_t)got, secret, sizeof secret));
+	}
+}
+
+static void expect_completions(unsigned pending)
+{
+	roi_completion completion;
+	uint32_t count;
+
+	while (pending) {
+		OK(roi_cq_wait(cq, PATIENCE_MS, &completion));
+		REQUIRE(completion.id < 32 && pending & 1U << completion.id);
+		pending &= ~(1U << completion.id);
+	}
+	OK(roi_cq_poll(cq, &completion, 1, &count));
+	REQUIRE(count == 0);
+}
+
+static void expect_memory_intact(void)
+{
+	REQUIRE(memcmp(memory[READ_ONLY], pristine, REGION_SIZE) == 0);
+	REQUIRE(memcmp(memory[FOREIGN], secret, sizeof secret) == 0);
+	REQUIRE(memcmp(memory[FOREIGN], memory[FOREIGN] + sizeof secret, REGION_SIZE - sizeof secret) ==
+		0);
+	memset(memory[OPEN], 0, REGION_SIZE);
+}
+
+static void play_connection(uint8_t options, uint8_t *bytes, size_t size)
+{
+	int fd = dial(listening_port, options, bytes, 0);
+	roi_connection *connection = await_connection_event().connection;
+	roi_qp *qp = create_qp(ROI_QP_RC);
+
+	OK(roi_connection_accept(connection, &ROI_STRUCT(roi_connect_params, .qp = qp)));
+	REQUIRE(greet(fd, options));
+	REQUIRE(await_connection_event().code == ROI_CONNECTED_EVENT);
+
+	unsigned pending = (options & RECEIVES ? post_receives(qp, 0) : 0) | post_sends(qp, options);
+
+	substitute(bytes, size, "SINK", peek_at_sink(fd, options));
+	converse(fd, bytes, size);
+	REQUIRE(await_connection_event().code == ROI_DISCONNECTED_EVENT);
+	expect_completions(pending);
+	OK(roi_connection_destroy(connection));
+	OK(roi_qp_destroy(qp));
+	close(fd);
+}
+
+/* It is never given anything to send, so it never dials. */
+static roi_qp *create_ready_to_receive(void)
+{
+	roi_qp *qp = create_qp(ROI_QP_RC);
+	roi_qp_params params =
+		ROI_STRUCT(roi_qp_params, .state = ROI_QP_INIT, .access = REMOTE_RIGHTS,
+			   .path_mtu = 4096, .peer_qp_number = PEER_NUMBER, .peer_read_depth = 4);
+
+	OK(roi_qp_modify(qp, &params,
+			 ROI_QP_SET_STATE | ROI_QP_SET_ACCESS | ROI_QP_SET_PKEY_INDEX |
+				 ROI_QP_SET_PORT));
+	params.state = ROI_QP_RTR;
+	OK(roi_qp_modify(qp, &params,
+			 ROI_QP_SET_STATE | ROI_QP_SET_ROUTE | ROI_QP_SET_PATH_MTU |
+				 ROI_QP_SET_PEER_QP_NUMBER | ROI_QP_SET_RECEIVE_PSN |
+				 ROI_QP_SET_PEER_READ_DEPTH | ROI_QP_SET_MIN_RNR_TIMER));
+	return qp;
+}
+
+static void play_by_number(uint8_t options, uint8_t *bytes, size_t size)
+{
+	roi_qp *qps[] = {create_ready_to_receive(), create_qp(ROI_QP_UD)};
+
+	OK(roi_qp_start_datagrams(qps[1], QKEY));
+	substitute(bytes, size, "QPN0", roi_qp_number(qps[0]));
+	substitute(bytes, size, "QPN1", roi_qp_number(qps[1]));
+
+	unsigned pending = options & RECEIVES ? post_receives(qps[0], 0) | post_receives(qps[1], 4) : 0;
+	int fd = dial(roi_qp_number(qps[0]) >> 8, options, bytes, DIAL_SIZE);
+
+	if (greet(fd, options))
+		converse(fd, bytes + DIAL_SIZE, size - DIAL_SIZE);
+	close(fd);
+	for (int i = 0; i < 2; i++)
+		OK(roi_qp_modify(qps[i], &ROI_STRUCT(roi_qp_params, .state = ROI_QP_ERROR),
+				 ROI_QP_SET_STATE));
+	expect_completions(pending);
+	for (int i = 0; i < 2; i++)
+		OK(roi_qp_destroy(qps[i]));
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	if (!size || (data[0] & BY_NUMBER && size <= DIAL_SIZE))
+		return 0;
+	if (!client)
+		set_up();
+
+	size_t length = size - 1 + (data[0] & PAD ? PADDING : 0);
+	uint8_t *bytes = calloc(1, length + 1);
+
+	REQUIRE(bytes);
+	memcpy(bytes, data + 1, size - 1);
+	for (int i = 0; i < REGIONS; i++)
+		substitute(bytes, size - 1, (char[]){'K', 'E', 'Y', '0' + i},
+			   roi_mr_remote_key(regions[i]));
+	if (data[0] & BY_NUMBER)
+		play_by_number(data[0], bytes, length);
+	else
+		play_connection(data[0], bytes, length);
+	expect_memory_intact();
+	free(bytes);
+	return 0;
+}

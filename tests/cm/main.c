@@ -1,0 +1,17 @@
+/* Usage: roi run cm-suite [PATTERN] */
+#include "support.h"
+
+#include <stdlib.h>
+
+int main(int argc, char **argv)
+{
+	setenv("ROI_INTERFACE", "lo", 1);
+	if (argc > 1)
+		cmocka_set_test_filter(argv[1]);
+	int failed = test_files() + test_addresses() + test_channels();
+	failed += test_connections();
+	if (!is_iwarp())
+		failed += test_datagrams();
+	failed += test_processes();
+	return failed != 0;
+}

@@ -1,0 +1,160 @@
+"""librdmacm's own programs, rsocket, and what only separate hosts can show."""
+
+import random
+import re
+import sysconfig
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from hosts import Network
+from stacks import COUNTING, bytes_moved, compile_program
+
+EXAMPLES_PORT = 7471
+UDADDY_PORT = RPING_PORT = 7174
+RCOPY_PORT = 7427
+DEBIAN_LIBRARIES = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "")
+
+two_links = pytest.mark.links("tcp", "shm")
+
+
+@two_links
+@pytest.mark.parametrize("family", ["address", "address6"])
+def test_udaddy(pair, need, family):
+    need("udaddy")
+    address = getattr(pair.server, family)
+    server = pair.server.serve("udaddy", "-b", address, "-c", 2, port=UDADDY_PORT)
+    for output in pair.client.run("udaddy", "-s", address, "-c", 2), server.finish():
+        assert "data transfers complete" in output
+        assert "return status 0" in output
+
+
+def test_mckey(network, need):
+    """Both families run at once, since mckey sleeps for three seconds before it sends."""
+    need("mckey")
+    sender, other = network.add_host(), network.add_host()
+    groups = {"address": "239.1.2.3", "address6": "ff0e::1:2"}
+
+    def start(host, *flags):
+        return [host.start("stdbuf", "-oL", "mckey", "-m", group, "-b", getattr(host, family), *flags)
+                for family, group in groups.items()]
+
+    receivers = start(other) + start(sender)
+    for receiver in receivers:
+        receiver.wait_for_output("joined dgid")
+    for program in start(sender, "-s") + receivers:
+        assert "data transfers complete" in program.finish()
+
+
+@two_links
+def test_cmtime(pair, need):
+    need("cmtime")
+    pair.server.serve("cmtime", port=EXAMPLES_PORT)
+    output = pair.client.run("cmtime", "-s", pair.server.address, "-c", 200)
+    assert re.search(r"^disconnect\s*:", output, re.MULTILINE)
+    assert not re.search("error|fail", output, re.IGNORECASE)
+
+
+@two_links
+# With `-T async` rstream takes a hang-up for an error even while data waits, and so races with itself.
+@pytest.mark.parametrize("program, waiting", [
+    ("rstream", "blocking"), ("rstream", "nonblocking"), ("riostream", "blocking"),
+    ("riostream", "async")])
+def test_rsocket_streams(pair, need, program, waiting):
+    need(program)
+    command = [program, "-T", "verify", "-T", waiting, "-S", 100_000, "-C", 4, "-I", 5]
+    server = pair.server.serve(*command, port=EXAMPLES_PORT)
+    for output in pair.client.run(*command, "-s", pair.server.address), server.finish():
+        assert re.search(r"^custom\s+97k\s+4\s+5\s", output, re.MULTILINE)
+        assert "fail" not in output
+
+
+@two_links
+def test_rcopy(pair, need):
+    need("rcopy")
+    content = random.Random(1).randbytes(3_000_000)
+    (pair.client.directory / "original").write_bytes(content)
+    (pair.client.directory / "original").chmod(0o644)
+    pair.server.serve("rcopy", port=RCOPY_PORT)
+    pair.client.run("rcopy", "original", f"{pair.server.address}:copy")
+    assert (pair.server.directory / "copy").read_bytes() == content
+
+
+@two_links
+@pytest.mark.parametrize("origin", ["debian", "conda"])
+def test_a_socket_program_under_librspreload(pair, stage, conda, origin):
+    libraries = DEBIAN_LIBRARIES if origin == "debian" else conda("rdma-core") / "lib"
+    env = COUNTING | {"LD_PRELOAD": str(libraries / "rsocket/librspreload.so")}
+    program = compile_program(stage, "socket_echo.c", "socket_echo")
+    server = pair.server.serve(program, 5001, port=5001, env=env)
+    client_output = pair.client.run(program, 5001, pair.server.address, env=env)
+    assert "4194304 bytes came back" in client_output
+    for output in client_output, server.finish():
+        assert max(bytes_moved(output)) >= 4194304
+
+
+@two_links
+@pytest.mark.parametrize("program, port", [("ucmatose", EXAMPLES_PORT), ("udaddy", UDADDY_PORT)])
+def test_the_newest_librdmacm(pair, conda, program, port):
+    path = conda("rdma-core") / "bin" / program
+    server = pair.server.serve(path, port=port)
+    for output in pair.client.run(path, "-s", pair.server.address), server.finish():
+        assert "return status 0" in output
+
+
+def test_unconnected_hosts_with_one_address_do_not_meet(host, stage, need):
+    need("rping")
+    host.serve("rping", "-s", "-a", host.address, port=RPING_PORT)
+    with closing(Network(stage.roi)) as elsewhere:
+        twin = elsewhere.add_host()
+        assert twin.address == host.address
+        client = twin.start("rping", "-c", "-C", 1, "-a", twin.address)
+        assert client.wait() != 0
+        assert "RDMA_CM_EVENT_REJECTED, error 8" in client.output
+
+
+def test_an_address_with_no_route_is_an_address_error(host, need):
+    need("rping")
+    client = host.start("rping", "-c", "-a", "198.51.100.1")
+    assert client.wait() != 0
+    assert "RDMA_CM_EVENT_ADDR_ERROR, error -101" in client.output
+
+
+def test_a_silent_host_is_unreachable(host, need):
+    need("rping")
+    client = host.start("--connect-timeout-ms", 200, "rping", "-c", "-a", "192.0.2.200")
+    assert client.wait() != 0
+    assert "RDMA_CM_EVENT_UNREACHABLE, error -110" in client.output
+
+
+@pytest.mark.links("tcp")
+def test_a_path_that_goes_silent_disconnects_both_ends(pair, network, need):
+    need("rping")
+    command = ["--peer-timeout-ms", 2000, "stdbuf", "-oL", "rping", "-v", "-a", pair.server.address]
+    server = pair.server.serve(*command, "-s", port=RPING_PORT)
+    client = pair.client.start(*command, "-c")
+    client.wait_for_output("rdma-ping-10:")
+    network.switch.ip("link set port1 nomaster")
+    for end in server, client:
+        end.wait_until(lambda: re.search("DISCONNECT EVENT|cq completion failed status 12", end.output),
+                       "notice", timeout=10)
+
+
+def test_shell_tools_and_python_read_the_device_files(host):
+    script = "cat /sys/class/infiniband/*/ports/1/gid_attrs/ndevs/0; test -c /dev/infiniband/rdma_cm"
+    assert host.run("bash", "-ec", script) == "eth0\n"
+    assert host.run("sh", "-ec", script) == "eth0\n"
+    assert host.run("ls", "/sys/class/infiniband/roi0/device/net") == "eth0\n"
+    assert re.fullmatch(r"total 0\nc.* rdma_cm\nc.* uverbs0\n", host.run("ls", "-l", "/dev/infiniband"))
+
+    found = host.run("find", "/sys/class/infiniband", "-type", "f").split()
+    walk = "import os\nfor top, _, names in os.walk('/sys/class/infiniband'):\n" \
+           "    for name in names: print(f'{top}/{name}')"
+    assert "/sys/class/infiniband/roi0/ports/1/rate" in found
+    assert sorted(host.run("/usr/bin/python3", "-c", walk).split()) == sorted(found)
+
+
+def test_a_program_that_makes_no_rdma_call_gains_nothing(host):
+    script = "test -d /sys/class/infiniband; ls /proc/$$/fd; grep Threads /proc/$$/status; true"
+    assert host.run("bash", "-c", script) == host.run("bash", "-c", script, roi=False)

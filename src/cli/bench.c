@@ -182,10 +182,9 @@ const struct command bench_command = {
 		"With no HOST it serves, one test at a time, to anyone who can reach its port. Given "
 		"a HOST that is serving, it measures Send, Write and Read on the native interface, "
 		"and checks the data that each test leaves. Both ends poll during a test.",
-	.examples =
-		"  roi bench                 # on one host\n"
-		"  roi bench server.example  # on the other\n"
-		"  roi bench --test bandwidth --operation write --size 65536 --json server.example\n",
+	.examples = "  roi bench                 # on one host\n"
+		    "  roi bench server.example  # on the other\n"
+		    "  roi bench --test bandwidth --operation write --size 65536 server.example\n",
 	.flags =
 		(const struct flag[]){
 			{"port", "N", "The server's port. The default is " DEFAULT_PORT ".",

@@ -11,6 +11,7 @@
 #include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/port.h"
+#include "drivers/soft/transmit.h"
 
 #include <inttypes.h>
 
@@ -164,6 +165,8 @@ static void send_what_is_held(struct qp *qp, void *context)
 		return;
 	}
 	mover_end_lease(&qp->mover);
+	if (qp->mover.owes_ack)
+		transmit(qp, true);
 	*unsent |= qp->mover.link && qp->mover.owes_ack;
 	lock_release(&qp->mover.lock);
 }

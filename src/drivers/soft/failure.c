@@ -168,7 +168,7 @@ void qp_reject(struct qp *qp, enum fault fault, roi_wc_status receive_status, co
 		receive_complete(qp,
 				 &(roi_completion){.status = receive_status, .opcode = ROI_OP_RECEIVE});
 	else
-		qp->error_event = event_of(fault);
+		qp->error_event = event_of((uint16_t)fault);
 	if (!qp_uses_acks(qp) || !ring_count(&qp->responses)) {
 		qp_enter_error(qp, ROI_WC_FLUSHED);
 		return;
@@ -187,7 +187,7 @@ void qp_reject_response(struct qp *qp, enum fault fault, const char *cause)
 {
 	quote_arrival(qp, fault);
 	if (!has_pending_send(qp))
-		qp->error_event = event_of(fault);
+		qp->error_event = event_of((uint16_t)fault);
 	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR, cause);
 }
 

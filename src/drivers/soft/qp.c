@@ -1,6 +1,7 @@
 #include "drivers/soft/qp.h"
 
 #include "base/clock.h"
+#include "drivers/soft/ack.h"
 #include "drivers/soft/by_hand.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
@@ -14,9 +15,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* An acknowledgement that nobody waits for looks for a ride during this many polls. */
-enum { LAZY_ACK_VISITS = 16 };
 
 /* How long input that came before ROI_QP_RTR is kept once the peer has closed. */
 #define UNREAD_INPUT_TIME SECOND
@@ -32,22 +30,22 @@ void qps_start(void)
 static void qp_visit(struct mover *mover, bool has_work)
 {
 	struct qp *qp = CONTAINER_OF(mover, struct qp, mover);
-	bool is_idle_next = !mover->leased || mover->on_thread;
 
 	if (has_work)
-		transmit(qp,
-			 is_idle_next || qp->in.ack_is_urgent || ++qp->in.ack_age > LAZY_ACK_VISITS);
+		transmit(qp, mover->owes_ack && ack_is_overdue(qp));
 	if (!mover->link)
 		return;
 	mover->input_paused = qp->state < ROI_QP_RTR;
 	if (mover->input_paused || !deliver(qp) || !mover->link)
 		return;
 	qp_warm(qp);
-	/* A poller's acknowledgement waits until the next visit, to ride on the program's answer. */
-	if (is_idle_next || transmit_is_due(qp))
-		transmit(qp, is_idle_next);
+
+	bool acknowledge = ack_is_owed(qp) && !ack_can_wait(qp);
+
+	if (acknowledge || transmit_is_due(qp))
+		transmit(qp, acknowledge);
 	else
-		mover->owes_ack = qp->in.executed != qp->in.ack_sent && qp_uses_acks(qp);
+		mover->owes_ack = ack_is_owed(qp);
 }
 
 static bool has_passed(uint64_t deadline, uint64_t now)
@@ -78,7 +76,7 @@ static uint64_t qp_attend(struct mover *mover, uint64_t now)
 	if (has_passed(qp->in.deadline, now) && !mover->input_paused)
 		qp->in.deadline = 0;
 
-	uint64_t deadline = linkage_attend(qp, now);
+	uint64_t deadline = earlier_deadline(linkage_attend(qp, now), qp->in.ack.ride_by);
 
 	return earlier_deadline(deadline, earlier_deadline(qp->out.receive_deadline, qp->in.deadline));
 }

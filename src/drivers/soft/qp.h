@@ -41,6 +41,16 @@ struct outbound {
 /* What is to be done with a segment's payload. */
 enum sink { SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
 
+/* See ack.h. */
+struct ack {
+	uint32_t sent;
+	bool is_urgent;	  /* the peer waits for the one that is owed */
+	unsigned age;	  /* in visits */
+	int credit;	  /* above 0, the program has been answering at once */
+	uint64_t bare_at; /* when one went out alone, if nothing has been posted since */
+	uint64_t ride_by;
+};
+
 /* What this end is receiving. */
 struct inbound {
 	struct arrival arrival;
@@ -49,9 +59,8 @@ struct inbound {
 	uint32_t placed;
 	uint8_t ending[8]; /* a message's last bytes, kept until its payload is proven */
 
-	uint32_t executed, ack_sent;
-	bool ack_is_urgent;
-	unsigned ack_age; /* in visits */
+	uint32_t executed; /* requests */
+	struct ack ack;
 	uint32_t msn[DDP_QUEUES];
 	uint32_t write_length; /* so far, of the message in progress */
 	uint32_t last_write_length;

@@ -225,7 +225,7 @@ enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 static inline void count_request(struct qp *qp, const struct segment *segment, uint32_t length)
 {
 	qp->in.executed++;
-	qp->in.ack_is_urgent |= (segment->flags & SEGMENT_WANTS_ACK) != 0;
+	qp->in.ack.is_urgent |= (segment->flags & SEGMENT_WANTS_ACK) != 0;
 	qp->counters.messages_received++;
 	qp->counters.bytes_received += length;
 }

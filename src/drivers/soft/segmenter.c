@@ -1,6 +1,7 @@
 #include "drivers/soft/segmenter.h"
 
 #include "base/buffer.h"
+#include "drivers/soft/ack.h"
 
 static inline enum link_result give(struct qp *qp, struct segment *header, const struct iovec *iov,
 				    int count, unsigned flags, size_t *taken)
@@ -12,11 +13,8 @@ static inline enum link_result give(struct qp *qp, struct segment *header, const
 
 	enum link_result result = link->ops->send(link, header, iov, count, flags, taken);
 
-	if (!continues && (result == LINK_DONE || link->mid_segment)) {
-		qp->in.ack_sent = header->ack;
-		qp->in.ack_is_urgent = false;
-		qp->in.ack_age = 0;
-	}
+	if (!continues && (result == LINK_DONE || link->mid_segment))
+		ack_note_sent(qp);
 	qp->out.unflushed = true;
 	if (UNLIKELY(result == LINK_BROKEN))
 		qp->mover.output_broken = true;

@@ -1,5 +1,6 @@
 #include "drivers/soft/transmit.h"
 
+#include "drivers/soft/ack.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/linkage.h"
 #include "drivers/soft/requester.h"
@@ -18,11 +19,6 @@ static bool send_control(struct qp *qp, enum control_message control, uint64_t v
 	};
 
 	return segmenter_send_whole(qp, header, NULL, 0, flags);
-}
-
-static bool owes_ack(const struct qp *qp)
-{
-	return qp->in.executed != qp->in.ack_sent && qp_uses_acks(qp);
 }
 
 static bool owes_notice(const struct qp *qp)
@@ -142,7 +138,7 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 	if (LIKELY(!mover->output_broken)) {
 		if (!fill_link(qp))
 			return;
-		if (acknowledge && owes_ack(qp) && !mover->link->mid_segment)
+		if (acknowledge && ack_is_owed(qp) && !mover->link->mid_segment)
 			mover->blocked |= !send_control(qp, CONTROL_ACK, 0, 0);
 		if (gather && !mover->blocked)
 			mover->holding = qp->out.unflushed;
@@ -151,7 +147,7 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 	}
 	if (UNLIKELY(mover->output_broken))
 		mover->blocked = mover->holding = false;
-	mover->owes_ack = owes_ack(qp) && !mover->output_broken;
+	mover->owes_ack = ack_is_owed(qp) && !mover->output_broken;
 	send_queue_retire(qp);
 	if (UNLIKELY(qp->in.rejected) && !ring_count(&qp->responses))
 		qp_enter_error(qp, ROI_WC_FLUSHED);
@@ -177,6 +173,8 @@ void transmit_posted(struct qp *qp)
 		return;
 	}
 	qp_warm(qp);
+	if (UNLIKELY(qp->in.ack.bare_at))
+		ack_note_post(qp);
 	if (!mover->blocked)
 		transmit_linked(qp, false, mover->leased && qp->out.acked != qp->out.sequence);
 }
@@ -222,6 +220,6 @@ void transmit_last_words(struct qp *qp, bool goodbye)
 		return;
 	if (qp->terminate.fault != FAULT_NONE)
 		send_terminate(qp);
-	else if (link->extended && (goodbye || owes_ack(qp)))
+	else if (link->extended && (goodbye || ack_is_owed(qp)))
 		send_control(qp, goodbye ? CONTROL_GOODBYE : CONTROL_ACK, 0, LINK_SEND_FORCE);
 }

@@ -1,0 +1,61 @@
+#include "drivers/soft/ack.h"
+
+#include "base/clock.h"
+
+enum {
+	/* One that nobody waits for looks for a ride during this many polls. */
+	LAZY_VISITS = 16,
+	/* Waiting in vain costs the peer RIDE_TIME, so it takes this many quick answers to try again.
+	 */
+	MISS_PENALTY = 32,
+};
+
+#define QUICK_ANSWER (100 * MICROSECOND)
+#define RIDE_TIME (200 * MICROSECOND)
+
+bool ack_can_wait(struct qp *qp)
+{
+	const struct mover *mover = &qp->mover;
+	struct ack *ack = &qp->in.ack;
+
+	/* The poller's next visit sends it, or else the end of the lease. */
+	if (mover->leased && !mover->on_thread)
+		return true;
+	if (mover->link->in_memory || ack->ride_by)
+		return false;
+
+	uint64_t now = clock_now();
+
+	if (ack->credit <= 0) {
+		ack->bare_at = now;
+		return false;
+	}
+	ack->ride_by = now + RIDE_TIME;
+	actor_wake_by(&qp->mover.actor, ack->ride_by);
+	return true;
+}
+
+bool ack_is_overdue(struct qp *qp)
+{
+	const struct mover *mover = &qp->mover;
+	struct ack *ack = &qp->in.ack;
+
+	if (!mover->on_thread)
+		return !mover->leased || ack->is_urgent || ++ack->age > LAZY_VISITS;
+	if (!ack->ride_by)
+		return true;
+	if (clock_now() < ack->ride_by)
+		return false;
+	ack->ride_by = 0;
+	ack->credit = 1 - MISS_PENALTY;
+	return true;
+}
+
+void ack_note_post(struct qp *qp)
+{
+	struct ack *ack = &qp->in.ack;
+
+	if (ack->credit <= 0 && clock_now() - ack->bare_at < QUICK_ANSWER)
+		ack->credit++;
+	ack->bare_at = 0;
+}

@@ -5,6 +5,7 @@
 #include "link/shm.h"
 #include "wire/hello.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* Empty messages name this STag, since some adapters treat 0 specially. */
@@ -199,9 +200,12 @@ static void abandon_without_shm(struct mpa_link *mpa, const char *reason)
 /* Ends start-up if the link setting does not allow staying on the stream, and tells the peer. */
 static bool insists_on_shm(struct mpa_link *mpa, const char *reason)
 {
+	char refusal[HELLO_MAX_VALUE + 1];
+
 	if (settings()->link != LINK_SHM)
 		return false;
-	queue_hello(mpa, (struct hello){.refusal = text_value("it may use only the shm link")});
+	snprintf(refusal, sizeof refusal, "it may use only the shm link, and says: %s", reason);
+	queue_hello(mpa, (struct hello){.refusal = text_value(refusal)});
 	abandon_without_shm(mpa, reason);
 	return true;
 }

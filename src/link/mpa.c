@@ -71,8 +71,7 @@ void mpa_fail(struct mpa_link *mpa, roi_status status, enum fault fault, const c
 void mpa_fail_by_stream(struct mpa_link *mpa)
 {
 	mpa_fail(mpa, mpa->stream->error == EFAULT ? ROI_BAD_ADDRESS : ROI_CONNECTION_LOST, FAULT_NONE,
-		 "lost the connection to %s: %s", address_text(&mpa->link.peer).text,
-		 stream_failure_text(mpa->stream));
+		 "the connection failed: %s", stream_failure_text(mpa->stream));
 }
 
 void mpa_end_startup(struct mpa_link *mpa)

@@ -46,7 +46,7 @@ static void abandon_broken(struct mpa_link *mpa)
 	const struct link_failure *failure = &mpa->link.failure;
 
 	mpa_abandon(mpa, failure->status ? failure->status : ROI_CONNECTION_LOST, failure->fault,
-		    "during start-up, %s", failure->cause);
+		    "during start-up with %s, %s", address_text(&mpa->link.peer).text, failure->cause);
 }
 
 /* False if there is nothing yet, or if start-up has failed. */

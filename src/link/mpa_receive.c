@@ -47,8 +47,8 @@ static enum link_result pause_input(struct mpa_input *in)
 static COLD enum link_result break_input(struct mpa_link *mpa, enum fault fault)
 {
 	mpa->in.broken = true;
-	mpa_fail(mpa, ROI_PROTOCOL_ERROR, fault, "bad frame from %s: %s",
-		 address_text(&mpa->link.peer).text, fault_text((uint16_t)fault));
+	mpa_fail(mpa, ROI_PROTOCOL_ERROR, fault, "the peer sent a bad frame: %s",
+		 fault_text((uint16_t)fault));
 	return LINK_BROKEN;
 }
 
@@ -62,7 +62,7 @@ static COLD enum link_result end_input(struct mpa_link *mpa, ssize_t result)
 		mpa_fail_by_stream(mpa);
 	else
 		mpa_fail(mpa, between ? ROI_OK : ROI_CONNECTION_LOST, FAULT_NONE,
-			 "%s closed the connection%s", address_text(&mpa->link.peer).text,
+			 "the peer closed the connection%s",
 			 between ? "" : " in the middle of a frame");
 	return LINK_BROKEN;
 }

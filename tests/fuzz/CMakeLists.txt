@@ -3,6 +3,9 @@
 #   CC=clang cmake -B build/fuzz -DROI_TESTS=ON -DROI_FUZZ=ON -DROI_SANITIZE=address,undefined
 #   cmake --build build/fuzz --target fuzz-link
 #   build/fuzz/tests/fuzz-link -max_total_time=1200 "$(mktemp -d)" tests/fuzz/corpus/link
+#
+# Give fuzz-connection -detect_leaks=0: its threads free memory after an input has ended, which would
+# start a slow search for leaks each time. Leaks are still reported at exit.
 option(ROI_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
 
 if(ROI_FUZZ)

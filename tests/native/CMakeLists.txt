@@ -9,11 +9,13 @@ foreach(name clients drivers connections vectors memory datagrams ddp zones)
 	target_link_libraries(native_${name} PRIVATE native-support)
 endforeach()
 
-roi_test(native.clients native_clients ENVIRONMENT ROI_INTERFACE=lo)
+roi_test(native.clients native_clients)
 roi_test(native.drivers native_drivers)
-foreach(name connections vectors memory datagrams ddp)
-	roi_test_every_link(native.${name} native_${name} ENVIRONMENT ROI_INTERFACE=lo)
+foreach(name connections vectors memory datagrams)
+	roi_test_every_link(native.${name} native_${name})
 endforeach()
+# Bare DDP runs on TCP alone, which `auto` must choose even within a host.
+roi_test(native.ddp native_ddp)
 roi_test(native.zones native_zones)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)

@@ -139,6 +139,7 @@ def test_block_server(pair, examples):
     server.finish()
 
 
+@pytest.mark.links("tcp")
 def test_ddp_protocol(pair, examples):
     server = pair.server.serve(examples / "ddp_protocol", port=7474, roi=False)
     answer = pair.client.run(examples / "ddp_protocol", pair.server.address, 10_000, roi=False)

@@ -1,6 +1,7 @@
 """`roi bench`. Its speed is for `make bench` to judge."""
 
 import json
+import signal
 
 import pytest
 
@@ -31,7 +32,7 @@ def test_the_server_survives_a_stranger_and_a_killed_client(host, stage, need):
     spent = server.cpu_seconds
     killed = host.start(stage.roi, "bench", "--time-ms", 60_000, host.address, roi=False)
     server.wait_until(lambda: server.cpu_seconds > spent + 0.1, "start the test")
-    killed.close()
+    killed.signal(signal.SIGKILL)
     assert "one way" in host.run(stage.roi, "bench", "--time-ms", 5, "--test", "latency", host.address,
                                  roi=False)
 

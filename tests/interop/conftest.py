@@ -19,13 +19,24 @@ from hosts import IS_ROOT, Stage  # noqa: E402
 
 BUILD = Path(os.environ.get("BUILD", Path(__file__).parents[2] / "build")).resolve()
 
+# siw fails a Send that it has sent in full if a FIN comes before it notes the fact. An emulated
+# processor can pause that long, so each connection's first FIN is dropped, and TCP repeats it later.
+LATE_FIN = """table ip late_fin {
+    set seen { type inet_service . inet_service; flags dynamic; }
+    chain output {
+        type filter hook postrouting priority 0;
+        oifname tap0 tcp flags & fin == fin tcp sport . tcp dport != @seen \\
+            add @seen { tcp sport . tcp dport } drop
+    }
+}"""
+
 
 @pytest.fixture(scope="session")
 def stage():
     with closing(Stage(BUILD)) as copy:
-        for program in BUILD.glob("tests/*"):
-            if program.is_file() and (program.name == "target" or program.name.startswith("native")):
-                copy.add(program)
+        # The guest caches the folder, so all must be there before it boots.
+        for program in BUILD / "tests/target", *BUILD.glob("tests/native_*"):
+            copy.add(program)
         yield copy
 
 
@@ -39,6 +50,8 @@ def booted(stage):
     variables = os.environ | {"PEER_NAME": name, "PEER_FOLDER": str(stage.directory)}
     try:
         subprocess.run([KERNEL_PEER, "up"], env=variables, check=True)
+        subprocess.run([KERNEL_PEER, "host", "nft", "-f", "-"], input=LATE_FIN, text=True,
+                       env=variables, check=True)
         yield name
     finally:
         subprocess.run([KERNEL_PEER, "down"], env=variables, check=True)

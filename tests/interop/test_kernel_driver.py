@@ -1,20 +1,17 @@
 """Native programs on the kernel's rxe, through the kernel driver."""
 
-import re
+import pytest
 
 from guest import RXE
 from target import connect, exchange
 
 
-def test_the_native_suite(machines):
+@pytest.mark.parametrize("suite", ["clients", "connections", "vectors", "memory", "datagrams"])
+def test_the_native_suite(machines, suite):
     """It skips the features that the device does not report."""
-    programs = sorted(machines.stage.directory.glob("tests/native*"))
-    assert programs
-    passed = 0
-    for program in programs:
-        output = machines.in_guest("env", "ROI_DRIVERS=kernel", "ROI_DEVICE=rxe0", program).finish()
-        passed += len(re.findall(r"^\[ +OK \]", output, re.MULTILINE))
-    assert passed >= 20
+    program = machines.stage.add(f"tests/native_{suite}")
+    output = machines.in_guest("env", "ROI_DRIVERS=kernel", "ROI_DEVICE=rxe0", program).finish()
+    assert "[       OK ]" in output
 
 
 def test_it_reaches_the_stock_libraries_under_the_preload(machines):

@@ -66,9 +66,10 @@ def test_a_bad_key_is_reported_in_both_directions(machines, profile):
             near, far = (roi_end, siw_end) if roi_errs else (siw_end, roi_end)
             region = far.target.region(100)
             buffer = near.target.buffer(b"x" * 100)
-            status = near.run(opcode, buffer, region.key ^ 0x100, region.address)
+            key = region.key ^ 0x100
+            status = near.run(opcode, buffer, key, region.address)
             assert roi_end.wait_ended() != Status.OK
-            assert "STag" in roi_end.describe().cause
+            assert ("invalid STag" if roi_errs else f"{key:#x}") in roi_end.describe().cause
             siw_end.wait_ended()
             # A Write has completed once TCP has it.
             if opcode == Op.READ:

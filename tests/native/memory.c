@@ -131,6 +131,13 @@ static roi_wc_status write_with_alternate_key(void *bytes, size_t length, roi_mr
 	return to_b(ROI_OP_WRITE, &sge, count);
 }
 
+/* Linux's rxe reports such a request as flushed. */
+static void assert_bad_local_key(roi_wc_status status)
+{
+	if (strcmp(limits.driver, "kernel") != 0 || status != ROI_WC_FLUSHED)
+		assert_int_equal(status, ROI_WC_LOCAL_PROTECTION_ERR);
+}
+
 static void an_alternate_key_brings_its_range_and_domain(void **state)
 {
 	static char text[] = "0123456789";
@@ -145,9 +152,9 @@ static void an_alternate_key_brings_its_range_and_domain(void **state)
 	connect_pair();
 	assert_int_equal(write_with_alternate_key(text, 4, ours), ROI_WC_OK);
 	assert_string_equal((char *)pair.b.buffer, "0123");
-	assert_int_equal(write_with_alternate_key(text, 5, ours), ROI_WC_LOCAL_PROTECTION_ERR);
+	assert_bad_local_key(write_with_alternate_key(text, 5, ours));
 	reconnect_pair();
-	assert_int_equal(write_with_alternate_key(text, 4, foreign), ROI_WC_LOCAL_PROTECTION_ERR);
+	assert_bad_local_key(write_with_alternate_key(text, 4, foreign));
 	pair_close(&pair);
 	OK(roi_mr_deregister(ours));
 	OK(roi_mr_deregister(foreign));

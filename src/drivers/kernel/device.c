@@ -141,7 +141,7 @@ static roi_status pkey_query(roi_device *handle, uint32_t index, uint16_t *pkey)
 /* Only what this driver carries through to the device. */
 static uint32_t flags_of(const struct kernel_device *device)
 {
-	uint32_t flags = ROI_HCA_USER_BUF | (device->iwarp ? ROI_HCA_IWARP : ROI_HCA_UD | ROI_HCA_UC);
+	uint32_t flags = device->iwarp ? ROI_HCA_IWARP : ROI_HCA_UD | ROI_HCA_UC;
 	if (device->limits.max_srq)
 		flags |= ROI_HCA_SRQ;
 	if (device->limits.atomic_cap != IBV_ATOMIC_NONE)

@@ -5,7 +5,7 @@
 
 static const enum ibv_qp_type types[] = {IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD};
 
-/* Where a program may go from each state. Any state leads to RESET and to ERR as well. */
+/* Where a program may go from each state. All lead to RESET too, and all but RESET to ERR. */
 static const unsigned leads_to[] = {
 	[IBV_QPS_RESET] = STATE(INIT),
 	[IBV_QPS_INIT] = STATE(INIT) | STATE(RTR),
@@ -45,7 +45,7 @@ static int modify(struct end *end, enum ibv_qp_state state, int mask)
 
 static void try_transition(struct end *end, enum ibv_qp_state from, enum ibv_qp_state to)
 {
-	bool allowed = (leads_to[from] | STATE(RESET) | STATE(ERR)) & (1u << to);
+	bool allowed = (leads_to[from] | STATE(RESET) | (from ? STATE(ERR) : 0)) & (1u << to);
 	bool resumes = to == IBV_QPS_RTS && from >= IBV_QPS_RTS;
 	bring_to(end, from);
 	int error = modify(end, to, resumes ? IBV_QP_STATE : required_mask(end->shape.type, to));

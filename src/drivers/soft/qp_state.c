@@ -233,8 +233,9 @@ void qp_reset(struct qp *qp)
 
 static void start_draining(struct qp *qp, bool notify)
 {
+	/* One that the peer turned down, and that waits to be replayed, has started too. */
 	bool has_started =
-		qp->out.offset || qp->out.immediate_is_next ||
+		qp->out.offset || qp->out.immediate_is_next || qp->out.replay ||
 		(qp->mover.link && qp->mover.link->mid_segment && !qp->out.segment_is_response);
 
 	qp->sq.drain_end = qp->sq.sent + has_started;

@@ -244,7 +244,7 @@ static enum link_result receive_wide(struct mpa_link *mpa, struct arrival *arriv
 	uint32_t length = arrival->segment.length;
 	size_t size = WIDE_HEADER_SIZE + length + wide_trailer_size(length, in->flow.crc);
 
-	if (length >= LARGE_PAYLOAD)
+	if (length >= LARGE_PAYLOAD && !in->flow.crc)
 		in->narrow_reads = NARROW_READS;
 	if (length > LINK_WHOLE_PAYLOAD && held(in) < size)
 		return begin_placing(in, arrival);
@@ -284,11 +284,24 @@ static enum link_result place_directly(struct mpa_link *mpa, struct cursor curso
 	size_t got = 0;
 	enum link_result result = read_stream(mpa, iov, cursor_list(cursor, iov, wanted), wanted, &got);
 
-	if (in->trailer_due)
-		in->crc = cursor_crc(cursor, in->crc, got);
 	in->payload_left -= (uint32_t)got;
 	*placed += got;
 	return result == LINK_DONE && got < wanted ? pause_input(in) : result;
+}
+
+/* The CRC must be of the bytes as they came. Once placed they may change: another connection is free
+ * to write to the same memory. */
+static enum link_result place_through_buffer(struct mpa_link *mpa, struct cursor cursor, size_t wanted,
+					     size_t *placed)
+{
+	while (*placed < wanted) {
+		enum link_result result = require(mpa, 1);
+
+		if (result != LINK_DONE)
+			return result;
+		*placed += place_held(&mpa->in, &cursor, wanted - *placed);
+	}
+	return LINK_DONE;
 }
 
 static enum link_result prove_payload(struct mpa_link *mpa)
@@ -317,7 +330,9 @@ enum link_result mpa_place(struct link *link, const struct iovec *iov, int count
 	if (UNLIKELY(in->broken))
 		return LINK_BROKEN;
 	*placed = place_held(in, &cursor, wanted);
-	if (*placed < wanted)
+	if (in->trailer_due)
+		result = place_through_buffer(mpa, cursor, wanted, placed);
+	else if (*placed < wanted)
 		result = place_directly(mpa, cursor, wanted - *placed, placed);
 	if (result == LINK_DONE && !in->payload_left && in->trailer_due)
 		return prove_payload(mpa);

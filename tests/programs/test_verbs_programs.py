@@ -6,8 +6,9 @@ import pytest
 
 PORT = 18515
 
+# With both -e and -t, ibv_rc_pingpong takes a wake-up with no completion for an error.
 PINGPONGS = [
-    "rc -c -N", "rc -c -t", "rc -c -o", "rc -c -O", "rc -c -o -P", "rc -c -j", "rc -c -e -N -t -o",
+    "rc -c -N", "rc -c -t", "rc -c -o", "rc -c -O", "rc -c -o -P", "rc -c -j", "rc -c -N -t -o",
     "uc -c", "uc -c -e", "ud -c -s 1024", "ud -c -s 1024 -e", "srq -c", "srq -c -e", "srq -c -o",
     "xsrq", "xsrq -e", "xsrq -o",
 ]
@@ -55,7 +56,7 @@ def test_pingpong_with_no_gid_on_one_host(pair, need, mode):
     play(pair, mode, gid=())
 
 
-@pytest.mark.parametrize("mode", [*PLAIN_PINGPONGS, "rc -c -e -N -t -o"])
+@pytest.mark.parametrize("mode", [*PLAIN_PINGPONGS, "rc -c -N -t -o"])
 def test_newest_pingpong(pair, conda, mode):
     play(pair, mode, prefix=f"{conda('rdma-core')}/bin/")
 

@@ -91,6 +91,18 @@ TEST(send_gathers_and_receive_scatters)
 	landed(b, 800000, a, 3, 1);
 }
 
+/* As when several connections place into one buffer at once, but without the race. */
+TEST(bytes_overwritten_during_placement_are_no_error)
+{
+	pair(.size = MIB);
+	receive(b, LIST(piece(b, 0, 200000), piece(b, 199000, 1000), piece(b, 199000, 100000)));
+	post(a, IBV_WR_SEND, .length = 301000);
+	received(b, 0, 301000);
+	done(a, 0);
+	landed(b, 0, a, 0, 199000);
+	undefined(b, 199000, 100000);
+}
+
 TEST(write_gathers_and_read_scatters)
 {
 	pair(.size = MIB);
@@ -213,7 +225,7 @@ TEST(extended_interface_posts_a_batch_or_nothing)
 MAIN(CASE(send_delivers_every_size), CASE(write_is_in_place_when_it_completes),
      CASE(read_fetches_every_size), CASE(read_sink_needs_only_local_write), CASE(source_needs_no_right),
      CASE(empty_write_and_read_need_no_key), CASE(send_gathers_and_receive_scatters),
-     CASE(write_gathers_and_read_scatters), CASE(inline_data_is_copied_at_the_post_with_no_key),
-     CASE(send_with_immediate_takes_one_receive),
+     CASE(bytes_overwritten_during_placement_are_no_error), CASE(write_gathers_and_read_scatters),
+     CASE(inline_data_is_copied_at_the_post_with_no_key), CASE(send_with_immediate_takes_one_receive),
      CASE(write_with_immediate_takes_one_receive_and_leaves_its_buffer),
      CASE(long_messages_cross_without_deadlock), CASE(extended_interface_posts_a_batch_or_nothing))

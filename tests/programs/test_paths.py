@@ -73,6 +73,6 @@ def test_loss_delay_and_a_small_mtu(network, keep, start, profile):
         host.ip("link set bad0 mtu 576 up", f"address add 203.0.113.{number}/24 dev bad0")
     client, server = (start(host, profile=profile) for host in hosts)
     ends = connect(client, server, "203.0.113.2", server.listen("203.0.113.2"))
-    exchange(*ends, 20000)
+    exchange(*ends, 50000)
     exchange(*reversed(ends), 3000)
     assert line.dropped and line.largest == 576

@@ -74,5 +74,6 @@ def draw(curves: Curves, path: Path) -> None:
         for axes, place in zip(panels, (TCP, SHM)):
             draw_panel(axes, place, unit, curves)
     page.supxlabel("Message size", fontsize="medium")
+    page.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "roi"}):
         page.savefig(path, format="svg", metadata={"Date": None})

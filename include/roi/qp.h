@@ -30,6 +30,9 @@ typedef enum roi_qp_state {
 
 enum roi_qp_flags {
 	ROI_QP_SIGNAL_ALL = 1 << 0,
+	/* If the peer agrees, the connection survives a lost path, as under the failover setting, and
+	 * raises ROI_QP_MIGRATED_EVENT each time. */
+	ROI_QP_FAILOVER = 1 << 1,
 	/* Copy every attribute but `context` from `original`. A ROI_QP_UD also gets its Q_Key and
 	 * partition, and is started as far as it was. */
 	ROI_QP_CLONE = 1 << 1,
@@ -146,6 +149,7 @@ typedef struct roi_qp_report {
 	uint64_t dropped;      /* unreliable messages with no receive, or a wrong key */
 	uint64_t direct;       /* Writes and Reads that this end copied by itself */
 	uint64_t placed_early; /* segments placed before earlier ones had come */
+	uint64_t migrations;   /* changes of path */
 	char cause[256];       /* of the first error since the last reset */
 } roi_qp_report;
 

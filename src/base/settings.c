@@ -44,6 +44,10 @@ static const struct setting table[] = {
 	{"port-offset", NUMBER(port_offset, -65535, 65535), "0",
 	 "Added to an rdma_cm port to give the TCP port, for programs that use one number for both. "
 	 "Both ends need the same value."},
+	{"failover", SWITCH(failover), "off",
+	 "Carry a connection on over another path when its own is lost. Both ends need it."},
+	{"failover-timeout-ms", NUMBER(failover_timeout_ms, 1, HOUR_MS), "30000",
+	 "How long a connection that has lost its path looks for another."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
 	{"direct-copy", SWITCH(direct_copy), "on",

@@ -16,6 +16,8 @@ struct settings {
 	enum link_choice link;
 	enum profile profile;
 	enum tristate crc;
+	bool failover;
+	uint32_t failover_timeout_ms;
 	bool markers;
 	bool direct_copy;
 	uint32_t mpa_revision;

@@ -8,6 +8,8 @@
 #include "base/address.h"
 #include "base/error.h"
 #include "base/loop.h"
+#include "stream/stream.h"
+#include "wire/resume.h"
 #include "wire/terminate.h"
 
 #include <sys/uio.h>
@@ -25,6 +27,8 @@ struct link_offer {
 	bool has_depths;   /* false from an MPA revision 1 peer, which names none */
 	uint8_t rnr_retry; /* for the other end to use; a peer's is known at LINK_STEP_READY, if
 			      extended */
+	/* Of our own offer: a port and addresses at which the peer can resume the link. */
+	struct resume_terms resume;
 	uint16_t private_length;
 	uint8_t private_data[LINK_MAX_PRIVATE_DATA];
 };
@@ -112,7 +116,8 @@ struct link_ops {
 	 * it at first, and calls this before each wait. True if there is work that `fd` will not show.
 	 */
 	bool (*set_waiting)(struct link *link, bool waiting);
-	/* Called when `fd` has events and when `deadline` passes, before the calls above. */
+	/* Called when `fd` has events, when `deadline` passes and when the owner is kicked, before the
+	 * calls above. */
 	void (*tend)(struct link *link, uint32_t events, uint64_t now);
 	/* Called about once a second after traffic, until it returns false. It frees what an idle link
 	 * does not need, and notices a dead host, which `receive` then reports. */
@@ -122,6 +127,9 @@ struct link_ops {
 	 * peer can lose nothing by `destroy`. */
 	enum link_result (*finish)(struct link *link);
 	void (*destroy)(struct link *link);
+
+	/* For a link that is `resumable`. */
+	void (*steer)(struct link *link, const struct stream_steering *steering);
 
 	/* Optional, all or none: copies across processes. */
 	/* Publishes a grant, perhaps in place of an older one. */
@@ -158,6 +166,9 @@ struct link {
 	uint32_t max_payload, max_copied; /* they may change between segments */
 	/* MSNs that ready-to-receive messages used, on QUEUE_SEND and QUEUE_READ: 0 or 1. */
 	uint8_t msns_sent[2], msns_received[2];
+
+	bool resumable;
+	uint32_t migrations; /* how often it has changed its path, and so its addresses */
 
 	bool mid_segment;
 	struct link_failure failure;

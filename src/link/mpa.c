@@ -33,6 +33,11 @@ void mpa_publish(struct mpa_link *mpa)
 	link->fd = stream ? stream->fd : -1;
 	link->events = stream ? stream->read_events | (mpa->out.blocked ? stream->write_events : 0) : 0;
 	link->deadline = earlier_deadline(mpa->timer, stream ? stream->deadline : 0);
+	if (stream && UNLIKELY(stream->migrations != link->migrations)) {
+		link->migrations = stream->migrations;
+		link->local = stream->local;
+		link->peer = stream->peer;
+	}
 }
 
 void mpa_set_stream(struct mpa_link *mpa, struct stream *stream)
@@ -168,6 +173,14 @@ static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
 	mpa_publish(mpa);
 }
 
+static void mpa_steer(struct link *link, const struct stream_steering *steering)
+{
+	struct mpa_link *mpa = mpa_of(link);
+
+	mpa->stream->ops->steer(mpa->stream, steering);
+	mpa_publish(mpa);
+}
+
 static bool mpa_set_waiting(struct link *link, bool waiting)
 {
 	(void)waiting;
@@ -252,6 +265,7 @@ static const struct link_ops mpa_ops = {
 	.review = mpa_review,
 	.finish = mpa_finish,
 	.destroy = mpa_destroy,
+	.steer = mpa_steer,
 };
 
 static struct mpa_link *create(struct stream *stream, bool plain_ddp)

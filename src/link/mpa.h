@@ -39,6 +39,7 @@ struct mpa_startup {
 	struct stream_route route;
 	uint64_t patient_until, redial_pause;
 	struct link_offer offer;
+	struct resume_terms peer_resume; /* with a port if both ends have agreed to resume */
 	struct shm_invitation *invitation;
 	struct link *successor; /* the link that takes over from this one */
 	/* The peer's frame. It is kept out of the input buffer, so that a slow stranger costs little.
@@ -146,6 +147,9 @@ void mpa_greet(struct mpa_link *mpa, uint8_t rtr);
 void mpa_await_rtr(struct mpa_link *mpa);
 void mpa_await_rtr_response(struct mpa_link *mpa);
 void mpa_await_hello(struct mpa_link *mpa);
+
+/* Puts a resuming stream between the link and its stream, if that was agreed. */
+void mpa_start_resuming(struct mpa_link *mpa);
 
 /* Queues a Write that places nothing. */
 void mpa_queue_empty_write(struct mpa_link *mpa);

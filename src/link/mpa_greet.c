@@ -1,8 +1,10 @@
 #include "link/mpa.h"
 
 #include "base/log.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "link/shm.h"
+#include "stream/resume.h"
 #include "wire/hello.h"
 
 #include <stdio.h>
@@ -172,12 +174,55 @@ void mpa_await_rtr_response(struct mpa_link *mpa)
 
 /* Hellos. */
 
+/* The initiator offers whenever it is asked to, and the responder agrees or says nothing. */
+static struct hello_value offer_resuming(struct mpa_startup *startup, uint8_t *option)
+{
+	struct resume_terms *terms = &startup->offer.resume;
+
+	if (!terms->port || startup->successor || (!startup->initiator && !startup->peer_resume.port))
+		return (struct hello_value){0};
+	random_fill(terms->id, sizeof terms->id);
+	random_fill(terms->proof, sizeof terms->proof);
+	return (struct hello_value){option, resume_terms_encode(option, terms)};
+}
+
+void mpa_start_resuming(struct mpa_link *mpa)
+{
+	const struct mpa_startup *startup = mpa->startup;
+	struct mpa_input *in = &mpa->in;
+	struct resume_agreement agreement = {startup->offer.resume, startup->peer_resume,
+					     startup->initiator, startup->route.zone,
+					     startup->route.traffic_class};
+
+	if (startup->successor || !agreement.peer.port) {
+		if (!startup->successor && startup->offer.resume.port && !startup->loop)
+			log_warn("the connection with %s will not survive a lost path: the peer has "
+				 "not asked for failover",
+				 address_text(&mpa->link.peer).text);
+		return;
+	}
+
+	struct stream *stream = resume_wrap(
+		mpa->stream, &agreement, in->bytes ? in->bytes + in->start : NULL, in->end - in->start);
+
+	if (!stream) {
+		mpa_abandon(mpa, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for failover");
+		return;
+	}
+	mpa_free_input(in);
+	in->drained = false;
+	mpa->stream = stream;
+	mpa->link.peer_identity = stream->peer_identity;
+	mpa->link.resumable = true;
+}
+
 static void queue_hello(struct mpa_link *mpa, struct hello hello)
 {
-	uint8_t body[HELLO_MAX_SIZE];
+	uint8_t body[HELLO_MAX_SIZE], resume[RESUME_MAX_OPTION];
 	struct segment segment = {.queue = QUEUE_CONTROL, .msn = 1};
 
 	hello.version = HELLO_VERSION;
+	hello.resume = offer_resuming(mpa->startup, resume);
 	hello.rnr_retry = MIN(mpa->startup->offer.rnr_retry, HELLO_RNR_FOREVER);
 	segment.length = (uint32_t)hello_encode(body, &hello);
 	/* A hello is one FPDU, even where the transport's segments are tiny. */
@@ -296,7 +341,11 @@ static void take_last_hello(struct mpa_link *mpa, const struct hello *theirs)
 
 static void take_hello(struct mpa_link *mpa, const struct hello *hello)
 {
+	struct mpa_startup *startup = mpa->startup;
+
 	mpa->link.peer_offer.rnr_retry = hello->rnr_retry;
+	if (startup->offer.resume.port && hello->resume.bytes)
+		resume_terms_decode(hello->resume.bytes, hello->resume.length, &startup->peer_resume);
 	if (hello->refusal.bytes) {
 		mpa->link.failure.accepted = false;
 		mpa_abandon(mpa, ROI_NOT_SUPPORTED, FAULT_NONE, "%s cannot go on: %s",

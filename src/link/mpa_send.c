@@ -1,7 +1,7 @@
 #include "link/mpa.h"
 
 #include "base/buffer.h"
-#include "link/cursor.h"
+#include "stream/cursor.h"
 #include "wire/ddp.h"
 #include "wire/wide.h"
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "stream/resume.h"
 #include "wire/hello.h"
 
 #include <errno.h>
@@ -450,6 +451,21 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 		link->deadline = clock_now();
 }
 
+static void pass_call_on(struct mpa_link *mpa)
+{
+	const struct mpa_frame *call = &mpa->startup->frame;
+	const char *refusal = resume_take_call(mpa->stream, call->private_data, call->private_length);
+
+	if (refusal) {
+		reject(mpa, NULL);
+		mpa_fail(mpa, ROI_NOT_FOUND, FAULT_NONE, "%s", refusal);
+		return;
+	}
+	mpa->stream = NULL;
+	mpa->phase = PHASE_FAILED;
+	mpa_fail(mpa, ROI_OK, FAULT_NONE, "it resumes another connection");
+}
+
 static void await_request(struct mpa_link *mpa)
 {
 	struct mpa_startup *startup = mpa->startup;
@@ -462,7 +478,9 @@ static void await_request(struct mpa_link *mpa)
 	take_peer_offer(mpa);
 	mpa->link.extended = startup->extend && (startup->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
 	mpa->phase = PHASE_ANSWER;
-	if (misses_shm(mpa, mpa->link.extended)) {
+	if (mpa->link.extended && (startup->frame.flags & MPA_ROI_RESUME)) {
+		pass_call_on(mpa);
+	} else if (misses_shm(mpa, mpa->link.extended)) {
 		log_warn("%s", mpa->link.failure.cause);
 		reject(mpa, NULL);
 	}
@@ -488,6 +506,8 @@ static void await_flush(struct mpa_link *mpa)
 		mpa->phase = PHASE_FAILED;
 	else if (!mpa->out.bytes)
 		mpa->phase = PHASE_READY;
+	if (mpa->phase == PHASE_READY)
+		mpa_start_resuming(mpa);
 }
 
 static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {

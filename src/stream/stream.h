@@ -19,6 +19,12 @@ enum stream_write_flags {
 	STREAM_END_SEGMENT = 1 << 0,
 };
 
+/* What a stream that can change its path is told. */
+struct stream_steering {
+	union address local, peer; /* the path to try first; no `peer` leaves that as it was */
+	const char *leave_because; /* if set, it leaves the present path now */
+};
+
 struct stream;
 
 struct stream_ops {
@@ -31,7 +37,8 @@ struct stream_ops {
 	/* A short count means that there is no more room. */
 	ssize_t (*write)(struct stream *stream, const struct iovec *iov, int count, unsigned flags);
 
-	/* Called when `fd` has events and when `deadline` passes. It may be NULL. */
+	/* Called when `fd` has events, when `deadline` passes and when the watcher is kicked. It may be
+	 * NULL. */
 	void (*tend)(struct stream *stream, uint32_t events, uint64_t now);
 	/* Called about once a second after traffic, until it returns false. It fails the stream if the
 	 * peer's host has stopped answering. */
@@ -41,6 +48,12 @@ struct stream_ops {
 	uint32_t (*segment_size)(struct stream *stream);
 	/* Whether the peer's host has all that was written. */
 	bool (*delivered)(struct stream *stream);
+
+	/* Whether the peer's host has owed an answer for this long. Only a stream that may stand under
+	 * a resuming one needs it. */
+	bool (*is_silent)(struct stream *stream, uint32_t ms);
+	/* Only a resuming stream has it. */
+	void (*steer)(struct stream *stream, const struct stream_steering *steering);
 
 	/* Ends this direction, and returns 0 once that is done. It waits as `write` does. */
 	int (*shut)(struct stream *stream);
@@ -64,6 +77,7 @@ struct stream {
 	/* Once it is open. */
 	union address local, peer;
 	bool within_host;
+	uint32_t migrations;	   /* how often the addresses above have been replaced */
 	const char *peer_identity; /* if proven; the stream then guards its bytes' integrity too */
 
 	/* After STREAM_FAILED. */

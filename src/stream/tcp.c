@@ -188,6 +188,16 @@ static bool tcp_review(struct stream *stream, uint64_t now)
 	return true;
 }
 
+static bool tcp_is_silent(struct stream *stream, uint32_t ms)
+{
+	struct tcp_info info;
+	socklen_t length = sizeof info;
+
+	return getsockopt(stream->fd, IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+	       (info.tcpi_probes || awaits_answer(&info)) &&
+	       info.tcpi_last_ack_recv >= ms + 2 * info.tcpi_rtt / 1000;
+}
+
 static uint32_t tcp_segment_size(struct stream *stream)
 {
 	int size = 0;
@@ -222,6 +232,7 @@ static const struct stream_ops tcp_ops = {
 	.review = tcp_review,
 	.segment_size = tcp_segment_size,
 	.delivered = tcp_delivered,
+	.is_silent = tcp_is_silent,
 	.shut = tcp_shut,
 	.close = tcp_close,
 };

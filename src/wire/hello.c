@@ -3,7 +3,7 @@
 #include "wire/bytes.h"
 
 enum { MAGIC = 0x726f6921 /* "roi!" */, FIXED_SIZE = 12, OPTION_HEADER = 4 };
-enum option_type { OPTION_RNR_RETRY = 1, OPTION_SHM = 2, OPTION_REFUSAL = 3 };
+enum option_type { OPTION_RNR_RETRY = 1, OPTION_SHM = 2, OPTION_REFUSAL = 3, OPTION_RESUME = 4 };
 
 static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_value value)
 {
@@ -26,6 +26,7 @@ size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 	size += put_option(bytes + size, OPTION_RNR_RETRY, (struct hello_value){&hello->rnr_retry, 1});
 	size += put_option(bytes + size, OPTION_SHM, hello->shm);
 	size += put_option(bytes + size, OPTION_REFUSAL, hello->refusal);
+	size += put_option(bytes + size, OPTION_RESUME, hello->resume);
 	return size;
 }
 
@@ -42,6 +43,9 @@ static bool take_option(struct hello *hello, uint16_t type, struct hello_value v
 		return true;
 	case OPTION_REFUSAL:
 		hello->refusal = value;
+		return true;
+	case OPTION_RESUME:
+		hello->resume = value;
 		return true;
 	default:
 		return true;

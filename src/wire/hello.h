@@ -24,6 +24,7 @@ struct hello {
 	uint32_t features; /* none is assigned */
 	uint8_t rnr_retry;
 	struct hello_value shm;	    /* the shared-memory link's own */
+	struct hello_value resume;  /* see wire/resume.h */
 	struct hello_value refusal; /* why the sender cannot go on: untrusted text */
 };
 

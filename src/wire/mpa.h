@@ -25,6 +25,7 @@ enum mpa_flags {
 	MPA_ROI_OFFER = 0x01,
 	MPA_ROI_CONSENT = 0x02,
 	MPA_ROI_MASK = 0x03,
+	MPA_ROI_RESUME = 0x04, /* with the offer: a call to resume a stream, and no new connection */
 };
 
 /* The forms of ready-to-receive message, most preferred first. */

@@ -2,7 +2,7 @@
 #ifndef ROI_TESTS_MEMORY_STREAM_H
 #define ROI_TESTS_MEMORY_STREAM_H
 
-#include "link/cursor.h"
+#include "stream/cursor.h"
 #include "stream/stream.h"
 
 #include <errno.h>

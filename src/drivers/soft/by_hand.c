@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/linkage.h"
+#include "drivers/soft/migration.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/partition.h"
 #include "drivers/soft/peer.h"
@@ -12,7 +13,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MAX_HELD = 4 };
+enum { MAX_HELD = 4, FIRST_PATH_MS = 1000 };
 
 /* A refusal may only mean that the peer is between two states. */
 #define REDIAL_PAUSE (20 * MILLISECOND)
@@ -124,6 +125,20 @@ static void note_failed_dial(struct qp *qp, const char *cause, bool try_again)
 	}
 }
 
+/* With an alternate path the first gets only a short time, unless its host has answered. */
+static bool dials_again(struct qp *qp, const struct link *link)
+{
+	bool has_answered = address_port(&link->local) && link->failure.status == ROI_TIMEOUT;
+
+	if (!migration_has_alternate(qp) || qp->linkage.path_answers ||
+	    link->failure.status == ROI_REJECTED)
+		return false;
+	qp->linkage.path_answers = true;
+	if (!has_answered)
+		migration_fall_back(qp);
+	return true;
+}
+
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
 {
 	struct qp *qp = owner;
@@ -131,7 +146,7 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 
 	forget(&qp->linkage, handshake);
 	lock_take(&qp->mover.lock);
-	if (was_dialled)
+	if (was_dialled && !dials_again(qp, link))
 		note_failed_dial(qp, by_hand_failure(link),
 				 link->failure.status == ROI_REJECTED ||
 					 link->failure.status == ROI_CONNECTION_LOST);
@@ -165,6 +180,8 @@ static void start_dialling(struct qp *qp)
 				    : fail(ROI_INVALID, "no queue pair of roi's has such a number");
 
 	dial.place.traffic_class = params->route.traffic_class;
+	dial.timeout_ms = migration_has_alternate(qp) && !qp->linkage.path_answers ? FIRST_PATH_MS : 0;
+	migration_offer(qp, &dial.offer);
 	if (message.target == qp->number && is_this_host(&params->route.gid))
 		dial.peer = (union address){0};
 	if (status || handshake_dial(&dial, &handshake_ops, qp, &qp->linkage.dialled))
@@ -180,12 +197,17 @@ static struct dial_message request_of(const struct handshake *handshake)
 	return message;
 }
 
+static bool leads_to(const roi_route *route, const union address *peer)
+{
+	union address named = address_from_gid(&route->gid, 0);
+
+	return address_same_host(&named, peer) || (is_this_host(&route->gid) && port_is_local(peer));
+}
+
 static bool names_peer(const struct qp *qp, const union address *peer)
 {
-	union address named = address_from_gid(&qp->params.route.gid, 0);
-
-	return address_same_host(&named, peer) ||
-	       (is_this_host(&qp->params.route.gid) && port_is_local(peer));
+	return leads_to(&qp->params.route, peer) ||
+	       (migration_has_alternate(qp) && leads_to(&qp->params.alternate_route, peer));
 }
 
 /* Why the queue pair refuses a request as things stand, or 0. */
@@ -225,8 +247,7 @@ static void cancel(struct handshake **handshake)
 
 static void review_held(struct qp *qp, struct handshake *handshake)
 {
-	static const struct link_offer offer = {
-		.ird = MAX_READ_DEPTH, .ord = MAX_READ_DEPTH, .has_depths = true};
+	struct link_offer offer = {.ird = MAX_READ_DEPTH, .ord = MAX_READ_DEPTH, .has_depths = true};
 	struct linkage *linkage = &qp->linkage;
 	enum dial_refusal refusal = objection(qp, handshake);
 
@@ -237,6 +258,9 @@ static void review_held(struct qp *qp, struct handshake *handshake)
 		cancel(&linkage->dialled);
 		list_remove(&handshake->node);
 		linkage->accepted = handshake;
+		if (!leads_to(&qp->params.route, &handshake->link->peer))
+			migration_fall_back(qp);
+		migration_offer(qp, &offer);
 		handshake_accept(handshake, &offer);
 	}
 }

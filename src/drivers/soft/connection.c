@@ -6,6 +6,7 @@
 #include "drivers/soft/failure.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/linkage.h"
+#include "drivers/soft/migration.h"
 #include "drivers/soft/port.h"
 #include "wire/dial.h"
 
@@ -317,7 +318,7 @@ static void make_ready(struct qp *qp, const struct link_offer *offer)
 }
 
 roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
-			      const struct link_offer *offer)
+			      struct link_offer *offer)
 {
 	struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
 	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
@@ -338,6 +339,9 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 		connection->qp = qp;
 		qp->linkage.connection = connection;
 		qp->linkage.managed = true;
+		/* Its listener, which a resuming peer calls, is in zone 0. */
+		if (!connection->attr.zone)
+			migration_offer(qp, offer);
 		qp->linkage.keeps_ready = qp->linkage.takes_peer_rnr = manual;
 		qp->linkage.wants_dial = false;
 		qp->linkage.fail_at = qp->linkage.redial_at = 0;

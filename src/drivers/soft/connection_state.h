@@ -48,7 +48,7 @@ roi_status connection_make_offer(const struct connection *connection, const roi_
 
 /* Ties the queue pair of `params` to the connection, if there is one that can carry it. */
 roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
-			      const struct link_offer *offer);
+			      struct link_offer *offer);
 
 /* The attempt has failed. */
 void connection_fail(struct connection *connection, roi_status status, const char *cause);

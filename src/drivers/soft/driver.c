@@ -8,6 +8,7 @@
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/linger.h"
+#include "drivers/soft/migration.h"
 #include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/port.h"
@@ -56,7 +57,8 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 		attr->flags |= ROI_HCA_IWARP;
 		return ROI_OK;
 	}
-	attr->flags |= ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC | ROI_HCA_MULTICAST | ROI_HCA_QP_RANGES;
+	attr->flags |= ROI_HCA_PATH_MIGRATION | ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC |
+		       ROI_HCA_MULTICAST | ROI_HCA_QP_RANGES;
 	attr->max_ah = MAX_ADDRESS_HANDLES;
 	attr->max_multicast_groups = MAX_MULTICAST_GROUPS;
 	attr->max_group_members = MAX_GROUP_MEMBERS;
@@ -142,7 +144,7 @@ static roi_status start(const roi_driver *driver)
 
 	roi_status status = regions_start();
 
-	if (status || (status = port_start(driver)))
+	if (status || (status = port_start(driver, migrations_review)))
 		return status;
 	return roi_driver_add_device(driver, SOFT_DEVICE_NAME, NULL);
 }

@@ -76,7 +76,7 @@ static void report_failure(struct handshake *handshake)
 	else if (link->failure.status == ROI_PROTOCOL_ERROR || link->failure.status == ROI_DENIED)
 		log_warn("dropped a connection from %s: %s", address_text(&link->peer).text,
 			 link->failure.cause);
-	else
+	else if (link->failure.status)
 		log_info("dropped a connection from %s: %s", address_text(&link->peer).text,
 			 link->failure.cause);
 	link->ops->destroy(link);

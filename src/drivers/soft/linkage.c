@@ -7,6 +7,7 @@
 #include "drivers/soft/connection.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/linger.h"
+#include "drivers/soft/migration.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -27,6 +28,7 @@ void linkage_adopt(struct qp *qp, struct link *link)
 	qp->linkage.fail_at = qp->linkage.redial_at = 0;
 	mover_attach(&qp->mover, link);
 	qp_warm(qp);
+	migration_arm(qp);
 	log_info("queue pair %#x is connected to %s over %s%s", qp->number,
 		 address_text(&link->peer).text, link->ops->name,
 		 link->extended ? "" : ", in standard iWARP");

@@ -187,8 +187,7 @@ static void tend_link(struct mover *mover, uint32_t events, uint64_t now)
 
 	if (mover->input_paused && (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)))
 		mover->hung_up = true;
-	if (events || (link->deadline && link->deadline <= now))
-		link->ops->tend(link, events, now);
+	link->ops->tend(link, events, now);
 }
 
 static void visit_on_thread(struct mover *mover, uint64_t now)

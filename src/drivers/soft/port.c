@@ -25,6 +25,7 @@ struct port_state {
 
 static struct {
 	const roi_driver *driver;
+	void (*on_change)(void);
 	uint64_t guid;
 	/* Changing `state` takes both locks, and reading it either. */
 	pthread_mutex_t refresh_lock;
@@ -223,11 +224,12 @@ static uint64_t make_guid(const struct port_state *state)
 	return UINT64_C(0x02) << 56 | hash >> 8;
 }
 
-roi_status port_start(const roi_driver *driver)
+roi_status port_start(const roi_driver *driver, void (*on_change)(void))
 {
 	memset(&port, 0, sizeof(port));
 	pthread_mutex_init(&port.refresh_lock, NULL);
 	port.driver = driver;
+	port.on_change = on_change;
 	port.watch_fd = -1;
 
 	int error = refresh();
@@ -252,6 +254,7 @@ static void follow(struct actor *actor, uint32_t events)
 		log_warn("cannot read the network interfaces: %s", strerror(error));
 		actor_wake_by(actor, clock_now() + SECOND);
 	}
+	port.on_change();
 }
 
 static roi_status start_following(void)
@@ -374,6 +377,24 @@ static bool has_address(const union address *address, bool on_chosen_interface)
 bool port_is_local(const union address *address)
 {
 	return address_is_loopback(address) || has_address(address, false);
+}
+
+bool port_is_running(const union address *address)
+{
+	const struct network *network = &port.state.network;
+	bool running = address_is_loopback(address);
+
+	lock_take(&port.lock);
+	for (size_t i = 0; i < network->address_count && !running; i++) {
+		const struct net_address *entry = &network->addresses[i];
+		const struct net_interface *interface =
+			network_interface(network, entry->interface_index);
+
+		running =
+			address_same_host(address, &entry->address) && interface && interface->running;
+	}
+	lock_release(&port.lock);
+	return running;
 }
 
 bool port_allows(const union address *address)

@@ -10,8 +10,9 @@
 
 enum { PORT_MTU = 4096, PORT_GIDS = 256 };
 
-/* Reads the interfaces, forgetting any earlier state: it is called from the driver's `start`. */
-roi_status port_start(const roi_driver *driver);
+/* Reads the interfaces, forgetting any earlier state: it is called from the driver's `start`.
+ * `on_change` will be called after each change, with no lock held. */
+roi_status port_start(const roi_driver *driver, void (*on_change)(void));
 
 /* Follows changes from now on, and raises their events. Called whenever the device is opened. */
 roi_status port_follow(void);
@@ -28,6 +29,9 @@ bool port_source(uint32_t gid_index, union address *address, uint32_t *interface
 
 /* Whether the address is this host's, on any interface. */
 bool port_is_local(const union address *address);
+
+/* Whether a local address still exists, on an interface that is up and has a carrier. */
+bool port_is_running(const union address *address);
 
 /* Whether the interface setting lets connections use this local address. */
 bool port_allows(const union address *address);

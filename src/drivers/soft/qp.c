@@ -8,6 +8,7 @@
 #include "drivers/soft/deliver.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/linkage.h"
+#include "drivers/soft/migration.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/peer.h"
 #include "drivers/soft/transmit.h"
@@ -62,6 +63,7 @@ static uint64_t qp_attend(struct mover *mover, uint64_t now)
 		qp->error_event = ROI_QP_FATAL_EVENT;
 		qp_fail(qp, ROI_WC_FLUSHED, "its completion queue has overflowed");
 	}
+	migration_attend(qp);
 	if (has_passed(qp->out.receive_deadline, now))
 		qp_fail(qp, ROI_WC_RNR_EXCEEDED_ERR,
 			"the peer had no receive posted, and rnr_retry allows no more waiting");
@@ -213,6 +215,7 @@ static void add_counters(struct qp *qp, void *context)
 	total->bytes_received += qp->counters.bytes_received + qp->counters.bytes_read;
 	total->errors += qp->counters.errors;
 	total->dropped += qp->counters.dropped;
+	total->migrations += qp->counters.migrations;
 	total->direct += qp->counters.direct;
 	total->placed_early += qp->counters.placed_early;
 	qp_unlock(qp);
@@ -312,7 +315,7 @@ void qp_describe(struct qp *qp, roi_qp_report *report)
 		.messages_received = counters.messages_received, .bytes_sent = counters.bytes_sent,
 		.bytes_received = counters.bytes_received, .errors = counters.errors,
 		.dropped = counters.dropped, .direct = counters.direct,
-		.placed_early = counters.placed_early);
+		.placed_early = counters.placed_early, .migrations = counters.migrations);
 	for (uint32_t i = 0; i < qp->receive_queue_count; i++)
 		report->receives_posted += ring_count(&qp->receives[i]);
 	if (link) {

@@ -34,6 +34,7 @@ struct outbound {
 	bool must_rewind, awaits_receive, replay;
 	uint64_t receive_deadline;
 
+	uint32_t migrations; /* of the link, as far as the program has been told */
 	unsigned polls_at_direct;
 	uint64_t direct_at;
 };
@@ -107,6 +108,7 @@ struct linkage {
 	struct list held; /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
 
 	bool wants_dial;
+	bool path_answers; /* so dialling need not hurry on to the alternate */
 	bool spent; /* requests were lost with the link, or the connection ended: no other can follow */
 	uint64_t redial_at;
 	uint64_t fail_at; /* pending sends fail then */
@@ -117,7 +119,7 @@ struct counters {
 	uint64_t messages_sent, messages_received;
 	uint64_t bytes_sent, bytes_received;
 	uint64_t bytes_read, bytes_served; /* by this end's Reads, and by the peer's */
-	uint64_t errors, dropped, direct, placed_early;
+	uint64_t errors, dropped, direct, placed_early, migrations;
 };
 
 struct qp {

@@ -4,6 +4,7 @@
 #include "drivers/soft/connection.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/failure.h"
+#include "drivers/soft/migration.h"
 #include "drivers/soft/partition.h"
 #include "drivers/soft/peer.h"
 #include "drivers/soft/qp.h"
@@ -149,6 +150,7 @@ static roi_status check_limits(const roi_qp_params *params, uint32_t changes)
 		{SET(READ_DEPTH), params->read_depth, MAX_READ_DEPTH},
 		{SET(PEER_READ_DEPTH), params->peer_read_depth, MAX_READ_DEPTH},
 		{SET(PATH_MTU), params->path_mtu, PORT_MTU},
+		{SET(MIGRATION), params->migration, ROI_MIGRATION_ARMED},
 		{SET(PEER_QP_NUMBER), params->peer_qp_number, QP_NUMBER_MASK},
 		{SET(CAPACITY), MAX(params->send_requests, params->receive_requests),
 		 MAX_QUEUE_REQUESTS},
@@ -177,8 +179,12 @@ static roi_status check_values(const struct qp *qp, const roi_qp_params *params,
 	if ((changes & SET(ROUTE)) && !port_source(params->route.source_gid_index, &source, NULL))
 		return fail(ROI_INVALID, "GID index %u holds no address",
 			    params->route.source_gid_index);
-	if (changes & (SET(ALTERNATE_ROUTE) | SET(MIGRATION)))
-		return fail(ROI_NOT_SUPPORTED, "the device has no alternate paths");
+	if ((changes & (SET(ALTERNATE_ROUTE) | SET(MIGRATION))) && settings()->profile == PROFILE_IWARP)
+		return fail(ROI_NOT_SUPPORTED, "the iwarp profile has no alternate paths");
+	if ((changes & SET(ALTERNATE_ROUTE)) &&
+	    !port_source(params->alternate_route.source_gid_index, &source, NULL))
+		return fail(ROI_INVALID, "the alternate path's GID index %u holds no address",
+			    params->alternate_route.source_gid_index);
 	return check_limits(params, changes);
 }
 
@@ -196,6 +202,8 @@ static roi_status resize(struct qp *qp, const roi_qp_params *params)
 
 static void copy_attributes(struct qp *qp, const roi_qp_params *params, uint32_t changes)
 {
+	roi_migration migration = qp->params.migration;
+
 	for (size_t bit = 0; bit < COUNT_OF(attributes); bit++)
 		if (changes >> bit & 1)
 			memcpy((char *)&qp->params + attributes[bit].offset,
@@ -204,6 +212,10 @@ static void copy_attributes(struct qp *qp, const roi_qp_params *params, uint32_t
 	qp->params.receive_psn &= PSN_MASK;
 	if (changes & SET(ACCESS))
 		grants_revoke_all(qp);
+	if (changes & SET(MIGRATION))
+		migration_change(qp, migration);
+	else if (changes & SET(ALTERNATE_ROUTE))
+		migration_arm(qp);
 }
 
 void qp_reset(struct qp *qp)
@@ -227,7 +239,7 @@ void qp_reset(struct qp *qp)
 	qp->overflowed = false;
 	qp->cause[0] = linkage->trouble[0] = '\0';
 	linkage->managed = linkage->keeps_ready = linkage->takes_peer_rnr = false;
-	linkage->wants_dial = linkage->spent = false;
+	linkage->wants_dial = linkage->path_answers = linkage->spent = false;
 	linkage->fail_at = linkage->redial_at = 0;
 }
 

@@ -1,6 +1,6 @@
 /* A position in a scatter list. No call may pass the list's end. */
-#ifndef ROI_LINK_CURSOR_H
-#define ROI_LINK_CURSOR_H
+#ifndef ROI_STREAM_CURSOR_H
+#define ROI_STREAM_CURSOR_H
 
 #include "base/util.h"
 #include "wire/crc32c.h"

@@ -1,0 +1,147 @@
+#include "drivers/soft/migration.h"
+
+#include "base/log.h"
+#include "base/settings.h"
+#include "drivers/soft/control.h"
+#include "drivers/soft/numbers.h"
+#include "drivers/soft/port.h"
+
+#include <string.h>
+
+bool migration_has_alternate(const struct qp *qp)
+{
+	return memcmp(&qp->params.alternate_route.gid, &(roi_gid){{0}}, sizeof(roi_gid)) != 0;
+}
+
+static bool is_listed(const struct resume_terms *terms, const roi_gid *gid)
+{
+	for (size_t i = 0; i < terms->address_count; i++)
+		if (memcmp(terms->addresses[i], gid, sizeof *gid) == 0)
+			return true;
+	return false;
+}
+
+/* IPv4 addresses come first, so that each interface has a place before any has two. */
+static void list_addresses(struct resume_terms *terms, sa_family_t family)
+{
+	union address address;
+
+	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < RESUME_MAX_ADDRESSES;
+	     index++) {
+		if (!port_source(index, &address, NULL) || address.any.sa_family != family ||
+		    address_is_loopback(&address) ||
+		    (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr)))
+			continue;
+
+		roi_gid gid = address_gid(&address);
+
+		if (!is_listed(terms, &gid))
+			memcpy(terms->addresses[terms->address_count++], &gid, sizeof gid);
+	}
+}
+
+void migration_offer(const struct qp *qp, struct link_offer *offer)
+{
+	if (!settings()->failover && !(qp->attr.flags & ROI_QP_FAILOVER) &&
+	    !migration_has_alternate(qp))
+		return;
+	offer->resume.port = number_port(qp->number);
+	list_addresses(&offer->resume, AF_INET);
+	list_addresses(&offer->resume, AF_INET6);
+}
+
+static void steer(struct qp *qp, const char *leave_because)
+{
+	const roi_route *route = &qp->params.alternate_route;
+	struct stream_steering steering = {.leave_because = leave_because};
+	struct link *link = qp->mover.link;
+
+	if (migration_has_alternate(qp)) {
+		steering.peer = address_from_gid(&route->gid, 0);
+		if (!port_source(route->source_gid_index, &steering.local, NULL) ||
+		    steering.local.any.sa_family != steering.peer.any.sa_family)
+			steering.local = (union address){0};
+	}
+	link->ops->steer(link, &steering);
+}
+
+void migration_arm(struct qp *qp)
+{
+	const struct link *link = qp->mover.link;
+
+	if (!link || !migration_has_alternate(qp) || qp->params.migration == ROI_MIGRATED)
+		return;
+	if (link->resumable) {
+		steer(qp, NULL);
+		qp->params.migration = ROI_MIGRATION_ARMED;
+	} else if (!link->in_memory) {
+		log_warn("queue pair %#x cannot arm its alternate path: both ends must load one before "
+			 "they connect, or have failover on",
+			 qp->number);
+		qp->params.migration = ROI_MIGRATED;
+		roi_driver_event(qp->handle, ROI_QP_MIGRATION_FAILED_EVENT, ROI_NOT_SUPPORTED);
+	}
+}
+
+void migration_change(struct qp *qp, roi_migration before)
+{
+	if (qp->params.migration != ROI_MIGRATED) {
+		qp->params.migration = ROI_MIGRATION_REARM;
+		migration_arm(qp);
+	} else if (before == ROI_MIGRATION_ARMED && qp->mover.link && qp->mover.link->resumable) {
+		qp->params.migration = before;
+		steer(qp, "the program asked to migrate");
+	}
+}
+
+static void take_alternate(struct qp *qp)
+{
+	qp->params.route = qp->params.alternate_route;
+	qp->params.alternate_route = (roi_route){0};
+	qp->params.migration = ROI_MIGRATED;
+}
+
+void migration_fall_back(struct qp *qp)
+{
+	take_alternate(qp);
+	roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
+}
+
+void migration_attend(struct qp *qp)
+{
+	const struct link *link = qp->mover.link;
+
+	if (!link || link->migrations == qp->out.migrations)
+		return;
+	qp->counters.migrations += link->migrations - qp->out.migrations;
+	qp->out.migrations = link->migrations;
+
+	bool armed = qp->params.migration == ROI_MIGRATION_ARMED;
+
+	if (armed)
+		take_alternate(qp);
+	/* A program that knows nothing of failover may take any event for an error. */
+	if (armed || (qp->attr.flags & ROI_QP_FAILOVER))
+		roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
+}
+
+static void leave_dead_interface(struct qp *qp, void *unused)
+{
+	(void)unused;
+	lock_take(&qp->mover.lock);
+
+	const struct link *link = qp->mover.link;
+
+	if (link && link->resumable && !port_is_running(&link->local)) {
+		steer(qp, "its interface is down, or has lost the address");
+		mover_settle(&qp->mover);
+	}
+	lock_release(&qp->mover.lock);
+}
+
+void migrations_review(void)
+{
+	control_lock();
+	numbers_each(leave_dead_interface, NULL);
+	control_unlock();
+}

@@ -1,0 +1,110 @@
+/* What the parts of the resuming stream share:
+ *
+ *   resume.c         records, and the bytes that are kept
+ *   resume_switch.c  finding a new path, and changing over to it
+ *   resume_calls.c   the table through which incoming calls find their stream
+ *
+ * Offsets count data bytes from the start of the stream, modulo 2^32. */
+#ifndef ROI_STREAM_RESUME_STATE_H
+#define ROI_STREAM_RESUME_STATE_H
+
+#include "base/error.h"
+#include "stream/resume.h"
+#include "wire/mpa.h"
+
+enum { RESUME_KEPT = 4 << 20, RESUME_LOOKAHEAD = 2048 };
+
+enum path_state {
+	PATH_UP,
+	PATH_NONE, /* until `attempt_at` */
+	PATH_OPENING,
+	PATH_SWITCHING, /* our first bytes are on their way, and the peer's switch record is awaited */
+	PATH_FAILED,
+};
+
+struct resume_output {
+	uint8_t *kept;	 /* RESUME_KEPT bytes, touched only as far as they are needed */
+	uint32_t origin; /* the offset whose byte is kept first */
+	uint32_t acked, sent, written;
+	uint32_t record_left;
+	uint8_t header[MPA_HEADER_SIZE + RESUME_CALL_SIZE + RECORD_SWITCH_SIZE]; /* to go out first */
+	uint8_t header_start, header_end;
+	bool full, ended, end_sent;
+	bool touched, has_pages; /* since the last review, and at all */
+};
+
+struct resume_input {
+	uint32_t received, told;
+	uint32_t record_left;
+	uint8_t *bytes; /* `lookahead`, or what was read before the stream was wrapped */
+	uint32_t start, end;
+	bool ended;
+	uint8_t lookahead[RESUME_LOOKAHEAD];
+};
+
+struct resume {
+	struct stream stream;
+	struct stream *lower; /* or NULL */
+	enum path_state state;
+	struct resume_output out;
+	struct resume_input in;
+	uint64_t tick_at, silent_since;
+
+	struct resume_agreement agreement;
+	uint32_t epoch;
+	struct stream_steering alternate;
+	unsigned candidate, round, refused_rounds;
+	bool may_be_alive; /* in this round, some address did not refuse */
+	bool refused;
+	uint64_t lost_at, attempt_at;
+	char identity[CAUSE_SIZE], reason[CAUSE_SIZE];
+
+	/* Under the table's lock. */
+	struct list in_table;
+	struct actor *holder;
+	_Atomic(struct stream *) call;
+	uint32_t call_epoch;
+};
+
+static inline struct resume *resume_of(struct stream *stream)
+{
+	return CONTAINER_OF(stream, struct resume, stream);
+}
+
+/* resume.c */
+
+/* Tells the holder what to wait for. */
+void resume_publish(struct resume *resume);
+
+/* Sends what is due of its own. True if nothing is left. */
+bool resume_pump(struct resume *resume);
+
+/* Frees what the peer has taken. False, after failing the stream, if that was never sent. */
+bool resume_take_ack(struct resume *resume, uint32_t received, uint32_t limit);
+
+/* resume_switch.c */
+
+/* Gives up the present path, and starts looking for another. */
+void resume_lose_path(struct resume *resume, const char *why);
+
+/* Takes up a call, and advances the search. */
+void resume_advance(struct resume *resume);
+
+void resume_fail(struct resume *resume, int error, const char *format, ...) PRINTF_LIKE(3) COLD;
+void resume_drop_lower(struct resume *resume, bool discard);
+
+/* resume_calls.c */
+
+void resume_enter_table(struct resume *resume);
+void resume_leave_table(struct resume *resume);
+
+/* Notes whom a call must kick. */
+void resume_set_holder(struct resume *resume, struct actor *holder);
+
+/* The call that waits, or NULL. */
+struct stream *resume_take_waiting_call(struct resume *resume, uint32_t *epoch);
+
+/* Compares secrets in constant time. */
+bool resume_same_secret(const uint8_t *a, const uint8_t *b, size_t length);
+
+#endif

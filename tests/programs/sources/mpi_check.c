@@ -47,7 +47,8 @@ static void point_to_point(int count)
 	fill(outgoing, count, rank);
 	for (int distance = 1; distance < ranks; distance++) {
 		MPI_Sendrecv(outgoing, count, MPI_LONG, neighbour(distance), distance, incoming, count,
-			     MPI_LONG, MPI_ANY_SOURCE, distance, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+			     MPI_LONG, neighbour(-distance), distance, MPI_COMM_WORLD,
+			     MPI_STATUS_IGNORE);
 		expect_words("MPI_Sendrecv", incoming, count, neighbour(-distance));
 	}
 }

@@ -6,7 +6,8 @@ from guest import RXE
 from target import connect, exchange
 
 
-@pytest.mark.parametrize("suite", ["clients", "connections", "vectors", "memory", "datagrams"])
+@pytest.mark.parametrize("suite",
+                         ["clients", "connections", "queues", "vectors", "memory", "datagrams"])
 def test_the_native_suite(machines, suite):
     """It skips the features that the device does not report."""
     program = machines.stage.add(f"tests/native_{suite}")

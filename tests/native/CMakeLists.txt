@@ -4,14 +4,14 @@
 add_library(native-support STATIC support.c)
 target_link_libraries(native-support PUBLIC roi PkgConfig::CMOCKA Threads::Threads)
 
-foreach(name clients drivers connections vectors memory datagrams ddp zones)
+foreach(name clients drivers connections queues vectors memory datagrams ddp zones)
 	add_executable(native_${name} ${name}.c)
 	target_link_libraries(native_${name} PRIVATE native-support)
 endforeach()
 
 roi_test(native.clients native_clients)
 roi_test(native.drivers native_drivers)
-foreach(name connections vectors memory datagrams)
+foreach(name connections queues vectors memory datagrams)
 	roi_test_every_link(native.${name} native_${name})
 endforeach()
 # Bare DDP runs on TCP alone, which `auto` must choose even within a host.

@@ -3,16 +3,20 @@
 import contextlib
 import random
 import resource
+import select
+import struct
 
 import pytest
 
 from iwarp import CRC, ENHANCED, REJECTED, REQUEST, ROI_OFFER, TERMINATE, WRITE, Segment, Start
 from lab import LOOPBACK
+from sockets import TIMEOUT
 from target import Event, Status, connect, eventually, exchange, noise
 
 CONNECTIONS, WAVES = 5000, 5
 MAX_HANDSHAKES = BACKLOG = 1024
 MEGABYTE = 1 << 20
+NO_QUEUE_PAIR, WRONG_PEER, WRONG_PSN, BUSY = 1, 3, 4, 6
 
 
 @pytest.fixture
@@ -122,6 +126,40 @@ def test_the_listener_behind_queue_pair_numbers(lab, descriptors):
             end.destroy()
 
     besiege(lab, server, port, serve)
+
+
+def call(lab, target_number, source_number, psn):
+    """A peer that asks for a queue pair, with the dial message of docs/wire.md."""
+    message = struct.pack(">4sBBHIII", b"\x89roi", 1, 1, 0xFFFF, target_number, source_number, psn)
+    peer = lab.peer(target_number >> 8)
+    peer.request(Start(ENHANCED | CRC | ROI_OFFER, private_data=message))
+    return peer
+
+
+def refusal(peer):
+    reply = peer.read_reply()
+    return reply.private_data[-1] if reply.flags & REJECTED else None
+
+
+def test_a_queue_pair_takes_only_the_peer_that_it_names(lab):
+    server = lab.target()
+    named, elsewhere = server.queue_pair(), server.queue_pair()
+    named.ready(LOOPBACK, 0x123456)
+    elsewhere.ready("192.0.2.99", 0x123456)
+    assert refusal(call(lab, named.number ^ 0x80, 0x123456, 0)) == NO_QUEUE_PAIR
+    assert refusal(call(lab, elsewhere.number, 0x123456, 0)) == WRONG_PEER
+    assert refusal(call(lab, named.number, 0x123457, 0)) == WRONG_PEER
+    assert refusal(call(lab, named.number, 0x123456, 1)) == WRONG_PSN
+    assert refusal(call(lab, named.number, 0x123456, 0)) is None
+
+
+def test_calls_that_wait_for_a_queue_pair_are_bounded(lab):
+    server = lab.target()
+    number = server.queue_pair().number
+    callers = {peer.socket: peer for peer in (call(lab, number, 0x123456, 0) for _ in range(50))}
+    while len(callers) > 4:
+        answered = select.select(callers, [], [], TIMEOUT)[0]
+        assert refusal(callers.pop(answered[0])) == BUSY
 
 
 def test_a_stranger_is_not_given_a_queue_pair(lab):

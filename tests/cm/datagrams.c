@@ -4,22 +4,6 @@
 enum { LOOKUP_REJECTED = 2 };
 enum { ROOM_LOOKUP = 180, ROOM_LOOKUP_REPLY = 136, HEADER_BYTES = 40 };
 
-static void send_datagram(struct end *from, struct rdma_ud_param *to, const char *text)
-{
-	struct ibv_ah *ah = ibv_create_ah(from->id->pd, &to->ah_attr);
-	struct ibv_sge piece = {(uintptr_t)from->buffer, strlen(text) + 1, from->mr->lkey};
-	struct ibv_send_wr *refused, request = {.opcode = IBV_WR_SEND,
-						.sg_list = &piece,
-						.num_sge = 1,
-						.wr.ud = {ah, to->qp_num, to->qkey}};
-
-	assert_non_null(ah);
-	memcpy(from->buffer, text, piece.length);
-	assert_int_equal(ibv_post_send(from->id->qp, &request, &refused), 0);
-	assert_int_equal(next_completion(from).status, IBV_WC_SUCCESS);
-	assert_int_equal(ibv_destroy_ah(ah), 0);
-}
-
 static void a_lookup_leads_to_the_servers_queue_pair(void **state)
 {
 	struct rdma_conn_param param = {.private_data = "who", .private_data_len = 3};
@@ -40,7 +24,7 @@ static void a_lookup_leads_to_the_servers_queue_pair(void **state)
 	assert_string_equal((char *)reply.private_data, "you");
 	assert_int_equal(reply.ud.qp_num, pair.server.id->qp->qp_num);
 	assert_int_equal(reply.ud.qkey, RDMA_UDP_QKEY);
-	send_datagram(&pair.client, &reply.ud, "a datagram");
+	post_datagram(&pair.client, &reply.ud, "a datagram");
 	assert_int_equal(next_completion(&pair.server).src_qp, pair.client.id->qp->qp_num);
 	assert_string_equal(pair.server.buffer + HEADER_BYTES, "a datagram");
 	assert_false(is_readable(pair.server.channel->fd, 0));

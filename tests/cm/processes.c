@@ -143,6 +143,44 @@ static void a_killed_peer_disconnects(void **state)
 	pair_close(&pair);
 }
 
+static void receive_a_datagram(uint16_t port)
+{
+	enum { HEADER_BYTES = 40 };
+	struct end end;
+
+	end_open(&end, RDMA_PS_UDP);
+	end_resolve(&end, "127.0.0.1", port);
+	end_add_qp(&end);
+	post_receive(&end);
+	struct rdma_conn_param param = {.private_data = &end.id->qp->qp_num, .private_data_len = 4};
+	assert_ok(rdma_connect(end.id, &param));
+	assert_int_equal(next_completion(&end).status, IBV_WC_SUCCESS);
+	assert_string_equal(end.buffer + HEADER_BYTES, "as posted");
+}
+
+/* UCX reuses such a buffer early, and on an adapter gets away with it. */
+static void the_first_datagram_to_a_process_is_read_at_its_post(void **state)
+{
+	struct pair pair = {0};
+	struct rdma_ud_param to = {.qkey = RDMA_UDP_QKEY, .ah_attr = {.is_global = 1, .port_num = 1}};
+
+	(void)state;
+	end_open(&pair.listener, RDMA_PS_UDP);
+	end_listen(&pair.listener, "127.0.0.1");
+	pid_t child = start_child();
+	if (child == 0) {
+		receive_a_datagram(port_of(&pair.listener));
+		_exit(0);
+	}
+	struct event request = end_take_request(&pair.server, &pair.listener);
+	memcpy(&to.qp_num, request.private_data, sizeof(to.qp_num));
+	to.ah_attr.grh.dgid = pair.server.id->route.addr.addr.ibaddr.dgid;
+	post_datagram(&pair.server, &to, "as posted");
+	memset(pair.server.buffer, 0, sizeof(pair.server.buffer));
+	await_success(child);
+	pair_close(&pair);
+}
+
 int test_processes(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -151,6 +189,10 @@ int test_processes(void)
 		cmocka_unit_test(a_peer_that_exits_after_its_completion_loses_nothing),
 		cmocka_unit_test(a_killed_peer_disconnects),
 	};
+	const struct CMUnitTest on_roce[] = {
+		cmocka_unit_test(the_first_datagram_to_a_process_is_read_at_its_post),
+	};
+	int failed = cmocka_run_group_tests_name("processes", tests, NULL, NULL);
 
-	return cmocka_run_group_tests_name("processes", tests, NULL, NULL);
+	return failed + (is_iwarp() ? 0 : cmocka_run_group_tests(on_roce, NULL, NULL));
 }

@@ -183,6 +183,21 @@ void post_text(struct end *end, const char *text)
 	assert_int_equal(ibv_post_send(end->id->qp, &request, &refused), 0);
 }
 
+void post_datagram(struct end *from, struct rdma_ud_param *to, const char *text)
+{
+	struct ibv_ah *ah = ibv_create_ah(from->id->pd, &to->ah_attr);
+	struct ibv_sge piece = {(uintptr_t)from->buffer, strlen(text) + 1, from->mr->lkey};
+	struct ibv_send_wr *refused, request = {.opcode = IBV_WR_SEND,
+						.sg_list = &piece,
+						.num_sge = 1,
+						.wr.ud = {ah, to->qp_num, to->qkey}};
+
+	assert_non_null(ah);
+	memcpy(from->buffer, text, piece.length);
+	assert_int_equal(ibv_post_send(from->id->qp, &request, &refused), 0);
+	assert_int_equal(ibv_destroy_ah(ah), 0);
+}
+
 struct ibv_wc next_completion(struct end *end)
 {
 	time_t deadline = time(NULL) + PATIENCE_MS / 1000;

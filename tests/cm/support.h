@@ -72,6 +72,7 @@ void pair_close(struct pair *pair);
 
 void post_receive(struct end *end);
 void post_text(struct end *end, const char *text);
+void post_datagram(struct end *from, struct rdma_ud_param *to, const char *text);
 struct ibv_wc next_completion(struct end *end);
 /* Sends a message and checks that it arrives. */
 void pass_message(struct end *from, struct end *to);

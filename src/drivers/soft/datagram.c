@@ -79,6 +79,7 @@ static bool send_one(struct qp *qp, struct request *request)
 {
 	const struct destination *to = request_destination(&qp->sq, request);
 	bool is_inline = request->flags & ROI_SEND_INLINE;
+	const uint8_t *payload = is_inline ? (const uint8_t *)request->sge : snapshots_next(qp);
 	uint8_t gathered[PORT_MTU];
 	struct datagram datagram = {
 		.source_qp = qp->number,
@@ -97,10 +98,14 @@ static bool send_one(struct qp *qp, struct request *request)
 		send_queue_halt(qp, ROI_WC_LOCAL_LENGTH_ERR, "a datagram can have at most 4096 bytes");
 		return true;
 	}
-	if (!is_inline && !gather(qp, request, gathered))
+	if (!payload && !gather(qp, request, gathered))
 		return true;
-	if (route(qp, to, &datagram, is_inline ? (const uint8_t *)request->sge : gathered) ==
-	    PEER_LATER)
+
+	enum peer_result result = route(qp, to, &datagram, payload ? payload : gathered);
+
+	if (result == PEER_CONNECTING)
+		snapshots_take(qp);
+	if (result == PEER_CONNECTING || result == PEER_LATER)
 		return false;
 	request->done = true;
 	qp->sq.sent++;
@@ -114,6 +119,8 @@ void datagram_transmit(struct qp *qp)
 	while ((request = send_queue_next(qp)) && send_one(qp, request))
 		continue;
 	peer_flush(qp);
+	if (!request)
+		snapshots_drop(qp);
 	/* Polls try again too, so that a sender that outruns its peer does not wait for the timer. */
 	qp->mover.blocked = request != NULL;
 	if (request) {

@@ -319,15 +319,15 @@ static struct peer *find_or_dial(const struct qp *qp, const struct destination *
 	return peer;
 }
 
-static enum peer_result wait_or_drop(struct peer *peer)
+static enum peer_result wait_or_drop(struct peer *peer, enum peer_result reason)
 {
 	uint64_t now = clock_now();
 
 	if (peer->forget_at)
-		return peer->forget_at <= now ? PEER_LATER : PEER_LOST;
+		return peer->forget_at <= now ? reason : PEER_LOST;
 	if (!peer->stuck_since)
 		peer->stuck_since = now;
-	return now - peer->stuck_since < PATIENCE ? PEER_LATER : PEER_LOST;
+	return now - peer->stuck_since < PATIENCE ? reason : PEER_LOST;
 }
 
 static enum peer_result send_locked(struct peer *peer, const struct datagram *datagram,
@@ -339,11 +339,11 @@ static enum peer_result send_locked(struct peer *peer, const struct datagram *da
 	size_t taken = 0;
 
 	if (!link || peer->mover.output_broken)
-		return wait_or_drop(peer);
+		return wait_or_drop(peer, PEER_CONNECTING);
 	peer->unflushed = true;
 	if (link->ops->send(link, &segment, &iov, datagram->length != 0, LINK_SEND_COPY, &taken) !=
 	    LINK_DONE)
-		return wait_or_drop(peer);
+		return wait_or_drop(peer, PEER_LATER);
 	peer->stuck_since = 0;
 	mover_note_traffic(&peer->mover);
 	return PEER_TAKEN;

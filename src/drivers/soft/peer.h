@@ -9,7 +9,8 @@ struct peer;
 
 enum peer_result {
 	PEER_TAKEN,
-	PEER_LATER, /* it is still connecting, or has no room */
+	PEER_CONNECTING,
+	PEER_LATER, /* it has no room */
 	PEER_LOST,  /* drop the datagram */
 };
 

@@ -6,6 +6,7 @@
 #include "drivers/soft/grant.h"
 #include "drivers/soft/receive_queue.h"
 #include "drivers/soft/send_queue.h"
+#include "drivers/soft/snapshot.h"
 
 enum { QP_NUMBER_MASK = 0xffffff };
 
@@ -151,7 +152,8 @@ struct qp {
 	roi_event_code error_event;
 	struct grants grants;
 	struct linkage linkage;
-	struct peer *peer;   /* of its latest datagram */
+	struct peer *peer; /* of its latest datagram */
+	struct snapshots snapshots;
 	uint32_t range_size; /* for the first of a datagram range */
 	struct xrcd *xrcd;
 	/* Under the control lock. */

@@ -227,6 +227,7 @@ void qp_reset(struct qp *qp)
 	qp_shut_down(qp);
 	connection_release_qp(qp);
 	peer_forget(qp);
+	snapshots_drop(qp);
 	send_queue_drop_all(&qp->sq);
 	receive_stop_waiting(qp);
 	receive_drop_all(qp);

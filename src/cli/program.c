@@ -11,12 +11,8 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-static bool is_program(const char *path, struct stat *file)
-{
-	return !stat(path, file) && S_ISREG(file->st_mode) && !access(path, X_OK);
-}
-
-static bool find_program(const char *name, char path[PATH_MAX], struct stat *file)
+/* Searches as execvp() does, for a file that allows `use`, which is a mode of access(). */
+static bool find_program(const char *name, int use, char path[PATH_MAX], struct stat *file)
 {
 	const char *search = strchr(name, '/') ? "" : getenv("PATH");
 
@@ -24,12 +20,20 @@ static bool find_program(const char *name, char path[PATH_MAX], struct stat *fil
 		int length = (int)strcspn(at, ":");
 
 		snprintf(path, PATH_MAX, "%.*s%s%s", length, at, length ? "/" : "", name);
-		if (is_program(path, file))
+		if (!stat(path, file) && S_ISREG(file->st_mode) && !access(path, use))
 			return true;
 		at += length;
 		if (!*at)
 			return false;
 	}
+}
+
+bool program_exists(const char *name)
+{
+	char path[PATH_MAX];
+	struct stat file;
+
+	return find_program(name, F_OK, path, &file);
 }
 
 static const char *privilege_obstacle(const char *path, const struct stat *file)
@@ -68,7 +72,7 @@ const char *preload_obstacle(const char *name)
 	char path[PATH_MAX];
 	struct stat file;
 
-	if (!find_program(name, path, &file))
+	if (!find_program(name, X_OK, path, &file))
 		return NULL;
 	const char *obstacle = privilege_obstacle(path, &file);
 	int fd = obstacle ? -1 : open(path, O_RDONLY | O_CLOEXEC);

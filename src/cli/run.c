@@ -75,6 +75,15 @@ static int arrange_preload(char *preload)
 	return status ? status : append("LD_PRELOAD", PRELOAD_NAME);
 }
 
+static int explain_failure(const char *name, int error)
+{
+	/* Not by the error, which is EACCES if any directory in PATH is closed to this user. */
+	if (!strchr(name, '/') && !program_exists(name))
+		return complain(EXIT_NOT_FOUND, "cannot run %s: command not found", name);
+	return complain(error == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", name,
+			strerror(error));
+}
+
 static int run_program(char **operands)
 {
 	char preload[PATH_MAX];
@@ -96,11 +105,7 @@ static int run_program(char **operands)
 			*operands, obstacle);
 
 	execvp(*operands, operands);
-	bool missing = errno == ENOENT || errno == ENOTDIR;
-	if (missing && !strchr(*operands, '/'))
-		return complain(EXIT_NOT_FOUND, "cannot run %s: command not found", *operands);
-	return complain(missing ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN, "cannot run %s: %s", *operands,
-			strerror(errno));
+	return explain_failure(*operands, errno);
 }
 
 const struct command run_command = {

@@ -172,6 +172,11 @@ def test_run_fails_like_a_shell(roi, tmp_path):
     assert_refused(roi("run", tmp_path), "Permission denied", status=126)
 
 
+def test_a_closed_directory_in_the_path_does_not_hide_that_a_program_is_missing(host):
+    (host.directory / "closed").mkdir(mode=0)
+    assert host.start("no-such-program", env={"PATH": "closed:/usr/bin:/bin"}).wait() == 127
+
+
 def test_run_keeps_other_preloads_and_adds_its_own_once(roi, stage):
     result = roi("run", stage.roi, "run", "printenv", "LD_PRELOAD", LD_PRELOAD="libm.so.6")
     assert result.stdout == f"libm.so.6:{stage.directory}/lib/roi/libroi-verbs.so\n"

@@ -15,7 +15,9 @@
 enum {
 	SHM_PACKED_PAYLOAD = 256, /* a payload up to this long follows its header at once */
 	SHM_PUBLISH_STEP = 1024,  /* the reader says where it is after this many bytes */
-	SHM_PREFETCH_AHEAD = 3 * SHM_LINE,
+	/* Each line comes from the other core, so both ends ask for it early. */
+	SHM_WRITE_AHEAD = 16 * SHM_LINE,
+	SHM_READ_AHEAD = 8 * SHM_LINE,
 };
 
 enum shm_outcome { SHM_OK, SHM_WAIT, SHM_CORRUPT };
@@ -113,14 +115,16 @@ static inline void shm_writer_put(struct shm_writer *writer, const struct segmen
 	if (UNLIKELY(atomic_load_explicit(&next->stamp, memory_order_relaxed) - end < SHM_LINE))
 		atomic_store_explicit(&next->stamp, 0, memory_order_relaxed);
 	for (int i = 0; i < count; i++) {
-		if (iov[i].iov_len)
+		if (iov[i].iov_len == sizeof(uint64_t))
+			memcpy(payload, iov[i].iov_base, sizeof(uint64_t)); /* with no call */
+		else if (iov[i].iov_len)
 			memcpy(payload, iov[i].iov_base, iov[i].iov_len);
 		payload += iov[i].iov_len;
 	}
 	record->segment = *segment;
 	atomic_store_explicit(&record->stamp, position + SHM_RECORD_SEGMENT, memory_order_release);
 	writer->tail = end;
-	shm_prefetch_to_write((uint8_t *)next + SHM_PREFETCH_AHEAD);
+	shm_prefetch_to_write((uint8_t *)next + SHM_WRITE_AHEAD);
 }
 
 /* An enum shm_record_kind, or anything else if nothing has come. */
@@ -172,6 +176,7 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 		return SHM_CORRUPT;
 	*payload = (const uint8_t *)record + shm_payload_start(segment->length);
 	reader->head += shm_record_size(segment->length);
+	__builtin_prefetch((const uint8_t *)record + SHM_READ_AHEAD);
 	return SHM_OK;
 }
 

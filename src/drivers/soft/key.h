@@ -84,6 +84,16 @@ void key_revoke(struct key *key);
 enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t right, uint64_t address,
 		     uint64_t length, struct key **key);
 
+/* Whether a key that is pinned also grants this range, under this name, to the same user for the same
+ * right. */
+static inline bool key_still_covers(const struct key *key, uint32_t name, uint64_t address,
+				    uint64_t length)
+{
+	return atomic_load_explicit(&key->valid, memory_order_relaxed) == name && name &&
+	       address >= key->iova && length <= key->length &&
+	       address - key->iova <= key->length - length;
+}
+
 static inline void key_unpin(struct key *key)
 {
 	atomic_fetch_sub_explicit(&key->pins, 1, memory_order_release);

@@ -8,6 +8,7 @@
 #include "drivers/soft/partition.h"
 #include "drivers/soft/peer.h"
 #include "drivers/soft/qp.h"
+#include "drivers/soft/transmit.h"
 
 #include <string.h>
 
@@ -263,8 +264,10 @@ static void enter(struct qp *qp, roi_qp_state to, const roi_qp_params *params, u
 	} else if (to == ROI_QP_ERROR) {
 		qp_shut_down(qp);
 	} else {
-		if (to == ROI_QP_DRAIN && qp->state == ROI_QP_RTS)
+		if (to == ROI_QP_DRAIN && qp->state == ROI_QP_RTS) {
+			transmit_deferred(qp);
 			start_draining(qp, (changes & SET(NOTIFY_DRAINED)) && params->notify_drained);
+		}
 		qp->params.draining &= to == ROI_QP_DRAIN;
 		qp->state = to;
 	}

@@ -4,7 +4,7 @@
 #include "drivers/soft/failure.h"
 #include "wire/bytes.h"
 
-enum { MAX_DIRECT_COPY = 4 << 20 };
+enum { MAX_DIRECT_COPY = 4 << 20, LONGEST_BURST = 32 };
 
 /* Posts closer together than this are a stream, which the ring carries faster than system calls. */
 #define LONE_POST_GAP (MICROSECOND / 2)
@@ -122,30 +122,31 @@ static int queue_of(const struct qp *qp, const struct request *request)
 	return request_has_response(request) ? QUEUE_READ : QUEUE_SEND;
 }
 
-static inline struct segment header_of(const struct qp *qp, const struct request *request,
-				       enum rdmap_opcode opcode)
+/* Headers are filled in place: copying one that was just written a field at a time stalls. */
+static inline void fill_header(struct segment *header, const struct qp *qp,
+			       const struct request *request, enum rdmap_opcode opcode)
 {
-	struct segment header = {.ulp = (uint8_t)(RDMAP_VERSION_1 | opcode),
-				 .message_length = request->length};
 	int queue = queue_of(qp, request);
 
+	header->ulp = (uint8_t)(RDMAP_VERSION_1 | opcode);
+	header->message_length = request->length;
 	if (queue < 0) {
-		header.flags = SEGMENT_TAGGED;
-		header.stag = request->remote_key;
-		header.tagged_offset = request->remote_address;
+		header->flags = SEGMENT_TAGGED;
+		header->stag = request->remote_key;
+		header->tagged_offset = request->remote_address;
 	} else {
-		header.queue = (uint8_t)queue;
-		header.msn = qp->out.msn[queue];
+		header->queue = (uint8_t)queue;
+		header->msn = qp->out.msn[queue];
 	}
 	if (qp->mover.link->extended) {
-		header.target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0;
-		header.flags |= (request->flags & ROI_SEND_SIGNALED ? SEGMENT_WANTS_ACK : 0) |
-				(qp->out.replay ? SEGMENT_REPLAY : 0);
+		header->target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0;
+		header->flags |= (request->flags & ROI_SEND_SIGNALED ? SEGMENT_WANTS_ACK : 0) |
+				 (qp->out.replay ? SEGMENT_REPLAY : 0);
 	}
-	return header;
 }
 
-static inline struct segment data_header(const struct qp *qp, const struct request *request)
+static inline void fill_data_header(struct segment *header, const struct qp *qp,
+				    const struct request *request)
 {
 	static const enum rdmap_opcode sends[2][2] = {
 		{RDMAP_SEND, RDMAP_SEND_INVALIDATE},
@@ -153,21 +154,19 @@ static inline struct segment data_header(const struct qp *qp, const struct reque
 	};
 	bool is_send = request->opcode == ROI_OP_SEND, solicited = request->flags & ROI_SEND_SOLICITED;
 	bool invalidates = is_send && (request->flags & ROI_SEND_INVALIDATE);
-	struct segment header =
-		header_of(qp, request, is_send ? sends[solicited][invalidates] : RDMAP_WRITE);
 
+	fill_header(header, qp, request, is_send ? sends[solicited][invalidates] : RDMAP_WRITE);
 	if (UNLIKELY(qp->attr.type == ROI_QP_DDP)) {
-		header.ulp = (uint8_t)(request->immediate >> 32);
-		header.stag = is_send ? (uint32_t)request->immediate : header.stag;
-		return header;
+		header->ulp = (uint8_t)(request->immediate >> 32);
+		header->stag = is_send ? (uint32_t)request->immediate : header->stag;
+		return;
 	}
 	if (invalidates)
-		header.stag = request->remote_key;
+		header->stag = request->remote_key;
 	if ((request->flags & ROI_SEND_IMMEDIATE) && qp->mover.link->extended) {
-		header.flags |= SEGMENT_IMMEDIATE | (solicited ? SEGMENT_SOLICITED : 0);
-		header.immediate = request->immediate;
+		header->flags |= SEGMENT_IMMEDIATE | (solicited ? SEGMENT_SOLICITED : 0);
+		header->immediate = request->immediate;
 	}
-	return header;
 }
 
 static enum progress send_immediate_data(struct qp *qp, const struct request *request, unsigned flags)
@@ -188,10 +187,11 @@ static enum progress send_immediate_data(struct qp *qp, const struct request *re
 
 static inline enum progress send_data(struct qp *qp, const struct request *request, unsigned flags)
 {
-	struct message message = {.header = data_header(qp, request)};
+	struct message message = {.bytes = NULL};
 
 	if (UNLIKELY(qp->out.immediate_is_next))
 		return send_immediate_data(qp, request, flags);
+	fill_data_header(&message.header, qp, request);
 	if (request->flags & ROI_SEND_INLINE)
 		message.bytes = (const uint8_t *)request->sge;
 	else
@@ -211,6 +211,7 @@ static enum progress send_question(struct qp *qp, const struct request *request,
 {
 	bool is_read = request->opcode == ROI_OP_READ;
 	uint8_t body[RDMAP_ATOMIC_REQUEST_SIZE];
+	struct segment header = {0};
 
 	if (is_read)
 		read_request_encode(body, &(struct read_request){
@@ -232,9 +233,9 @@ static enum progress send_question(struct qp *qp, const struct request *request,
 						    .compare = request->atomic.compare,
 						    .compare_mask = request->atomic.compare_mask,
 					    });
-	if (!segmenter_send_whole(
-		    qp, header_of(qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST),
-		    body, is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, flags))
+	fill_header(&header, qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST);
+	if (!segmenter_send_whole(qp, header, body,
+				  is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, flags))
 		return PROGRESS_BLOCKED;
 	qp->out.reads++;
 	return PROGRESS_FINISHED;
@@ -276,6 +277,17 @@ static inline bool settle_early(struct qp *qp, struct request *request)
 	       qp->attr.type == ROI_QP_RC && is_lone(qp, request) && copy_directly(qp, request);
 }
 
+static inline void note_sent(struct qp *qp, struct request *request)
+{
+	int queue = queue_of(qp, request);
+
+	if (queue >= 0)
+		qp->out.msn[queue]++;
+	request->sequence = qp->out.sequence++;
+	qp->out.offset = 0;
+	qp->sq.sent++;
+}
+
 enum progress requester_step(struct qp *qp, struct request *request, unsigned flags)
 {
 	struct outbound *out = &qp->out;
@@ -297,15 +309,56 @@ enum progress requester_step(struct qp *qp, struct request *request, unsigned fl
 		out->replay = false;
 	if (progress != PROGRESS_FINISHED)
 		return progress;
-
-	int queue = queue_of(qp, request);
-
-	if (queue >= 0)
-		out->msn[queue]++;
-	request->sequence = out->sequence++;
-	out->offset = 0;
-	qp->sq.sent++;
+	note_sent(qp, request);
 	return PROGRESS_FINISHED;
+}
+
+/* The request's bytes, or NULL. `*pinned` carries one pin from request to request. */
+static inline const void *short_payload(const struct qp *qp, const struct request *request,
+					struct key **pinned)
+{
+	const roi_sge *sge = request->sge;
+	struct key *key = *pinned;
+
+	if (request->flags & ROI_SEND_INLINE)
+		return request->sge;
+	if (!key || !key_still_covers(key, sge->key, sge->address, sge->length)) {
+		if (key)
+			key_unpin(key);
+		*pinned = NULL;
+		if (key_pin(sge->key, &qp->scope, 0, sge->address, sge->length, &key))
+			return NULL;
+		*pinned = key;
+	}
+	return key->guarded || key->spans ? NULL : key->memory + (sge->address - key->iova);
+}
+
+/* An atomic instruction after a store into the ring waits for the line to come from the reader. A burst
+ * has none between its messages, so their waits overlap. */
+bool requester_burst(struct qp *qp)
+{
+	const struct outbound *out = &qp->out;
+	struct key *pinned = NULL;
+	struct request *request;
+	unsigned count = 0;
+
+	if (!qp->mover.link->in_memory || !qp->mover.link->extended || out->offset ||
+	    out->must_rewind || out->replay)
+		return false;
+	while (count < LONGEST_BURST && (request = requester_next(qp)) && request_is_short(request) &&
+	       !request->status) {
+		const void *bytes = short_payload(qp, request, &pinned);
+		struct segment header = {0};
+
+		fill_data_header(&header, qp, request);
+		if (!bytes || !segmenter_send_short(qp, &header, bytes, request->length))
+			break;
+		note_sent(qp, request);
+		count++;
+	}
+	if (pinned)
+		key_unpin(pinned);
+	return count;
 }
 
 void requester_rewind(struct qp *qp)

@@ -216,8 +216,8 @@ enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 		return SINK_DISCARD;
 	if ((segment->flags & SEGMENT_IMMEDIATE) && UNLIKELY(!need_receive(qp, QUEUE_SEND)))
 		return starve(qp);
-	/* Placing checks a Write of one segment. */
-	if (access.length == segment->length && !qp->mover.on_thread)
+	/* Placing checks a Write of one segment. Only a lone one that woke the thread earns a grant. */
+	if (access.length == segment->length && (!qp->mover.on_thread || qp->mover.spin_until))
 		return SINK_WRITE;
 	return check_access(qp, &access) ? SINK_WRITE : SINK_DISCARD;
 }

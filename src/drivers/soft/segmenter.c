@@ -32,6 +32,15 @@ bool segmenter_send_whole(struct qp *qp, struct segment header, const void *byte
 	return give(qp, &header, &iov, length != 0, flags, &taken) == LINK_DONE;
 }
 
+bool segmenter_send_short(struct qp *qp, struct segment *header, const void *bytes, uint32_t length)
+{
+	size_t taken = 0;
+
+	header->flags |= SEGMENT_LAST;
+	header->length = length;
+	return give(qp, header, &(struct iovec){(void *)bytes, length}, 1, 0, &taken) == LINK_DONE;
+}
+
 static inline enum progress send_piece(struct qp *qp, struct message *message, uint32_t *offset,
 				       uint32_t length, const struct iovec *iov, int count,
 				       unsigned flags)

@@ -23,6 +23,9 @@ struct message {
  * are enum link_send_flags. */
 enum progress segmenter_send(struct qp *qp, struct message *message, uint32_t *offset, unsigned flags);
 
+/* Sends a message as one short segment, whose header lacks only the length and the last flag. */
+bool segmenter_send_short(struct qp *qp, struct segment *header, const void *bytes, uint32_t length);
+
 /* Sends a message of one short segment. False if the link did not take it. */
 bool segmenter_send_whole(struct qp *qp, struct segment header, const void *bytes, uint32_t length,
 			  unsigned flags);

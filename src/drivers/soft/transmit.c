@@ -9,6 +9,9 @@
 /* One call's share, so that a long message does not keep the lock, or the thread, to itself. */
 enum { STEP_COST = 4096, BUDGET = 4 << 20 };
 
+/* With this many requests unacknowledged, posts are a stream; and this many make a burst. */
+enum { STREAM_DEPTH = 4, BURST = 16 };
+
 static bool send_control(struct qp *qp, enum control_message control, uint64_t value, unsigned flags)
 {
 	struct segment header = {
@@ -78,6 +81,8 @@ static inline bool step(struct qp *qp, enum progress *progress)
 	qp->out.segment_is_response = response_is_next(qp, request);
 	if (qp->out.segment_is_response)
 		*progress = responder_step(qp, 0);
+	else if (request && qp->sq.sent + 1 != qp->sq.ring.end && requester_burst(qp))
+		*progress = PROGRESS_FINISHED;
 	else if (request)
 		*progress = requester_step(qp, request, 0);
 	return qp->out.segment_is_response || request;
@@ -164,6 +169,24 @@ void transmit(struct qp *qp, bool acknowledge)
 		transmit_unlinked(qp);
 }
 
+/* In a stream of short posts to a link in memory, several wait to go as one burst. Like anything that
+ * is gathered, they go at the next poll or when the lease ends. */
+static inline bool awaits_burst(const struct qp *qp)
+{
+	const struct send_queue *queue = &qp->sq;
+
+	return qp->mover.holding && qp->mover.leased && qp->mover.link->in_memory &&
+	       qp->out.sequence - qp->out.acked >= STREAM_DEPTH &&
+	       queue->ring.end - queue->sent < BURST &&
+	       request_is_short(send_queue_at(queue, queue->ring.end - 1));
+}
+
+void transmit_deferred(struct qp *qp)
+{
+	if (qp->mover.link && qp->mover.holding)
+		requester_burst(qp);
+}
+
 void transmit_posted(struct qp *qp)
 {
 	struct mover *mover = &qp->mover;
@@ -172,6 +195,8 @@ void transmit_posted(struct qp *qp)
 		transmit_unlinked(qp);
 		return;
 	}
+	if (awaits_burst(qp))
+		return;
 	qp_warm(qp);
 	if (UNLIKELY(qp->in.ack.bare_at))
 		ack_note_post(qp);
@@ -214,6 +239,7 @@ void transmit_last_words(struct qp *qp, bool goodbye)
 
 	if (qp->mover.output_broken)
 		return;
+	transmit_deferred(qp);
 	if (link->mid_segment && !qp->out.abandoned)
 		continue_segment(qp, LINK_SEND_FORCE);
 	if (link->mid_segment || qp->attr.type == ROI_QP_DDP)

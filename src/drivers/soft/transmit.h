@@ -11,6 +11,9 @@ void transmit(struct qp *qp, bool acknowledge);
  * the new ones gather in the link. */
 void transmit_posted(struct qp *qp);
 
+/* Gives the link the posts that were waiting for a burst, before sending stops. */
+void transmit_deferred(struct qp *qp);
+
 /* Gives the link a segment of the oldest response, if it is between messages. */
 void transmit_responses(struct qp *qp);
 

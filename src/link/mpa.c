@@ -16,7 +16,8 @@ enum {
 	/* A CRC is computed while its payload is in the cache. */
 	CHECKSUMMED_PAYLOAD = 256 * 1024,
 	COPIED_PAYLOAD = 120 * 1024,
-	STANDARD_PAYLOAD = 64 * 1024,
+	/* Two of these, framed, make one batch. */
+	STANDARD_PAYLOAD = 62 * 1024,
 	NUDGES = 2,
 };
 

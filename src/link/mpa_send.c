@@ -13,9 +13,9 @@ enum {
 	/* Up to this size, a copy that saves a write is the cheaper. */
 	MEDIUM_PAYLOAD = 64 * 1024,
 	CUTS_PER_SEGMENT_SIZE = 32,
-	/* The most that framing adds to each 110 bytes, the payload of the smallest full FPDU. */
-	MIN_PIECE = FPDU_MIN_MULPDU - DDP_UNTAGGED_HEADER,
-	PIECE_OVERHEAD = 36,
+	/* The most that an FPDU adds to its payload: length, header, pad, CRC and its first markers. */
+	FPDU_OVERHEAD = 36,
+	BYTES_PER_MARKER_BYTE = 120,
 };
 
 _Static_assert((int)GATHER_LIMIT <= (int)BUFFER_SIZE, "a batch fits a borrowed buffer");
@@ -224,24 +224,32 @@ static void note_message(struct mpa_output *out, const struct segment *segment)
 		out->closed = true;
 }
 
+/* Every piece of a payload but the first and the last is a full FPDU. */
+static size_t framed_size_bound(const struct mpa_output *out, size_t length)
+{
+	size_t pieces = length / (largest_ulpdu(out) - DDP_UNTAGGED_HEADER) + 2;
+
+	return length + pieces * FPDU_OVERHEAD +
+	       (out->flow.markers ? length / BYTES_PER_MARKER_BYTE : 0);
+}
+
 /* The link cuts a segment into FPDUs itself, since only it knows where the transport's segments end. */
 static enum link_result send_standard(struct mpa_link *mpa, struct segment segment,
 				      struct cursor cursor, unsigned flags, size_t *taken)
 {
 	struct mpa_output *out = &mpa->out;
 	size_t length = segment.length;
-	enum link_result result =
-		reserve(mpa, length + (length / MIN_PIECE + 2) * PIECE_OVERHEAD, flags);
-
-	if (result != LINK_DONE)
-		return result;
-
 	bool may_cut = DDP_UNTAGGED_HEADER + length > largest_ulpdu(out);
 
 	if (may_cut && out->cuts++ % CUTS_PER_SEGMENT_SIZE == 0) {
 		out->segment_size = mpa->stream->ops->segment_size(mpa->stream);
 		out->segment_fill = MIN(out->segment_fill, out->segment_size);
 	}
+
+	enum link_result result = reserve(mpa, framed_size_bound(out, length), flags);
+
+	if (result != LINK_DONE)
+		return result;
 	note_message(out, &segment);
 	do
 		append_fpdu(out, &segment, &cursor, may_cut);

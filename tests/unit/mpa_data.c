@@ -75,6 +75,7 @@ static bool send_more(struct transfer *transfer)
 		return false;
 	}
 	assert_int_equal(result, LINK_DONE);
+	assert_true(mpa_of(link)->out.end <= mpa_of(link)->out.capacity);
 	assert_int_equal(transfer->sent_bytes, length);
 	transfer->sent++;
 	transfer->sent_bytes = 0;
@@ -315,7 +316,7 @@ static void no_standard_frame_crosses_a_tcp_segment(void **state)
 
 	(void)state;
 	for (size_t i = 0; i < COUNT_OF(lengths); i++)
-		lengths[i] = draw_length(&seed, 65536);
+		lengths[i] = draw_length(&seed, 62 * 1024);
 	for (size_t i = 0; i < COUNT_OF(segment_sizes); i++) {
 		struct transfer transfer = {.lengths = lengths, .count = COUNT_OF(lengths)};
 
@@ -359,8 +360,9 @@ static void messages_share_system_calls(void **state)
 	expect_calls(framings[0], 1000, 8, 1, 1);
 	expect_calls(framings[0], 7, 16384, 2, 1);
 	expect_calls(framings[0], 8, MOST, 8, 9);
-	expect_calls(framings[1], 8, MOST / 4, 8, 9);
-	expect_calls(framings[3], 1, 65536, 1, 1);
+	/* A payload with a CRC is read a buffer at a time. */
+	expect_calls(framings[1], 8, MOST / 4, 8, 17);
+	expect_calls(framings[3], 2, 62 * 1024, 1, 1);
 	expect_calls(framings[3], 12, 4096, 1, 1);
 }
 

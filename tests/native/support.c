@@ -175,6 +175,8 @@ void pair_connect(struct pair *pair)
 	roi_connection *listener = listen_at_home(&port);
 	struct sockaddr_in address = ipv4_address(home, port);
 
+	pair->a.peer = &pair->b;
+	pair->b.peer = &pair->a;
 	OK(roi_connection_create(device, NULL, &pair->a.connection));
 	OK(roi_connection_dial(pair->a.connection, (struct sockaddr *)&address,
 			       &ROI_STRUCT(roi_connect_params, .qp = pair->a.qp)));
@@ -220,11 +222,26 @@ roi_completion next_completion(roi_cq *cq)
 	return completion;
 }
 
+/* The peer's accesses are ordered with ours through the link, where ThreadSanitizer cannot follow.
+ * A query takes the peer's lock, and so shows it that order. */
+static void meet_peer(const struct end *end)
+{
+#ifdef __SANITIZE_THREAD__
+	if (end->peer)
+		OK(roi_qp_query(end->peer->qp, NULL, &(roi_qp_params){.size = sizeof(roi_qp_params)}));
+#endif
+	(void)end;
+}
+
 roi_wc_status perform(struct end *end, roi_send request)
 {
 	request.flags |= ROI_SEND_SIGNALED;
+	meet_peer(end);
 	OK(roi_post_send(end->qp, &request, 1, NULL));
-	return next_completion(end->cq).status;
+
+	roi_wc_status status = next_completion(end->cq).status;
+	meet_peer(end);
+	return status;
 }
 
 roi_wc_status transfer(struct end *end, roi_opcode opcode, roi_sge local, uint64_t address,

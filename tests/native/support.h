@@ -50,6 +50,7 @@ struct end {
 	roi_cq *cq;
 	roi_qp *qp;
 	roi_connection *connection;
+	struct end *peer; /* once pair_connect() has joined them */
 	roi_mr *mr;
 	uint8_t *buffer; /* BUFFER_SIZE zeros, with ALL_RIGHTS */
 };

@@ -24,6 +24,14 @@ def test_every_test_runs_and_the_server_goes_on(pair, stage, link):
     assert len(server.output.splitlines()) == 1
 
 
+def test_a_terminal_shows_progress(host, stage, need):
+    need("script")
+    host.serve(stage.roi, "bench", port=PORT, roi=False)
+    command = f"{stage.roi} bench --time-ms 5 --test latency {host.address}"
+    shown = host.run("script", "-qec", command, "/dev/null", roi=False, env={"SHELL": "/bin/sh"})
+    assert "[2/3] write latency" in shown
+
+
 def test_the_server_survives_a_stranger_and_a_killed_client(host, stage, need):
     need("rping")
     server = host.serve(stage.roi, "bench", port=PORT, roi=False)

@@ -1,7 +1,8 @@
 /* The link that runs MPA on a byte stream. Its parts are:
  *
  *   mpa.c          its life, timers and closing
- *   mpa_start.c    Request and Reply, with redialling
+ *   mpa_start.c    the steps of start-up, and the initiator's Request, with redialling
+ *   mpa_respond.c  the responder's Reply
  *   mpa_greet.c    ready-to-receive messages, hellos, and the move to shared memory
  *   mpa_receive.c  input
  *   mpa_send.c     output
@@ -134,11 +135,28 @@ void mpa_note_heard(struct mpa_link *mpa);
 /* mpa_start.c */
 
 enum link_step mpa_handshake(struct link **link);
-void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
 
 /* Fails start-up, telling the peer in a Terminate unless `fault` is FAULT_NONE. */
 void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
 	PRINTF_LIKE(4) COLD;
+
+enum frame_state { FRAME_WHOLE, FRAME_PENDING, FRAME_CUT_OFF, FRAME_BAD };
+
+/* Reads the peer's start-up frame, and no further. With FRAME_BAD, start-up has failed. */
+enum frame_state mpa_read_frame(struct mpa_link *mpa, enum mpa_kind kind);
+void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when);
+void mpa_take_peer_offer(struct mpa_link *mpa);
+bool mpa_wants_crc(const struct stream *stream);
+void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags);
+
+/* Fails start-up if the link setting demands shared memory, and that is out of the question. */
+bool mpa_misses_shm(struct mpa_link *mpa, bool extended);
+
+/* mpa_respond.c */
+
+void mpa_await_request(struct mpa_link *mpa);
+void mpa_watch_requester(struct mpa_link *mpa);
+void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
 
 /* mpa_greet.c. Each of these may change the phase. */
 

@@ -3,7 +3,6 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "stream/resume.h"
 #include "wire/hello.h"
 
 #include <errno.h>
@@ -16,8 +15,6 @@
 
 /* siw and some adapters drop a connection that brings more. */
 enum { PORTABLE_PRIVATE_DATA = 252 };
-
-enum frame_state { FRAME_WHOLE, FRAME_PENDING, FRAME_CUT_OFF, FRAME_BAD };
 
 static struct address_text peer_text(const struct mpa_link *mpa)
 {
@@ -64,8 +61,7 @@ static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verd
 			    peer_text(mpa).text, name, frame->private_length);
 }
 
-/* Reads no further than the frame's end. */
-static enum frame_state read_frame(struct mpa_link *mpa, enum mpa_kind kind)
+enum frame_state mpa_read_frame(struct mpa_link *mpa, enum mpa_kind kind)
 {
 	struct mpa_startup *startup = mpa->startup;
 
@@ -90,7 +86,7 @@ static enum frame_state read_frame(struct mpa_link *mpa, enum mpa_kind kind)
 	}
 }
 
-static void abandon_cut_off(struct mpa_link *mpa, const char *when)
+void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 {
 	const char *why = mpa->stream->error ? stream_failure_text(mpa->stream) : "closed by the peer";
 
@@ -98,7 +94,7 @@ static void abandon_cut_off(struct mpa_link *mpa, const char *when)
 		    peer_text(mpa).text, when, why);
 }
 
-static void take_peer_offer(struct mpa_link *mpa)
+void mpa_take_peer_offer(struct mpa_link *mpa)
 {
 	const struct mpa_frame *frame = &mpa->startup->frame;
 	struct link_offer *offer = &mpa->link.peer_offer;
@@ -111,14 +107,14 @@ static void take_peer_offer(struct mpa_link *mpa)
 	memcpy(offer->private_data, frame->private_data, frame->private_length);
 }
 
-static bool wants_crc(const struct stream *stream)
+bool mpa_wants_crc(const struct stream *stream)
 {
 	if (settings()->crc != TRISTATE_AUTO)
 		return settings()->crc == TRISTATE_ON;
 	return !stream->within_host && !stream->peer_identity;
 }
 
-static void set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags)
+void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags)
 {
 	bool crc = (our_flags | peer_flags) & MPA_CRC;
 
@@ -128,8 +124,7 @@ static void set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_fl
 	mpa->out.segment_size = mpa->stream->ops->segment_size(mpa->stream);
 }
 
-/* Fails start-up if the link setting demands shared memory, and that is out of the question. */
-static bool misses_shm(struct mpa_link *mpa, bool extended)
+bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
 {
 	const struct mpa_startup *startup = mpa->startup;
 	const char *obstacle = "the peer is not roi in its default profile";
@@ -153,7 +148,7 @@ static uint8_t request_flags(const struct mpa_link *mpa)
 {
 	const struct mpa_startup *startup = mpa->startup;
 
-	return (uint8_t)((wants_crc(mpa->stream) ? MPA_CRC : 0) |
+	return (uint8_t)((mpa_wants_crc(mpa->stream) ? MPA_CRC : 0) |
 			 (settings()->markers ? MPA_MARKERS : 0) |
 			 (startup->revision == 2 ? MPA_ENHANCED : 0) |
 			 (startup->extend ? MPA_ROI_OFFER : 0));
@@ -173,7 +168,7 @@ static void send_request(struct mpa_link *mpa)
 		.private_data = startup->offer.private_data,
 	};
 
-	if (misses_shm(mpa, startup->extend))
+	if (mpa_misses_shm(mpa, startup->extend))
 		return;
 	mpa_queue_frame(mpa, MPA_REQUEST, &request);
 	mpa->phase = PHASE_REPLY;
@@ -255,7 +250,7 @@ static void fail_to_open(struct mpa_link *mpa)
 	const struct stream *stream = mpa->stream;
 
 	if (!mpa->startup->initiator)
-		abandon_cut_off(mpa, "as it opened");
+		mpa_abandon_cut_off(mpa, "as it opened");
 	else if (stream->error == ECONNREFUSED)
 		take_refusal(mpa);
 	else if (was_closed_by_peer(stream))
@@ -330,8 +325,8 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 	bool wants_rtr = reply->peer_to_peer && !startup->plain_ddp;
 
 	link->extended = startup->extend && (reply->flags & MPA_ROI_MASK) == MPA_ROI_CONSENT;
-	set_framing(mpa, request_flags(mpa), reply->flags);
-	if (misses_shm(mpa, link->extended))
+	mpa_set_framing(mpa, request_flags(mpa), reply->flags);
+	if (mpa_misses_shm(mpa, link->extended))
 		return;
 	if (!adopt_depths(link, &startup->offer)) {
 		mpa_abandon(mpa, ROI_LIMIT, FAULT_MPA_IRD,
@@ -349,153 +344,20 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 static void await_reply(struct mpa_link *mpa)
 {
 	struct mpa_startup *startup = mpa->startup;
-	enum frame_state state = read_frame(mpa, MPA_REPLY);
+	enum frame_state state = mpa_read_frame(mpa, MPA_REPLY);
 
 	if (state == FRAME_CUT_OFF && !startup->frame_length && was_closed_by_peer(mpa->stream))
 		fall_back(mpa);
 	else if (state == FRAME_CUT_OFF)
-		abandon_cut_off(mpa, "before its MPA Reply was complete");
+		mpa_abandon_cut_off(mpa, "before its MPA Reply was complete");
 	if (state != FRAME_WHOLE)
 		return;
-	take_peer_offer(mpa);
+	mpa_take_peer_offer(mpa);
 	if (startup->frame.flags & MPA_REJECTED)
 		mpa_abandon(mpa, ROI_REJECTED, FAULT_NONE, "%s rejected the connection",
 			    peer_text(mpa).text);
 	else
 		take_acceptance(mpa, &startup->frame);
-}
-
-/* The responder. */
-
-/* The one form that we ask for: the best of those offered, or else our own choice. */
-static uint8_t choose_rtr(uint8_t offered)
-{
-	return offered ? offered & (uint8_t)-offered : RTR_WRITE;
-}
-
-static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
-{
-	const struct mpa_frame *request = &mpa->startup->frame;
-	struct mpa_frame reply = {
-		.flags = request->flags & (MPA_CRC | MPA_ENHANCED),
-		.revision = request->revision,
-		.peer_to_peer = request->peer_to_peer,
-		.rtr = request->peer_to_peer ? choose_rtr(request->rtr) : 0,
-		.ird = offer->ird,
-		.ord = request->flags & MPA_ENHANCED ? MIN(offer->ord, request->ird) : offer->ord,
-		.private_length = offer->private_length,
-		.private_data = offer->private_data,
-	};
-
-	if (reply.rtr == RTR_READ && !reply.ird)
-		reply.ird = 1;
-	mpa->link.ird = reply.ird;
-	mpa->link.ord = reply.ord;
-	if (request->ord == MPA_DEPTH_UNSTATED)
-		reply.ird = MPA_DEPTH_UNSTATED;
-	if (request->ird == MPA_DEPTH_UNSTATED)
-		reply.ord = MPA_DEPTH_UNSTATED;
-	if (wants_crc(mpa->stream))
-		reply.flags |= MPA_CRC;
-	if (mpa->link.extended)
-		reply.flags |= MPA_ROI_CONSENT;
-	else if (settings()->markers)
-		reply.flags |= MPA_MARKERS;
-	return reply;
-}
-
-static void reject(struct mpa_link *mpa, const struct link_offer *offer)
-{
-	static const struct link_offer nothing;
-	struct mpa_frame reply = compose_reply(mpa, offer ? offer : &nothing);
-
-	reply.flags |= MPA_REJECTED;
-	mpa_queue_frame(mpa, MPA_REPLY, &reply);
-	mpa_flush(&mpa->link);
-	mpa->phase = PHASE_FAILED;
-}
-
-static void accept_request(struct mpa_link *mpa, const struct link_offer *offer)
-{
-	struct mpa_startup *startup = mpa->startup;
-	struct mpa_frame reply = compose_reply(mpa, offer);
-
-	startup->offer = *offer;
-	startup->rtr = reply.rtr | startup->frame.rtr;
-	mpa_queue_frame(mpa, MPA_REPLY, &reply);
-	set_framing(mpa, reply.flags, startup->frame.flags);
-	mpa_flush(&mpa->link);
-	mpa->phase = reply.peer_to_peer ? PHASE_RTR : mpa->link.extended ? PHASE_HELLO : PHASE_FLUSH;
-}
-
-void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
-{
-	struct mpa_link *mpa = mpa_of(link);
-	int room = MPA_MAX_PRIVATE_DATA - (link->peer_offer.has_depths ? MPA_ENHANCED_SIZE : 0);
-
-	if (mpa->phase != PHASE_ANSWER)
-		return;
-	if (offer && offer->private_length > room) {
-		reject(mpa, NULL);
-		mpa_fail(mpa, ROI_LIMIT, FAULT_NONE, "%u bytes of private data; the most is %d",
-			 offer->private_length, room);
-	} else if (accept && offer) {
-		accept_request(mpa, offer);
-	} else {
-		reject(mpa, offer);
-		mpa_fail(mpa, ROI_REJECTED, FAULT_NONE, "rejected %s", peer_text(mpa).text);
-	}
-	mpa_publish(mpa);
-	/* The next step may need nothing from the peer. */
-	if (accept && mpa->phase != PHASE_RTR && mpa->phase != PHASE_HELLO)
-		link->deadline = clock_now();
-}
-
-static void pass_call_on(struct mpa_link *mpa)
-{
-	const struct mpa_frame *call = &mpa->startup->frame;
-	const char *refusal = resume_take_call(mpa->stream, call->private_data, call->private_length);
-
-	if (refusal) {
-		reject(mpa, NULL);
-		mpa_fail(mpa, ROI_NOT_FOUND, FAULT_NONE, "%s", refusal);
-		return;
-	}
-	mpa->stream = NULL;
-	mpa->phase = PHASE_FAILED;
-	mpa_fail(mpa, ROI_OK, FAULT_NONE, "it resumes another connection");
-}
-
-static void await_request(struct mpa_link *mpa)
-{
-	struct mpa_startup *startup = mpa->startup;
-	enum frame_state state = read_frame(mpa, MPA_REQUEST);
-
-	if (state == FRAME_CUT_OFF)
-		abandon_cut_off(mpa, "before its MPA Request was complete");
-	if (state != FRAME_WHOLE)
-		return;
-	take_peer_offer(mpa);
-	mpa->link.extended = startup->extend && (startup->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
-	mpa->phase = PHASE_ANSWER;
-	if (mpa->link.extended && (startup->frame.flags & MPA_ROI_RESUME)) {
-		pass_call_on(mpa);
-	} else if (misses_shm(mpa, mpa->link.extended)) {
-		log_warn("%s", mpa->link.failure.cause);
-		reject(mpa, NULL);
-	}
-}
-
-static void watch_requester(struct mpa_link *mpa)
-{
-	uint8_t byte;
-	ssize_t got = mpa->stream->ops->read(mpa->stream, &(struct iovec){&byte, 1}, 1);
-
-	if (got > 0)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s sent data before our MPA Reply",
-			    peer_text(mpa).text);
-	else if (got != STREAM_AGAIN)
-		abandon_cut_off(mpa, "before its request was answered");
 }
 
 /* Both. */
@@ -513,8 +375,8 @@ static void await_flush(struct mpa_link *mpa)
 static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {
 	[PHASE_REDIAL] = redial,
 	[PHASE_OPEN] = open_stream,
-	[PHASE_REQUEST] = await_request,
-	[PHASE_ANSWER] = watch_requester,
+	[PHASE_REQUEST] = mpa_await_request,
+	[PHASE_ANSWER] = mpa_watch_requester,
 	[PHASE_REPLY] = await_reply,
 	[PHASE_RTR] = mpa_await_rtr,
 	[PHASE_RTR_RESPONSE] = mpa_await_rtr_response,

@@ -9,6 +9,7 @@
 #include "wire/fpdu.h"
 #include "wire/hello.h"
 #include "wire/mpa.h"
+#include "wire/resume.h"
 #include "wire/wide.h"
 
 static void parse_start_up(const uint8_t *data, size_t size, enum mpa_kind kind)
@@ -173,11 +174,24 @@ static void parse_multicast(const uint8_t *data, size_t size)
 	REQUIRE(memcmp(once, twice, sizeof once) == 0);
 }
 
+static void parse_resume_terms(const uint8_t *data, size_t size)
+{
+	struct resume_terms terms = {0}, again = {0};
+	uint8_t bytes[RESUME_MAX_OPTION];
+
+	if (!resume_terms_decode(data, size, &terms))
+		return;
+	REQUIRE(terms.address_count <= RESUME_MAX_ADDRESSES);
+	REQUIRE(resume_terms_decode(bytes, resume_terms_encode(bytes, &terms), &again));
+	REQUIRE(memcmp(&terms, &again, sizeof terms) == 0);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static void (*const parsers[])(const uint8_t *, size_t) = {
-		parse_request,	 parse_reply, parse_fpdu,  parse_ddp,  parse_wide,
-		parse_terminate, parse_rdmap, parse_hello, parse_dial, parse_multicast,
+		parse_request, parse_reply,	parse_fpdu,	    parse_ddp,
+		parse_wide,    parse_terminate, parse_rdmap,	    parse_hello,
+		parse_dial,    parse_multicast, parse_resume_terms,
 	};
 
 	if (size && data[0] < COUNT_OF(parsers))

@@ -1,0 +1,138 @@
+#include "link/mpa.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "stream/resume.h"
+
+/* The one form that we ask for: the best of those offered, or else our own choice. */
+static uint8_t choose_rtr(uint8_t offered)
+{
+	return offered ? offered & (uint8_t)-offered : RTR_WRITE;
+}
+
+static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
+{
+	const struct mpa_frame *request = &mpa->startup->frame;
+	struct mpa_frame reply = {
+		.flags = request->flags & (MPA_CRC | MPA_ENHANCED),
+		.revision = request->revision,
+		.peer_to_peer = request->peer_to_peer,
+		.rtr = request->peer_to_peer ? choose_rtr(request->rtr) : 0,
+		.ird = offer->ird,
+		.ord = request->flags & MPA_ENHANCED ? MIN(offer->ord, request->ird) : offer->ord,
+		.private_length = offer->private_length,
+		.private_data = offer->private_data,
+	};
+
+	if (reply.rtr == RTR_READ && !reply.ird)
+		reply.ird = 1;
+	mpa->link.ird = reply.ird;
+	mpa->link.ord = reply.ord;
+	if (request->ord == MPA_DEPTH_UNSTATED)
+		reply.ird = MPA_DEPTH_UNSTATED;
+	if (request->ird == MPA_DEPTH_UNSTATED)
+		reply.ord = MPA_DEPTH_UNSTATED;
+	if (mpa_wants_crc(mpa->stream))
+		reply.flags |= MPA_CRC;
+	if (mpa->link.extended)
+		reply.flags |= MPA_ROI_CONSENT;
+	else if (settings()->markers)
+		reply.flags |= MPA_MARKERS;
+	return reply;
+}
+
+static void reject(struct mpa_link *mpa, const struct link_offer *offer)
+{
+	static const struct link_offer nothing;
+	struct mpa_frame reply = compose_reply(mpa, offer ? offer : &nothing);
+
+	reply.flags |= MPA_REJECTED;
+	mpa_queue_frame(mpa, MPA_REPLY, &reply);
+	mpa_flush(&mpa->link);
+	mpa->phase = PHASE_FAILED;
+}
+
+static void accept_request(struct mpa_link *mpa, const struct link_offer *offer)
+{
+	struct mpa_startup *startup = mpa->startup;
+	struct mpa_frame reply = compose_reply(mpa, offer);
+
+	startup->offer = *offer;
+	startup->rtr = reply.rtr | startup->frame.rtr;
+	mpa_queue_frame(mpa, MPA_REPLY, &reply);
+	mpa_set_framing(mpa, reply.flags, startup->frame.flags);
+	mpa_flush(&mpa->link);
+	mpa->phase = reply.peer_to_peer ? PHASE_RTR : mpa->link.extended ? PHASE_HELLO : PHASE_FLUSH;
+}
+
+void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
+{
+	struct mpa_link *mpa = mpa_of(link);
+	int room = MPA_MAX_PRIVATE_DATA - (link->peer_offer.has_depths ? MPA_ENHANCED_SIZE : 0);
+
+	if (mpa->phase != PHASE_ANSWER)
+		return;
+	if (offer && offer->private_length > room) {
+		reject(mpa, NULL);
+		mpa_fail(mpa, ROI_LIMIT, FAULT_NONE, "%u bytes of private data; the most is %d",
+			 offer->private_length, room);
+	} else if (accept && offer) {
+		accept_request(mpa, offer);
+	} else {
+		reject(mpa, offer);
+		mpa_fail(mpa, ROI_REJECTED, FAULT_NONE, "rejected %s",
+			 address_text(&mpa->link.peer).text);
+	}
+	mpa_publish(mpa);
+	/* The next step may need nothing from the peer. */
+	if (accept && mpa->phase != PHASE_RTR && mpa->phase != PHASE_HELLO)
+		link->deadline = clock_now();
+}
+
+static void pass_call_on(struct mpa_link *mpa)
+{
+	const struct mpa_frame *call = &mpa->startup->frame;
+	const char *refusal = resume_take_call(mpa->stream, call->private_data, call->private_length);
+
+	if (refusal) {
+		reject(mpa, NULL);
+		mpa_fail(mpa, ROI_NOT_FOUND, FAULT_NONE, "%s", refusal);
+		return;
+	}
+	mpa->stream = NULL;
+	mpa->phase = PHASE_FAILED;
+	mpa_fail(mpa, ROI_OK, FAULT_NONE, "it resumes another connection");
+}
+
+void mpa_await_request(struct mpa_link *mpa)
+{
+	struct mpa_startup *startup = mpa->startup;
+	enum frame_state state = mpa_read_frame(mpa, MPA_REQUEST);
+
+	if (state == FRAME_CUT_OFF)
+		mpa_abandon_cut_off(mpa, "before its MPA Request was complete");
+	if (state != FRAME_WHOLE)
+		return;
+	mpa_take_peer_offer(mpa);
+	mpa->link.extended = startup->extend && (startup->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
+	mpa->phase = PHASE_ANSWER;
+	if (mpa->link.extended && (startup->frame.flags & MPA_ROI_RESUME)) {
+		pass_call_on(mpa);
+	} else if (mpa_misses_shm(mpa, mpa->link.extended)) {
+		log_warn("%s", mpa->link.failure.cause);
+		reject(mpa, NULL);
+	}
+}
+
+void mpa_watch_requester(struct mpa_link *mpa)
+{
+	uint8_t byte;
+	ssize_t got = mpa->stream->ops->read(mpa->stream, &(struct iovec){&byte, 1}, 1);
+
+	if (got > 0)
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s sent data before our MPA Reply",
+			    address_text(&mpa->link.peer).text);
+	else if (got != STREAM_AGAIN)
+		mpa_abandon_cut_off(mpa, "before its request was answered");
+}

@@ -109,18 +109,34 @@ static bool admit(enum log_level level)
 	return true;
 }
 
-void log_write(enum log_level level, const char *format, ...)
+__attribute__((format(printf, 3, 0))) static void write_message(enum log_level level, bool limited,
+								const char *format, va_list arguments)
 {
 	int saved_errno = errno;
 	char text[TEXT_SIZE];
-	va_list arguments;
 
-	if (admit(level)) {
+	if (limited ? admit(level) : log_enabled(level)) {
 		errno = saved_errno; /* for %m */
-		va_start(arguments, format);
 		vsnprintf(text, sizeof(text), format, arguments);
-		va_end(arguments);
 		write_line(level, text);
 	}
 	errno = saved_errno;
+}
+
+void log_write(enum log_level level, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	write_message(level, true, format, arguments);
+	va_end(arguments);
+}
+
+void log_unlimited(enum log_level level, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	write_message(level, false, format, arguments);
+	va_end(arguments);
 }

@@ -17,6 +17,9 @@ void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
  * copy's length. */
 size_t log_escape(char *escaped, size_t size, const char *text);
 
+/* For what the user has asked to see all of, however much it is. */
+void log_unlimited(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
+
 #define LOG_AT(level, ...) (log_enabled(level) ? log_write(level, __VA_ARGS__) : (void)0)
 /* Something that the program asked for has failed. */
 #define log_error(...) LOG_AT(LOG_LEVEL_ERROR, __VA_ARGS__)

@@ -1,6 +1,7 @@
 #include "base/settings.h"
 
 #include "base/error.h"
+#include "base/fault_spec.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -19,7 +20,8 @@ struct setting_type {
 	void (*describe)(const struct setting *setting, struct setting_text *phrase);
 };
 
-static const struct setting_type choice_type, switch_type, number_type, ports_type, names_type;
+static const struct setting_type choice_type, switch_type, number_type, ports_type, names_type,
+	text_type, faults_type;
 
 /* Choices are listed in the order of their enum. Choices and numbers are held in 32 bits. */
 #define AT(member) offsetof(struct settings, member)
@@ -28,6 +30,8 @@ static const struct setting_type choice_type, switch_type, number_type, ports_ty
 #define NUMBER(member, min, max) AT(member), &number_type, "N", min, max
 #define PORTS(member) AT(member), &ports_type, "A-B", 1, UINT16_MAX
 #define NAMES(member, form) AT(member), &names_type, form, 0, 0
+#define TEXT(member, form) AT(member), &text_type, form, 0, 0
+#define FAULTS(member) AT(member), &faults_type, "SPEC", 0, 0
 
 static const struct setting table[] = {
 	{"link", CHOICE(link, "auto|tcp|shm"), "auto",
@@ -50,6 +54,12 @@ static const struct setting table[] = {
 	 "How long a connection that has lost its path looks for another."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
+	{"fault", FAULTS(fault), "",
+	 "Faults to inject, such as 'request:nth=100,status=rem_access_err' or 'drop:share=1%;seed=7'. "
+	 "The kinds are request, verb, delay, drop, refuse, break, port-down and kill."},
+	{"pcap", TEXT(pcap, "FILE"), "",
+	 "Write what crosses every link to this file, for Wireshark. Further processes add their pid "
+	 "to the name."},
 	{"direct-copy", SWITCH(direct_copy), "on",
 	 "On the shm link, copy straight between processes where the kernel allows it."},
 	{"markers", SWITCH(markers), "off", "Ask standard iWARP peers to send MPA markers."},
@@ -161,6 +171,27 @@ static bool parse_names(const struct setting *setting, const char *text, void *m
 	return true;
 }
 
+static bool parse_text(const struct setting *setting, const char *text, void *member)
+{
+	(void)setting;
+	*(const char **)member = text;
+	return true;
+}
+
+static bool parse_faults(const struct setting *setting, const char *text, void *member)
+{
+	struct fault_spec spec;
+
+	return !fault_spec_parse(text, &spec) && parse_text(setting, text, member);
+}
+
+static void describe_faults(const struct setting *setting, struct setting_text *phrase)
+{
+	(void)setting;
+	snprintf(phrase->text, sizeof(phrase->text),
+		 "rules of the form KIND[:KEY=VALUE,...] with ; between");
+}
+
 static void describe_choice(const struct setting *setting, struct setting_text *phrase)
 {
 	const char *last = strrchr(setting->words, '|');
@@ -197,6 +228,8 @@ static const struct setting_type switch_type = {parse_switch, describe_choice};
 static const struct setting_type number_type = {parse_number, describe_number};
 static const struct setting_type ports_type = {parse_ports, describe_ports};
 static const struct setting_type names_type = {parse_names, describe_names};
+static const struct setting_type text_type = {parse_text, describe_names};
+static const struct setting_type faults_type = {parse_faults, describe_faults};
 
 const struct setting *setting_at(size_t index)
 {
@@ -268,11 +301,24 @@ struct setting_text setting_accepted(const struct setting *setting)
 	return phrase;
 }
 
-bool setting_accepts(const struct setting *setting, const char *value)
+static bool setting_accepts(const struct setting *setting, const char *value)
 {
 	struct settings scratch;
 
 	return setting->type->parse(setting, value, (char *)&scratch + setting->offset);
+}
+
+const char *setting_objection(const struct setting *setting, const char *label, const char *value)
+{
+	if (setting_accepts(setting, value))
+		return NULL;
+	if (setting->type == &faults_type)
+		fail(ROI_BAD_SETTING, "%s must be %s: %s", label, setting_accepted(setting).text,
+		     error_message());
+	else
+		fail(ROI_BAD_SETTING, "%s must be %s, not \"%.64s\"", label,
+		     setting_accepted(setting).text, value);
+	return error_message();
 }
 
 const char *setting_given(const struct setting *setting)
@@ -296,7 +342,7 @@ bool settings_variable_is_stray(const char *entry)
 }
 
 static struct settings current;
-static char complaint[CAUSE_SIZE]; /* the first thing found wrong */
+static char complaint[2 * CAUSE_SIZE]; /* the first thing found wrong */
 static pthread_once_t loaded = PTHREAD_ONCE_INIT;
 
 static void load_setting(const struct setting *setting)
@@ -312,8 +358,8 @@ static void load_setting(const struct setting *setting)
 	char **copy = &copies[setting - table];
 	*copy = strdup(given);
 	if (!setting->type->parse(setting, *copy ? *copy : given, member) && !*complaint)
-		snprintf(complaint, sizeof(complaint), "%.48s must be %.100s, not \"%.64s\"",
-			 setting_variable(setting).text, setting_accepted(setting).text, given);
+		snprintf(complaint, sizeof(complaint), "%s",
+			 setting_objection(setting, setting_variable(setting).text, given));
 }
 
 static void check_spelling(const char *entry)

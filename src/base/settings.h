@@ -33,6 +33,8 @@ struct settings {
 	uint32_t receive_timeout_ms;
 	uint32_t multicast_rate;  /* megabits a second */
 	const char *sched_groups; /* the framework reads its form */
+	const char *fault;	  /* see base/fault_spec.h */
+	const char *pcap;
 	const char *drivers;
 	const char *device;
 	const char *ignore_env;
@@ -76,7 +78,9 @@ struct setting_text setting_variable(const struct setting *setting);
 /* The values that it takes, as a phrase. */
 struct setting_text setting_accepted(const struct setting *setting);
 
-bool setting_accepts(const struct setting *setting, const char *value);
+/* NULL if it takes the value, or else a sentence that calls the setting `label`. It lasts until the
+ * thread's next failure (base/error.h). */
+const char *setting_objection(const struct setting *setting, const char *label, const char *value);
 
 /* Its value in the environment, or NULL if that is unset or empty. */
 const char *setting_given(const struct setting *setting);

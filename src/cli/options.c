@@ -76,9 +76,13 @@ static int take_setting(const struct setting *setting, const char *value)
 	if (!value)
 		return complain(EXIT_USAGE, "--%s needs a value: %s", setting->name,
 				setting_accepted(setting).text);
-	if (!setting_accepts(setting, value))
-		return complain(EXIT_USAGE, "--%s must be %s, not \"%s\"", setting->name,
-				setting_accepted(setting).text, value);
+
+	struct setting_text label;
+
+	snprintf(label.text, sizeof(label.text), "--%s", setting->name);
+	const char *objection = setting_objection(setting, label.text, value);
+	if (objection)
+		return complain(EXIT_USAGE, "%s", objection);
 	if (setenv(setting_variable(setting).text, value, true))
 		return complain(EXIT_FAILURE, "cannot set --%s: %s", setting->name, strerror(errno));
 	return EXIT_SUCCESS;

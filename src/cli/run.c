@@ -1,12 +1,16 @@
+#include "base/settings.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/program.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define PRELOAD_NAME "libroi-verbs.so"
@@ -84,6 +88,27 @@ static int explain_failure(const char *name, int error)
 			strerror(error));
 }
 
+/* The first process to find the capture empty takes it, so a new run starts by emptying it. One that is
+ * locked is being written, as by a server that shares the name. */
+static int prepare_capture(void)
+{
+	const char *path = setting_given(setting_named("pcap"));
+	struct stat status;
+	char absolute[PATH_MAX];
+
+	if (!path || (stat(path, &status) == 0 && S_ISFIFO(status.st_mode)))
+		return EXIT_SUCCESS;
+
+	int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+	bool ready = fd >= 0 && (flock(fd, LOCK_EX | LOCK_NB) || !ftruncate(fd, 0) || errno == EINVAL);
+
+	/* The program may change its directory. */
+	if (!ready || !realpath(path, absolute) || setenv("ROI_PCAP", absolute, true))
+		return complain(EXIT_FAILURE, "cannot write the capture %s: %s", path, strerror(errno));
+	close(fd);
+	return EXIT_SUCCESS;
+}
+
 static int run_program(char **operands)
 {
 	char preload[PATH_MAX];
@@ -91,7 +116,8 @@ static int run_program(char **operands)
 
 	if (!*operands)
 		return complain(EXIT_USAGE, "name a program to run, as in: roi run ibv_devinfo");
-	if ((status = find_preload(preload)) || (status = arrange_preload(preload)))
+	if ((status = find_preload(preload)) || (status = arrange_preload(preload)) ||
+	    (status = prepare_capture()))
 		return status;
 	/* AddressSanitizer insists on loading first, lest a library take malloc from it. Ours does not.
 	 */

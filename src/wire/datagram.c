@@ -1,11 +1,11 @@
 #include "wire/datagram.h"
 
 #include "wire/bytes.h"
+#include "wire/ipv4.h"
 
 enum {
 	GID_SIZE = 16,
 	MAPPED_PREFIX = 12,
-	IPV4_HEADER = 20,
 	PROTOCOL_UDP = 17,
 	/* What RoCE v2 adds to a payload: UDP, transport and datagram headers, and a CRC. */
 	ROCE_OVERHEAD = 8 + 12 + 8 + 4,
@@ -97,23 +97,11 @@ static bool is_ipv4(const uint8_t gid[16])
 	return memcmp(gid, mapped, sizeof mapped) == 0;
 }
 
-static uint16_t ipv4_checksum(const uint8_t *header)
-{
-	uint32_t sum = 0;
-
-	for (size_t i = 0; i < IPV4_HEADER; i += 2)
-		sum += get_be16(header + i);
-	while (sum >> 16)
-		sum = (sum & 0xffff) + (sum >> 16);
-	return (uint16_t)~sum;
-}
-
 bool network_header_encode(uint8_t *header, const struct datagram *datagram, const uint8_t source[16],
 			   const uint8_t destination[16])
 {
 	uint32_t length =
 		ROCE_OVERHEAD + (datagram->has_immediate ? 4U : 0) + ((datagram->length + 3) & ~3U);
-	uint8_t *ipv4 = header + NETWORK_HEADER - IPV4_HEADER;
 
 	memset(header, 0, NETWORK_HEADER);
 	if (!is_ipv4(source) || !is_ipv4(destination)) {
@@ -125,14 +113,9 @@ bool network_header_encode(uint8_t *header, const struct datagram *datagram, con
 		memcpy(header + 24, destination, GID_SIZE);
 		return false;
 	}
-	ipv4[0] = 0x45; /* version 4, five words */
-	ipv4[1] = datagram->traffic_class;
-	put_be16(ipv4 + 2, (uint16_t)(IPV4_HEADER + length));
-	ipv4[6] = 0x40; /* do not fragment */
-	ipv4[8] = datagram->hop_limit;
-	ipv4[9] = PROTOCOL_UDP;
-	memcpy(ipv4 + 12, source + MAPPED_PREFIX, 4);
-	memcpy(ipv4 + 16, destination + MAPPED_PREFIX, 4);
-	put_be16(ipv4 + 10, ipv4_checksum(ipv4));
+	ipv4_header_encode(header + NETWORK_HEADER - IPV4_HEADER,
+			   &(struct ipv4_header){(uint16_t)length, datagram->traffic_class,
+						 datagram->hop_limit, PROTOCOL_UDP},
+			   source, destination);
 	return true;
 }

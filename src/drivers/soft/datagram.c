@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "drivers/soft/inject.h"
 #include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/partition.h"
@@ -94,6 +95,8 @@ static bool send_one(struct qp *qp, struct request *request)
 		.length = request->length,
 	};
 
+	if (UNLIKELY(request->status || request->injection) && inject_fate(qp, request))
+		return true;
 	if (request->length > PORT_MTU) {
 		send_queue_halt(qp, ROI_WC_LOCAL_LENGTH_ERR, "a datagram can have at most 4096 bytes");
 		return true;
@@ -167,7 +170,7 @@ static roi_wc_status place(const struct qp *qp, const struct delivery *delivery,
 
 static bool accepts(const struct qp *qp, const struct datagram *datagram)
 {
-	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR &&
+	return !injected_outage && qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR &&
 	       datagram->qkey == qp->params.qkey &&
 	       port_pkey_matches(datagram->pkey, port_pkey(qp->params.pkey_index));
 }

@@ -7,12 +7,15 @@
 #include "drivers/soft/connection.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
+#include "drivers/soft/inject.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/migration.h"
 #include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/port.h"
 #include "drivers/soft/transmit.h"
+#include "link/pcap.h"
+#include "link/tap.h"
 
 #include <inttypes.h>
 
@@ -25,7 +28,10 @@ static unsigned started_generation;
 static roi_status device_open(roi_device *device, void *data)
 {
 	(void)device, (void)data;
-	return port_follow();
+
+	roi_status status = injecting ? inject_start_timers() : ROI_OK;
+
+	return status ? status : port_follow();
 }
 
 static void device_close(roi_device *device)
@@ -78,8 +84,10 @@ static void pd_destroy(roi_pd *pd)
 	(void)pd;
 }
 
-static const roi_driver_ops ops = {
-	.size = sizeof ops,
+static roi_driver_ops ops;
+
+static const roi_driver_ops plain_ops = {
+	.size = sizeof plain_ops,
 	.device_open = device_open,
 	.device_close = device_close,
 	.device_query = device_query,
@@ -139,12 +147,17 @@ static roi_status start(const roi_driver *driver)
 	qps_start();
 	peers_start();
 	multicast_start();
+	taps_start();
+	inject_start();
+	ops = plain_ops;
+	if (injecting)
+		inject_into_ops(&ops);
 	started = true;
 	started_generation = fork_generation;
 
 	roi_status status = regions_start();
 
-	if (status || (status = port_start(driver, migrations_review)))
+	if (status || (status = pcap_start()) || (status = port_start(driver, migrations_review)))
 		return status;
 	return roi_driver_add_device(driver, SOFT_DEVICE_NAME, NULL);
 }

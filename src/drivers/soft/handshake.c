@@ -4,8 +4,11 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "drivers/soft/control.h"
+#include "drivers/soft/inject.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/port.h"
+#include "link/pcap.h"
+#include "link/tap.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -116,6 +119,8 @@ static void step(struct handshake *handshake)
 	handshake->link->owner = &handshake->actor;
 	switch (handshake->link->ops->handshake(&handshake->link)) {
 	case LINK_STEP_READY:
+		if (handshake->offer)
+			tap_link(handshake->link, handshake->offer, handshake->dialled);
 		handshake->ops->ready(handshake->owner, handshake, end(handshake));
 		actor_drop(&handshake->actor);
 		return;
@@ -148,7 +153,16 @@ static void handshake_run(struct actor *actor, uint32_t events)
 
 static void handshake_free(struct actor *actor)
 {
-	free(CONTAINER_OF(actor, struct handshake, actor));
+	struct handshake *handshake = CONTAINER_OF(actor, struct handshake, actor);
+
+	free(handshake->offer);
+	free(handshake);
+}
+
+static void keep_for_capture(struct handshake *handshake, const struct link_offer *offer)
+{
+	if (pcap_is_on() && (handshake->offer = malloc(sizeof *offer)))
+		*handshake->offer = *offer;
 }
 
 static void set_timeout(struct handshake *handshake, uint32_t timeout_ms)
@@ -179,11 +193,16 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 			  struct handshake **handshake)
 {
 	struct link *link;
-	roi_status status = dial->peer.any.sa_family == AF_UNSPEC
-				    ? link_open_loop(&link)
-				    : link_dial(&dial->place, dial->port, &dial->peer, &dial->offer,
-						dial->patience_ns, &link);
+	roi_status status = injecting ? inject_dial() : ROI_OK;
 
+	if (status && dial->port)
+		link_port_close(dial->port);
+	if (status)
+		return status;
+	status = dial->peer.any.sa_family == AF_UNSPEC
+			 ? link_open_loop(&link)
+			 : link_dial(&dial->place, dial->port, &dial->peer, &dial->offer,
+				     dial->patience_ns, &link);
 	if (status)
 		return status;
 	*handshake = handshake_create(link, dial->timeout_ms ? dial->timeout_ms
@@ -192,6 +211,8 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 		return fail(ROI_NO_RESOURCES, "no memory for a connection");
 	(*handshake)->ops = ops;
 	(*handshake)->owner = owner;
+	(*handshake)->dialled = true;
+	keep_for_capture(*handshake, &dial->offer);
 	return ROI_OK;
 }
 
@@ -204,6 +225,7 @@ void handshake_claim(struct handshake *handshake, const struct handshake_ops *op
 
 void handshake_accept(struct handshake *handshake, const struct link_offer *offer)
 {
+	keep_for_capture(handshake, offer);
 	handshake->link->ops->answer(handshake->link, offer, true);
 	set_timeout(handshake, settings()->connect_timeout_ms);
 	actor_kick(&handshake->actor);

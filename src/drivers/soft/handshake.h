@@ -25,6 +25,8 @@ struct handshake {
 	struct list node;	   /* in the acceptor's list, and then free for the owner's use */
 	uint32_t timeout_ms;
 	uint64_t deadline;
+	struct link_offer *offer; /* this end's, kept only for a capture */
+	bool dialled;
 };
 
 /* Starts dialling. See link_dial(), which takes over `port`. */

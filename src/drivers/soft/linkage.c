@@ -42,15 +42,18 @@ static void fail_at(struct qp *qp, uint64_t deadline)
 	actor_wake_by(&qp->mover.actor, qp->linkage.fail_at);
 }
 
+uint64_t linkage_retry_time(const struct qp *qp)
+{
+	const roi_qp_params *params = &qp->params;
+	uint64_t time = (ACK_TIMEOUT_UNIT << params->timeout) * (params->retry_count + 1U);
+
+	return params->timeout ? MIN(time, LONGEST_RETRY_TIME) : LONGEST_RETRY_TIME;
+}
+
 /* Hardware retries before it gives up, and programs that are shutting down count on that time. */
 void linkage_give_up_soon(struct qp *qp)
 {
-	const roi_qp_params *params = &qp->params;
-	uint64_t retry_time = (ACK_TIMEOUT_UNIT << params->timeout) * (params->retry_count + 1U);
-
-	if (!params->timeout || retry_time > LONGEST_RETRY_TIME)
-		retry_time = LONGEST_RETRY_TIME;
-	fail_at(qp, clock_now() + (qp_is_reliable(qp) ? retry_time : 0));
+	fail_at(qp, clock_now() + (qp_is_reliable(qp) ? linkage_retry_time(qp) : 0));
 }
 
 void linkage_need(struct qp *qp)

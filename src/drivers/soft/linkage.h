@@ -10,6 +10,9 @@ void linkage_adopt(struct qp *qp, struct link *link);
 /* A request waits and there is no link: dials, or waits for the connection, or starts to give up. */
 void linkage_need(struct qp *qp);
 
+/* How long its timeout and retry count would have hardware try, up to a second. */
+uint64_t linkage_retry_time(const struct qp *qp);
+
 /* Dialling has failed, for the reason in `trouble`. */
 void linkage_give_up_soon(struct qp *qp);
 

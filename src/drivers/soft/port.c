@@ -27,6 +27,7 @@ static struct {
 	const roi_driver *driver;
 	void (*on_change)(void);
 	uint64_t guid;
+	bool held_down;
 	/* Changing `state` takes both locks, and reading it either. */
 	pthread_mutex_t refresh_lock;
 	struct lock lock;
@@ -160,6 +161,11 @@ static bool gids_differ(const struct port_state *a, const struct port_state *b)
 	return false;
 }
 
+void port_raise(roi_event_code code)
+{
+	roi_driver_device_event(port.driver, SOFT_DEVICE_NAME, code, 0);
+}
+
 /* Under `refresh_lock`. Events follow the new state, so that handlers see it. */
 static int refresh(void)
 {
@@ -169,7 +175,7 @@ static int refresh(void)
 	if (error)
 		return error;
 	assign_gids(&next, &port.state);
-	next.active = any_running(&next.network);
+	next.active = !port.held_down && any_running(&next.network);
 
 	struct network old_network = port.state.network;
 	bool gids_changed = gids_differ(&next, &port.state);
@@ -183,9 +189,16 @@ static int refresh(void)
 		roi_driver_device_event(port.driver, SOFT_DEVICE_NAME, ROI_PORT_CHANGE_EVENT,
 					ROI_PORT_CHANGE_SGID);
 	if (next.active != was_active)
-		roi_driver_device_event(port.driver, SOFT_DEVICE_NAME,
-					next.active ? ROI_PORT_UP_EVENT : ROI_PORT_DOWN_EVENT, 0);
+		port_raise(next.active ? ROI_PORT_UP_EVENT : ROI_PORT_DOWN_EVENT);
 	return 0;
+}
+
+void port_hold_down(bool down)
+{
+	pthread_mutex_lock(&port.refresh_lock);
+	port.held_down = down;
+	refresh();
+	pthread_mutex_unlock(&port.refresh_lock);
 }
 
 static roi_status check_interface_setting(const struct network *network)

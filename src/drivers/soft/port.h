@@ -30,6 +30,12 @@ bool port_source(uint32_t gid_index, union address *address, uint32_t *interface
 /* Whether the address is this host's, on any interface. */
 bool port_is_local(const union address *address);
 
+/* Has the port down whatever its interfaces do, or ends that. */
+void port_hold_down(bool down);
+
+/* Raises an event of the whole device. */
+void port_raise(roi_event_code code);
+
 /* Whether a local address still exists, on an interface that is up and has a carrier. */
 bool port_is_running(const union address *address);
 

@@ -7,6 +7,7 @@
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/deliver.h"
 #include "drivers/soft/failure.h"
+#include "drivers/soft/inject.h"
 #include "drivers/soft/linkage.h"
 #include "drivers/soft/migration.h"
 #include "drivers/soft/numbers.h"
@@ -36,7 +37,7 @@ static void qp_visit(struct mover *mover, bool has_work)
 		transmit(qp, mover->owes_ack && ack_is_overdue(qp));
 	if (!mover->link)
 		return;
-	mover->input_paused = qp->state < ROI_QP_RTR;
+	mover->input_paused = qp->state < ROI_QP_RTR || injected_outage;
 	if (mover->input_paused || !deliver(qp) || !mover->link)
 		return;
 	qp_warm(qp);

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "drivers/soft/failure.h"
+#include "drivers/soft/inject.h"
 #include "wire/bytes.h"
 
 enum { MAX_DIRECT_COPY = 4 << 20, LONGEST_BURST = 32 };
@@ -18,7 +19,7 @@ static uint32_t read_depth(const struct qp *qp)
 	return link->extended ? MAX(qp->params.read_depth, 1U) : link->ord;
 }
 
-struct request *requester_next(const struct qp *qp)
+struct request *requester_next(struct qp *qp)
 {
 	struct request *request = send_queue_next(qp);
 	const struct outbound *out = &qp->out;
@@ -292,8 +293,8 @@ enum progress requester_step(struct qp *qp, struct request *request, unsigned fl
 {
 	struct outbound *out = &qp->out;
 
-	if (UNLIKELY(request->status))
-		return halt(qp, request->status, "");
+	if (UNLIKELY(request->status || request->injection) && inject_fate(qp, request))
+		return PROGRESS_FINISHED;
 	if (UNLIKELY(request_is_local(request)))
 		return run_local(qp, request);
 	if (!out->offset && !qp->mover.link->mid_segment && !out->immediate_is_next &&

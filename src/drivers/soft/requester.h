@@ -6,7 +6,7 @@
 #include "drivers/soft/segmenter.h"
 
 /* The request that can be worked on now, or NULL. */
-struct request *requester_next(const struct qp *qp);
+struct request *requester_next(struct qp *qp);
 
 /* Does one step of that request: a segment, a direct copy or a local operation. */
 enum progress requester_step(struct qp *qp, struct request *request, unsigned flags);

@@ -2,6 +2,7 @@
 
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/failure.h"
+#include "drivers/soft/inject.h"
 #include "drivers/soft/qp.h"
 #include "drivers/soft/transmit.h"
 
@@ -204,6 +205,7 @@ static inline roi_status enqueue(struct qp *qp, const roi_send *send)
 		(uint8_t)(send->flags | (qp->attr.flags & ROI_QP_SIGNAL_ALL ? ROI_SEND_SIGNALED : 0));
 	request->status = ROI_WC_OK;
 	request->done = false;
+	request->injection = INJECTED_NOTHING;
 	request->remote_key = send->remote_key;
 	request->remote_address = send->remote_address;
 	request->immediate = send->immediate;
@@ -211,6 +213,8 @@ static inline roi_status enqueue(struct qp *qp, const roi_send *send)
 
 	roi_status status = copy_operands(qp, request, send);
 
+	if (UNLIKELY(injecting) && !status)
+		inject_into_request(qp, request);
 	ring->end += !status;
 	return status;
 }
@@ -240,7 +244,7 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	return status;
 }
 
-struct request *send_queue_next(const struct qp *qp)
+struct request *send_queue_next(struct qp *qp)
 {
 	const struct send_queue *queue = &qp->sq;
 	roi_qp_state state = atomic_load_explicit(&qp->state, memory_order_relaxed);
@@ -248,7 +252,12 @@ struct request *send_queue_next(const struct qp *qp)
 		       : state == ROI_QP_DRAIN ? queue->drain_end
 					       : queue->sent;
 
-	return queue->sent == end || queue->halted ? NULL : send_queue_at(queue, queue->sent);
+	if (queue->sent == end || queue->halted)
+		return NULL;
+
+	struct request *request = send_queue_at(queue, queue->sent);
+
+	return UNLIKELY(request->injection) && inject_holds_back(qp, request) ? NULL : request;
 }
 
 void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause)

@@ -17,14 +17,16 @@ struct destination {
 
 struct request {
 	uint64_t id;
-	uint8_t opcode; /* roi_opcode */
-	uint8_t flags;	/* enum roi_send_flags */
-	uint8_t status; /* roi_wc_status, once it has failed */
-	bool done;	/* with no acknowledgement to wait for */
+	uint8_t opcode;	   /* roi_opcode */
+	uint8_t flags;	   /* enum roi_send_flags */
+	uint8_t status;	   /* roi_wc_status, once it has failed */
+	bool done;	   /* with no acknowledgement to wait for */
+	uint8_t injection; /* enum injection */
 	uint32_t length;
 	uint32_t sequence; /* its number among the requests on the link */
 	uint32_t remote_key;
 	uint64_t remote_address, immediate;
+	uint64_t not_before; /* with INJECTED_DELAY */
 	uint32_t remote_srq, sge_count;
 	union {
 		struct {
@@ -76,7 +78,7 @@ const char *request_name(const struct request *request);
 roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted);
 
 /* The request to send next, or NULL if there is none or the state holds it back. */
-struct request *send_queue_next(const struct qp *qp);
+struct request *send_queue_next(struct qp *qp);
 
 /* Fails the next request for a local reason. It completes after those before it. */
 void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause);

@@ -2,6 +2,7 @@
 
 #include "drivers/soft/ack.h"
 #include "drivers/soft/failure.h"
+#include "drivers/soft/inject.h"
 #include "drivers/soft/linkage.h"
 #include "drivers/soft/requester.h"
 #include "drivers/soft/responder.h"
@@ -128,7 +129,8 @@ static void transmit_unlinked(struct qp *qp)
 {
 	struct request *request;
 
-	while (!qp->out.reads && (request = requester_next(qp)) && request_is_local(request)) {
+	while (!qp->out.reads && (request = requester_next(qp)) &&
+	       (request_is_local(request) || request->status || (request->injection & INJECTED_DROP))) {
 		requester_step(qp, request, 0);
 		send_queue_retire(qp);
 	}
@@ -217,7 +219,7 @@ void transmit_responses(struct qp *qp)
 		qp_enter_error(qp, ROI_WC_FLUSHED);
 }
 
-bool transmit_is_due(const struct qp *qp)
+bool transmit_is_due(struct qp *qp)
 {
 	return qp->out.unflushed || qp->out.must_rewind || ring_count(&qp->responses) ||
 	       owes_notice(qp) || qp->in.rejected || requester_next(qp);

@@ -18,7 +18,7 @@ void transmit_deferred(struct qp *qp);
 void transmit_responses(struct qp *qp);
 
 /* Whether anything but an acknowledgement waits to be sent. */
-bool transmit_is_due(const struct qp *qp);
+bool transmit_is_due(struct qp *qp);
 
 /* Ends the link's output: the segment in progress, and then the Terminate, or else what is owed and
  * perhaps a goodbye. It leaves the link fit only for closing. */

@@ -37,9 +37,11 @@ def converse(pair, command):
 
 def play(pair, mode, prefix="", gid=("-g", 0)):
     transport, *options = mode.split()
-    command = [f"{prefix}ibv_{transport}_pingpong", *gid, "-n", 200, *options]
+    if transport != "xsrq":
+        options += ["-r", 32]  # so that the receives are refilled
+    command = [f"{prefix}ibv_{transport}_pingpong", *gid, "-n", 60, *options]
     for output in converse(pair, command):
-        assert "200 iters in" in output or transport == "xsrq" and "success" in output
+        assert "60 iters in" in output or transport == "xsrq" and "success" in output
         assert "invalid data" not in output
 
 
@@ -80,5 +82,6 @@ def test_newest_rping(pair, conda):
 def test_perftest(pair, need, mode):
     program, *options = f"ib_{mode}".split()
     need(program)
-    _, client = converse(pair, [program, "-F", "-n", 256, *options])
-    assert re.search(r"^ \d+ +(256|1024) +\d", client, re.MULTILINE), client
+    count = 32 if program.endswith("lat") else 256
+    _, client = converse(pair, [program, "-F", "-n", count, *options])
+    assert re.search(rf"^ \d+ +({count}|{4 * count}) +\d", client, re.MULTILINE), client

@@ -59,6 +59,7 @@ def test_stock_program(machines, name, profile, role, crc):
 def test_a_bad_key_is_reported_in_both_directions(machines, profile):
     roi, siw = machines.target_on_host(profile=profile), machines.target_in_guest("siw0")
     port = roi.listen(HOST)
+    machines.in_guest("dmesg", "--clear").finish()
     for roi_errs in True, False:
         for opcode in Op.WRITE, Op.READ:
             siw_end, roi_end = connect(siw, roi, HOST, port)
@@ -76,6 +77,7 @@ def test_a_bad_key_is_reported_in_both_directions(machines, profile):
                 assert status == Done.REMOTE_ACCESS if roi_errs else status != Done.OK
             for target in roi, siw:
                 target.check_memory()
+    assert machines.in_guest("dmesg").finish().count("siw: got TERMINATE") == 2
 
 
 def test_roi_runs_beside_a_kernel_device(machines):

@@ -5,6 +5,7 @@
 
 import os
 import platform
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -48,6 +49,8 @@ def booted(stage):
         stop("the guest needs root on x86-64")
     name = f"roi-interop-{os.getpid()}"
     variables = os.environ | {"PEER_NAME": name, "PEER_FOLDER": str(stage.directory)}
+    # The guest would outlive a run that is ended without its clean-up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         subprocess.run([KERNEL_PEER, "up"], env=variables, check=True)
         subprocess.run([KERNEL_PEER, "host", "nft", "-f", "-"], input=LATE_FIN, text=True,

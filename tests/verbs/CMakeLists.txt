@@ -16,7 +16,7 @@ endfunction()
 set(settings_connecting ROI_CONNECT_TIMEOUT_MS=1500)
 set(settings_processes ROI_PEER_TIMEOUT_MS=1000)
 
-foreach(topic atomics completion_queues connecting errors limits not_ready ordering processes regions
+foreach(topic atomics bursts completion_queues connecting errors limits not_ready ordering processes regions
 		shared_queues states transfer unreliable windows)
 	verbs_program(${topic} ${topic}.c)
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})

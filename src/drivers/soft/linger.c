@@ -28,6 +28,12 @@ bool linger_has_output(void)
 	return with_output;
 }
 
+/* For a link that has not finished. One in memory waits for nothing but room. */
+static bool holds_output(const struct link *link)
+{
+	return link->in_memory || (link->events & EPOLLOUT);
+}
+
 static void note_output(struct lingerer *lingerer, bool has_output)
 {
 	if (has_output != lingerer->has_output)
@@ -46,7 +52,7 @@ static void lingerer_run(struct actor *actor, uint32_t events)
 	link->ops->tend(link, events, now);
 	if (now < lingerer->deadline && link->ops->finish(link) == LINK_AGAIN &&
 	    !actor_watch(actor, link->fd, link->events)) {
-		note_output(lingerer, link->events & EPOLLOUT);
+		note_output(lingerer, holds_output(link));
 		actor_wake_by(actor, earlier_deadline(lingerer->deadline, link->deadline));
 		return;
 	}
@@ -78,7 +84,7 @@ void linger(struct link *link)
 	actor_init(&lingerer->actor, &ops, control_loop());
 	lingerer->link = link;
 	lingerer->deadline = clock_now() + settings()->peer_timeout_ms * MILLISECOND;
-	note_output(lingerer, link->events & EPOLLOUT);
+	note_output(lingerer, holds_output(link));
 	link->owner = &lingerer->actor;
 	actor_kick(&lingerer->actor);
 }

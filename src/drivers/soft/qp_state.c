@@ -223,6 +223,7 @@ void qp_reset(struct qp *qp)
 {
 	struct linkage *linkage = &qp->linkage;
 
+	transmit_deferred(qp);
 	/* In the error state already, it gives no completion or event on the way. */
 	qp->state = ROI_QP_ERROR;
 	qp_shut_down(qp);

@@ -237,7 +237,7 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	else if (qp->attr.type == ROI_QP_UD)
 		datagram_transmit(qp);
 	else if (taken)
-		transmit_posted(qp);
+		transmit_posted(qp, taken);
 	mover_settle(&qp->mover);
 	lock_release(&qp->mover.lock);
 	*posted = taken;

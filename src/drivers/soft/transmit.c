@@ -189,7 +189,7 @@ void transmit_deferred(struct qp *qp)
 		requester_burst(qp);
 }
 
-void transmit_posted(struct qp *qp)
+void transmit_posted(struct qp *qp, uint32_t count)
 {
 	struct mover *mover = &qp->mover;
 
@@ -197,7 +197,7 @@ void transmit_posted(struct qp *qp)
 		transmit_unlinked(qp);
 		return;
 	}
-	if (awaits_burst(qp))
+	if (count == 1 && awaits_burst(qp))
 		return;
 	qp_warm(qp);
 	if (UNLIKELY(qp->in.ack.bare_at))

@@ -9,7 +9,7 @@ void transmit(struct qp *qp, bool acknowledge);
 
 /* The same after a post. While earlier requests are unacknowledged and a poll is sure to come, it lets
  * the new ones gather in the link. */
-void transmit_posted(struct qp *qp);
+void transmit_posted(struct qp *qp, uint32_t count);
 
 /* Gives the link the posts that were waiting for a burst, before sending stops. */
 void transmit_deferred(struct qp *qp);

@@ -1,0 +1,74 @@
+/* Streams of short posts from a program that polls, which the device may gather. */
+#include "fixture/fixture.h"
+
+enum { POSTS = 27, SIZE = 8 };
+
+/* Both ends poll, so nothing is acknowledged until the receiving one polls again. */
+static void start_polling(void)
+{
+	struct ibv_wc none;
+
+	pair();
+	carries(a);
+	for (int i = 0; i < 100; i++) {
+		assert_int_equal(ibv_poll_cq(a->send_cq, 1, &none), 0);
+		assert_int_equal(ibv_poll_cq(b->receive_cq, 1, &none), 0);
+	}
+}
+
+static void write_slot(uint32_t i, const struct ibv_mr *local)
+{
+	size_t at = (size_t)i * SIZE;
+
+	post(a, IBV_WR_RDMA_WRITE, .id = i, .at = at, .remote_at = at, .length = SIZE, .local = local);
+}
+
+static void send_all(void)
+{
+	for (uint32_t i = 0; i < POSTS; i++)
+		receive(b, .id = i, .at = (size_t)i * SIZE, .length = SIZE);
+	for (uint32_t i = 0; i < POSTS; i++)
+		post(a, IBV_WR_SEND, .at = (size_t)i * SIZE, .length = SIZE, .unsignalled = true,
+		     .flags = i % 3 ? 0 : IBV_SEND_INLINE);
+}
+
+static void expect_all(void)
+{
+	for (uint32_t i = 0; i < POSTS; i++)
+		received(b, i, SIZE);
+	landed(b, 0, a, 0, (size_t)POSTS * SIZE);
+}
+
+TEST(posts_arrive_with_no_further_call)
+{
+	start_polling();
+	send_all();
+	expect_all();
+}
+
+TEST(posts_arrive_though_the_sender_is_destroyed_at_once)
+{
+	start_polling();
+	send_all();
+	destroy_qp(a);
+	expect_all();
+}
+
+TEST(each_post_is_checked_against_its_own_key)
+{
+	enum { GOOD = 12 };
+
+	start_polling();
+	struct ibv_mr *narrow = region(a, 0, (size_t)GOOD * SIZE + SIZE - 1, 0);
+	for (uint32_t i = 0; i < POSTS; i++)
+		write_slot(i, i == GOOD - 3 ? a->mr : narrow);
+	for (uint32_t i = 0; i < GOOD; i++)
+		done(a, i);
+	failed(a, GOOD, IBV_WC_LOC_PROT_ERR);
+	for (uint32_t i = GOOD + 1; i < POSTS; i++)
+		failed(a, i, IBV_WC_WR_FLUSH_ERR);
+	landed(b, 0, a, 0, (size_t)GOOD * SIZE);
+}
+
+MAIN(CASE(posts_arrive_with_no_further_call), CASE(posts_arrive_though_the_sender_is_destroyed_at_once),
+     CASE(each_post_is_checked_against_its_own_key))

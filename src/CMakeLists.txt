@@ -1,6 +1,7 @@
 roi_layer(roi_base base Threads::Threads PkgConfig::MNL ${CMAKE_DL_LIBS})
 roi_layer(roi_wire wire PkgConfig::ISAL)
 roi_layer(roi_stream stream roi_wire roi_base)
+roi_layer(roi_fabric fabric roi_stream roi_wire)
 roi_layer(roi_link link roi_stream roi_wire)
 roi_layer(roi_soft drivers/soft roi_link)
 

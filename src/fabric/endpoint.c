@@ -1,0 +1,76 @@
+#include "fabric/endpoint.h"
+
+#include "base/error.h"
+#include "wire/fabric.h"
+
+#include <netdb.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool read_port(const char *text, uint16_t *port)
+{
+	unsigned long value = strtoul(text, NULL, 10);
+
+	*port = (uint16_t)value;
+	return *text && !text[strspn(text, "0123456789")] && value <= UINT16_MAX;
+}
+
+/* Cuts `text` in place. Returns the host, or NULL. */
+static char *split(char *text, uint16_t *port)
+{
+	char *end = strchr(text, *text == '[' ? ']' : ':');
+
+	*port = FABRIC_PORT;
+	if (*text == '[') {
+		if (!end)
+			return NULL;
+		*end++ = '\0';
+		return !*end || (*end == ':' && read_port(end + 1, port)) ? text + 1 : NULL;
+	}
+	if (!end || strchr(end + 1, ':'))
+		return text;
+	*end = '\0';
+	return read_port(end + 1, port) ? text : NULL;
+}
+
+static roi_status resolve_one(const char *item, size_t length, struct fabric_endpoints *endpoints)
+{
+	char text[NI_MAXHOST];
+	uint16_t port;
+	struct addrinfo *found;
+
+	snprintf(text, sizeof text, "%.*s", (int)length, item);
+
+	const char *host = length < sizeof text ? split(text, &port) : NULL;
+
+	if (!host || !*host)
+		return fail(ROI_INVALID, "\"%.*s\" is not HOST:PORT", (int)length, item);
+	if (endpoints->count == FABRIC_MAX_MANAGERS)
+		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);
+
+	int error = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+
+	if (error)
+		return fail(ROI_NOT_FOUND, "cannot resolve \"%s\": %s", host, gai_strerror(error));
+	for (struct addrinfo *at = found; at && endpoints->count < FABRIC_MAX_MANAGERS;
+	     at = at->ai_next)
+		if (address_from_sockaddr(&endpoints->addresses[endpoints->count], at->ai_addr))
+			address_set_port(&endpoints->addresses[endpoints->count++], port);
+	freeaddrinfo(found);
+	return ROI_OK;
+}
+
+roi_status fabric_resolve(const char *list, struct fabric_endpoints *endpoints)
+{
+	endpoints->count = 0;
+	for (const char *item = list;; item++) {
+		size_t length = strcspn(item, ",");
+
+		if (resolve_one(item, length, endpoints) == ROI_INVALID)
+			return ROI_INVALID;
+		item += length;
+		if (!*item)
+			return endpoints->count ? ROI_OK : ROI_NOT_FOUND;
+	}
+}

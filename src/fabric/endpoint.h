@@ -1,0 +1,20 @@
+/* Managers' addresses as people write them: HOST, HOST:PORT, [IPV6] or [IPV6]:PORT. */
+#ifndef ROI_FABRIC_ENDPOINT_H
+#define ROI_FABRIC_ENDPOINT_H
+
+#include "base/address.h"
+
+#include <roi/status.h>
+
+enum { FABRIC_MAX_MANAGERS = 16 };
+
+struct fabric_endpoints {
+	size_t count;
+	union address addresses[FABRIC_MAX_MANAGERS];
+};
+
+/* Resolves a list with commas between, which may block. A name gives all its addresses, and one that
+ * does not resolve is passed over if another does. ROI_INVALID or ROI_NOT_FOUND, with a message. */
+roi_status fabric_resolve(const char *list, struct fabric_endpoints *endpoints);
+
+#endif

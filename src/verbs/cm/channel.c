@@ -31,18 +31,21 @@ void cm_unlock(void)
 	pthread_mutex_unlock(&lock);
 }
 
-static void after_fork_in_child(void)
+/* Another thread may have been in the middle of a command, so the child leaves the parent's ids and
+ * events untouched. It keeps the table, to know the channels that it inherited. */
+static void forget_parent(void)
 {
 	process = getpid();
+	pthread_mutex_init(&lock, NULL);
+	cm_ids_after_fork();
+	cm_groups_after_fork();
 	cm_timewait_after_fork();
-	cm_unlock();
 }
 
-/* This comes after libroi's own handlers, so that fork() takes the locks in the order commands do. */
 static void watch_forks(void)
 {
 	process = getpid();
-	pthread_atfork(cm_lock, cm_unlock, after_fork_in_child);
+	pthread_atfork(NULL, NULL, forget_parent);
 }
 
 static channel_entry *entry_of(int fd)
@@ -97,7 +100,7 @@ bool cm_channel_is_inherited(const struct cm_channel *channel)
 
 static bool may_signal(const struct cm_channel *channel)
 {
-	return channel->fd >= 0 && !cm_channel_is_inherited(channel) && is_intact(channel);
+	return channel->fd >= 0 && is_intact(channel);
 }
 
 void cm_channel_add(struct cm_channel *channel, struct cm_event *event)
@@ -181,6 +184,8 @@ static void forget(int fd, struct list *doomed)
 	if (!channel)
 		return;
 	atomic_store_explicit(entry_of(fd), NULL, memory_order_relaxed);
+	if (cm_channel_is_inherited(channel))
+		return;
 	channel->fd = -1;
 	while ((id = LIST_FIRST_OF(&channel->ids, struct cm_id, in_channel)))
 		cm_id_unlink(id, doomed);

@@ -13,7 +13,7 @@ struct command {
 	size_t out_size; /* 0 if there is no response */
 	bool has_id;
 	bool waits;
-	bool after_fork; /* a child may use it on what it inherited */
+	bool destroys; /* in a child of fork(), it succeeds on what was inherited */
 };
 
 #define IN(type) .least_in = sizeof(struct type)
@@ -31,7 +31,7 @@ static const struct command commands[] = {
 					OUT(rdma_ucm_create_id, uint32_t)},
 	[RDMA_USER_CM_CMD_DESTROY_ID] = {cm_destroy_id, IN(rdma_ucm_destroy_id),
 					 ID(rdma_ucm_destroy_id), OUT(rdma_ucm_destroy_id, uint32_t),
-					 .after_fork = true},
+					 .destroys = true},
 	[RDMA_USER_CM_CMD_BIND_IP] = {cm_bind, IN(rdma_ucm_bind_ip), ID(rdma_ucm_bind_ip)},
 	[RDMA_USER_CM_CMD_RESOLVE_IP] = {cm_resolve_address, IN(rdma_ucm_resolve_ip),
 					 ID(rdma_ucm_resolve_ip)},
@@ -61,7 +61,7 @@ static const struct command commands[] = {
 					    ID(rdma_ucm_join_ip_mcast),
 					    OUT(rdma_ucm_join_ip_mcast, uint32_t)},
 	[RDMA_USER_CM_CMD_LEAVE_MCAST] = {cm_leave, IN(rdma_ucm_destroy_id),
-					  OUT(rdma_ucm_destroy_id, uint32_t), .after_fork = true},
+					  OUT(rdma_ucm_destroy_id, uint32_t), .destroys = true},
 	[RDMA_USER_CM_CMD_MIGRATE_ID] = {cm_migrate_id, IN(rdma_ucm_migrate_id),
 					 OUT(rdma_ucm_migrate_id, uint32_t)},
 	[CM_CMD_WRITE_EVENT] = {cm_write_event, IN(cm_write_event), ID(cm_write_event)},
@@ -86,16 +86,20 @@ static void *response_of(const struct cm_call *call, const struct command *comma
 	return (void *)(uintptr_t)address;
 }
 
-static int admit(struct cm_call *call, const struct command *command, size_t room)
+static int dispatch(struct cm_call *call, const struct command *command, int cancel_state)
 {
-	if (cm_channel_is_inherited(call->channel) && !command->after_fork)
-		return face_refuse("rdma_cm", EACCES,
-				   "the event channel belongs to the parent process");
-	if (room < command->least_out)
-		return ENOSPC;
-	if (command->out_size && !response_of(call, command))
-		return EFAULT;
-	return command->has_id ? find_id(call, command) : 0;
+	int error = 0;
+
+	if (cm_channel_is_inherited(call->channel))
+		return command->destroys
+			       ? 0
+			       : face_refuse("rdma_cm", EACCES,
+					     "the event channel belongs to the parent process");
+	if (command->has_id)
+		error = find_id(call, command);
+	if (command->waits)
+		error = cm_channel_wait(call->channel, cancel_state);
+	return error ? error : command->run(call);
 }
 
 static int execute(struct cm_call *call, const char *bytes, size_t length, int cancel_state)
@@ -111,12 +115,12 @@ static int execute(struct cm_call *call, const char *bytes, size_t length, int c
 	if (header.in < command->least_in)
 		return EINVAL;
 	memcpy(&call->in, bytes + sizeof(header), MIN(header.in, sizeof(call->in)));
+	if (header.out < command->least_out)
+		return ENOSPC;
+	if (command->out_size && !response_of(call, command))
+		return EFAULT;
 
-	int error = admit(call, command, header.out);
-	if (!error && command->waits)
-		error = cm_channel_wait(call->channel, cancel_state);
-	if (!error)
-		error = command->run(call);
+	int error = dispatch(call, command, cancel_state);
 	if (!error && command->out_size)
 		memcpy(response_of(call, command), &call->out, MIN(header.out, command->out_size));
 	return error;

@@ -8,6 +8,11 @@ enum { MAX_ACK_TIMEOUT = 31 };
 
 static struct handles ids;
 
+void cm_ids_after_fork(void)
+{
+	ids = (struct handles){0};
+}
+
 struct cm_id *cm_id_new(enum ibv_qp_type qp_type)
 {
 	struct cm_id *id = calloc(1, sizeof(*id));
@@ -114,12 +119,12 @@ int cm_migrate_id(struct cm_call *call)
 	struct cm_id *id = cm_id_find(call->in.migrate_id.id);
 	struct cm_channel *from = cm_channel_find((int)call->in.migrate_id.fd);
 
+	if (from && cm_channel_is_inherited(from))
+		return face_refuse("rdma_migrate_id", EACCES, "the id belongs to the parent process");
 	if (!id || !from)
 		return ENOENT;
 	if (id->channel != from)
 		return EINVAL;
-	if (cm_channel_is_inherited(from))
-		return face_refuse("rdma_migrate_id", EACCES, "the id belongs to the parent process");
 	LIST_EACH(node, &id->events) {
 		struct cm_event *event = CONTAINER_OF(node, struct cm_event, in_id);
 

@@ -217,6 +217,7 @@ void cm_id_adopt(struct cm_id *id, struct cm_channel *channel);
 void cm_id_unlink(struct cm_id *id, struct list *doomed);
 /* Without the lock. */
 void cm_ids_free(struct list *doomed);
+void cm_ids_after_fork(void);
 int cm_create_id(struct cm_call *call);
 int cm_destroy_id(struct cm_call *call);
 int cm_migrate_id(struct cm_call *call);
@@ -268,6 +269,7 @@ int cm_init_qp_attr(struct cm_call *call);
 int cm_join(struct cm_call *call);
 int cm_leave(struct cm_call *call);
 void cm_groups_drop(struct cm_id *id);
+void cm_groups_after_fork(void);
 
 /* timewait.c */
 

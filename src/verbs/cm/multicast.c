@@ -5,6 +5,11 @@
 
 static struct handles groups;
 
+void cm_groups_after_fork(void)
+{
+	groups = (struct handles){0};
+}
+
 static void drop(struct cm_group *group)
 {
 	LIST_EACH(node, &group->id->events) {

@@ -61,7 +61,6 @@ void cm_timewait_enter(struct cm_id *id)
 
 void cm_timewait_after_fork(void)
 {
-	LIST_EACH(node, &waiting)
-		list_remove(node);
+	list_init(&waiting);
 	thread_runs = false;
 }

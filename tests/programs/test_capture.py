@@ -1,0 +1,54 @@
+"""The pcap setting, read back by Wireshark's dissectors."""
+
+from collections import Counter
+from contextlib import closing
+
+import pytest
+
+from hosts import Process
+from test_tshark import TSHARK
+
+WRITE, READ_REQUEST, READ_RESPONSE, SEND = 0, 1, 2, 3
+
+
+@pytest.fixture
+def messages(need):
+    """Counts a capture's whole messages by opcode, having checked that nothing in it is amiss."""
+    def read(path):
+        need("tshark")
+        fields = ["iwarp_rdma.opcode", "iwarp_ddp.last_flag", "_ws.malformed", "tcp.analysis.flags"]
+        command = [*TSHARK, "-r", path, "-T", "fields", *(f"-e{field}" for field in fields)]
+        with closing(Process(command)) as tshark:
+            rows = [line.split("\t") for line in tshark.finish().splitlines() if "\t" in line]
+        assert not any(row[2] or row[3] for row in rows)
+        return Counter(int(row[0], 16) for row in rows if row[1] == "1")
+    return read
+
+
+@pytest.mark.parametrize("family", ["address", "address6"])
+def test_both_ends_capture_every_message(pair, messages, family):
+    common = ["rping", "-C", 5, "-S", 65000, "-V", "-a", getattr(pair.server, family)]
+    server = pair.server.serve("--pcap", "server.pcap", *common, "-s", port=7174)
+    pair.client.run("--pcap", "client.pcap", *common, "-c")
+    server.finish()
+    for path in pair.server.directory / "server.pcap", pair.client.directory / "client.pcap":
+        assert messages(path) == {SEND: 20, READ_REQUEST: 5, READ_RESPONSE: 5, WRITE: 5}
+        assert path.read_bytes().count(b"rdma-ping-4: EFGH") == 2
+        assert path.stat().st_mode & 0o077 == 0
+
+
+def test_a_second_process_adds_its_pid_and_a_new_run_starts_afresh(host, messages):
+    common = ["--pcap", "run.pcap", "ibv_ud_pingpong", "-g", 0, "-s", 100]
+    for count in 9, 4:
+        server = host.serve(*common, "-n", count, port=18515)
+        client = host.start(*common, "-n", count, host.address)
+        for end in client, server:
+            end.finish()
+        for name in "run.pcap", f"run.{client.pid}.pcap":
+            assert messages(host.directory / name) == {SEND: 2 * count}
+
+
+def test_a_file_that_cannot_be_written_is_reported_at_once(host):
+    run = host.start("--pcap", "/nowhere/run.pcap", "true")
+    assert run.wait() == 1
+    assert "cannot write the capture /nowhere/run.pcap: No such file" in run.output

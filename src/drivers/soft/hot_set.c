@@ -136,6 +136,7 @@ static void visit_all(struct hot_set *hot)
 		int fd = atomic_load_explicit(&mover->poll_fd, memory_order_relaxed);
 
 		atomic_store_explicit(&mover->polled, true, memory_order_relaxed);
+		atomic_store_explicit(&mover->polled_lately, true, memory_order_relaxed);
 		if (fd < 0 || mover->has_work || !mover->leased) {
 			visit(hot, mover);
 		} else {
@@ -217,6 +218,8 @@ void hot_set_clear(struct cq *cq)
  * while a short sleep earns the CPU back as soon as it ends. */
 void hot_set_give_way(void)
 {
+	leases_give_up_idle();
+
 	uint64_t start = clock_now();
 
 	if (start < crowded_until) {

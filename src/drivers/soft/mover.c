@@ -22,7 +22,14 @@ struct lessor {
 	struct lessor *next;
 };
 
-static struct lessor *lessors;
+static _Atomic(struct lessor *) lessors;
+
+static void expire(struct mover *mover)
+{
+	mover->polled = false;
+	mover->lease_expired = true;
+	actor_kick(&mover->actor);
+}
 
 static void lessor_run(struct actor *actor, uint32_t events)
 {
@@ -33,14 +40,30 @@ static void lessor_run(struct actor *actor, uint32_t events)
 	LIST_EACH(node, &lessor->leases) {
 		struct mover *mover = CONTAINER_OF(node, struct mover, lease);
 
-		if (!atomic_exchange_explicit(&mover->polled, false, memory_order_relaxed)) {
-			mover->lease_expired = true;
-			actor_kick(&mover->actor);
-		}
+		if (!atomic_exchange_explicit(&mover->polled, false, memory_order_relaxed))
+			expire(mover);
 	}
 	if (!list_is_empty(&lessor->leases))
 		actor_wake_by(actor, clock_now() + LEASE_TICK);
 	lock_release(&lessor->lock);
+}
+
+void leases_give_up_idle(void)
+{
+	for (struct lessor *lessor = lessors; lessor; lessor = lessor->next) {
+		if (!lock_try(&lessor->lock))
+			continue;
+		LIST_EACH(node, &lessor->leases) {
+			struct mover *mover = CONTAINER_OF(node, struct mover, lease);
+
+			if (pthread_equal(mover->leaseholder, pthread_self()) &&
+			    !mover->lease_expired &&
+			    !atomic_exchange_explicit(&mover->polled_lately, false,
+						      memory_order_relaxed))
+				expire(mover);
+		}
+		lock_release(&lessor->lock);
+	}
 }
 
 void lessors_start(void)
@@ -60,7 +83,8 @@ struct lessor *lessor_of(struct roi_loop *loop)
 	actor_init(&lessor->actor, &ops, loop);
 	list_init(&lessor->leases);
 	lessor->next = lessors;
-	return lessors = lessor;
+	lessors = lessor;
+	return lessor;
 }
 
 static bool is_leased(const struct mover *mover)
@@ -145,6 +169,7 @@ void mover_lease(struct mover *mover, struct lessor *lessor)
 	mover->lease_expired = false;
 	mover->spin_until = 0;
 	mover->lessor = lessor;
+	mover->leaseholder = pthread_self();
 	watch_link(mover, false);
 	lock_take(&lessor->lock);
 	list_append(&lessor->leases, &mover->lease);

@@ -9,6 +9,8 @@
 #include "base/lock.h"
 #include "link/link.h"
 
+#include <pthread.h>
+
 /* The most completion queues whose polls can move one mover. */
 enum { MOVER_QUEUES = 4 };
 
@@ -35,10 +37,11 @@ struct mover {
 
 	/* Pollers read these without the lock. */
 	atomic_bool leased, closed;
-	atomic_bool polled;   /* since the lessor last looked */
-	atomic_bool has_work; /* a visit is due whatever the descriptor says */
-	atomic_int poll_fd;   /* -1 if only a visit can tell whether input waits */
-	atomic_uint activity; /* rises with traffic */
+	atomic_bool polled;	   /* since the lessor last looked */
+	atomic_bool polled_lately; /* since its leaseholder last had nothing to do */
+	atomic_bool has_work;	   /* a visit is due whatever the descriptor says */
+	atomic_int poll_fd;	   /* -1 if only a visit can tell whether input waits */
+	atomic_uint activity;	   /* rises with traffic */
 	_Atomic(struct cq *) hot_in[MOVER_QUEUES];
 
 	/* Set by the owner, for mover_settle(). */
@@ -57,6 +60,7 @@ struct mover {
 	bool link_waiting; /* what the link was last told */
 	atomic_bool lease_expired;
 	struct lessor *lessor;
+	pthread_t leaseholder;
 	struct list lease; /* in the lessor's list, under its lock */
 	uint64_t unleasable_until, unleasable_for;
 	uint64_t spin_until;
@@ -103,6 +107,10 @@ void mover_lease(struct mover *mover, struct lessor *lessor);
 
 /* Gives the mover back to the thread, and sends what was held. */
 void mover_end_lease(struct mover *mover);
+
+/* Ends this thread's leases on what it has stopped polling: the other end of what it now waits for may
+ * be among them. With no lock held. */
+void leases_give_up_idle(void);
 
 /* The lessor that times leases on a loop. With the control lock held. NULL if out of memory. */
 struct lessor *lessor_of(struct roi_loop *loop);

@@ -9,7 +9,7 @@
 
 enum {
 	SOFT_LIMIT = 1024,
-	BATCH = 50, /* queue pairs with traffic at once */
+	BATCH = TWIN_BATCH, /* queue pairs with traffic at once */
 	BULK = 64 * 1024,
 	SETTLE_SECONDS = 4, /* for idle connections to give memory back */
 	TRIALS = 15,
@@ -79,9 +79,9 @@ static double connect_up_to(long total)
 	while (qp_count < total) {
 		int count = batch_at(qp_count, total);
 
-		for (int i = 0; i < count; i++)
-			qps[qp_count++] = twin_connect(pd, cq);
-		greet(qp_count - count, count);
+		twin_connect(pd, cq, qps + qp_count, count);
+		greet(qp_count, count);
+		qp_count += count;
 	}
 	twin_meet();
 	return twin_seconds() - start;
@@ -89,13 +89,15 @@ static double connect_up_to(long total)
 
 static void send_bulk_on_all(void)
 {
-	for (long i = 0; i < qp_count; i++) {
-		if (!twin_leads)
-			twin_post_receive(qps[i], mr, memory.bulk, BULK);
+	for (long first = 0; first < qp_count; first += BATCH) {
+		int count = batch_at(first, qp_count);
+
+		for (int i = 0; i < count && !twin_leads; i++)
+			twin_post_receive(qps[first + i], mr, memory.bulk, BULK);
 		twin_meet();
-		if (twin_leads)
-			post_send(qps[i], memory.bulk, BULK);
-		twin_await(cq, 1);
+		for (int i = 0; i < count && twin_leads; i++)
+			post_send(qps[first + i], memory.bulk, BULK);
+		twin_await(cq, count);
 	}
 	twin_meet();
 }

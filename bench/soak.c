@@ -107,8 +107,7 @@ static void round_by_hand(void)
 	struct round round = open_round(device);
 	struct ibv_qp *qps[PAIRS];
 
-	for (int i = 0; i < PAIRS; i++)
-		qps[i] = twin_connect(round.pd, round.cq);
+	twin_connect(round.pd, round.cq, qps, PAIRS);
 	for (int i = 0; i < PAIRS; i++)
 		transfer(&round, qps[i]);
 	for (int i = 0; i < PAIRS; i++)

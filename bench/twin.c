@@ -132,17 +132,20 @@ static void make_ready(struct ibv_qp *qp, const struct endpoint *peer)
 				     IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-struct ibv_qp *twin_connect(struct ibv_pd *pd, struct ibv_cq *cq)
+void twin_connect(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_qp **qps, int count)
 {
-	struct ibv_qp_init_attr attributes = twin_qp_attributes(cq);
-	struct ibv_qp *qp = ibv_create_qp(pd, &attributes);
-	struct endpoint own, peer;
+	struct endpoint own[TWIN_BATCH] = {0}, peers[TWIN_BATCH];
 
-	CHECK(qp && !ibv_query_gid(pd->context, PORT, 0, &own.gid));
-	own.number = qp->qp_num;
-	twin_swap(&own, &peer, sizeof(own));
-	make_ready(qp, &peer);
-	return qp;
+	for (int i = 0; i < count; i++) {
+		struct ibv_qp_init_attr attributes = twin_qp_attributes(cq);
+
+		qps[i] = ibv_create_qp(pd, &attributes);
+		CHECK(qps[i] && !ibv_query_gid(pd->context, PORT, 0, &own[i].gid));
+		own[i].number = qps[i]->qp_num;
+	}
+	twin_swap(own, peers, sizeof(own));
+	for (int i = 0; i < count; i++)
+		make_ready(qps[i], &peers[i]);
 }
 
 void twin_post_receive(struct ibv_qp *qp, const struct ibv_mr *mr, void *bytes, uint32_t length)

@@ -12,6 +12,7 @@
 enum {
 	TWIN_ACCESS = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ,
 	TWIN_INLINE = 16,
+	TWIN_BATCH = 50,
 };
 
 /* What this process holds. Resident memory includes the pages that it shares. */
@@ -40,8 +41,8 @@ void twin_pin(bool pinned);
 struct ibv_context *twin_open_device(void);
 struct ibv_qp_init_attr twin_qp_attributes(struct ibv_cq *cq);
 
-/* Makes a reliable queue pair, ready to send to the one that the other process makes. */
-struct ibv_qp *twin_connect(struct ibv_pd *pd, struct ibv_cq *cq);
+/* Makes up to TWIN_BATCH reliable queue pairs, ready to send to those that the other process makes. */
+void twin_connect(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_qp **qps, int count);
 
 void twin_post_receive(struct ibv_qp *qp, const struct ibv_mr *mr, void *bytes, uint32_t length);
 void twin_await(struct ibv_cq *cq, int completions);

@@ -12,6 +12,8 @@
 
 #define WORKERS 3
 #define CONNECTIONS 3
+/* So that a slow or busy machine still tests something. */
+#define FEWEST_STEPS 1500
 #define CQ_ENTRIES (2 * CONNECTIONS * DEPTH)
 
 /* The first sides of a worker's connections share one completion queue, and the second sides another.
@@ -26,6 +28,7 @@ struct worker {
 static struct worker workers[WORKERS];
 static uint64_t seed = 1, seconds = 2, deadline;
 static atomic_uint_fast64_t lives;
+static atomic_int working = WORKERS;
 
 static void create_qp(struct side *side)
 {
@@ -238,7 +241,7 @@ static void *work(void *argument)
 	seed_thread(seed * 1000 + (uint64_t)(worker - workers) + 1);
 	for (int i = 0; i < CONNECTIONS; i++)
 		reconnect(worker->connections[i]);
-	while (now_ms() < deadline)
+	for (uint64_t steps = 0; steps < FEWEST_STEPS || now_ms() < deadline; steps++)
 		step(worker);
 	for (int i = 0; i < CONNECTIONS; i++) {
 		struct side *side = worker->connections[i];
@@ -247,6 +250,7 @@ static void *work(void *argument)
 		destroy_side(side);
 		destroy_side(side->peer);
 	}
+	working--;
 	return NULL;
 }
 
@@ -283,7 +287,7 @@ TEST(device_follows_the_model)
 		equip(&workers[i]);
 		assert_int_equal(pthread_create(&workers[i].thread, NULL, work, &workers[i]), 0);
 	}
-	while (now_ms() < deadline)
+	while (working)
 		meddle();
 	for (int i = 0; i < WORKERS; i++)
 		pthread_join(workers[i].thread, NULL);

@@ -29,6 +29,7 @@ struct link_offer {
 			      extended */
 	/* Of our own offer: a port and addresses at which the peer can resume the link. */
 	struct resume_terms resume;
+	bool knows_peer_is_roi; /* so a request that is closed unanswered is not made again plainly */
 	uint16_t private_length;
 	uint8_t private_data[LINK_MAX_PRIVATE_DATA];
 };

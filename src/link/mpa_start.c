@@ -210,7 +210,8 @@ static void fall_back(struct mpa_link *mpa)
 {
 	struct mpa_startup *startup = mpa->startup;
 
-	if (settings()->link == LINK_SHM || (!startup->extend && startup->revision == 1)) {
+	if (settings()->link == LINK_SHM || startup->offer.knows_peer_is_roi ||
+	    (!startup->extend && startup->revision == 1)) {
 		abandon_unanswered(mpa);
 		return;
 	}

@@ -43,6 +43,7 @@ roi_status by_hand_prepare(struct dial *dial, const roi_gid *gid, uint32_t sourc
 		.offer = {.ird = MAX_READ_DEPTH,
 			  .ord = MAX_READ_DEPTH,
 			  .has_depths = true,
+			  .knows_peer_is_roi = true,
 			  .private_length = DIAL_SIZE},
 	};
 	address_set_port(&dial->peer, number_port(message->target));

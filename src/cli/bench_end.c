@@ -1,7 +1,6 @@
 #include "cli/bench.h"
 
 #include <endian.h>
-#include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -193,9 +192,6 @@ bool bench_poll(struct bench_end *end)
 	}
 	if (++end->polls % POLLS_BETWEEN_CHECKS)
 		return true;
-	/* The peer may be waiting for this CPU. */
-	if (!count)
-		sched_yield();
 	return bench_now() < end->deadline || bench_fail(end, "the peer did not finish in time");
 }
 

@@ -40,7 +40,7 @@ struct round {
 	uint32_t peer_key;
 };
 
-static struct ibv_context *device;
+static struct ibv_context *device, **cm_devices;
 static struct rdma_cm_id *listener;
 static struct sockaddr_in meeting_place = {.sin_family = AF_INET};
 static uint64_t seed = 1; /* the two processes draw the same numbers */
@@ -145,7 +145,7 @@ static struct rdma_cm_id *resolve(struct rdma_event_channel *channel)
 static void round_by_cm(void)
 {
 	struct rdma_event_channel *channel = listener->channel;
-	struct round round = open_round(listener->verbs);
+	struct round round = open_round(cm_devices[0]);
 	struct ibv_qp_init_attr attributes = twin_qp_attributes(round.cq);
 	struct rdma_conn_param terms = {
 		.responder_resources = 1, .initiator_depth = 1, .rnr_retry_count = 7};
@@ -164,7 +164,7 @@ static void round_by_cm(void)
 	close_round(&round);
 }
 
-/* Both listen, which gives each its device; the first process dials the second. */
+/* Both listen, and the first process dials the second. */
 static void listen_on_loopback(void)
 {
 	struct rdma_event_channel *channel = rdma_create_event_channel();
@@ -174,7 +174,6 @@ static void listen_on_loopback(void)
 	CHECK(channel && !rdma_create_id(channel, &listener, NULL, RDMA_PS_TCP));
 	CHECK(!rdma_bind_addr(listener, (struct sockaddr *)&meeting_place) &&
 	      !rdma_listen(listener, 1));
-	CHECK(listener->verbs);
 	port = rdma_get_src_port(listener);
 	twin_swap(&port, &meeting_place.sin_port, sizeof(port));
 }
@@ -260,10 +259,13 @@ int main(int argc, char **argv)
 	for (size_t i = 0; i < MOST_BYTES; i++)
 		memory.source[i] = (uint8_t)next_random();
 	device = twin_open_device();
+	cm_devices = rdma_get_devices(NULL);
+	CHECK(cm_devices && cm_devices[0]);
 	listen_on_loopback();
 	soak((double)seconds);
 	channel = listener->channel;
 	CHECK(!rdma_destroy_id(listener) && !ibv_close_device(device));
 	rdma_destroy_event_channel(channel);
+	rdma_free_devices(cm_devices);
 	return twin_finish();
 }

@@ -28,6 +28,8 @@
 #include <unistd.h>
 
 #define REVOKE_PATIENCE SECOND
+/* Far less than the kernel needs to go round all process numbers. */
+#define PID_REUSE_TIME (200 * MICROSECOND)
 
 enum { SPAN_CANARY, SPAN_DATA };
 
@@ -214,8 +216,13 @@ static COLD bool prove_reach(struct shm_direct *direct)
 
 static bool can_reach(struct shm_direct *direct)
 {
+	uint64_t now = clock_now();
+
+	if (now < direct->alive_until)
+		return true;
 	if (direct->reach == SHM_REACH_UNTRIED && !prove_reach(direct))
 		return false;
+	direct->alive_until = now + PID_REUSE_TIME;
 	return fcntl(direct->socket, F_GETOWN) == direct->pid || give_up(direct, "it has exited");
 }
 

@@ -17,6 +17,7 @@ struct shm_direct {
 	/* As the requester. */
 	pid_t pid; /* from the kernel; 0 if the peer is outside this pid namespace */
 	enum shm_reach reach;
+	uint64_t alive_until; /* when to ask again whether that process has exited */
 
 	/* As the target. The peer could alter the shared table, so this says what to revoke. */
 	uint32_t granted[SHM_GRANTS];

@@ -72,10 +72,12 @@ def test_newest_devinfo(host, conda):
 
 @pytest.mark.links("tcp", "shm")
 def test_newest_rping(pair, conda):
+    """Its event thread polls and then reads, in a race with the main thread's teardown."""
     command = [conda("rdma-core") / "bin/rping", "-a", pair.server.address, "-C", 5, "-V", "-v"]
-    server = pair.server.serve(*command, "-s", port=7174)
-    assert "rdma-ping-4:" in pair.client.run(*command, "-c")
-    server.finish()
+    for port in range(7174, 7184):
+        server = pair.server.serve(*command, "-p", port, "-s", port=port)
+        assert "rdma-ping-4:" in pair.client.run(*command, "-p", port, "-c")
+        server.finish()
 
 
 @pytest.mark.parametrize("mode", PERFTESTS)

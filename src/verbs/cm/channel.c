@@ -167,6 +167,7 @@ int cm_channel_wait(struct cm_channel *channel, int cancel_state)
 {
 	int error = 0;
 
+	channel->reader = gettid();
 	if (list_is_empty(&channel->events) && (fcntl(channel->fd, F_GETFL) & O_NONBLOCK))
 		return EAGAIN;
 	while (!error && list_is_empty(&channel->events))
@@ -174,6 +175,12 @@ int cm_channel_wait(struct cm_channel *channel, int cancel_state)
 	if (error)
 		free_if_unused(channel);
 	return error;
+}
+
+bool cm_channel_has_blocking_reader(const struct cm_channel *channel)
+{
+	return channel->reader && channel->reader != gettid() &&
+	       !(fcntl(channel->fd, F_GETFL) & O_NONBLOCK);
 }
 
 static void forget(int fd, struct list *doomed)

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MAX_ACK_TIMEOUT = 31 };
 
@@ -106,9 +107,35 @@ int cm_create_id(struct cm_call *call)
 	return 0;
 }
 
+/* An event thread that has seen the descriptor readable would block for ever if the event were taken
+ * back. On an adapter, teardown is slow enough for that thread to win; here it is given a moment.
+ * NULL if the id has gone meanwhile. */
+static struct cm_id *await_reader(struct cm_id *id)
+{
+	enum { NAP_US = 100, NAPS = 1000 };
+	uint32_t handle = id->handle;
+
+	for (int naps = 0; id && !list_is_empty(&id->events) && id->channel &&
+			   cm_channel_has_blocking_reader(id->channel);
+	     naps++) {
+		if (naps == NAPS) {
+			id->channel->reader = 0;
+			break;
+		}
+		cm_unlock();
+		usleep(NAP_US);
+		cm_lock();
+		id = cm_id_find(handle);
+	}
+	return id;
+}
+
 /* librdmacm waits until the program has acknowledged as many events as the response says. */
 int cm_destroy_id(struct cm_call *call)
 {
+	call->id = await_reader(call->id);
+	if (!call->id)
+		return ENOENT;
 	call->out.events_reported = call->id->events_reported;
 	cm_id_unlink(call->id, &call->doomed);
 	return 0;

@@ -60,6 +60,7 @@ struct cm_channel {
 	ino_t eventfd_inode;
 	unsigned generation;
 	unsigned waiters;
+	pid_t reader;  /* the thread that last asked for an event, or 0 */
 	sem_t arrival; /* posted once for each event, while threads wait */
 	struct list events;
 	struct list ids;
@@ -194,6 +195,8 @@ void cm_channel_remove(struct cm_channel *channel, struct cm_event *event);
 /* Waits until an event has come, as a read of the descriptor would: it may release the lock, and the
  * thread may be cancelled if `cancel_state` allows. */
 int cm_channel_wait(struct cm_channel *channel, int cancel_state);
+/* Whether another thread takes its events, with calls that block. */
+bool cm_channel_has_blocking_reader(const struct cm_channel *channel);
 
 /* handles.c: small numbers for objects of one kind. */
 

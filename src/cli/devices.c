@@ -24,12 +24,6 @@ static json_t *addresses_json(roi_device *device, uint32_t count)
 	return list;
 }
 
-static json_t *guid_json(uint64_t guid)
-{
-	return json_sprintf("%04x:%04x:%04x:%04x", (uint16_t)(guid >> 48), (uint16_t)(guid >> 32),
-			    (uint16_t)(guid >> 16), (uint16_t)guid);
-}
-
 static roi_status describe(roi_device *device, json_t *list)
 {
 	roi_device_attr attr = {.size = sizeof(attr)};
@@ -42,7 +36,7 @@ static roi_status describe(roi_device *device, json_t *list)
 		list, json_pack("{so so ss so ss sI so}", "name", json_text(attr.name), "driver",
 				json_text(attr.driver), "profile",
 				attr.flags & ROI_HCA_IWARP ? "iwarp" : "roce", "guid",
-				guid_json(attr.guid), "state", port.active ? "active" : "down", "mtu",
+				json_guid(attr.guid), "state", port.active ? "active" : "down", "mtu",
 				(json_int_t)port.mtu, "gids", addresses_json(device, port.gids)));
 	return ROI_OK;
 }

@@ -72,6 +72,12 @@ json_t *json_text(const char *text)
 	return json_string(escaped);
 }
 
+json_t *json_guid(uint64_t guid)
+{
+	return json_sprintf("%04x:%04x:%04x:%04x", (uint16_t)(guid >> 48), (uint16_t)(guid >> 32),
+			    (uint16_t)(guid >> 16), (uint16_t)guid);
+}
+
 int print_json(json_t *value)
 {
 	if (!value)

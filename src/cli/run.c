@@ -1,5 +1,6 @@
 #include "base/settings.h"
 #include "cli/command.h"
+#include "cli/module.h"
 #include "cli/output.h"
 #include "cli/program.h"
 
@@ -16,25 +17,6 @@
 #define PRELOAD_NAME "libroi-verbs.so"
 
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
-
-/* Looks beside the command, so that a build tree works and an install can be moved. */
-static int find_preload(char preload[PATH_MAX])
-{
-	static const char *const library_directories[] = {"../lib", LIBDIR_FROM_BINDIR};
-	char self[PATH_MAX], candidate[2 * PATH_MAX];
-
-	if (!realpath("/proc/self/exe", self))
-		return complain(EXIT_FAILURE, "cannot find my own path in /proc: %s", strerror(errno));
-	const char *directory = dirname(self);
-	for (size_t i = 0; i < COUNT_OF(library_directories); i++) {
-		snprintf(candidate, sizeof(candidate), "%s/%s/roi/" PRELOAD_NAME, directory,
-			 library_directories[i]);
-		if (realpath(candidate, preload) && !access(preload, R_OK))
-			return EXIT_SUCCESS;
-	}
-	return complain(EXIT_FAILURE, "cannot read %s: %s; keep roi's bin and lib directories together",
-			candidate, strerror(errno));
-}
 
 static bool list_holds(const char *list, const char *item)
 {
@@ -116,7 +98,7 @@ static int run_program(char **operands)
 
 	if (!*operands)
 		return complain(EXIT_USAGE, "name a program to run, as in: roi run ibv_devinfo");
-	if ((status = find_preload(preload)) || (status = arrange_preload(preload)) ||
+	if ((status = find_module(PRELOAD_NAME, preload)) || (status = arrange_preload(preload)) ||
 	    (status = prepare_capture()))
 		return status;
 	/* AddressSanitizer insists on loading first, lest a library take malloc from it. Ours does not.

@@ -24,6 +24,7 @@ from typing import NamedTuple
 
 import pytest
 
+from fabric_wire import site  # noqa: F401 (fixture)
 from hosts import SEARCH_PATH, Host, Network, Stage, why_no_network
 from lab import lab, lab_host, profile  # noqa: F401 (fixtures)
 

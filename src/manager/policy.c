@@ -1,0 +1,123 @@
+#include "manager/policy.h"
+
+#include "base/log.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { DEFAULT_TIMEOUT_MS = 5000, DEFAULT_GRACE_MS = 3000 };
+
+enum membership { OUTSIDER, LIMITED, FULL };
+
+struct policy *policy_default(void)
+{
+	struct policy *policy = calloc(1, sizeof *policy);
+
+	if (!policy)
+		return NULL;
+	policy->timeout_ms = DEFAULT_TIMEOUT_MS;
+	policy->grace_ms = DEFAULT_GRACE_MS;
+	return policy;
+}
+
+static bool has_prefix(const roi_gid *gid, const roi_gid *prefix, unsigned bits)
+{
+	unsigned whole = bits / 8, rest = bits % 8;
+
+	return !memcmp(gid->raw, prefix->raw, whole) &&
+	       (!rest || !((gid->raw[whole] ^ prefix->raw[whole]) >> (8 - rest)));
+}
+
+static bool matches(const struct policy_member *member, const struct fabric_node *node)
+{
+	if (*member->identity)
+		return !strcasecmp(member->identity, node->identity);
+	for (size_t i = 0; i < node->gid_count; i++)
+		if (has_prefix(&node->gids[i], &member->prefix, member->bits))
+			return true;
+	return false;
+}
+
+static enum membership membership_of(const struct policy *policy, const struct policy_section *section,
+				     const struct fabric_node *node)
+{
+	const struct policy_member *members = &policy->members[section->first_member];
+	enum membership found = OUTSIDER;
+
+	for (size_t i = 0; i < section->member_count && found != FULL; i++)
+		if (matches(&members[i], node))
+			found = members[i].full ? FULL : LIMITED;
+	return found;
+}
+
+static void add_key(struct fabric_share *share, const struct fabric_node *node, uint16_t key,
+		    enum membership membership)
+{
+	if (membership == OUTSIDER)
+		return;
+	if (share->pkey_count < FABRIC_MAX_PKEYS)
+		share->pkeys[share->pkey_count++] = membership == FULL ? key | FABRIC_FULL_MEMBER : key;
+	else
+		log_warn("a node on %s is left out of partition %#06x: it is in %d already", node->host,
+			 key, FABRIC_MAX_PKEYS);
+}
+
+static enum membership default_membership(const struct policy *policy, const struct fabric_node *node)
+{
+	for (size_t i = 0; i < policy->section_count; i++)
+		if (policy->sections[i].key == PARTITION_MASK)
+			return membership_of(policy, &policy->sections[i], node);
+	return FULL;
+}
+
+static void apply_rule(struct fabric_share *share, const struct policy_section *rule)
+{
+	if (rule->manager)
+		share->manager_barred = rule->manager == POLICY_NO;
+	if (rule->reregister)
+		share->reregister = rule->reregister == POLICY_YES;
+}
+
+struct fabric_share policy_share(const struct policy *policy, const struct fabric_node *node)
+{
+	struct fabric_share share = {
+		.dscp = policy->dscp, .timeout_ms = policy->timeout_ms, .reregister = true};
+
+	add_key(&share, node, PARTITION_MASK, default_membership(policy, node));
+	for (size_t i = 0; i < policy->section_count; i++) {
+		const struct policy_section *section = &policy->sections[i];
+		enum membership membership = membership_of(policy, section, node);
+
+		if (!section->key && membership != OUTSIDER)
+			apply_rule(&share, section);
+		else if (section->key && section->key != PARTITION_MASK)
+			add_key(&share, node, section->key, membership);
+	}
+	return share;
+}
+
+static bool is_partition(uint16_t key, uint16_t wanted)
+{
+	return !(wanted & PARTITION_MASK) || !((key ^ wanted) & PARTITION_MASK);
+}
+
+uint16_t share_key(const struct fabric_share *share, uint16_t pkey)
+{
+	for (size_t i = 0; i < share->pkey_count; i++)
+		if (is_partition(share->pkeys[i], pkey))
+			return share->pkeys[i];
+	return 0;
+}
+
+uint16_t share_reach(const struct fabric_share *ours, const struct fabric_share *theirs, uint16_t pkey)
+{
+	for (size_t i = 0; i < ours->pkey_count; i++) {
+		uint16_t our_key = ours->pkeys[i];
+		uint16_t their_key = is_partition(our_key, pkey) ? share_key(theirs, our_key) : 0;
+
+		if (their_key && (our_key | their_key) & FABRIC_FULL_MEMBER)
+			return our_key;
+	}
+	return 0;
+}

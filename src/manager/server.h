@@ -1,0 +1,29 @@
+/* The manager's connections, served by a thread of their own. */
+#ifndef ROI_MANAGER_SERVER_H
+#define ROI_MANAGER_SERVER_H
+
+#include "base/address.h"
+#include "manager/policy.h"
+
+#include <roi/status.h>
+
+enum { SERVER_MAX_CLIENTS = 16384 };
+
+/* Nanoseconds that go on counting while the host is suspended, as etcd's leases do. */
+uint64_t lease_clock(void);
+
+/* Fills in the port if that is 0. */
+roi_status server_start(union address *address, const struct policy *policy, bool as_master);
+
+/* The earlier policy is no longer used once this returns. */
+void server_set_policy(const struct policy *policy);
+
+/* Makes it the master, or keeps it so, until lease_clock() reaches `end`. */
+void server_lead_until(uint64_t end);
+
+/* Nothing is answered once this returns. */
+void server_stand_by(void);
+
+bool server_is_master(void);
+
+#endif

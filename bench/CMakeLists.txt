@@ -10,6 +10,9 @@ foreach(program scale soak)
 	target_link_libraries(${program} PRIVATE PkgConfig::RDMA_CORE)
 endforeach()
 
+add_executable(crowd crowd.c)
+target_link_libraries(crowd PRIVATE roi_fabric)
+
 if(NOT ROI_TESTS)
-	set_target_properties(floor scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
+	set_target_properties(crowd floor scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

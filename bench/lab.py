@@ -33,6 +33,7 @@ VETH = Place("veth", "TCP across a veth pair at MTU 1500", "tcp", "eth0")
 SHM = Place("shm", "Shared memory", "shm", "lo")
 MANY_TCP = Place("many-tcp", "10,000 queue pairs over TCP, in one run", "tcp", "lo")
 MANY_SHM = Place("many-shm", "10,000 queue pairs in shared memory, in one run", "shm", "lo")
+FABRIC = Place("fabric", "One fabric manager and 5,000 nodes, in one run", "tcp", "lo")
 REGIONS = Place("regions", "A million memory regions, in one run", "auto", "lo")
 
 

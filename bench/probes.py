@@ -22,6 +22,7 @@ class Unit(Enum):
     TIME = "µs each"
     BRIEF_TIME = "ns each"
     MEMORY = "KiB each"
+    DURATION = "s"
     LOAD = "% of a core"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.lab import MANY_SHM, MANY_TCP, REGIONS, SHM, TCP, VETH, Place
+from bench.lab import FABRIC, MANY_SHM, MANY_TCP, REGIONS, SHM, TCP, VETH, Place
 from bench.probes import Floor, Idle, Libfabric, Perftest, Printed, Probe, Ucx, Unit
 
 LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
@@ -95,6 +95,19 @@ def regions_row(at: Place) -> Row:
         Target(Printed(at, Unit.BRIEF_TIME, command, "cycle_among_few_ns", "1,000 regions"))])
 
 
+def fabric_rows(at: Place) -> list[Row]:
+    def figure(unit: Unit, name: str, title: str) -> Probe:
+        return Printed(at, unit, "crowd 5000", name, title)
+
+    return [
+        Row("reregistration", figure(Unit.DURATION, "reregistration_s", "after a restart"), [
+            Target(None, at_most=10),
+            Target(figure(Unit.DURATION, "registration_s", "first arrival, with notices"))]),
+        Row("load", figure(Unit.LOAD, "load_percent", "holding them"), [Target(None, at_most=25)]),
+        Row("memory", figure(Unit.MEMORY, "memory_kib", "resident memory"), [Target(None, at_most=16)]),
+    ]
+
+
 def without_bounds(row: Row) -> Row:
     return Row(row.measure, row.roi, [Target(target.peer) for target in row.targets])
 
@@ -108,4 +121,5 @@ ROWS = [
     *scale_rows(MANY_TCP),
     *scale_rows(MANY_SHM),
     regions_row(REGIONS),
+    *fabric_rows(FABRIC),
 ]

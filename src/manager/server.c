@@ -88,8 +88,11 @@ static void send_to_session(struct client *client, const struct fabric_message *
 {
 	struct session *session = CONTAINER_OF(client, struct session, client);
 
+	/* Otherwise a flush is on its way, or the socket is full and watched. */
+	bool needs_flush = !message->id && !fabric_channel_backlog(&session->channel);
+
 	fabric_channel_send(&session->channel, message);
-	if (!message->id)
+	if (needs_flush || session->channel.failure)
 		actor_kick(&session->actor);
 }
 

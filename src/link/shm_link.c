@@ -183,10 +183,11 @@ static enum link_result reserve(struct shm_link *shm, uint32_t length)
 			outcome = ask_for_room(shm);
 		announce(shm);
 	}
-	shm->blocked = outcome == SHM_WAIT;
+	/* That an acknowledgement fits is no use to the data that did not. */
+	shm->blocked = outcome == SHM_WAIT || (shm->blocked && length < shm->refused_length);
 	if (LIKELY(outcome == SHM_OK))
 		return LINK_DONE;
-	return shm->blocked ? LINK_AGAIN : found_corrupt(shm);
+	return outcome == SHM_WAIT ? LINK_AGAIN : found_corrupt(shm);
 }
 
 static COLD enum link_result hold(struct shm_link *shm, const struct segment *segment,

@@ -93,6 +93,21 @@ static void a_writer_is_woken_for_room(void **state)
 	post(pair->a, sent, 1000);
 }
 
+/* An acknowledgement may fit where the data did not. */
+static void a_short_segment_leaves_the_wish_for_room(void **state)
+{
+	struct pair *pair = *state;
+	uint32_t number = 0;
+
+	pair->a->ops->set_waiting(pair->a, false);
+	post(pair->a, 0, 2000);
+	drain(pair->b, &(uint32_t){0});
+	post(pair->a, fill(pair->a, SHM_MAX_PAYLOAD), 0);
+	assert_false(pair->a->ops->set_waiting(pair->a, true));
+	drain(pair->b, &number);
+	assert_true(is_readable(pair->a->fd, 0));
+}
+
 static void last_words_follow_a_full_ring(void **state)
 {
 	struct pair *pair = *state;
@@ -344,6 +359,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		PAIR_TEST(the_bell_rings_once_and_only_for_a_waiter),
 		PAIR_TEST(a_writer_is_woken_for_room),
+		PAIR_TEST(a_short_segment_leaves_the_wish_for_room),
 		PAIR_TEST(a_poller_notices_that_the_peer_has_gone),
 		PAIR_TEST(last_words_follow_a_full_ring),
 		PAIR_TEST(two_full_ends_can_both_finish),

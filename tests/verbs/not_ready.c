@@ -1,6 +1,8 @@
 /* A Send that finds no receive: waiting, replay, and giving up. */
 #include "fixture/fixture.h"
 
+#include <signal.h>
+
 TEST(send_waits_for_a_receive)
 {
 	pair(.size = LONG);
@@ -152,6 +154,38 @@ TEST(finite_rnr_retry_succeeds_when_the_receive_comes_in_time)
 	done(a, 0);
 }
 
+enum { LONGER_THAN_A_LINK_HOLDS = 32 * MIB };
+
+static void receive_late(void)
+{
+	struct ibv_qp_attr attr = {.min_rnr_timer = 0};
+	assert_int_equal(ibv_modify_qp(b->qp, &attr, IBV_QP_MIN_RNR_TIMER), 0);
+	meet();
+	meet();
+	receive(b, .length = LONGER_THAN_A_LINK_HOLDS);
+	received(b, 0, LONGER_THAN_A_LINK_HOLDS);
+	meet();
+}
+
+TEST(replay_may_outlast_the_rnr_timer)
+{
+	pair_across(receive_late, .size = LONGER_THAN_A_LINK_HOLDS, .impatient = true, .rnr_retry = 1);
+	uint64_t first_word = load_word(a, 0);
+	meet();
+	post(a, IBV_WR_SEND, .length = LONGER_THAN_A_LINK_HOLDS);
+	stays_empty(a->send_cq);
+	meet();
+	for (uint64_t start = now_ms(); peek_word(b, 0) != first_word;)
+		check(patient(start), "the replay did not start");
+	stop_child();
+	/* The timer is 655 ms. */
+	usleep(700 * 1000);
+	kill(child, SIGCONT);
+	done(a, 0);
+	meet();
+	landed(b, 0, a, 0, LONGER_THAN_A_LINK_HOLDS);
+}
+
 TEST(waiting_send_fails_when_the_peer_goes)
 {
 	pair();
@@ -168,4 +202,4 @@ MAIN(CASE(send_waits_for_a_receive), CASE(write_with_immediate_waits_for_a_recei
      CASE(both_ends_may_wait_at_once), CASE(rnr_retry_zero_fails_the_send),
      CASE(rnr_retry_zero_is_harmless_with_receives_posted), CASE(finite_rnr_retry_waits_at_least_50_ms),
      CASE(finite_rnr_retry_succeeds_when_the_receive_comes_in_time),
-     CASE(waiting_send_fails_when_the_peer_goes))
+     CASE(replay_may_outlast_the_rnr_timer), CASE(waiting_send_fails_when_the_peer_goes))

@@ -55,6 +55,12 @@ static bool has_passed(uint64_t deadline, uint64_t now)
 	return deadline && deadline <= now;
 }
 
+/* It limits the wait for a receive, and not the replay, which may be long. */
+static uint64_t receive_deadline(const struct qp *qp)
+{
+	return qp->out.awaits_receive ? qp->out.receive_deadline : 0;
+}
+
 static uint64_t qp_attend(struct mover *mover, uint64_t now)
 {
 	struct qp *qp = CONTAINER_OF(mover, struct qp, mover);
@@ -65,7 +71,7 @@ static uint64_t qp_attend(struct mover *mover, uint64_t now)
 		qp_fail(qp, ROI_WC_FLUSHED, "its completion queue has overflowed");
 	}
 	migration_attend(qp);
-	if (has_passed(qp->out.receive_deadline, now))
+	if (has_passed(receive_deadline(qp), now))
 		qp_fail(qp, ROI_WC_RNR_EXCEEDED_ERR,
 			"the peer had no receive posted, and rnr_retry allows no more waiting");
 	if (qp->in.rejected && has_passed(qp->in.deadline, now))
@@ -81,7 +87,7 @@ static uint64_t qp_attend(struct mover *mover, uint64_t now)
 
 	uint64_t deadline = earlier_deadline(linkage_attend(qp, now), qp->in.ack.ride_by);
 
-	return earlier_deadline(deadline, earlier_deadline(qp->out.receive_deadline, qp->in.deadline));
+	return earlier_deadline(deadline, earlier_deadline(receive_deadline(qp), qp->in.deadline));
 }
 
 static void qp_control(struct mover *mover)

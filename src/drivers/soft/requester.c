@@ -418,12 +418,13 @@ void requester_take_not_ready(struct qp *qp, const struct segment *segment)
 		return;
 	}
 	out->must_rewind = out->awaits_receive = true;
-	if (retries >= ROI_RNR_FOREVER || out->receive_deadline)
+	if (retries >= ROI_RNR_FOREVER)
 		return;
-	out->receive_deadline = clock_now();
-	if (retries)
-		out->receive_deadline +=
-			MAX(retries * rnr_delay(segment->immediate), SHORTEST_RECEIVE_WAIT);
+
+	uint64_t wait = MAX(retries * rnr_delay(segment->immediate), SHORTEST_RECEIVE_WAIT);
+
+	if (!out->receive_deadline)
+		out->receive_deadline = clock_now() + (retries ? wait : 0);
 	actor_wake_by(&qp->mover.actor, out->receive_deadline);
 }
 

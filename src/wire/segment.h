@@ -13,7 +13,7 @@ enum segment_flags {
 	SEGMENT_IMMEDIATE = 1 << 2, /* the Send or Write carries `immediate`, and takes a receive */
 	SEGMENT_SOLICITED = 1 << 3, /* such a Write is solicited */
 	SEGMENT_WANTS_ACK = 1 << 4, /* the sender is waiting: acknowledge promptly */
-	SEGMENT_REPLAY = 1 << 5,    /* the first segment sent again after CONTROL_NOT_READY */
+	SEGMENT_REPLAY = 1 << 5,    /* the first after CONTROL_NOT_READY or an unfinished message */
 };
 
 enum ddp_queue {

@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <netinet/ip.h>
+#include <sys/mman.h>
 
 static uint32_t port_mtu(void)
 {
@@ -229,6 +230,38 @@ TEST(unreliable_connection_drops_what_it_cannot_place)
 	carries(a);
 }
 
+/* Its memory ends part of the way through. */
+static void cut_short(enum ibv_wr_opcode opcode)
+{
+	uint8_t *pages = make_pages(2 * MIB, PROT_READ);
+	struct ibv_mr *mr = make_mr(pd, pages, 2 * MIB, IBV_ACCESS_ON_DEMAND);
+	assert_int_equal(mprotect(pages + MIB, MIB, PROT_NONE), 0);
+	post(a, opcode, LIST({(uintptr_t)pages, 2 * MIB, mr->lkey}));
+	failed(a, 0, IBV_WC_LOC_PROT_ERR);
+	move_to(a, IBV_QPS_RTS);
+}
+
+TEST(unreliable_write_that_was_cut_short_is_no_part_of_the_next)
+{
+	pair(.type = IBV_QPT_UC, .size = 2 * MIB);
+	receive(b);
+	cut_short(IBV_WR_RDMA_WRITE);
+	post(a, IBV_WR_RDMA_WRITE_WITH_IMM, .length = 8);
+	received(b, 0, 8);
+	undefined(b, 0, MIB);
+}
+
+TEST(unreliable_send_that_was_cut_short_is_dropped_alone)
+{
+	pair(.type = IBV_QPT_UC);
+	cut_short(IBV_WR_SEND);
+	post(a, IBV_WR_RDMA_WRITE, .length = 8);
+	uint64_t word = load_word(a, 0);
+	for (uint64_t start = now_ms(); peek_word(b, 0) != word;)
+		check(patient(start), "the Write did not land");
+	landed(b, 0, a, 0, 8);
+}
+
 TEST(unreliable_connection_does_not_notice_its_peer_going)
 {
 	pair(.type = IBV_QPT_UC);
@@ -250,4 +283,6 @@ MAIN(CASE(datagram_follows_a_40_byte_header), CASE(ipv4_header_fills_the_last_20
      CASE(send_error_stops_only_the_send_queue), CASE(operation_that_the_type_lacks_is_refused),
      CASE(unreliable_connection_sends_and_writes),
      CASE(unreliable_connection_drops_what_it_cannot_place),
+     CASE(unreliable_write_that_was_cut_short_is_no_part_of_the_next),
+     CASE(unreliable_send_that_was_cut_short_is_dropped_alone),
      CASE(unreliable_connection_does_not_notice_its_peer_going))

@@ -100,7 +100,7 @@ static inline bool is_discarded(struct qp *qp, const struct segment *segment)
 
 	if (LIKELY(!in->discarding) || in->rejected)
 		return in->rejected;
-	if (!qp_is_reliable(qp)) {
+	if (!qp_is_reliable(qp) && !(segment->flags & SEGMENT_REPLAY)) {
 		in->discarding = !(segment->flags & SEGMENT_LAST);
 		return true;
 	}

@@ -249,8 +249,9 @@ void qp_reset(struct qp *qp)
 static void start_draining(struct qp *qp, bool notify)
 {
 	/* One that the peer turned down, and that waits to be replayed, has started too. */
+	bool awaits_replay = qp->out.replay && qp_is_reliable(qp) && qp->sq.sent != qp->sq.ring.end;
 	bool has_started =
-		qp->out.offset || qp->out.immediate_is_next || qp->out.replay ||
+		qp->out.offset || qp->out.immediate_is_next || awaits_replay ||
 		(qp->mover.link && qp->mover.link->mid_segment && !qp->out.segment_is_response);
 
 	qp->sq.drain_end = qp->sq.sent + has_started;

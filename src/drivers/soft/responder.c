@@ -190,6 +190,8 @@ enum sink responder_admit_send(struct qp *qp, const struct segment *segment)
 	uint64_t length =
 		MAX((uint64_t)segment->message_offset + segment->length, segment->message_length);
 
+	if (UNLIKELY(segment->flags & SEGMENT_REPLAY))
+		qp->in.write_length = 0;
 	if (!accepts(qp, segment, "Send", 0))
 		return SINK_DISCARD;
 	if (UNLIKELY(!need_receive(qp, segment->queue)))
@@ -207,6 +209,9 @@ enum sink responder_admit_send(struct qp *qp, const struct segment *segment)
 
 enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 {
+	if (UNLIKELY(segment->flags & SEGMENT_REPLAY))
+		qp->in.write_length = 0;
+
 	/* A Write that will not fit touches nothing, even if its first segments would. */
 	uint32_t left = segment->message_length - MIN(qp->in.write_length, segment->message_length);
 	struct access access = {"Write", ROI_ACCESS_REMOTE_WRITE, segment->stag, segment->tagged_offset,

@@ -269,6 +269,9 @@ void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause)
 			  (unsigned long long)request->id, cause);
 	request->status = (uint8_t)status;
 	qp->sq.halted = true;
+	/* An unreliable connection outlives a message that is cut short. The next says that it is new.
+	 */
+	qp->out.replay |= qp->out.offset && !qp_is_reliable(qp);
 	qp->out.offset = 0;
 	qp->out.immediate_is_next = false;
 }

@@ -33,6 +33,7 @@ struct roi_loop {
 	struct list kicked;
 	bool asleep;
 	uint64_t sleep_deadline;
+	uint64_t served_until; /* deadlines up to this time have been, or are being, served */
 };
 
 static _Thread_local const struct roi_loop *current_loop;
@@ -95,6 +96,7 @@ static void run_due(struct roi_loop *loop)
 	uint64_t now = heap_first(&loop->timers) ? clock_now() : 0;
 	struct heap_node *timer;
 
+	loop->served_until = now;
 	while ((timer = heap_first(&loop->timers)) && timer->key <= now) {
 		struct actor *actor = CONTAINER_OF(timer, struct actor, timer);
 
@@ -350,7 +352,8 @@ void actor_wake_by(struct actor *actor, uint64_t deadline)
 	}
 	if (set)
 		heap_remove(&loop->timers, &actor->timer);
-	heap_insert(&loop->timers, &actor->timer, deadline);
+	/* One that keeps asking for a time in the past must not keep the thread from all others. */
+	heap_insert(&loop->timers, &actor->timer, MAX(deadline, loop->served_until + 1));
 	actor->deadline = deadline;
 	release_and_wake(loop, deadline);
 }

@@ -30,9 +30,10 @@ void mpa_publish(struct mpa_link *mpa)
 {
 	const struct stream *stream = mpa->stream;
 	struct link *link = &mpa->link;
+	bool wants_room = mpa->out.blocked || mpa->out.refused;
 
 	link->fd = stream ? stream->fd : -1;
-	link->events = stream ? stream->read_events | (mpa->out.blocked ? stream->write_events : 0) : 0;
+	link->events = stream ? stream->read_events | (wants_room ? stream->write_events : 0) : 0;
 	link->deadline = earlier_deadline(mpa->timer, stream ? stream->deadline : 0);
 	if (stream && UNLIKELY(stream->migrations != link->migrations)) {
 		link->migrations = stream->migrations;
@@ -165,6 +166,7 @@ static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
 		mpa->stream->ops->tend(mpa->stream, events, now);
 	if (events & ~(uint32_t)EPOLLOUT)
 		mpa->in.drained = false;
+	mpa->out.refused = false;
 	if (mpa->phase == PHASE_READY && mpa->timer && now >= mpa->timer) {
 		if (mpa->nudges)
 			nudge(mpa, now);

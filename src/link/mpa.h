@@ -76,6 +76,7 @@ struct mpa_output {
 
 	bool in_batch; /* something has been sent since the last flush */
 	bool blocked;  /* the stream was full */
+	bool refused;  /* a segment has found no room since the owner last woke */
 	bool held;     /* a responder waits for the initiator to speak first */
 	bool broken;
 	bool closed; /* nothing of the link's own may follow */

@@ -39,7 +39,7 @@ static COLD enum link_result break_output(struct mpa_link *mpa, bool by_stream)
 		mpa_fail(mpa, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a send buffer");
 	mpa_free_output(&mpa->out);
 	mpa->out.broken = true;
-	mpa->out.blocked = false;
+	mpa->out.blocked = mpa->out.refused = false;
 	mpa->link.mid_segment = false;
 	mpa_publish(mpa);
 	return LINK_BROKEN;
@@ -397,8 +397,9 @@ static bool is_worth_copying(const struct mpa_output *out, uint32_t length)
 	       out->end + WIDE_HEADER_SIZE + length + CRC32C_SIZE <= GATHER_LIMIT;
 }
 
-enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
-			  int count, unsigned flags, size_t *taken)
+static inline enum link_result send_segment(struct link *link, const struct segment *segment,
+					    const struct iovec *iov, int count, unsigned flags,
+					    size_t *taken)
 {
 	struct mpa_link *mpa = mpa_of(link);
 	struct cursor cursor = {iov, 0};
@@ -421,6 +422,18 @@ enum link_result mpa_send(struct link *link, const struct segment *segment, cons
 			return result;
 	}
 	return continue_frame(mpa, iov, count, flags, taken);
+}
+
+enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
+			  int count, unsigned flags, size_t *taken)
+{
+	struct mpa_output *out = &mpa_of(link)->out;
+	enum link_result result = send_segment(link, segment, iov, count, flags, taken);
+
+	/* The owner now waits to hear of room, even if a flush gets rid of all that has gathered. */
+	if (UNLIKELY(result == LINK_AGAIN))
+		out->refused |= out->blocked;
+	return result;
 }
 
 void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_frame *frame)

@@ -165,6 +165,7 @@ static void expect_idle(struct transfer *transfer)
 	assert_int_equal(transfer->received, transfer->count);
 	assert_null(mpa_of(transfer->pair.initiator)->out.bytes);
 	assert_null(mpa_of(transfer->pair.responder)->in.bytes);
+	transfer->pair.initiator->ops->tend(transfer->pair.initiator, 0, clock_now());
 	assert_int_equal(transfer->pair.initiator->events, EPOLLIN);
 }
 
@@ -366,6 +367,29 @@ static void messages_share_system_calls(void **state)
 	expect_calls(framings[3], 12, 4096, 1, 1);
 }
 
+/* The stream may empty between the refusal and the flush that follows it. */
+static void a_refused_sender_is_woken_although_the_flush_succeeds(void **state)
+{
+	(void)state;
+	for (size_t i = 0; i < COUNT_OF(framings); i++) {
+		struct pair pair;
+
+		connect_with(&pair, framings[i], 1460);
+
+		struct link *link = pair.initiator;
+
+		pair.forth.write_limit = pair.forth.written;
+		while (send_bytes(link, source, 4096, 0) == LINK_DONE)
+			continue;
+		pair.forth.write_limit = SIZE_MAX;
+		assert_int_equal(link->ops->flush(link), LINK_DONE);
+		assert_true(link->events & EPOLLOUT);
+		link->ops->tend(link, EPOLLOUT, clock_now());
+		assert_false(link->events & EPOLLOUT);
+		pair_free(&pair);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -376,6 +400,7 @@ int main(void)
 		cmocka_unit_test(input_outlives_a_failed_write),
 		cmocka_unit_test(no_standard_frame_crosses_a_tcp_segment),
 		cmocka_unit_test(messages_share_system_calls),
+		cmocka_unit_test(a_refused_sender_is_woken_although_the_flush_succeeds),
 	};
 
 	draw_bytes(&(uint64_t){0}, source, sizeof source);

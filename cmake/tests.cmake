@@ -2,8 +2,10 @@
 #
 #   roi_test(NAME target [PRELOAD] [TIMEOUT seconds] [ARGS ...] [ENVIRONMENT VARIABLE=value ...])
 #   roi_test_every_link(NAME target ...)
+#   roi_test_under_tls(NAME target ...)
 #
 # The second takes the same arguments and adds NAME.tcp, NAME.shm and NAME.shm-ring (no direct copy).
+# The third adds NAME.tls.
 # PRELOAD runs the program under `roi run`. Exit status 77 and cmocka's skip() are skips, unless
 # CI=true is set when CMake runs; then they fail.
 
@@ -35,6 +37,18 @@ function(roi_test name target)
 	else()
 		set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 	endif()
+endfunction()
+
+# A self-signed certificate is its own authority. Each run makes a new one, so it cannot expire.
+set(ROI_TEST_PEM ${PROJECT_BINARY_DIR}/tests/loopback.pem)
+add_test(NAME certificate COMMAND openssl req -x509 -newkey ed25519 -noenc -subj /CN=loopback
+	-addext subjectAltName=IP:127.0.0.1,IP:::1 -keyout ${ROI_TEST_PEM}.key -out ${ROI_TEST_PEM})
+set_tests_properties(certificate PROPERTIES FIXTURES_SETUP certificate)
+
+function(roi_test_under_tls name target)
+	roi_test(${name}.tls ${target} ${ARGN} ENVIRONMENT ROI_LINK=tcp
+		ROI_TLS_CA=${ROI_TEST_PEM} ROI_TLS_CERT=${ROI_TEST_PEM} ROI_TLS_KEY=${ROI_TEST_PEM}.key)
+	set_tests_properties(${name}.tls PROPERTIES FIXTURES_REQUIRED certificate)
 endfunction()
 
 function(roi_test_every_link name target)

@@ -40,7 +40,7 @@ static const struct setting table[] = {
 	{"profile", CHOICE(profile, "roce|iwarp"), "roce",
 	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs."},
 	{"crc", CHOICE(crc, "auto|on|off"), "auto",
-	 "Whether to ask for a CRC32C on every frame. auto asks, except within a host."},
+	 "Whether to ask for a CRC32C on every frame. auto asks, except within a host or under TLS."},
 	{"interface", NAMES(interface, "NAME[,NAME]"), "",
 	 "The network interfaces that the device uses. Empty is all."},
 	{"port-range", PORTS(port_range), "any",
@@ -52,6 +52,15 @@ static const struct setting table[] = {
 	 "Carry a connection on over another path when its own is lost. Both ends need it."},
 	{"failover-timeout-ms", NUMBER(failover_timeout_ms, 1, HOUR_MS), "30000",
 	 "How long a connection that has lost its path looks for another."},
+	{"tls-ca", TEXT(tls_ca, "FILE"), "",
+	 "The authorities, in PEM, whose certificates peers must hold. With tls-cert and tls-key, it "
+	 "puts every connection under mutual TLS 1.3."},
+	{"tls-cert", TEXT(tls_cert, "FILE"), "",
+	 "This host's certificate in PEM, followed by any intermediate ones."},
+	{"tls-key", TEXT(tls_key, "FILE"), "", "The private key of tls-cert, in PEM."},
+	{"tls-names", NAMES(tls_names, "NAME[,NAME]"), "",
+	 "A peer's certificate must hold one of these DNS names, in place of the peer's address. "
+	 "A name that starts with a dot stands for all under it."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
 	{"fault", FAULTS(fault), "",
@@ -393,6 +402,13 @@ const struct settings *settings(void)
 {
 	pthread_once(&loaded, load);
 	return &current;
+}
+
+bool settings_want_tls(void)
+{
+	const struct settings *all = settings();
+
+	return *all->tls_ca || *all->tls_cert || *all->tls_key || *all->tls_names;
 }
 
 roi_status settings_load(void)

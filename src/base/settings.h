@@ -35,6 +35,7 @@ struct settings {
 	const char *sched_groups; /* the framework reads its form */
 	const char *fault;	  /* see base/fault_spec.h */
 	const char *pcap;
+	const char *tls_ca, *tls_cert, *tls_key, *tls_names;
 	const char *drivers;
 	const char *device;
 	const char *ignore_env;
@@ -46,6 +47,9 @@ roi_status settings_load(void);
 
 /* Loads them if need be. A bad value stands at its default. */
 const struct settings *settings(void);
+
+/* Whether any TLS setting is given. Nothing may then leave the host in the clear. */
+bool settings_want_tls(void);
 
 /* What follows is the table itself, for the command line. */
 

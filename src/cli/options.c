@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "cli/output.h"
+#include "stream/tls.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -118,7 +119,7 @@ static int take_option(const struct command *command, char ***next)
 
 static int check_environment(void)
 {
-	if (settings_load() != ROI_OK)
+	if (settings_load() != ROI_OK || tls_start() != ROI_OK)
 		return complain(EXIT_USAGE, "%s", error_message());
 	for (char **entry = environ; *entry; entry++) {
 		int length = (int)strcspn(*entry, "=");

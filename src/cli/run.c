@@ -91,6 +91,25 @@ static int prepare_capture(void)
 	return EXIT_SUCCESS;
 }
 
+/* The program may change its directory before it reads them. */
+static int anchor_tls_files(void)
+{
+	static const char *const names[] = {"tls-ca", "tls-cert", "tls-key"};
+	char directory[PATH_MAX], absolute[2 * PATH_MAX];
+
+	for (size_t i = 0; i < COUNT_OF(names); i++) {
+		const struct setting *setting = setting_named(names[i]);
+		const char *path = setting_given(setting);
+
+		if (!path || *path == '/' || !getcwd(directory, sizeof(directory)))
+			continue;
+		snprintf(absolute, sizeof(absolute), "%s/%s", directory, path);
+		if (setenv(setting_variable(setting).text, absolute, true))
+			return complain(EXIT_FAILURE, "out of memory");
+	}
+	return EXIT_SUCCESS;
+}
+
 static int run_program(char **operands)
 {
 	char preload[PATH_MAX];
@@ -99,7 +118,7 @@ static int run_program(char **operands)
 	if (!*operands)
 		return complain(EXIT_USAGE, "name a program to run, as in: roi run ibv_devinfo");
 	if ((status = find_module(PRELOAD_NAME, preload)) || (status = arrange_preload(preload)) ||
-	    (status = prepare_capture()))
+	    (status = prepare_capture()) || (status = anchor_tls_files()))
 		return status;
 	/* AddressSanitizer insists on loading first, lest a library take malloc from it. Ours does not.
 	 */

@@ -1,6 +1,7 @@
 #include "base/settings.h"
 #include "framework/device.h"
 #include "framework/vector.h"
+#include "stream/tls.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,6 +35,8 @@ roi_status registry_start(void)
 	pthread_once(&once, watch_forks);
 	pthread_mutex_lock(&start_lock);
 	roi_status status = settings_load();
+	if (!status)
+		status = tls_start();
 	if (!status)
 		status = vectors_plan();
 	if (!status)

@@ -56,6 +56,7 @@ void mpa_drop_stream(struct mpa_link *mpa, bool discard)
 	if (mpa->stream)
 		mpa->stream->ops->close(mpa->stream, discard);
 	mpa->stream = NULL;
+	mpa->link.peer_identity = NULL;
 	mpa_free_input(&mpa->in);
 	mpa_free_output(&mpa->out);
 	mpa->in = (struct mpa_input){0};

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "stream/tls.h"
 #include "wire/hello.h"
 
 #include <errno.h>
@@ -47,7 +48,12 @@ static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verd
 	const struct mpa_frame *frame = &mpa->startup->frame;
 	const char *name = kind == MPA_REQUEST ? "Request" : "Reply";
 
-	if (verdict == MPA_BAD_KEY)
+	if (verdict == MPA_BAD_KEY &&
+	    tls_is_spoken(mpa->startup->frame_bytes, mpa->startup->frame_length))
+		mpa_abandon(mpa, ROI_DENIED, FAULT_NONE,
+			    "%s speaks TLS, and this end has no certificate (see tls-cert)",
+			    peer_text(mpa).text);
+	else if (verdict == MPA_BAD_KEY)
 		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
 			    "%s does not speak iWARP: it sent something other than an MPA %s",
 			    peer_text(mpa).text, name);
@@ -90,8 +96,12 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 {
 	const char *why = mpa->stream->error ? stream_failure_text(mpa->stream) : "closed by the peer";
 
-	mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "the connection with %s ended %s: %s",
-		    peer_text(mpa).text, when, why);
+	if (mpa->stream->error == EACCES)
+		mpa_abandon(mpa, ROI_DENIED, FAULT_NONE, "no TLS with %s: %s", peer_text(mpa).text,
+			    why);
+	else
+		mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "the connection with %s ended %s: %s",
+			    peer_text(mpa).text, when, why);
 }
 
 void mpa_take_peer_offer(struct mpa_link *mpa)
@@ -406,6 +416,7 @@ static struct link *hand_over(struct mpa_link *mpa)
 	link->owner = old->owner;
 	link->local = old->local;
 	link->peer = old->peer;
+	link->peer_identity = old->peer_identity ? strdup(old->peer_identity) : NULL;
 	link->peer_offer = old->peer_offer;
 	link->ird = old->ird;
 	link->ord = old->ord;

@@ -365,6 +365,7 @@ static void shm_destroy(struct link *link)
 		drop_first_held(shm);
 	shm_writer_release(&shm->writer);
 	munmap(MIN(shm->writer.lane, shm->reader.lane), SHM_MAPPING_SIZE);
+	free((char *)link->peer_identity); /* a copy, from the link that this one replaced */
 	free(shm);
 }
 

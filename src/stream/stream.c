@@ -1,18 +1,34 @@
 #include "stream/stream.h"
 
 #include "base/fd.h"
+#include "base/settings.h"
 #include "stream/tcp.h"
+#include "stream/tls.h"
 
+#include <errno.h>
 #include <string.h>
 
 roi_status stream_dial(const struct stream_route *route, struct stream **stream)
 {
-	return tcp_dial(route, stream);
+	roi_status status = tls_start();
+
+	if (status || (status = tcp_dial(route, stream)) || !settings_want_tls())
+		return status;
+	*stream = tls_wrap(*stream, true);
+	return *stream ? ROI_OK : fail(ROI_NO_RESOURCES, "out of memory for a connection");
 }
 
 struct stream *stream_accept(int listener)
 {
-	return tcp_accept(listener);
+	struct stream *stream = tcp_accept(listener);
+
+	if (!stream || !settings_want_tls())
+		return stream;
+	if (tls_start() == ROI_OK)
+		return tls_wrap(stream, false);
+	stream->ops->close(stream, true);
+	errno = EACCES;
+	return NULL;
 }
 
 const char *stream_failure_text(const struct stream *stream)

@@ -34,7 +34,8 @@ struct stream_ops {
 	/* 0 means that the peer has ended its direction. A short count means that nothing more has
 	 * arrived, unless `has_input` is set. After a failure it still gives what had arrived. */
 	ssize_t (*read)(struct stream *stream, const struct iovec *iov, int count);
-	/* A short count means that there is no more room. */
+	/* A short count means that there is no more room. The next write must go on from there, since
+	 * the first byte that was not counted may have been read. */
 	ssize_t (*write)(struct stream *stream, const struct iovec *iov, int count, unsigned flags);
 
 	/* Called when `fd` has events, when `deadline` passes and when the watcher is kicked. It may be

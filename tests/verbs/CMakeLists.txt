@@ -20,6 +20,7 @@ foreach(topic atomics bursts completion_queues connecting errors limits not_read
 		shared_queues states transfer unreliable windows)
 	verbs_program(${topic} ${topic}.c)
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
+	roi_test_under_tls(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
 endforeach()
 roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
@@ -27,6 +28,7 @@ roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT
 
 verbs_program(random random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
+roi_test_under_tls(verbs-random verbs-random PRELOAD)
 
 verbs_program(largest largest.c)
 verbs_program(counts counts.c)

@@ -19,6 +19,8 @@ roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *ro
 	union address source, destination = address_from_gid(&route->gid, 0);
 
 	(void)pd;
+	if (gid_is_multicast(&route->gid) && multicast_check_allowed())
+		return ROI_NOT_SUPPORTED;
 	if (!port_source(route->source_gid_index, &source, NULL))
 		return fail(ROI_INVALID, "GID index %u holds no address", route->source_gid_index);
 	if (address_is_wildcard(&destination))

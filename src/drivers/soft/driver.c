@@ -63,12 +63,15 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 		attr->flags |= ROI_HCA_IWARP;
 		return ROI_OK;
 	}
-	attr->flags |= ROI_HCA_PATH_MIGRATION | ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC |
-		       ROI_HCA_MULTICAST | ROI_HCA_QP_RANGES;
+	attr->flags |=
+		ROI_HCA_PATH_MIGRATION | ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC | ROI_HCA_QP_RANGES;
 	attr->max_ah = MAX_ADDRESS_HANDLES;
+	attr->max_qp_range_log2 = MAX_QP_RANGE_LOG2;
+	if (settings_want_tls())
+		return ROI_OK;
+	attr->flags |= ROI_HCA_MULTICAST;
 	attr->max_multicast_groups = MAX_MULTICAST_GROUPS;
 	attr->max_group_members = MAX_GROUP_MEMBERS;
-	attr->max_qp_range_log2 = MAX_QP_RANGE_LOG2;
 	return ROI_OK;
 }
 

@@ -241,10 +241,20 @@ static roi_status attach(struct qp *qp, const roi_gid *gid)
 	return ROI_OK;
 }
 
+roi_status multicast_check_allowed(void)
+{
+	if (settings_want_tls())
+		return fail(ROI_NOT_SUPPORTED,
+			    "there is no multicast under TLS, which cannot protect it");
+	return ROI_OK;
+}
+
 roi_status multicast_attach(roi_qp *handle, const roi_gid *gid)
 {
 	struct qp *qp = roi_driver_get(handle);
 
+	if (multicast_check_allowed())
+		return ROI_NOT_SUPPORTED;
 	if (qp->attr.type != ROI_QP_UD)
 		return fail(ROI_INVALID, "only a datagram queue pair can join a multicast group");
 	if (!gid_is_multicast(gid))

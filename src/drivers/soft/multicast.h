@@ -6,6 +6,9 @@
 
 void multicast_start(void);
 
+/* Fails, with the reason, if the settings rule multicast out. */
+roi_status multicast_check_allowed(void);
+
 bool gid_is_multicast(const roi_gid *gid);
 
 roi_status multicast_attach(roi_qp *handle, const roi_gid *gid);

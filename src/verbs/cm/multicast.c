@@ -47,7 +47,8 @@ static int check_join(const struct cm_id *id, const struct sockaddr_in6 *named, 
 	const char *verb = "rdma_join_multicast";
 
 	if (!(face_attr()->flags & ROI_HCA_MULTICAST))
-		return face_refuse(verb, ENOSYS, "the device has no multicast");
+		return face_refuse(verb, ENOSYS,
+				   "the device has no multicast, as under TLS or the iwarp profile");
 	if (!cm_is_datagram(id))
 		return face_refuse(verb, EINVAL, "the id is not of a datagram port space");
 	if (!cm_id_has_device(id) || (id->state != CM_BOUND && id->state != CM_ADDRESS_KNOWN))

@@ -1,0 +1,37 @@
+/* What the parts of the TLS module share:
+ *
+ *   credentials.c  reading the files
+ *   peer.c         judging a peer's certificate, and the words for each refusal
+ *   session.c      the calls of stream/tls_module.h
+ *
+ * OpenSSL is linked in and hidden, so its state and error queue are this module's alone. The queue is
+ * empty between calls. */
+#ifndef ROI_STREAM_OPENSSL_MODULE_H
+#define ROI_STREAM_OPENSSL_MODULE_H
+
+#include "stream/tls_module.h"
+
+#include <openssl/err.h>
+#include <openssl/ssl.h>
+
+struct tls_credentials {
+	SSL_CTX *context;
+	const char *names;
+};
+
+struct tls_session {
+	SSL *ssl;
+	const struct tls_credentials *credentials;
+	struct tls_carrier *carrier;
+	uint32_t records; /* sealed under the present key */
+};
+
+struct tls_credentials *credentials_load(const struct tls_settings *settings, char *why, size_t room);
+
+/* In place of OpenSSL's own verification, which it includes. */
+int peer_verify(X509_STORE_CTX *store, void *unused);
+
+/* Gives the carrier the cause of a failed call, and empties the error queue. */
+void peer_explain_failure(struct tls_session *session);
+
+#endif

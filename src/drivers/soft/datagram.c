@@ -138,7 +138,7 @@ void datagram_transmit(struct qp *qp)
 static roi_wc_status place(const struct qp *qp, const struct delivery *delivery, uint32_t *flags)
 {
 	const struct receive *receive = &qp->in.receive;
-	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, qp->scope.qp_serial};
+	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, qp->scope.qp_serial, NULL};
 	struct buffer_list list = {receive->sge, receive->sge_count, ROI_ACCESS_LOCAL_WRITE, &scope};
 	uint32_t length = NETWORK_HEADER + delivery->datagram->length;
 	uint8_t message[NETWORK_HEADER + PORT_MTU];

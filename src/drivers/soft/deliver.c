@@ -166,7 +166,7 @@ static inline enum link_result place_send(struct qp *qp, const struct segment *s
 {
 	const struct receive *receive = &qp->in.receive;
 	const struct srq *srq = qp->in.receive_srq;
-	struct key_scope scope = {srq ? srq->pd : qp->scope.pd, qp->scope.qp_serial};
+	struct key_scope scope = {srq ? srq->pd : qp->scope.pd, qp->scope.qp_serial, &qp->holds};
 	struct buffer_list list = {receive->sge, receive->sge_count, ROI_ACCESS_LOCAL_WRITE, &scope};
 	enum refusal refusal;
 	enum link_result result = place_payload(qp, &list, segment->message_offset, &refusal);
@@ -266,6 +266,17 @@ static inline enum link_result take_segment(struct qp *qp)
 	return result;
 }
 
+/* In memory, looking for the next segment costs a cache miss, and coming back costs nothing. So a
+ * poller first gives the program a message that it was waiting for, and the thread first acknowledges.
+ */
+static inline bool should_look_up(const struct qp *qp, bool was_quiet)
+{
+	const struct mover *mover = &qp->mover;
+
+	return mover->link->in_memory && (mover->on_thread ? mover->spin_until && qp->in.ack.is_urgent
+							   : mover->leased && was_quiet);
+}
+
 bool deliver(struct qp *qp)
 {
 	struct mover *mover = &qp->mover;
@@ -273,8 +284,9 @@ bool deliver(struct qp *qp)
 	int64_t budget = mover->on_thread ? THREAD_BUDGET : POLLER_BUDGET;
 	uint32_t placed = in->has_arrival ? in->placed : 0;
 	enum link_result result;
-	bool moved = false;
+	bool moved = false, was_quiet = in->was_quiet;
 
+	in->was_quiet = false;
 	while ((result = take_segment(qp)) == LINK_DONE && mover->link) {
 		const struct segment *segment = &in->arrival.segment;
 
@@ -286,8 +298,8 @@ bool deliver(struct qp *qp)
 		if (ring_count(&qp->responses) && !mover->blocked)
 			transmit_responses(qp);
 		budget -= SEGMENT_COST + segment->length;
-		if (budget <= 0 || !mover->link) {
-			mover->unfinished = mover->link;
+		if (budget <= 0 || !mover->link || should_look_up(qp, was_quiet)) {
+			mover->unfinished = mover->link && (budget <= 0 || mover->on_thread);
 			return true;
 		}
 	}
@@ -297,5 +309,6 @@ bool deliver(struct qp *qp)
 		mover->segments += 1 + in->arrival.segment.length / BYTES_OF_A_BURST;
 		return true;
 	}
+	in->was_quiet = !moved;
 	return moved;
 }

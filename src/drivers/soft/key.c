@@ -109,7 +109,7 @@ static struct key *enter_key(void)
 		keys.free = key == keys.free ? key->next_free : keys.free;
 		keys.count++;
 		key->name = draw_name();
-		list_init(&key->grants);
+		list_init(&key->holds);
 		*slot_of(table, key->name) = key;
 	}
 	pthread_mutex_unlock(&keys.mutex);
@@ -191,7 +191,7 @@ void key_revoke(struct key *key)
 		back_off(&rounds);
 }
 
-static inline struct key *pin_valid(uint32_t name)
+struct key *key_pin_unchecked(uint32_t name)
 {
 	struct key *key = look_up(name);
 
@@ -215,7 +215,7 @@ static inline enum refusal check(const struct key *key, const struct key_scope *
 		return REFUSAL_NO_RIGHT;
 	if (length && address + length - 1 < address)
 		return REFUSAL_WRAP;
-	if (address < key->iova || length > key->length || address - key->iova > key->length - length)
+	if (!key_covers(key, address, length))
 		return REFUSAL_BOUNDS;
 	return REFUSAL_NONE;
 }
@@ -223,7 +223,7 @@ static inline enum refusal check(const struct key *key, const struct key_scope *
 enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t right, uint64_t address,
 		     uint64_t length, struct key **key)
 {
-	*key = pin_valid(name);
+	*key = key_pin_unchecked(name);
 	if (!*key)
 		return REFUSAL_BAD_KEY;
 
@@ -266,7 +266,7 @@ static void explain_bounds(char *text, size_t size, const struct key *key, uint6
 void key_explain(char *text, size_t size, uint32_t name, const struct key_scope *scope, uint32_t right,
 		 uint64_t address, uint64_t length)
 {
-	struct key *key = pin_valid(name);
+	struct key *key = key_pin_unchecked(name);
 
 	if (!key) {
 		snprintf(text, size, "key %#x is not registered, or has been revoked", name);

@@ -38,8 +38,8 @@ struct key {
 	_Atomic uint32_t name; /* the latest key, valid or not */
 	atomic_uint windows;   /* bound to this region */
 
-	struct lock grants_lock;
-	struct list grants; /* see grant.h */
+	struct lock holds_lock;
+	struct list holds; /* see hold.h */
 	struct key *next_free;
 };
 
@@ -58,6 +58,7 @@ enum refusal {
 struct key_scope {
 	const roi_pd *pd;
 	uint64_t qp_serial;
+	struct holds *holds; /* of a connected queue pair; see hold.h */
 };
 
 void keys_start(void);
@@ -84,13 +85,12 @@ void key_revoke(struct key *key);
 enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t right, uint64_t address,
 		     uint64_t length, struct key **key);
 
-/* Whether a key that is pinned also grants this range, under this name, to the same user for the same
- * right. */
-static inline bool key_still_covers(const struct key *key, uint32_t name, uint64_t address,
-				    uint64_t length)
+/* The same with no check of the access. NULL if the key is not valid. */
+struct key *key_pin_unchecked(uint32_t name);
+
+static inline bool key_covers(const struct key *key, uint64_t address, uint64_t length)
 {
-	return atomic_load_explicit(&key->valid, memory_order_relaxed) == name && name &&
-	       address >= key->iova && length <= key->length &&
+	return address >= key->iova && length <= key->length &&
 	       address - key->iova <= key->length - length;
 }
 

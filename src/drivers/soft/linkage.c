@@ -78,7 +78,7 @@ void linkage_close_link(struct qp *qp)
 {
 	struct inbound *in = &qp->in;
 
-	grants_revoke_all(qp);
+	holds_release_all(qp);
 	receive_stop_waiting(qp);
 	linger(mover_detach(&qp->mover));
 	ring_free(&qp->responses);

@@ -8,6 +8,8 @@
 #include <string.h>
 
 #define LEASE_TICK MILLISECOND
+#define TURN_TIME (10 * MICROSECOND)
+#define VISITS_PER_CLOCK 4
 #define REVIEW_PERIOD SECOND
 /* How long the thread keeps looking after a burst, which spares the sender a wake-up for the next. */
 #define SPIN_TIME (50 * MICROSECOND)
@@ -215,6 +217,16 @@ static void tend_link(struct mover *mover, uint32_t events, uint64_t now)
 	link->ops->tend(link, events, now);
 }
 
+/* A turn of the loop takes as long as a dozen messages in memory, so a stream gets more than one visit.
+ */
+static void keep_visiting(struct mover *mover, uint64_t until)
+{
+	do
+		for (int i = 0; i < VISITS_PER_CLOCK; i++)
+			mover_visit(mover);
+	while (!mover->polled && clock_now() < until);
+}
+
 static void visit_on_thread(struct mover *mover, uint64_t now)
 {
 	bool expired = is_leased(mover) && mover->lease_expired && !mover->polled;
@@ -225,6 +237,8 @@ static void visit_on_thread(struct mover *mover, uint64_t now)
 		drop_lease(mover);
 	mover->on_thread = true;
 	mover_visit(mover);
+	if (mover->spin_until && mover->link && mover->link->in_memory)
+		keep_visiting(mover, now + TURN_TIME);
 	mover->on_thread = false;
 	if (expired && (held || mover->served != served))
 		ban_leases(mover, now);

@@ -83,14 +83,11 @@ static enum link_result take_in_pieces(struct qp *qp, const struct buffer_list *
 	return result == LINK_DONE && in->placed < segment->length ? LINK_AGAIN : result;
 }
 
-enum link_result place_payload(struct qp *qp, const struct buffer_list *list, uint32_t offset,
-			       enum refusal *refusal)
+enum link_result place_payload_slowly(struct qp *qp, const struct buffer_list *list, uint32_t offset,
+				      enum refusal *refusal)
 {
 	const struct arrival *arrival = &qp->in.arrival;
 
-	*refusal = REFUSAL_NONE;
-	if (!arrival->segment.length)
-		return LINK_DONE;
 	if (!arrival->payload)
 		return take_in_pieces(qp, list, offset, refusal);
 	if (list)

@@ -5,10 +5,26 @@
 #include "drivers/soft/qp.h"
 #include "drivers/soft/spans.h"
 
+enum link_result place_payload_slowly(struct qp *qp, const struct buffer_list *list, uint32_t offset,
+				      enum refusal *refusal);
+
 /* Places what has come of the present arrival at `offset` in `list`, or drops it if `list` is NULL. A
  * message's last bytes are written last, once the payload is proven. LINK_DONE once all has been taken,
  * even if `*refusal` says that it could not be placed. */
-enum link_result place_payload(struct qp *qp, const struct buffer_list *list, uint32_t offset,
-			       enum refusal *refusal);
+static inline enum link_result place_payload(struct qp *qp, const struct buffer_list *list,
+					     uint32_t offset, enum refusal *refusal)
+{
+	const struct arrival *arrival = &qp->in.arrival;
+	uint32_t length = arrival->segment.length;
+	bool is_plain = list && length && arrival->payload && (arrival->segment.flags & SEGMENT_LAST) &&
+			(uint64_t)offset + length <= list->sge->length;
+	uint8_t *memory = is_plain ? holds_memory(list->scope, list->right, list->sge) : NULL;
+
+	*refusal = REFUSAL_NONE;
+	if (!memory)
+		return length ? place_payload_slowly(qp, list, offset, refusal) : LINK_DONE;
+	memory_write_ending(memory + offset, arrival->payload, length);
+	return LINK_DONE;
+}
 
 #endif

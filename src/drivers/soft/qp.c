@@ -154,7 +154,7 @@ static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, 
 		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
 	qp->handle = handle;
 	qp->attr = *attr;
-	qp->scope = (struct key_scope){pd, ++serials};
+	qp->scope = (struct key_scope){pd, ++serials, &qp->holds};
 	qp->send_cq = driver_data(attr->send_cq);
 	qp->receive_cq = driver_data(attr->receive_cq);
 	qp->srq = driver_data(attr->srq);

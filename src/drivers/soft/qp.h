@@ -3,7 +3,7 @@
 #define ROI_SOFT_QP_H
 
 #include "drivers/soft/cq.h"
-#include "drivers/soft/grant.h"
+#include "drivers/soft/hold.h"
 #include "drivers/soft/receive_queue.h"
 #include "drivers/soft/send_queue.h"
 #include "drivers/soft/snapshot.h"
@@ -57,6 +57,7 @@ struct ack {
 struct inbound {
 	struct arrival arrival;
 	bool has_arrival;
+	bool was_quiet; /* the last visit found nothing */
 	enum sink sink;
 	uint32_t placed;
 	uint8_t ending[8]; /* a message's last bytes, kept until its payload is proven */
@@ -150,7 +151,7 @@ struct qp {
 	atomic_bool overflowed;	    /* a completion of its own was lost */
 	struct terminate terminate; /* the last words, unless its fault is FAULT_NONE */
 	roi_event_code error_event;
-	struct grants grants;
+	struct holds holds;
 	struct linkage linkage;
 	struct peer *peer; /* of its latest datagram */
 	struct snapshots snapshots;

@@ -212,7 +212,7 @@ static void copy_attributes(struct qp *qp, const roi_qp_params *params, uint32_t
 	qp->params.send_psn &= PSN_MASK;
 	qp->params.receive_psn &= PSN_MASK;
 	if (changes & SET(ACCESS))
-		grants_revoke_all(qp);
+		holds_release_all(qp);
 	if (changes & SET(MIGRATION))
 		migration_change(qp, migration);
 	else if (changes & SET(ALTERNATE_ROUTE))

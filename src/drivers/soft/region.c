@@ -1,7 +1,7 @@
 #include "drivers/soft/region.h"
 
 #include "base/error.h"
-#include "drivers/soft/grant.h"
+#include "drivers/soft/hold.h"
 #include "drivers/soft/pages.h"
 
 #include <inttypes.h>
@@ -117,7 +117,7 @@ static roi_status revoke_region(struct key *key)
 	if (windows)
 		return fail(ROI_BUSY, "%u memory window%s bound to region %#x", windows,
 			    windows == 1 ? " is" : "s are", was_valid);
-	grants_revoke_key(key);
+	holds_revoke_key(key);
 	return ROI_OK;
 }
 

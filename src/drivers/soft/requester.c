@@ -314,41 +314,22 @@ enum progress requester_step(struct qp *qp, struct request *request, unsigned fl
 	return PROGRESS_FINISHED;
 }
 
-/* The request's bytes, or NULL. `*pinned` carries one pin from request to request. */
-static inline const void *short_payload(const struct qp *qp, const struct request *request,
-					struct key **pinned)
-{
-	const roi_sge *sge = request->sge;
-	struct key *key = *pinned;
-
-	if (request->flags & ROI_SEND_INLINE)
-		return request->sge;
-	if (!key || !key_still_covers(key, sge->key, sge->address, sge->length)) {
-		if (key)
-			key_unpin(key);
-		*pinned = NULL;
-		if (key_pin(sge->key, &qp->scope, 0, sge->address, sge->length, &key))
-			return NULL;
-		*pinned = key;
-	}
-	return key->guarded || key->spans ? NULL : key->memory + (sge->address - key->iova);
-}
-
 /* An atomic instruction after a store into the ring waits for the line to come from the reader. A burst
- * has none between its messages, so their waits overlap. */
+ * has none, so its messages' waits overlap. */
 bool requester_burst(struct qp *qp)
 {
 	const struct outbound *out = &qp->out;
-	struct key *pinned = NULL;
 	struct request *request;
 	unsigned count = 0;
 
-	if (!qp->mover.link->in_memory || !qp->mover.link->extended || out->offset ||
+	if (!qp->mover.link->extended || out->offset || qp->mover.link->mid_segment ||
 	    out->must_rewind || out->replay)
 		return false;
 	while (count < LONGEST_BURST && (request = requester_next(qp)) && request_is_short(request) &&
-	       !request->status) {
-		const void *bytes = short_payload(qp, request, &pinned);
+	       !request->status && !request->injection) {
+		const void *bytes = request->flags & ROI_SEND_INLINE
+					    ? (const void *)request->sge
+					    : holds_memory(&qp->scope, 0, request->sge);
 		struct segment header = {0};
 
 		fill_data_header(&header, qp, request);
@@ -357,8 +338,6 @@ bool requester_burst(struct qp *qp)
 		note_sent(qp, request);
 		count++;
 	}
-	if (pinned)
-		key_unpin(pinned);
 	return count;
 }
 

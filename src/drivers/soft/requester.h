@@ -20,7 +20,7 @@ static inline bool request_is_short(const struct request *request)
 	       ((request->flags & ROI_SEND_INLINE) || request->sge_count == 1);
 }
 
-/* Sends the run of short requests that is next, on a link in memory, and says whether there was one. It
+/* Sends the run of short requests that is next, between roi ends, and says whether there was one. It
  * fails nothing: whatever is out of the ordinary is left for requester_step(). */
 bool requester_burst(struct qp *qp);
 

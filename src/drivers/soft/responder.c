@@ -64,7 +64,7 @@ static inline struct key *pin_access(struct qp *qp, const struct access *access)
 	/* The program was not polling, so next time the peer need not wait for the thread. */
 	if (qp->mover.on_thread && qp->mover.link->ops->grant &&
 	    access->right != ROI_ACCESS_REMOTE_ATOMIC)
-		grants_offer(qp, key);
+		holds_grant(qp, key);
 	return key;
 }
 
@@ -512,7 +512,7 @@ COLD static void abandon_read(struct qp *qp, const struct response *response,
 static enum progress send_read_response(struct qp *qp, const struct response *response, unsigned flags)
 {
 	const struct read_request *read = &response->read;
-	struct key_scope scope = {response->pd, qp->scope.qp_serial};
+	struct key_scope scope = {response->pd, qp->scope.qp_serial, &qp->holds};
 	roi_sge source = {read->source_offset, read->length, read->source_stag};
 	struct message message = {
 		.header = {.ulp = RDMAP_VERSION_1 | RDMAP_READ_RESPONSE,

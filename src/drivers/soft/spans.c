@@ -90,30 +90,6 @@ bool spans_read(const struct spans *spans, uint8_t *to)
 	return true;
 }
 
-/* Programs spin on a message's last byte or word, and memcpy promises no order. */
-static inline void write_ending(uint8_t *to, const uint8_t *from, size_t length)
-{
-	uintptr_t end = (uintptr_t)to + length;
-	size_t unit = length >= 8 && end % 8 == 0 ? 8 : length >= 4 && end % 4 == 0 ? 4 : 1;
-	size_t body = length - unit;
-
-	if (body)
-		memcpy(to, from, body);
-	if (unit == 8) {
-		uint64_t word;
-
-		memcpy(&word, from + body, sizeof word);
-		__atomic_store_n((uint64_t *)(void *)(to + body), word, __ATOMIC_RELEASE);
-	} else if (unit == 4) {
-		uint32_t word;
-
-		memcpy(&word, from + body, sizeof word);
-		__atomic_store_n((uint32_t *)(void *)(to + body), word, __ATOMIC_RELEASE);
-	} else {
-		__atomic_store_n(to + body, from[body], __ATOMIC_RELEASE);
-	}
-}
-
 static bool write_indirect_ending(const struct key *key, const struct iovec *span, uint8_t *from)
 {
 	size_t body = span->iov_len - 1;
@@ -139,7 +115,7 @@ bool spans_write(const struct spans *spans, const uint8_t *from, bool last)
 		return true;
 	if (UNLIKELY(spans->indirect))
 		return write_indirect_ending(spans->keys[plain], &spans->iov[plain], bytes);
-	write_ending(spans->iov[plain].iov_base, bytes, spans->iov[plain].iov_len);
+	memory_write_ending(spans->iov[plain].iov_base, bytes, spans->iov[plain].iov_len);
 	return true;
 }
 

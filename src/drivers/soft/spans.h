@@ -5,6 +5,8 @@
 #include "drivers/soft/capacity.h"
 #include "drivers/soft/key.h"
 
+#include <string.h>
+
 /* A scatter list, with who uses it and for what. A tagged buffer is a list of one. */
 struct buffer_list {
 	const roi_sge *sge;
@@ -33,6 +35,30 @@ static inline void spans_unpin(struct spans *spans)
 
 /* Checks the first `length` bytes of the list without keeping them pinned. */
 enum refusal spans_check(const struct buffer_list *list, uint32_t length);
+
+/* Programs spin on a message's last byte or word, and memcpy promises no order. */
+static inline void memory_write_ending(uint8_t *to, const uint8_t *from, size_t length)
+{
+	uintptr_t end = (uintptr_t)to + length;
+	size_t unit = length >= 8 && end % 8 == 0 ? 8 : length >= 4 && end % 4 == 0 ? 4 : 1;
+	size_t body = length - unit;
+
+	if (body)
+		memcpy(to, from, body);
+	if (unit == 8) {
+		uint64_t word;
+
+		memcpy(&word, from + body, sizeof word);
+		__atomic_store_n((uint64_t *)(void *)(to + body), word, __ATOMIC_RELEASE);
+	} else if (unit == 4) {
+		uint32_t word;
+
+		memcpy(&word, from + body, sizeof word);
+		__atomic_store_n((uint32_t *)(void *)(to + body), word, __ATOMIC_RELEASE);
+	} else {
+		__atomic_store_n(to + body, from[body], __ATOMIC_RELEASE);
+	}
+}
 
 /* False if a page is missing. */
 bool spans_read(const struct spans *spans, uint8_t *to);

@@ -63,6 +63,12 @@ static inline bool response_is_next(struct qp *qp, const struct request *request
 	return out->response_offset;
 }
 
+static inline bool may_copy_directly(const struct qp *qp, const struct request *request)
+{
+	return request->opcode == ROI_OP_WRITE && qp->sq.completed + 1 == qp->sq.ring.end &&
+	       qp->mover.link->ops->copy_direct;
+}
+
 /* False if there is nothing to do. */
 static inline bool step(struct qp *qp, enum progress *progress)
 {
@@ -82,7 +88,7 @@ static inline bool step(struct qp *qp, enum progress *progress)
 	qp->out.segment_is_response = response_is_next(qp, request);
 	if (qp->out.segment_is_response)
 		*progress = responder_step(qp, 0);
-	else if (request && qp->sq.sent + 1 != qp->sq.ring.end && requester_burst(qp))
+	else if (request && !may_copy_directly(qp, request) && requester_burst(qp))
 		*progress = PROGRESS_FINISHED;
 	else if (request)
 		*progress = requester_step(qp, request, 0);

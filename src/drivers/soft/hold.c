@@ -1,0 +1,127 @@
+#include "drivers/soft/hold.h"
+
+#include "drivers/soft/qp.h"
+
+/* A program that goes through many regions would otherwise pay for a replacement with each message. */
+enum { MISSES_PER_REPLACEMENT = 32 };
+
+static void release(struct qp *qp, size_t place)
+{
+	struct hold *hold = &qp->holds.entries[place];
+	struct link *link = qp->mover.link;
+	struct key *key = hold->key;
+
+	if (!key)
+		return;
+	if (hold->granted)
+		link->ops->revoke(link, qp->holds.names[place]);
+	hold->key = NULL;
+	qp->holds.names[place] = 0;
+	lock_take(&key->holds_lock);
+	list_remove(&hold->node);
+	lock_release(&key->holds_lock);
+}
+
+/* The place of a key, or of an unused entry for NULL, or HOLDS_PER_QP. */
+static size_t place_of(const struct holds *holds, const struct key *key)
+{
+	size_t place = 0;
+
+	while (place < HOLDS_PER_QP && holds->entries[place].key != key)
+		place++;
+	return place;
+}
+
+/* The key is pinned, so whoever revokes it will find the hold. */
+static size_t take(struct qp *qp, struct key *key)
+{
+	struct holds *holds = &qp->holds;
+	size_t place = place_of(holds, NULL);
+
+	if (place == HOLDS_PER_QP)
+		place = holds->next++ % HOLDS_PER_QP;
+	release(qp, place);
+	holds->entries[place] = (struct hold){.key = key, .qp = qp};
+	holds->names[place] = key->name;
+	lock_take(&key->holds_lock);
+	list_append(&key->holds, &holds->entries[place].node);
+	lock_release(&key->holds_lock);
+	return place;
+}
+
+static bool is_ordinary(const struct key *key)
+{
+	return key->kind == KEY_REGION && !key->guarded;
+}
+
+struct key *holds_miss(struct holds *holds, uint32_t name)
+{
+	if (place_of(holds, NULL) == HOLDS_PER_QP && ++holds->misses % MISSES_PER_REPLACEMENT)
+		return NULL;
+
+	struct key *key = key_pin_unchecked(name);
+	bool holds_it = key && is_ordinary(key);
+
+	if (holds_it)
+		take(CONTAINER_OF(holds, struct qp, holds), key);
+	if (key)
+		key_unpin(key);
+	return holds_it ? key : NULL;
+}
+
+void holds_grant(struct qp *qp, struct key *key)
+{
+	struct link *link = qp->mover.link;
+	uint32_t rights = key->access & qp->params.access;
+
+	if (!is_ordinary(key) || qp->attr.type != ROI_QP_RC)
+		return;
+
+	size_t place = place_of(&qp->holds, key);
+	struct hold *hold = &qp->holds.entries[place < HOLDS_PER_QP ? place : take(qp, key)];
+
+	if (hold->granted)
+		return;
+	hold->granted = true;
+	link->ops->grant(link, &(struct link_grant){
+				       .stag = key->name,
+				       .readable = rights & ROI_ACCESS_REMOTE_READ,
+				       .writable = rights & ROI_ACCESS_REMOTE_WRITE,
+				       .offset = key->iova,
+				       .length = key->length,
+				       .memory = key->memory,
+			       });
+}
+
+void holds_release_all(struct qp *qp)
+{
+	for (size_t place = 0; place < HOLDS_PER_QP; place++)
+		release(qp, place);
+}
+
+static struct qp *first_holder(struct key *key)
+{
+	lock_take(&key->holds_lock);
+
+	struct hold *hold = LIST_FIRST_OF(&key->holds, struct hold, node);
+	struct qp *qp = hold ? hold->qp : NULL;
+
+	if (qp)
+		actor_hold(&qp->mover.actor);
+	lock_release(&key->holds_lock);
+	return qp;
+}
+
+void holds_revoke_key(struct key *key)
+{
+	for (struct qp *qp; (qp = first_holder(key));) {
+		lock_take(&qp->mover.lock);
+
+		size_t place = place_of(&qp->holds, key);
+
+		if (place < HOLDS_PER_QP)
+			release(qp, place);
+		lock_release(&qp->mover.lock);
+		actor_drop(&qp->mover.actor);
+	}
+}

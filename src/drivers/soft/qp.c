@@ -82,7 +82,8 @@ static uint64_t qp_attend(struct mover *mover, uint64_t now)
 		if (has_passed(qp->in.deadline, now))
 			qp_lose_link(qp, ROI_OK, "the peer closed the connection");
 	}
-	if (has_passed(qp->in.deadline, now) && !mover->input_paused)
+	/* Whatever it was for is over, unless an injected outage hides it: then it starts again. */
+	if (has_passed(qp->in.deadline, now))
 		qp->in.deadline = 0;
 
 	uint64_t deadline = earlier_deadline(linkage_attend(qp, now), qp->in.ack.ride_by);

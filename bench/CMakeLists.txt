@@ -5,6 +5,13 @@ pkg_check_modules(RDMA_CORE REQUIRED IMPORTED_TARGET libibverbs librdmacm)
 add_executable(floor floor.c)
 target_link_libraries(floor PRIVATE Threads::Threads)
 
+pkg_check_modules(SSL IMPORTED_TARGET openssl)
+if(SSL_FOUND)
+	add_executable(bare_tls EXCLUDE_FROM_ALL bare_tls.c)
+	target_link_libraries(bare_tls PRIVATE PkgConfig::SSL)
+	add_dependencies(floor bare_tls) # so that `make bench` builds it where it can
+endif()
+
 foreach(program scale soak)
 	add_executable(${program} ${program}.c twin.c)
 	target_link_libraries(${program} PRIVATE PkgConfig::RDMA_CORE)

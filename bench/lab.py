@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Place:
 
 TCP = Place("tcp", "TCP on loopback", "tcp", "lo")
 VETH = Place("veth", "TCP across a veth pair at MTU 1500", "tcp", "eth0")
+TLS = Place("tls", "TLS on loopback", "tcp", "lo")
 SHM = Place("shm", "Shared memory", "shm", "lo")
 MANY_TCP = Place("many-tcp", "10,000 queue pairs over TCP, in one run", "tcp", "lo")
 MANY_SHM = Place("many-shm", "10,000 queue pairs in shared memory, in one run", "shm", "lo")
@@ -87,6 +89,15 @@ class Lab(ExitStack):
     @cached_property
     def ucx(self) -> Path:
         return conda_ucx() or Path(installed("ucx_perftest"))
+
+    @cached_property
+    def certificate(self) -> Path:
+        """A key and a certificate for loopback, which is its own authority."""
+        path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "loopback.pem"
+        subprocess.run([installed("openssl"), "req", "-x509", "-newkey", "ed25519", "-noenc", "-subj",
+                        "/CN=bench", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", path,
+                        "-out", path], check=True, capture_output=True)
+        return path
 
     @cached_property
     def _network(self) -> Network:

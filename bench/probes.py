@@ -154,6 +154,13 @@ class Perftest(Traffic):
 
 
 @dataclass(frozen=True)
+class PerftestUnderTls(Perftest):
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        files = {f"ROI_TLS_{name}": str(lab.certificate) for name in ("CA", "CERT", "KEY")}
+        return replace(super().exchange(lab, messages), env=files)
+
+
+@dataclass(frozen=True)
 class Ucx(Traffic):
     with_p99: bool = True
 
@@ -212,6 +219,15 @@ class Floor(Traffic):
             median, p99 = numbers(output)
             return Timing(median / 1e6, p99 / 1e6)
         return Timing(1 / float(output))
+
+
+@dataclass(frozen=True)
+class BareTls(Floor):
+    """bare_tls.c: OpenSSL alone."""
+
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        program = installed(str(lab.programs / "bare_tls"))
+        return Exchange([program, lab.certificate, self.size, messages], 18516, {})
 
 
 @dataclass(frozen=True)

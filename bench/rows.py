@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.lab import FABRIC, MANY_SHM, MANY_TCP, REGIONS, SHM, TCP, VETH, Place
-from bench.probes import Floor, Idle, Libfabric, Perftest, Printed, Probe, Ucx, Unit
+from bench.lab import FABRIC, MANY_SHM, MANY_TCP, REGIONS, SHM, TCP, TLS, VETH, Place
+from bench.probes import (BareTls, Floor, Idle, Libfabric, Perftest, PerftestUnderTls, Printed, Probe,
+                          Ucx, Unit)
 
 LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
 MIB = 1 << 20
@@ -51,6 +52,15 @@ def tcp_rows(at: Place) -> list[Row]:
             Target(stream, at_least=0.85)]) for operation in OPERATIONS),
         Row("write-crc-bw", Perftest(at, BANDWIDTH, MIB, "ib_write_bw", "--crc on"), [
             Target(stream, at_least=0.65)]),
+    ]
+
+
+def tls_rows(at: Place) -> list[Row]:
+    return [
+        Row("send-lat", PerftestUnderTls(at, LATENCY, 8, "ib_send_lat"), [
+            Target(Floor(at, LATENCY, 8, "tcp-lat"))]),
+        *(Row(f"{operation}-bw", PerftestUnderTls(at, BANDWIDTH, MIB, f"ib_{operation}_bw"), [
+            Target(BareTls(at, BANDWIDTH, MIB, "OpenSSL"), at_least=0.8)]) for operation in OPERATIONS),
     ]
 
 
@@ -116,6 +126,7 @@ ROWS = [
     *tcp_rows(TCP),
     idle_row(TCP),
     *map(without_bounds, tcp_rows(VETH)),
+    *tls_rows(TLS),
     *shm_rows(SHM),
     idle_row(SHM),
     *scale_rows(MANY_TCP),

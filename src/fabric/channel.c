@@ -1,6 +1,7 @@
 #include "fabric/channel.h"
 
 #include "base/clock.h"
+#include "stream/tls.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -84,6 +85,8 @@ bool fabric_channel_receive(struct fabric_channel *channel, struct fabric_messag
 		int length = fabric_decode(channel->input + channel->input_start,
 					   channel->input_end - channel->input_start, message);
 
+		if (length < 0 && tls_is_spoken(channel->input, channel->input_end))
+			return fail_channel(channel, "it speaks TLS, and this end has no certificate");
 		if (length < 0)
 			return fail_channel(channel, "what it sent is not the fabric protocol");
 		if (length > 0) {

@@ -8,6 +8,7 @@
 #include "fabric/channel.h"
 #include "manager/directory.h"
 #include "stream/tcp.h"
+#include "stream/tls.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -154,8 +155,8 @@ static void flush_session(struct session *session, bool requests_left)
 		alive = fabric_channel_flush(channel);
 	}
 	if (!alive)
-		log_info("dropping %s: %s", address_text(&channel->stream->peer).text,
-			 channel->failure);
+		LOG_AT(channel->stream->error == EACCES ? LOG_LEVEL_WARN : LOG_LEVEL_INFO,
+		       "dropping %s: %s", address_text(&channel->stream->peer).text, channel->failure);
 	if (!alive || session->dismissed) {
 		close_session(session);
 		return;
@@ -276,7 +277,7 @@ roi_status server_start(union address *address, const struct policy *policy, boo
 {
 	roi_status status;
 
-	if ((status = tcp_bind(0, address, 0, &server.fd)) ||
+	if ((status = tls_start()) || (status = tcp_bind(0, address, 0, &server.fd)) ||
 	    (status = tcp_listen(server.fd, address, 0)))
 		return status;
 	server.loop = loop_create("roi-manager", NULL);

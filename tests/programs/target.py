@@ -24,8 +24,8 @@ Done = SimpleNamespace(OK=0, LOCAL_LENGTH=1, LOCAL_OP=2, LOCAL_PROTECTION=3, FLU
                        REMOTE_INVALID=7, REMOTE_ACCESS=8)
 Event = SimpleNamespace(REQUEST_ERROR=33, ACCESS_ERROR=34, REQUEST=48, CONNECTED=49, FAILED=50,
                         DISCONNECTED=51)
-Status = SimpleNamespace(OK=0, NOT_SUPPORTED=2, TIMEOUT=9, REJECTED=23, PROTOCOL_ERROR=24,
-                         CONNECTION_LOST=25)
+Status = SimpleNamespace(OK=0, NOT_SUPPORTED=2, TIMEOUT=9, DENIED=13, REJECTED=23,
+                         PROTOCOL_ERROR=24, CONNECTION_LOST=25)
 
 
 def noise(length, seed=0):

@@ -245,6 +245,7 @@ static void do_describe(void)
 	say("peer_is_roi", info.peer_is_roi);
 	say_bytes("private_data", info.private_data, info.private_data_length);
 	say_bytes("cause", info.cause, strlen(info.cause));
+	say_bytes("identity", info.peer_identity, strlen(info.peer_identity));
 }
 
 /* A queue pair to connect by hand. */

@@ -1,0 +1,397 @@
+"""Mutual TLS: stock programs, refusals, the wire, failover and the manager."""
+
+import contextlib
+import re
+import shlex
+import socket
+import ssl
+import struct
+import subprocess
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+
+from certificates import Certificates, commands_on_page
+from iwarp import ENHANCED, REJECTED, REPLY, ROI_OFFER, WRITE, Peer, Segment, Start, flip
+from managers import Manager
+from paths import Relay, Tap
+from sockets import Sockets
+from target import Done, Event, Op, Status, Target, connect, eventually, exchange, noise
+from test_capture import READ_REQUEST, READ_RESPONSE, SEND, messages  # noqa: F401 (fixture)
+from test_wide_frames import CONTROL_QUEUE, EXTENSION, HELLO
+
+PORT, PERFTEST_PORT = 7174, 18515
+ROI_RESUME = 0x04
+SOURCES = Path(__file__).with_name("sources")
+
+
+@pytest.fixture(scope="module")
+def certificates(need):
+    need("openssl")
+    with closing(Certificates()) as made:
+        yield made
+
+
+@pytest.fixture
+def keep(network):
+    with ExitStack() as stack:
+        yield lambda thing: stack.enter_context(closing(thing))
+
+
+@pytest.fixture
+def hosts(network, certificates):
+    """a and b, whose programs have their certificates."""
+    made = network.add_host(), network.add_host()
+    for host, name in zip(made, "ab"):
+        host.env |= certificates.env(name)
+    return made
+
+
+@pytest.fixture
+def start(keep, stage, certificates):
+    """A native program with the named certificate, or without TLS."""
+    return lambda host, name, **settings: keep(Target.start(
+        host, stage.add("tests/target"), **(certificates.settings(name) if name else {}), **settings))
+
+
+@pytest.fixture
+def logged(capfd):
+    """Waits until a native program has logged this."""
+    seen = []
+
+    def has(text):
+        seen.append(capfd.readouterr().err)
+        return text in "".join(seen)
+    return lambda text: eventually(lambda: has(text), f"nobody logged {text!r}")
+
+
+# Stock programs.
+
+def test_the_manuals_commands(network, certificates, stage, need):
+    need("rping")
+    a, b = network.add_host(), network.add_host()
+    for host in a, b:
+        for file in certificates.directory.glob("[abc]*.[pk]e[my]"):
+            (host.directory / file.name).symlink_to(file)
+    serve, call = (shlex.split(line, comments=True)[2:] for line in commands_on_page(1).splitlines())
+    server = a.serve(*serve, port=PORT)
+    assert b.run(*call).count("rdma-ping-") == 3
+    server.finish()
+
+
+@pytest.mark.parametrize("family", ["address", "address6"])
+def test_rping_shows_nothing_on_the_wire_and_all_in_its_capture(hosts, keep, family, profile,
+                                                                messages):  # noqa: F811
+    a, b = hosts
+    tap = keep(Tap(keep(Sockets(a)), "eth0"))
+    rping = ["--profile", profile, "rping", "-C", 5, "-S", 65000, "-V", "-a", getattr(a, family)]
+    server = a.serve(*rping, "-s", port=PORT)
+    b.run("--pcap", "b.pcap", *rping, "-c")
+    server.finish()
+    wire = b"".join(tap.take())
+    assert len(wire) > 10 * 65000 and not re.search(b"rdma-ping|EFGHIJKL|MPA ID|example.com", wire)
+    assert (b.directory / "b.pcap").read_bytes().count(b"rdma-ping-4: EFGH") == 2
+    assert messages(b.directory / "b.pcap") == {SEND: 20, READ_REQUEST: 5, READ_RESPONSE: 5, WRITE: 5}
+
+
+@pytest.mark.parametrize("family", ["address", "address6"])
+@pytest.mark.parametrize("test", ["write_bw -s 200000", "read_bw", "send_bw -c UD -s 1024", "send_lat"])
+def test_perftest_by_hand(hosts, need, family, test):
+    need("ib_write_bw")
+
+    def command(host):
+        gid = re.search(rf"GID\[ *(\d+)\]:.*{getattr(host, family)},", host.run("ibv_devinfo", "-v"))
+        return [*f"ib_{test}".split(), "-F", "-n", 100, "-x", gid[1]]
+
+    a, b = hosts
+    server = a.serve(*command(a), port=PERFTEST_PORT)
+    assert re.search(r"^ \d+ +100 ", b.run(*command(b), a.address), re.MULTILINE)
+    server.finish()
+
+
+def test_keys_are_renewed_under_traffic(hosts):
+    """Each Write is a record or more, and a key lasts for 65,536."""
+    a, b = hosts
+    command = ["ib_write_bw", "-F", "-R", "-s", 16384, "-n", 70000, "--noPeak"]
+    server = a.serve(*command, port=PERFTEST_PORT)
+    assert re.search(r"^ 16384 +70000 ", b.run(*command, a.address), re.MULTILINE)
+    server.finish()
+
+
+def test_datagrams_are_hidden(hosts, keep):
+    a, b = hosts
+    tap = keep(Tap(keep(Sockets(a)), "eth0"))
+    command = ["ibv_ud_pingpong", "-g", 0, "-s", 1000, "-n", 20]
+    server = a.serve(*command, port=PERFTEST_PORT)
+    assert "20 iters" in b.run(*command, a.address)
+    server.finish()
+    wire = b"".join(tap.take())
+    assert len(wire) > 40 * 1000 and not re.search(rb"(.)\1{63}|MPA ID", wire, re.DOTALL)
+
+
+def test_multicast_is_refused_and_not_advertised(hosts, need):
+    need("mckey")
+    a = hosts[0]
+    assert re.search(r"max_mcast_grp:\s+0$", a.run("ibv_devinfo", "-v"), re.MULTILINE)
+    joiner = a.start("--log", "info", "mckey", "-m", "239.1.2.3", "-b", a.address)
+    assert joiner.wait() != 0 and "no multicast, as under TLS" in joiner.output
+
+
+def test_a_program_that_exports_another_openssl(hosts, stage, certificates, tmp_path):
+    program = tmp_path / "own_openssl"
+    subprocess.run(["cc", "-rdynamic", SOURCES / "own_openssl.c", "-o", program, "-lrdmacm"], check=True)
+    a = hosts[0]
+    (a.directory / "relative.key").symlink_to(certificates.directory / "a.key")
+    assert a.run("--tls-key", "relative.key", stage.add(program)) == "connected\n"
+
+
+def test_a_program_that_uses_the_systems_openssl(hosts):
+    """Python loads its OpenSSL first, and cleans it up at exit."""
+    a, b = hosts
+    script = ("import ssl; from pyverbs.cmid import *; from pyverbs.qp import *;"
+              "ssl.create_default_context();"
+              f"place = AddrInfo(dst='{a.address}', dst_service='7471', port_space=0x106);"
+              "end = CMID(creator=place, qp_init_attr=QPInitAttr(cap=QPCap())); end.connect();"
+              "ssl.create_default_context(); print('connected')")
+    a.serve("rdma_server", port=7471)
+    assert b.run(sys.executable, "-c", script) == "connected\n"
+
+
+# Start-up.
+
+@pytest.mark.parametrize("setting, value, cause", [
+    ("CA", "", "tls-ca is not set"),
+    ("KEY", "", "tls-key is not set"),
+    ("CA", "absent.pem", "tls-ca .*absent.pem: No such file"),
+    ("CA", "a.key", "tls-ca .*a.key: it holds no certificate"),
+    ("CERT", "a.key", "tls-cert .*a.key: it holds no certificate"),
+    ("KEY", "closed.key", "tls-key .*closed.key: Permission denied"),
+    ("KEY", "a.pem", "tls-key .*a.pem: it holds no private key"),
+    ("KEY", "locked.key", "tls-key .*locked.key: it needs a passphrase"),
+    ("KEY", "b.key", "b.key is not the key of tls-cert .*a.pem"),
+])
+def test_bad_files_are_reported_at_start_up(host, stage, certificates, setting, value, cause):
+    host.env |= certificates.env("a")
+    host.env[f"ROI_TLS_{setting}"] = value and str(certificates.directory / value)
+    for program in host.start("true"), host.start(stage.add("tests/target"), roi=False):
+        assert program.wait() != 0 and re.search(cause, program.output), program.output
+
+
+@pytest.mark.parametrize("option, cause", [("--drivers=kernel", "a plug-in sends in the clear")])
+def test_what_cannot_be_protected_is_refused(host, certificates, option, cause):
+    program = host.start(option, "true", env=certificates.env("a"))
+    assert program.wait() == 2 and cause in program.output
+
+
+def test_the_module_is_loaded_only_when_asked_for(host, certificates):
+    for env, is_loaded in ({}, False), (certificates.env("a"), True):
+        output = host.run("ibv_devices", env=env | {"LD_DEBUG": "files"})
+        assert ("libroi-tls" in output) == is_loaded and "libssl" not in output
+
+
+# Who is let in.
+
+@pytest.mark.links("tcp", "shm")
+def test_identity_within_a_host(host, start, link):
+    client, server = start(host, "a", link=link), start(host, "twin", link=link)
+    near, far = connect(client, server, "127.0.0.1", server.listen("127.0.0.1"))
+    exchange(near, far, 50000)
+    assert (near.describe().identity, far.describe().identity) == (b"odd.example.com", b"a.example.com")
+
+
+def test_names_stand_in_for_addresses(hosts, start, logged):
+    a, b = hosts
+    server = start(a, "a", tls_names="x.example.org,c.example.com")
+    port = server.listen(a.address)
+    near, far = connect(start(b, "c", tls_names=".example.com"), server, a.address, port)
+    assert (near.describe().identity, far.describe().identity) == (b"a.example.com", b"c.example.com")
+    assert start(b, "b").dial(a.address, port).wait_ended() == Status.DENIED
+    logged("another host's (b.example.com): it has no name in tls-names")
+
+
+@pytest.mark.parametrize("culprit", ["caller", "listener"])
+@pytest.mark.parametrize("name, found, told", [
+    ("expired", "certificate has expired", "certificate as expired"),
+    ("foreign", "certificate is another authority's", "certificate as another authority's"),
+    ("c", "certificate is another host's (c.example.com)", "certificate as another host's"),
+    ("mail", "certificate is unfit", "certificate as unfit"),
+])
+def test_both_ends_say_why_a_certificate_is_refused(hosts, start, logged, culprit, name, found, told):
+    a, b = hosts
+    server = start(a, name if culprit == "listener" else "a")
+    end = start(b, name if culprit == "caller" else "b").dial(a.address, server.listen(a.address))
+    assert end.wait_ended() == Status.DENIED
+    assert (told if culprit == "caller" else found) in end.describe().cause
+    logged(found if culprit == "caller" else told)
+    assert not server.event(Event.REQUEST, wait_ms=0)
+
+
+@pytest.mark.parametrize("listener, caller, status, cause, log", [
+    ("a", None, Status.DENIED, "speaks TLS, and this end has no certificate", "does not speak TLS"),
+    (None, "b", Status.CONNECTION_LOST, "may not speak TLS", "speaks TLS, and this end has no"),
+])
+def test_one_end_without_tls(hosts, start, logged, listener, caller, status, cause, log):
+    a, b = hosts
+    server = start(a, listener)
+    end = start(b, caller).dial(a.address, server.listen(a.address))
+    assert end.wait_ended() == status and cause in end.describe().cause
+    logged(log)
+    assert not server.event(Event.REQUEST, wait_ms=0)
+
+
+@pytest.mark.parametrize("name, version, alert, log", [
+    (None, ssl.TLSVersion.TLSv1_3, "CERTIFICATE_REQUIRED", "the peer has no certificate"),
+    ("b", ssl.TLSVersion.TLSv1_2, "PROTOCOL_VERSION", "does not speak TLS 1.3"),
+])
+def test_other_tls_callers(hosts, start, keep, certificates, logged, name, version, alert, log):
+    a, b = hosts
+    server = start(a, "a")
+    connection = keep(keep(Sockets(b)).connect(a.address, server.listen(a.address)))
+    with pytest.raises(ssl.SSLError, match=alert):
+        keep(certificates.wrap(connection, name, version)).recv(1)
+    logged(log)
+    assert not server.event(Event.REQUEST, wait_ms=0)
+
+
+def test_a_queue_pair_connected_by_hand_refuses_too(hosts, start, logged):
+    a, b = hosts
+    near, far = start(b, "c").queue_pair(), start(a, "a").queue_pair()
+    near.ready(a.address, far.number)
+    far.ready(b.address, near.number)
+    region = far.target.region(100)
+    assert near.run(Op.WRITE, near.target.buffer(noise(100)), region.key, region.address) != Done.OK
+    logged("is another host's")
+    logged("as another host's")
+    far.target.check_memory()
+
+
+def test_handshakes_are_limited_in_time_and_size(hosts, start, keep, logged):
+    a, b = hosts
+    sockets = keep(Sockets(b))
+    port = start(a, "a", handshake_timeout_ms=100).listen(a.address)
+    stalled = keep(sockets.connect(a.address, port))
+    stalled.sendall(b"\x16\x03\x01\x01\x00\x01")
+    assert stalled.recv(1) == b""
+
+    endless = keep(sockets.connect(a.address, start(a, "a").listen(a.address)))
+    hello = b"\x01" + (100000).to_bytes(3, "big") + bytes(80000 - 4)
+    with contextlib.suppress(ConnectionError):
+        for at in range(0, len(hello), 16000):
+            endless.sendall(struct.pack(">BHH", 22, 0x301, 16000) + hello[at:at + 16000])
+    logged("longer than 64 KiB")
+
+
+# The path.
+
+@pytest.fixture
+def relayed(network, keep, start):
+    """Two connected ends, with `between(listener, dial)` in the middle."""
+    def make(between):
+        far_host, middle, near_host = (network.add_host() for _ in range(3))
+        sockets = keep(Sockets(middle))
+        keep(between(sockets.listen(middle.address, PORT),
+                     lambda: sockets.connect(far_host.address, PORT)))
+        client = start(near_host, "b", tls_names="a.example.com")
+        server = start(far_host, "a", tls_names="b.example.com")
+        server.listen(far_host.address, PORT)
+        return connect(client, server, middle.address, PORT)
+    return make
+
+
+def test_a_relay_that_cuts_records_anywhere(relayed):
+    ends = relayed(Relay)
+    for size in 1, 509, 16385, 50000:
+        exchange(*ends, size)
+        exchange(*reversed(ends), size // 20)
+
+
+class Flipper(Relay):
+    """Flips one bit, 4,000 bytes into the caller's direction."""
+
+    def _pump(self, source, sink, seed):
+        left = 4000 if seed == 2 else -1
+        with contextlib.suppress(OSError):
+            while piece := source.recv(65536):
+                sink.sendall(flip(piece, left) if 0 <= left < len(piece) else piece)
+                left -= len(piece)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+
+def test_a_flipped_bit_places_nothing_and_ends_the_connection(relayed):
+    near, far = relayed(Flipper)
+    region = far.target.region(8000)
+    assert near.run(Op.WRITE, near.target.buffer(noise(8000)), region.key, region.address) != Done.OK
+    for end in near, far:
+        assert end.wait_ended() == Status.CONNECTION_LOST
+        assert "changed on the way" in end.describe().cause
+    far.target.check_memory()
+
+
+def test_no_key_shows_on_the_wire(hosts, start, keep):
+    a, b = hosts
+    tap = keep(Tap(keep(Sockets(a)), "eth0"))
+    server = start(a, "a")
+    near, far = connect(start(b, "b"), server, a.address, server.listen(a.address))
+    region = server.region(noise(100))
+    assert near.run(Op.READ, near.target.buffer(100), region.key, region.address) == Done.OK
+    wire = b"".join(tap.take())
+    assert b"\x17\x03\x03" in wire
+    for secret in noise(100)[:16], struct.pack(">I", region.key), struct.pack(">Q", region.address):
+        assert secret not in wire
+
+
+# Failover.
+
+def test_failover_to_another_address(hosts, start, logged):
+    a, b = hosts
+    client, server = (start(host, name, failover="on", log="info") for host, name in ((b, "b"), (a, "a")))
+    near, far = connect(client, server, a.address, server.listen(a.address))
+    exchange(near, far, 20000)
+    a.ip(f"address delete {a.address}/24 dev eth0")
+    exchange(near, far, 50000)
+    logged(f"goes on from [{a.address6}]")
+    assert near.describe().identity == b"a.example.com"
+
+
+def test_only_the_same_identity_resumes(hosts, start, keep, certificates, logged):
+    a, b = hosts
+    sockets, server = keep(Sockets(b)), start(a, "a", failover="on", log="info")
+
+    def call(name, port, request):
+        peer = keep(Peer(certificates.wrap(sockets.connect(a.address, port), name)))
+        peer.request(request)
+        return peer
+
+    peer = call("b", server.listen(a.address), Start(ENHANCED | ROI_OFFER, peer_to_peer=True, rtr={WRITE}))
+    end = server.next_request()
+    end.accept()
+    peer.read_reply()
+    terms = struct.pack(">HHH", 4, 26, PORT) + bytes(24)
+    peer.send(Segment(WRITE), Segment(EXTENSION, HELLO + terms, queue=CONTROL_QUEUE, msn=1))
+    options = peer.receive().payload[len(HELLO):]
+    while options[:2] != terms[:2]:
+        options = options[4 + int.from_bytes(options[2:4], "big"):]
+    port, token, proof = struct.unpack_from(">H16s8s", options, 4)
+    end.wait_connected()
+
+    resume = Start(ROI_OFFER | ROI_RESUME, 1, private_data=token + struct.pack(">I", 1))
+    assert call("twin", port, resume).read_start(REPLY).flags & REJECTED
+    logged("a connection that another identity made")
+    assert call("b", port, resume).read(20).endswith(proof)
+
+
+# The manager.
+
+def test_the_manager(hosts, stage, certificates):
+    a, b = hosts
+    manager = Manager(a, stage, listen=a.address)
+    ask = [stage.roi, "fabric", "nodes", "--json", "--manager", a.address]
+    assert b.run(*ask, roi=False) == "[]\n"
+    for env, told, log in ((certificates.env("c"), "as another host's", "is another host's"),
+                           (dict.fromkeys(b.env, ""), "speaks TLS", "does not speak TLS")):
+        refused = b.start(*ask, roi=False, env=env)
+        assert refused.wait() == 1 and told in refused.output
+        manager.process.wait_for_output(log, timeout=5)

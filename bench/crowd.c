@@ -1,7 +1,6 @@
-/* crowd NODES: starts a fabric manager on loopback and registers that many nodes, each with a
+/* crowd NODES SECONDS: starts a fabric manager on loopback and registers that many nodes, each with a
  * connection, a service, a group and a subscription to every notice. It kills and restarts the manager,
- * times their reregistration, all at once, and holds them for longer than a lease. Figures are "name
- * value" lines. */
+ * times their reregistration, all at once, and then holds them. Figures are "name value" lines. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "fabric/channel.h"
@@ -20,7 +19,6 @@
 
 enum { HELLO_ID = 1, UPDATE_ID, LAST_ID, HEARTBEAT_ID, EVENTS = 256, GROUPS = 100 };
 
-#define HOLD (4 * SECOND)
 #define PATIENCE (60 * SECOND)
 
 static struct {
@@ -193,19 +191,19 @@ static double manager_memory_kib(void)
 }
 
 /* Returns the manager's load, in percent of a core. */
-static double hold(void)
+static double hold(uint64_t seconds)
 {
 	double before = manager_cpu_seconds();
 
-	for (uint64_t end = clock_now() + HOLD; clock_now() < end;)
+	for (uint64_t end = clock_now() + seconds * SECOND; clock_now() < end;)
 		take_turn(10);
-	return (manager_cpu_seconds() - before) * 100 * SECOND / HOLD;
+	return (manager_cpu_seconds() - before) * 100 / (double)MAX(seconds, 1);
 }
 
 int main(int count, char **arguments)
 {
-	if (count != 2 || !(crowd.count = strtoul(arguments[1], NULL, 10)))
-		errx(2, "usage: crowd NODES");
+	if (count != 3 || !(crowd.count = strtoul(arguments[1], NULL, 10)))
+		errx(2, "usage: crowd NODES SECONDS");
 	crowd.nodes = calloc(crowd.count, sizeof *crowd.nodes);
 	crowd.epoll = epoll_create1(EPOLL_CLOEXEC);
 	if (!crowd.nodes || crowd.epoll < 0)
@@ -218,7 +216,7 @@ int main(int count, char **arguments)
 	double empty = manager_memory_kib();
 
 	printf("reregistration_s %.3f\n", register_all(FABRIC_REPLAY));
-	printf("load_percent %.1f\n", hold());
+	printf("load_percent %.1f\n", hold(strtoul(arguments[2], NULL, 10)));
 	printf("memory_kib %.2f\n", (manager_memory_kib() - empty) / (double)crowd.count);
 	printf("nodes %zu\n", crowd.registered);
 	kill_manager();

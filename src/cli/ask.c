@@ -21,13 +21,16 @@ struct candidates {
 static void wait_for(struct fabric_channel *const *channels, size_t count)
 {
 	struct pollfd polled[FABRIC_MAX_MANAGERS];
+	bool has_input = false;
 
 	for (size_t i = 0; i < count; i++)
 		polled[i] = !channels[i]
 				    ? (struct pollfd){.fd = -1}
 				    : (struct pollfd){channels[i]->stream->fd,
 						      (short)fabric_channel_events(channels[i]), 0};
-	poll(polled, count, POLL_MS);
+	for (size_t i = 0; i < count; i++)
+		has_input |= channels[i] && channels[i]->stream->has_input;
+	poll(polled, count, has_input ? 0 : POLL_MS);
 	for (size_t i = 0; i < count; i++)
 		if (channels[i])
 			fabric_channel_tend(channels[i], (uint32_t)polled[i].revents);

@@ -9,6 +9,7 @@
 #include "manager/cluster.h"
 #include "manager/policy_file.h"
 #include "manager/server.h"
+#include "stream/tls.h"
 
 #include <signal.h>
 #include <stdarg.h>
@@ -264,7 +265,7 @@ static int start(struct manager *manager, const struct manager_options *options)
 
 	if (strchr(options->listen, ','))
 		return give_up(fail(ROI_INVALID, "--listen takes one address; [::] stands for all"));
-	if ((status = fabric_resolve(options->listen, &endpoints)) ||
+	if ((status = tls_start()) || (status = fabric_resolve(options->listen, &endpoints)) ||
 	    (options->etcd && (status = etcd_open(options->etcd, &manager->cluster.etcd))))
 		return give_up(status);
 	if (!read_first_policy(manager))

@@ -6,7 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
-enum { DEFAULT_TIMEOUT_MS = 5000, DEFAULT_GRACE_MS = 3000 };
+/* The grace period covers a node that first waits out a dead manager, and ends within the timeout. */
+enum { DEFAULT_TIMEOUT_MS = 5000, DEFAULT_GRACE_MS = 4000 };
 
 enum membership { OUTSIDER, LIMITED, FULL };
 

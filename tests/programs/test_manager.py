@@ -86,7 +86,8 @@ def test_updates_may_be_repeated(site):
         second.offer_service(name="disk", port=port)
         first.join(mgid=GROUP, qkey=5)
         first.offer_controller(guid=9, name="nvme", services=[(1, "ns1"), (port, "ns2")])
-    assert [(s.gid, s.port, s.data) for s in first.find_services(name="disk")] == [(A, 2, "x"), (B, 2, "")]
+    offers = first.find_services(name="disk")
+    assert [(each.gid, each.port, each.data) for each in offers] == [(A, 2, "x"), (B, 2, "")]
     controller, = second.find_controllers(gid=A)
     assert (controller.node, controller.services) == (first.id, [(1, "ns1"), (2, "ns2")])
     group, = second.join(mgid=GROUP)
@@ -229,3 +230,7 @@ def test_listings_keep_text_as_text(site, stage):
     for subject, shown in ("nodes", f"{A},{C}"), ("services", "4420"), ("groups", "ff12::1"):
         status, table = roi(site.host, stage, "fabric", "--manager", "127.0.0.2,127.0.0.1", subject)
         assert status == 0 and shown in table and "\x1b" not in table and table.count("\n") == 2
+
+
+def test_a_crowd_registers_again_after_a_restart(host, stage):
+    assert "nodes 300\n" in host.run(stage.add("bench/crowd"), 300, 0, roi=False)

@@ -47,7 +47,7 @@ static void rule_out(struct candidates *candidates, size_t index, const char *ca
 {
 	size_t used = strlen(candidates->causes);
 
-	snprintf(candidates->causes + used, sizeof candidates->causes - used, "%s%s: %s",
+	snprintf(candidates->causes + used, sizeof candidates->causes - used, "%s%s: %.150s",
 		 used ? "; " : "", address_text(&candidates->endpoints.addresses[index]).text, cause);
 	ask_close(candidates->channels[index]);
 	candidates->channels[index] = NULL;

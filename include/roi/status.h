@@ -11,7 +11,7 @@ typedef enum roi_status {
 	ROI_FAILURE = 1,       /* the system refused; the message says how */
 	ROI_NOT_SUPPORTED = 2, /* this device, profile or peer cannot do that */
 	ROI_INVALID = 3,       /* an argument is wrong */
-	ROI_NO_RESOURCES = 4,  /* out of memory, descriptors, ports or pooled keys */
+	ROI_NO_RESOURCES = 4,  /* out of memory, descriptors, ports, or a device's objects */
 	ROI_LIMIT = 5,	       /* an argument passes a limit that the device reports */
 	ROI_BUSY = 6,	       /* other objects still use this one */
 	ROI_BAD_STATE = 7,     /* the object's state does not allow that */

@@ -94,8 +94,8 @@ roi_status object_enter(struct object *object, enum kind kind, roi_device *devic
 		return fail(ROI_DEVICE_GONE, "%s has left", adapter->name);
 	do {
 		if (count >= limit)
-			return fail(ROI_LIMIT, "%s allows %u %ss in a process", adapter->name, limit,
-				    kind_names[kind]);
+			return fail(ROI_NO_RESOURCES, "%s allows %u %ss in a process", adapter->name,
+				    limit, kind_names[kind]);
 	} while (!atomic_compare_exchange_weak(&adapter->objects[kind], &count, count + 1));
 	atomic_fetch_add(&device->object.users[kind], 1);
 	object->ops = device->object.ops;

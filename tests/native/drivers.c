@@ -119,7 +119,7 @@ static void counts_are_limited_across_the_process(void **state)
 	OK(roi_pd_create(device, &pds[0]));
 	OK(roi_pd_create(second, &pds[1]));
 	assert_ptr_equal(roi_driver_get(pds[1]), second);
-	EXPECT(ROI_LIMIT, roi_pd_create(device, &pds[2]));
+	EXPECT(ROI_NO_RESOURCES, roi_pd_create(device, &pds[2]));
 	OK(roi_pd_destroy(pds[1]));
 	OK(roi_pd_create(device, &pds[2]));
 	OK(roi_pd_destroy(pds[0]));

@@ -8,7 +8,7 @@
 		void **objects = calloc((size_t)total, sizeof(*objects));          \
 		for (int i = 0; i < total; i++)                                    \
 			check((objects[i] = (create)), "only %d of %d", i, total); \
-		assert_true(!(create) && errno == EINVAL);                         \
+		assert_true(!(create) && errno == ENOMEM);                         \
 		assert_true(verb(objects[0]) == 0 && (objects[0] = (create)));     \
 		for (int i = 0; i < total; i++)                                    \
 			assert_int_equal(verb(objects[i]), 0);                     \

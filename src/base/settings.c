@@ -20,13 +20,14 @@ struct setting_type {
 	void (*describe)(const struct setting *setting, struct setting_text *phrase);
 };
 
-static const struct setting_type choice_type, switch_type, number_type, ports_type, names_type,
-	text_type, faults_type;
+static const struct setting_type choice_type, switch_type, bare_type, number_type, ports_type,
+	names_type, text_type, faults_type;
 
 /* Choices are listed in the order of their enum. Choices and numbers are held in 32 bits. */
 #define AT(member) offsetof(struct settings, member)
 #define CHOICE(member, words) AT(member), &choice_type, words, 0, 0
 #define SWITCH(member) AT(member), &switch_type, "on|off", 0, 0
+#define BARE(member) AT(member), &bare_type, "on|off", 0, 0
 #define NUMBER(member, min, max) AT(member), &number_type, "N", min, max
 #define PORTS(member) AT(member), &ports_type, "A-B", 1, UINT16_MAX
 #define NAMES(member, form) AT(member), &names_type, form, 0, 0
@@ -63,6 +64,10 @@ static const struct setting table[] = {
 	 "A name that starts with a dot stands for all under it."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
+	{"check", BARE(check), "off",
+	 "Explain misuse of verbs, with the numbers involved and call stacks."},
+	{"check-fail", CHOICE(check_fail, "never|error|warning"), "never",
+	 "Check, and turn exit status 0 into 66 after a finding of this grade or worse."},
 	{"fault", FAULTS(fault), "",
 	 "Faults to inject, such as 'request:nth=100,status=rem_access_err' or 'drop:share=1%;seed=7'. "
 	 "The kinds are request, verb, delay, drop, refuse, break, port-down and kill."},
@@ -234,6 +239,7 @@ static void describe_names(const struct setting *setting, struct setting_text *p
 
 static const struct setting_type choice_type = {parse_choice, describe_choice};
 static const struct setting_type switch_type = {parse_switch, describe_choice};
+static const struct setting_type bare_type = {parse_switch, describe_choice};
 static const struct setting_type number_type = {parse_number, describe_number};
 static const struct setting_type ports_type = {parse_ports, describe_ports};
 static const struct setting_type names_type = {parse_names, describe_names};
@@ -291,6 +297,11 @@ const struct setting *setting_resembling(const char *name)
 				return &table[i];
 		}
 	return NULL;
+}
+
+bool setting_is_bare(const struct setting *setting)
+{
+	return setting->type == &bare_type;
 }
 
 struct setting_text setting_variable(const struct setting *setting)

@@ -6,6 +6,7 @@
 
 enum link_choice { LINK_AUTO, LINK_TCP, LINK_SHM };
 enum profile { PROFILE_ROCE, PROFILE_IWARP };
+enum check_fail { CHECK_FAIL_NEVER, CHECK_FAIL_ERROR, CHECK_FAIL_WARNING };
 enum tristate { TRISTATE_AUTO, TRISTATE_ON, TRISTATE_OFF };
 
 struct port_range {
@@ -35,6 +36,8 @@ struct settings {
 	const char *sched_groups; /* the framework reads its form */
 	const char *fault;	  /* see base/fault_spec.h */
 	const char *pcap;
+	bool check;
+	enum check_fail check_fail;
 	const char *tls_ca, *tls_cert, *tls_key, *tls_names;
 	const char *drivers;
 	const char *device;
@@ -50,6 +53,11 @@ const struct settings *settings(void);
 
 /* Whether any TLS setting is given. Nothing may then leave the host in the clear. */
 bool settings_want_tls(void);
+
+static inline bool settings_want_checks(void)
+{
+	return settings()->check || settings()->check_fail;
+}
 
 /* What follows is the table itself, for the command line. */
 
@@ -76,6 +84,9 @@ const struct setting *setting_named(const char *name);
 
 /* The setting of which `name`, an option or a variable without ROI_, looks like a slip, or NULL. */
 const struct setting *setting_resembling(const char *name);
+
+/* Whether its option alone means "on", and so never takes the next argument. */
+bool setting_is_bare(const struct setting *setting);
 
 struct setting_text setting_variable(const struct setting *setting);
 

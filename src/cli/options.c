@@ -42,7 +42,8 @@ void print_command_help(const struct command *command)
 		print_option(flag->name, flag->placeholder, "", flag->help);
 	puts("\nSettings (--some-name is also the variable ROI_SOME_NAME):");
 	for (size_t i = 0; (setting = setting_at(i)); i++)
-		print_option(setting->name, setting->words, setting->initial, setting->help);
+		print_option(setting->name, setting_is_bare(setting) ? NULL : setting->words,
+			     setting->initial, setting->help);
 }
 
 static const struct flag *flag_named(const struct command *command, const char *name)
@@ -112,6 +113,8 @@ static int take_option(const struct command *command, char ***next)
 	const struct flag *flag = flag_named(command, name);
 	if (!setting && !flag)
 		return refuse_option(command, option);
+	if (!value && setting && setting_is_bare(setting))
+		value = "on";
 	if (!value && **next && (setting || flag->placeholder))
 		value = *(*next)++;
 	return setting ? take_setting(setting, value) : take_flag(flag, value);

@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #define PRELOAD_NAME "libroi-verbs.so"
+#define CHECK_HOOKS_NAME "libroi-check-hooks.so"
 
 enum { EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
 
@@ -28,8 +29,9 @@ static bool list_holds(const char *list, const char *item)
 	return false;
 }
 
-/* Adds to the end of a variable's list, so that what the user put there keeps its place. */
-static int append(const char *variable, const char *item)
+enum position { AT_FRONT, AT_END };
+
+static int add_to_list(const char *variable, const char *item, enum position position)
 {
 	const char *list = getenv(variable);
 	char *longer;
@@ -38,7 +40,8 @@ static int append(const char *variable, const char *item)
 		list = "";
 	if (list_holds(list, item))
 		return EXIT_SUCCESS;
-	if (asprintf(&longer, "%s%s%s", list, *list ? ":" : "", item) < 0)
+	if (asprintf(&longer, "%s%s%s", position == AT_END ? list : item, *list ? ":" : "",
+		     position == AT_END ? item : list) < 0)
 		return complain(EXIT_FAILURE, "out of memory");
 	int failed = setenv(variable, longer, true);
 	free(longer);
@@ -47,18 +50,31 @@ static int append(const char *variable, const char *item)
 
 /* LD_PRELOAD splits at spaces and colons, and LD_LIBRARY_PATH at colons and semicolons. Neither has
  * an escape. */
-static int arrange_preload(char *preload)
+static int arrange_preload(const char *name, enum position position)
 {
+	char preload[PATH_MAX];
+	int status = find_module(name, preload);
+
+	if (status)
+		return status;
 	if (!strpbrk(preload, " :"))
-		return append("LD_PRELOAD", preload);
+		return add_to_list("LD_PRELOAD", preload, position);
 	if (strpbrk(preload, ":;"))
 		return complain(
 			EXIT_FAILURE,
 			"the loader cannot preload %s, because it splits paths at '%c'; move or "
 			"install roi to a path without that character",
 			preload, *strpbrk(preload, ":;"));
-	int status = append("LD_LIBRARY_PATH", dirname(preload));
-	return status ? status : append("LD_PRELOAD", PRELOAD_NAME);
+	status = add_to_list("LD_LIBRARY_PATH", dirname(preload), AT_END);
+	return status ? status : add_to_list("LD_PRELOAD", name, position);
+}
+
+/* What the user preloads keeps its place, except that the hooks must see free() before an allocator. */
+static int arrange_preloads(void)
+{
+	int status = arrange_preload(PRELOAD_NAME, AT_END);
+
+	return status || !settings_want_checks() ? status : arrange_preload(CHECK_HOOKS_NAME, AT_FRONT);
 }
 
 static int explain_failure(const char *name, int error)
@@ -112,17 +128,16 @@ static int anchor_tls_files(void)
 
 static int run_program(char **operands)
 {
-	char preload[PATH_MAX];
 	int status;
 
 	if (!*operands)
 		return complain(EXIT_USAGE, "name a program to run, as in: roi run ibv_devinfo");
-	if ((status = find_module(PRELOAD_NAME, preload)) || (status = arrange_preload(preload)) ||
-	    (status = prepare_capture()) || (status = anchor_tls_files()))
+	if ((status = arrange_preloads()) || (status = prepare_capture()) ||
+	    (status = anchor_tls_files()))
 		return status;
 	/* AddressSanitizer insists on loading first, lest a library take malloc from it. Ours does not.
 	 */
-	if ((status = append("ASAN_OPTIONS", "verify_asan_link_order=0")))
+	if ((status = add_to_list("ASAN_OPTIONS", "verify_asan_link_order=0", AT_END)))
 		return status;
 
 	/* Only a warning: such a program may just be the launcher of the one that matters. */

@@ -1,5 +1,6 @@
 #include "framework/device.h"
 
+#include "base/checker.h"
 #include "base/settings.h"
 #include "framework/handles.h"
 #include "framework/key_pool.h"
@@ -131,6 +132,8 @@ void roi_driver_event(void *handle, roi_event_code code, roi_status status)
 {
 	struct object *object = handle;
 
+	if (checker && status == ROI_CQ_OVERRUN && object->kind == KIND_CQ)
+		checker->overflowed(handle);
 	if (object->kind == KIND_DEVICE)
 		event_raise(&((roi_device *)handle)->events, code, status);
 	else if (object->kind == KIND_CQ)

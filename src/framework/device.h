@@ -15,6 +15,7 @@ struct adapter {
 	char name[ROI_NAME_SIZE];
 	/* Every call goes through this copy, which has no gaps, so it is the place to wrap a driver. */
 	roi_driver_ops ops;
+	roi_driver_ops unchecked_ops; /* what the checker has wrapped */
 	atomic_bool present;
 	unsigned opens;
 	struct list devices;
@@ -64,6 +65,10 @@ bool registry_name(uint32_t index, char name[ROI_NAME_SIZE]);
 /* Starts the built-in driver and the plug-ins. A failed call can be repeated. */
 roi_status drivers_start(void);
 void drivers_forget(void);
+
+/* Loads the checker if the settings ask for it. Then it can wrap the operations of each adapter. */
+roi_status checking_start(void);
+void checking_wrap(struct adapter *adapter);
 
 /* Copies a driver's table, and fills the gaps with ROI_NOT_SUPPORTED. */
 void driver_ops_complete(roi_driver_ops *ops, const roi_driver_ops *given);

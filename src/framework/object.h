@@ -45,6 +45,7 @@ struct object {
 	roi_device *device;
 	struct object *parents[OBJECT_PARENTS];
 	atomic_uint users[KINDS];
+	void *check_record;
 };
 
 /* A handle that a child of fork() got from its parent. */

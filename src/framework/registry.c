@@ -40,6 +40,8 @@ roi_status registry_start(void)
 	if (!status)
 		status = vectors_plan();
 	if (!status)
+		status = checking_start();
+	if (!status)
 		status = drivers_start();
 	pthread_mutex_unlock(&start_lock);
 	return status;
@@ -190,6 +192,7 @@ static roi_status add_adapter(const roi_driver *driver, const char *name, void *
 	if (strcmp(adapter->name, name) != 0)
 		snprintf(adapter->name, sizeof(adapter->name), "%s", name);
 	driver_ops_complete(&adapter->ops, driver->ops);
+	checking_wrap(adapter);
 	list_init(&adapter->devices);
 	atomic_store(&adapter->present, true);
 	tell_clients(index, ROI_DEVICE_ARRIVED_EVENT);

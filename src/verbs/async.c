@@ -170,8 +170,10 @@ static bool take(struct context *context, struct ibv_async_event *event, bool wi
 	bool found = queued;
 	if (found) {
 		*event = queued->event;
-		if (queued->object)
+		if (queued->object) {
 			queued->object->unacknowledged++;
+			queued->object->event_taker = pthread_self();
+		}
 		discard(context, queued);
 	} else if (will_wait) {
 		context->event_waiters++;

@@ -65,12 +65,14 @@ int channel_attach(struct cq *cq)
 
 static void await_acknowledgements(struct cq *cq)
 {
+	struct acknowledgement_wait wait = {"ibv_destroy_cq", "ibv_ack_cq_events", &cq->ibv.cond,
+					    &cq->ibv.mutex, .taker = cq->event_taker};
 	int cancellation;
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	pthread_mutex_lock(&cq->ibv.mutex);
 	while ((int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0)
-		pthread_cond_wait(&cq->ibv.cond, &cq->ibv.mutex);
+		await_acknowledgement(&wait, cq->events_taken - cq->ibv.comp_events_completed);
 	pthread_mutex_unlock(&cq->ibv.mutex);
 	pthread_setcancelstate(cancellation, NULL);
 }
@@ -94,8 +96,10 @@ static bool claim_event(struct channel *channel, struct cq *cq)
 {
 	pthread_mutex_lock(&channel->mutex);
 	bool alive = tfind(cq, &channel->queues, compare_addresses);
-	if (alive)
+	if (alive) {
 		cq->events_taken++;
+		cq->event_taker = pthread_self();
+	}
 	pthread_mutex_unlock(&channel->mutex);
 	return alive;
 }

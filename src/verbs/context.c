@@ -218,6 +218,7 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
 	struct context *context = context_of(ibv);
 
 	if (context->generation == face_generation) {
+		checking_note_close(context);
 		if (destroy_objects(context))
 			return -1;
 		pthread_mutex_lock(&face_lock);

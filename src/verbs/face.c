@@ -1,4 +1,5 @@
 /* The process's client and device, and the reporting of failures. */
+#include "base/checker.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "verbs/objects.h"
@@ -56,6 +57,7 @@ static roi_status open_device(void)
 		list_init(&registry.contexts);
 		list_init(&registry.xrc_files);
 		status = roi_attach(&ROI_CLIENT(.name = "verbs", .handler = handle_event), &client);
+		checking_join();
 	}
 	if (!status)
 		status = roi_device_open(client, NULL, &opened);
@@ -137,7 +139,10 @@ int face_errno(roi_status status)
 
 static int report(bool is_probe, const char *verb, int error, const char *cause)
 {
-	LOG_AT(is_probe ? LOG_LEVEL_INFO : LOG_LEVEL_WARN, "%s: %s", verb, cause);
+	if (checker && !is_probe && (error == EINVAL || error == EBUSY || error == EFAULT))
+		checker->refused(verb, cause);
+	else
+		LOG_AT(is_probe ? LOG_LEVEL_INFO : LOG_LEVEL_WARN, "%s: %s", verb, cause);
 	errno = error;
 	return error;
 }

@@ -48,10 +48,13 @@ int object_retire(const char *verb, struct object *object)
 	pthread_mutex_lock(&face_lock);
 	unsigned users = object->users;
 	if (!users) {
+		struct acknowledgement_wait wait = {verb, "ibv_ack_async_event", &face_acknowledged,
+						    &face_lock, .taker = object->event_taker};
+
 		object->retired = true;
 		async_drop_locked(object->context, object);
 		while (object->unacknowledged && !object->context->closing)
-			pthread_cond_wait(&face_acknowledged, &face_lock);
+			await_acknowledgement(&wait, object->unacknowledged);
 	}
 	pthread_mutex_unlock(&face_lock);
 	pthread_setcancelstate(cancellation, NULL);

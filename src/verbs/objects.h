@@ -55,6 +55,7 @@ struct object {
 	unsigned generation;
 	unsigned users;		 /* objects that stand on this one */
 	unsigned unacknowledged; /* asynchronous events that the program holds */
+	pthread_t event_taker;	 /* of the latest */
 	bool retired;
 };
 
@@ -109,6 +110,7 @@ struct cq {
 	roi_cq *handle;
 	struct object object;
 	uint32_t events_taken; /* under its channel's mutex */
+	pthread_t event_taker;
 	/* From ibv_start_poll() to ibv_end_poll(). */
 	bool single_threaded;
 	struct lock polling;
@@ -222,6 +224,24 @@ int object_remove(const char *verb, struct object *object, roi_status status);
 /* async.c */
 void async_deliver(const roi_event *event);
 void async_drop_locked(struct context *context, const struct object *object);
+
+/* checking.c */
+void checking_join(void);
+
+/* A destruction that waits for the program to acknowledge events. */
+struct acknowledgement_wait {
+	const char *verb, *remedy;
+	pthread_cond_t *condition;
+	pthread_mutex_t *mutex;
+	pthread_t taker;
+	bool reported;
+};
+
+/* One pthread_cond_wait(). Under the check setting, a long one is a finding. */
+void await_acknowledgement(struct acknowledgement_wait *wait, unsigned missing);
+
+/* Under the check setting, what a closing context still holds is a finding. */
+void checking_note_close(const struct context *context);
 
 /* loader.c */
 void loader_check_stock_library(void);

@@ -118,7 +118,7 @@ def test_every_setting_accepts_its_default_and_is_documented(roi):
         name, default = setting["name"], setting["default"]
         result = roi("run", f"--{name}={default}", "printenv", setting["variable"])
         assert result.stdout == default + "\n"
-        assert re.search(rf"^\| `--{name} .*` \| {default or 'none'} \|", manual, re.MULTILINE), name
+        assert re.search(rf"^\| `--{name}( .*)?` \| {default or 'none'} \|", manual, re.MULTILINE), name
 
 
 @pytest.mark.parametrize("slip, meant", [

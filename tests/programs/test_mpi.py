@@ -41,6 +41,7 @@ class Cluster:
         output = job.finish(timeout=120)
         assert len(set(re.findall(rf"rank (\d+) of {RANKS} passed", output))) == RANKS
         assert len([moved for moved in bytes_moved(output) if moved >= LEAST_BYTES]) == RANKS
+        return output
 
 
 @pytest.fixture
@@ -55,17 +56,28 @@ OPEN_MPI = {
 }
 
 
-@pytest.mark.parametrize("library", OPEN_MPI)
-def test_open_mpi(cluster, stage, need, library):
+def run_open_mpi(cluster, stage, need, library, *settings):
     need("mpicc.openmpi", "mpirun.openmpi")
     program = compile_program(stage, "mpi_check.c", "open_mpi_check", compiler="mpicc.openmpi")
     options = OPEN_MPI[library] | {"btl": "self", "mpi_yield_when_idle": "1",
                                    "plm_rsh_agent": cluster.shell, "plm_rsh_no_tree_spawn": "1"}
-    cluster.run("mpirun.openmpi", "--allow-run-as-root", "--host", cluster.slots, "-n", RANKS,
-                "--leave-session-attached", "--bind-to", "none", "-x", "UCX_TLS", "-x", "ROI_LOG",
-                *(word for name, value in options.items() for word in ("--mca", name, value)),
-                *as_user(None), stage.roi, "run", program,
-                env=COUNTING | {"UCX_TLS": "rc_v,ud_v,self"})
+    return cluster.run(
+        "mpirun.openmpi", "--allow-run-as-root", "--host", cluster.slots, "-n", RANKS,
+        "--leave-session-attached", "--bind-to", "none", "-x", "UCX_TLS", "-x", "ROI_LOG",
+        *(word for name, value in options.items() for word in ("--mca", name, value)),
+        *as_user(None), stage.roi, "run", *settings, program,
+        env=COUNTING | {"UCX_TLS": "rc_v,ud_v,self"})
+
+
+@pytest.mark.parametrize("library", OPEN_MPI)
+def test_open_mpi(cluster, stage, need, library):
+    run_open_mpi(cluster, stage, need, library)
+
+
+@pytest.mark.parametrize("library", OPEN_MPI)
+def test_the_checker_finds_no_error_in_open_mpi(cluster, stage, need, library):
+    output = run_open_mpi(cluster, stage, need, library, "--check-fail", "error")
+    assert output.count("check: summary: 0 errors") == RANKS
 
 
 MPICH = {

@@ -1,5 +1,6 @@
 #include "drivers/soft/responder.h"
 
+#include "base/checker.h"
 #include "base/clock.h"
 #include "base/settings.h"
 #include "drivers/soft/failure.h"
@@ -40,12 +41,14 @@ COLD static void refuse_access(struct qp *qp, const struct access *access, enum 
 	bool tagged = access->right == ROI_ACCESS_REMOTE_WRITE;
 	char cause[CAUSE_SIZE];
 
+	key_explain(cause, sizeof cause, access->stag, &qp->scope, access->right, access->offset,
+		    access->length);
+	if (checker && !qp->in.rejected)
+		checker->denied(qp->handle, access->stag, access->name, cause);
 	if (!qp_is_reliable(qp)) {
 		drop_message(qp);
 		return;
 	}
-	key_explain(cause, sizeof cause, access->stag, &qp->scope, access->right, access->offset,
-		    access->length);
 	qp_reject(qp, (tagged ? tagged_faults : source_faults)[refusal], ROI_WC_LOCAL_ACCESS_ERR,
 		  "refused the peer's %s: %s", access->name, cause);
 }

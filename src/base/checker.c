@@ -1,0 +1,3 @@
+#include "base/checker.h"
+
+const struct checker *checker;

@@ -1,0 +1,75 @@
+/* A thread that looks for Sends that wait for a receive, since the program may be making no call. */
+#include "base/clock.h"
+#include "base/log.h"
+#include "check/books.h"
+
+#include <signal.h>
+
+#define PATIENCE SECOND
+#define INTERVAL (250 * MILLISECOND)
+
+/* True once for each wait that lasts. A change of `progress` starts another. */
+static bool has_lasted(struct stall *stall, bool waits, uint64_t progress)
+{
+	if (stall->progress != progress)
+		*stall = (struct stall){.progress = progress};
+	if (!waits || stall->reported)
+		return false;
+	if (!stall->since)
+		stall->since = clock_now();
+	stall->reported = clock_now() - stall->since >= PATIENCE;
+	return stall->reported;
+}
+
+static void examine(struct queue_pair *qp, const roi_qp_report *seen)
+{
+	if (has_lasted(&qp->sending, seen->waiting == ROI_WAIT_PEER_RECEIVE, seen->messages_sent)) {
+		const struct request *request = request_at_message(qp, seen->messages_sent);
+
+		if (request)
+			report(WARNING("no-receive", {"posted", request->posted}),
+			       "%s has waited over 1 s for %s to post a receive",
+			       request_text(request).text, seen->peer);
+	}
+	if (has_lasted(&qp->receiving, seen->waiting == ROI_WAIT_LOCAL_RECEIVE,
+		       seen->messages_received))
+		report(WARNING("no-receive", {"queue pair created", qp->record.created}),
+		       "a message from %s has waited over 1 s for a receive on queue pair %#x",
+		       seen->peer, qp->name.number);
+}
+
+static void *watch(void *unused)
+{
+	pthread_setname_np(pthread_self(), "roi-check");
+	for (;;) {
+		nanosleep(&(struct timespec){.tv_nsec = INTERVAL}, NULL);
+		pthread_mutex_lock(&books.inspecting);
+		LIST_EACH(node, &books.queue_pairs) {
+			struct queue_pair *qp = CONTAINER_OF(node, struct queue_pair, link);
+			roi_qp_report seen = queue_pair_inspect(qp);
+
+			books_lock();
+			examine(qp, &seen);
+			books_unlock();
+		}
+		pthread_mutex_unlock(&books.inspecting);
+	}
+	return unused;
+}
+
+void stalls_watch(void)
+{
+	sigset_t all, before;
+	pthread_t thread;
+
+	if (books.has_watcher)
+		return;
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &before);
+	books.has_watcher = !pthread_create(&thread, NULL, watch, NULL);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	if (books.has_watcher)
+		pthread_detach(thread);
+	else
+		log_warn("check: cannot start a thread, so Sends that wait will not be found");
+}

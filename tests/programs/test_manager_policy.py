@@ -1,9 +1,12 @@
 """The manager's policy: what it means, how it may be written, and reloading it."""
 
+from contextlib import closing
+
 import pytest
 
-from fabric_wire import GROUP_DELETED, Result, refused
-from managers import NO_GRACE
+from certificates import Certificates
+from fabric_wire import GROUP_DELETED, MAGIC, Client, Result, refused
+from managers import NO_GRACE, PORT
 
 SERVER, GUEST, OTHER_GUEST, STRANGER = "198.51.100.1", "198.51.100.130", "2001:db8:1::3", "203.0.113.9"
 GROUP = "239.1.2.3"
@@ -151,3 +154,29 @@ def test_a_barred_manager_steps_down_until_that_is_lifted(site):
     manager.reload(NO_GRACE)
     manager.wait_for_role("master")
     assert site.observer().welcome.master != node.welcome.master
+
+
+def test_the_managers_traffic_carries_the_dscp(site):
+    manager = site.manager()
+    node = site.node(SERVER)
+    manager.reload(NO_GRACE + "dscp = 48\n")
+    assert node.next_push().dscp == 48
+    assert "tos:0xc0" in site.host.admin("ss", "-tn", "--tos", "sport", f"= :{PORT}")
+
+
+def test_an_identity_comes_only_from_tls(site, need):
+    need("openssl")
+    certificates = site.enter_context(closing(Certificates()))
+    site.host.env.update(certificates.env("a"))
+    site.manager(NO_GRACE + "[partition a]\nkey = 1\nfull = identity:A.example.com\n")
+
+    def register(certificate, number):
+        secured = certificates.wrap(site.sockets.connect("127.0.0.1", PORT), certificate)
+        client = site.enter_context(closing(Client(secured)))
+        client.hello(magic=MAGIC, version=1)
+        return client.register(id=number, gids=[SERVER], identity="a.example.com")[0].pkeys
+
+    assert register("a", 1) == [0xFFFF, 0x8001]
+    assert register("twin", 2) == [0xFFFF]
+    with refused(Result.DENIED, "another identity"):
+        register("twin", 1)

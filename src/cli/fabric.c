@@ -206,7 +206,7 @@ static int show_fabric(char **operands)
 
 const struct command fabric_command = {
 	.name = "fabric",
-	.synopsis = "nodes|services|groups --manager ADDR[,ADDR] [--json] [SETTINGS]",
+	.synopsis = "nodes|services|groups --manager ADDR [--json] [SETTINGS]",
 	.summary = "List a fabric's nodes, services or multicast groups",
 	.description =
 		"Asks whichever of the managers is master. A node is a process that has opened the "

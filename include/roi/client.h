@@ -25,6 +25,7 @@ typedef enum roi_event_code {
 	ROI_DEVICE_FATAL_EVENT = 3,
 	ROI_PORT_UP_EVENT = 4,
 	ROI_PORT_DOWN_EVENT = 5,
+	ROI_NOTICE_EVENT = 6, /* see roi_notice_get() */
 	ROI_PORT_CHANGE_EVENT = 0x100000,
 	ROI_CLNT_REREG_EVENT = 0x200000,
 	/* `cq` says which. */

@@ -92,6 +92,8 @@ ROI_API roi_status roi_port_query(roi_device *device, roi_port_attr *attr);
 /* An address keeps its index for as long as it exists. An empty entry is ROI_NOT_FOUND, and an index
  * past the table ROI_INVALID. */
 ROI_API roi_status roi_gid_query(roi_device *device, uint32_t index, roi_gid_entry *entry);
+
+/* A partition keeps its index for as long as the port is in it. An empty entry is 0. */
 ROI_API roi_status roi_pkey_query(roi_device *device, uint32_t index, uint16_t *pkey);
 
 ROI_END_DECLS

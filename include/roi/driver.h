@@ -111,6 +111,10 @@ typedef struct roi_driver_ops {
 					uint32_t length);
 	roi_status (*connection_disconnect)(roi_connection *connection);
 	roi_status (*connection_query)(roi_connection *connection, roi_connection_info *info);
+
+	/* Takes the partition keys that the fabric manager gives the port, and fails the queue pairs
+	 * that they no longer allow. Without it, the driver's devices follow no manager. */
+	void (*pkeys_set)(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed);
 } roi_driver_ops;
 
 typedef struct roi_driver {

@@ -7,6 +7,7 @@
 #include <roi/cq.h>
 #include <roi/ddp.h>
 #include <roi/device.h>
+#include <roi/fabric.h>
 #include <roi/memory.h>
 #include <roi/qp.h>
 #include <roi/status.h>

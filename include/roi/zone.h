@@ -24,6 +24,10 @@ typedef struct roi_path {
 	uint32_t mtu; /* IP's */
 	uint32_t interface_index;
 	char interface[ROI_NAME_SIZE];
+	/* What a queue pair needs. Only the calls of roi/fabric.h set them. */
+	uint16_t pkey, pkey_index;
+	roi_gid gid; /* the destination */
+	uint32_t source_gid_index;
 } roi_path;
 
 /* Gives the path that the zone's routes choose, or ROI_UNREACHABLE. Nothing is sent. */

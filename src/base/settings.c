@@ -62,6 +62,8 @@ static const struct setting table[] = {
 	{"tls-names", NAMES(tls_names, "NAME[,NAME]"), "",
 	 "A peer's certificate must hold one of these DNS names, in place of the peer's address. "
 	 "A name that starts with a dot stands for all under it."},
+	{"manager", TEXT(manager, "ADDR[,ADDR]"), "",
+	 "The fabric managers to register with, each as HOST or HOST:PORT. Empty is none."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
 	{"check", BARE(check), "off",

@@ -39,6 +39,7 @@ struct settings {
 	bool check;
 	enum check_fail check_fail;
 	const char *tls_ca, *tls_cert, *tls_key, *tls_names;
+	const char *manager; /* see fabric/endpoint.h */
 	const char *drivers;
 	const char *device;
 	const char *ignore_env;

@@ -5,7 +5,7 @@ target_include_directories(roi
 	PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
 	PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(roi PRIVATE -Wconversion)
-target_link_libraries(roi PRIVATE roi_soft roi_base)
+target_link_libraries(roi PRIVATE roi_soft roi_fabric roi_base)
 if(NOT ROI_SANITIZE)
 	set(syscalls ${PROJECT_SOURCE_DIR}/src/base/direct/syscalls.c)
 	target_sources(roi PRIVATE ${syscalls})

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "framework/handles.h"
 #include "framework/key_pool.h"
+#include "framework/node.h"
 #include "framework/sized.h"
 #include "framework/vector.h"
 
@@ -39,8 +40,12 @@ static roi_status open_adapter(roi_device *device)
 	roi_status status = describe(device, &device->attr);
 	if (!status && (device->attr.flags & ROI_HCA_FAST_REGISTER))
 		status = key_pool_stock(device);
-	if (status)
+	if (!status)
+		status = node_enter(device);
+	if (status) {
 		ops->device_close(device);
+		key_pool_free(device);
+	}
 	return status;
 }
 
@@ -79,6 +84,7 @@ roi_status roi_device_close(roi_device *device)
 		return ROI_OK;
 	TRY(object_check_unused(device, KIND_DEVICE));
 	event_source_mute(&device->events);
+	node_leave(device);
 	device->object.ops->device_close(device);
 	registry_release(device);
 	key_pool_free(device);
@@ -102,6 +108,7 @@ roi_status roi_port_query(roi_device *device, roi_port_attr *attr)
 
 	TRY(object_check(device, KIND_DEVICE));
 	TRY(device->object.ops->port_query(device, &found));
+	found.caps |= node_port_caps(device);
 	return SIZED_WRITE(attr, &found);
 }
 

@@ -7,13 +7,14 @@
 
 #include "framework/event.h"
 
-enum { MAX_ADAPTERS = 64, PRESENCE_EVENTS = 2, DEVICE_EVENTS = 5 };
+enum { MAX_ADAPTERS = 64, PRESENCE_EVENTS = 2, DEVICE_EVENTS = 6 };
 
 struct adapter {
 	const roi_driver *driver;
 	void *data;
 	char name[ROI_NAME_SIZE];
-	/* Every call goes through this copy, which has no gaps, so it is the place to wrap a driver. */
+	/* Every call goes through this copy, so it is the place to wrap a driver. Only `pkeys_set`
+	 * may be NULL. */
 	roi_driver_ops ops;
 	roi_driver_ops unchecked_ops; /* what the checker has wrapped */
 	atomic_bool present;
@@ -44,6 +45,7 @@ struct roi_device {
 	struct event_slot slots[DEVICE_EVENTS];
 	_Atomic(struct key_block *) key_pool;
 	atomic_int spare_keys;
+	struct member *member; /* of the node, if it follows a fabric manager */
 };
 
 /* Starts the drivers, once in each process. */

@@ -1,5 +1,6 @@
 #include "base/settings.h"
 #include "framework/device.h"
+#include "framework/node.h"
 #include "framework/vector.h"
 #include "stream/tls.h"
 
@@ -20,6 +21,8 @@ static void forget_parent(void)
 	memset(adapters, 0, sizeof(adapters));
 	vectors_forget();
 	drivers_forget();
+	manager_forget();
+	node_forget();
 }
 
 static void watch_forks(void)
@@ -228,6 +231,8 @@ void roi_driver_remove_device(const roi_driver *driver, const char *name)
 void roi_driver_device_event(const roi_driver *driver, const char *name, roi_event_code code,
 			     uint32_t port_changes)
 {
+	if (code == ROI_PORT_CHANGE_EVENT && (port_changes & ROI_PORT_CHANGE_SGID))
+		manager_note_addresses();
 	pthread_mutex_lock(&registry_lock);
 	size_t index = find(name);
 	if (index < MAX_ADAPTERS && adapters[index]->driver == driver)

@@ -27,6 +27,7 @@ struct link_offer {
 	bool has_depths;   /* false from an MPA revision 1 peer, which names none */
 	uint8_t rnr_retry; /* for the other end to use; a peer's is known at LINK_STEP_READY, if
 			      extended */
+	uint16_t pkey;	   /* 0 is the default; a peer's is known at LINK_STEP_READY */
 	/* Of our own offer: a port and addresses at which the peer can resume the link. */
 	struct resume_terms resume;
 	bool knows_peer_is_roi; /* so a request that is closed unanswered is not made again plainly */

@@ -224,6 +224,7 @@ static void queue_hello(struct mpa_link *mpa, struct hello hello)
 	hello.version = HELLO_VERSION;
 	hello.resume = offer_resuming(mpa->startup, resume);
 	hello.rnr_retry = MIN(mpa->startup->offer.rnr_retry, HELLO_RNR_FOREVER);
+	hello.pkey = mpa->startup->offer.pkey;
 	segment.length = (uint32_t)hello_encode(body, &hello);
 	/* A hello is one FPDU, even where the transport's segments are tiny. */
 	mpa->out.segment_size = MAX(mpa->out.segment_size, 2 * HELLO_MAX_SIZE);
@@ -344,6 +345,7 @@ static void take_hello(struct mpa_link *mpa, const struct hello *hello)
 	struct mpa_startup *startup = mpa->startup;
 
 	mpa->link.peer_offer.rnr_retry = hello->rnr_retry;
+	mpa->link.peer_offer.pkey = hello->pkey;
 	if (startup->offer.resume.port && hello->resume.bytes)
 		resume_terms_decode(hello->resume.bytes, hello->resume.length, &startup->peer_resume);
 	if (hello->refusal.bytes) {

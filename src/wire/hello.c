@@ -3,7 +3,13 @@
 #include "wire/bytes.h"
 
 enum { MAGIC = 0x726f6921 /* "roi!" */, FIXED_SIZE = 12, OPTION_HEADER = 4 };
-enum option_type { OPTION_RNR_RETRY = 1, OPTION_SHM = 2, OPTION_REFUSAL = 3, OPTION_RESUME = 4 };
+enum option_type {
+	OPTION_RNR_RETRY = 1,
+	OPTION_SHM = 2,
+	OPTION_REFUSAL = 3,
+	OPTION_RESUME = 4,
+	OPTION_PKEY = 5
+};
 
 static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_value value)
 {
@@ -18,6 +24,7 @@ static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_val
 size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 {
 	size_t size = FIXED_SIZE;
+	uint8_t pkey[sizeof hello->pkey];
 
 	put_be32(bytes, MAGIC);
 	put_be16(bytes + 4, hello->version);
@@ -27,6 +34,9 @@ size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 	size += put_option(bytes + size, OPTION_SHM, hello->shm);
 	size += put_option(bytes + size, OPTION_REFUSAL, hello->refusal);
 	size += put_option(bytes + size, OPTION_RESUME, hello->resume);
+	put_be16(pkey, hello->pkey);
+	if (hello->pkey)
+		size += put_option(bytes + size, OPTION_PKEY, (struct hello_value){pkey, sizeof pkey});
 	return size;
 }
 
@@ -46,6 +56,11 @@ static bool take_option(struct hello *hello, uint16_t type, struct hello_value v
 		return true;
 	case OPTION_RESUME:
 		hello->resume = value;
+		return true;
+	case OPTION_PKEY:
+		if (value.length < sizeof hello->pkey)
+			return false;
+		hello->pkey = get_be16(value.bytes);
 		return true;
 	default:
 		return true;

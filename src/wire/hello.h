@@ -23,6 +23,7 @@ struct hello {
 	uint16_t version;
 	uint32_t features; /* none is assigned */
 	uint8_t rnr_retry;
+	uint16_t pkey;		    /* absent if 0 */
 	struct hello_value shm;	    /* the shared-memory link's own */
 	struct hello_value resume;  /* see wire/resume.h */
 	struct hello_value refusal; /* why the sender cannot go on: untrusted text */

@@ -18,5 +18,16 @@ endforeach()
 roi_test(native.ddp native_ddp)
 roi_test(native.zones native_zones)
 
+add_library(fabric-lab STATIC fabric_lab.c)
+target_link_libraries(fabric-lab PUBLIC native-support)
+target_compile_definitions(fabric-lab PRIVATE ROI_COMMAND="${PROJECT_BINARY_DIR}/bin/roi")
+foreach(name fabric policy)
+	add_executable(native_${name} ${name}.c)
+	target_link_libraries(native_${name} PRIVATE fabric-lab)
+	add_dependencies(native_${name} roi-cli roi-manager)
+	# Between the two namespaces `auto` is TCP, and within one it is shared memory.
+	roi_test(native.${name} native_${name})
+endforeach()
+
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples ${PROJECT_BINARY_DIR}/examples)

@@ -7,6 +7,7 @@
 #include "drivers/soft/linger.h"
 #include "drivers/soft/linkage.h"
 #include "drivers/soft/migration.h"
+#include "drivers/soft/partition.h"
 #include "drivers/soft/port.h"
 #include "wire/dial.h"
 
@@ -221,12 +222,32 @@ static void announce(struct connection *connection, const struct link *link)
 	roi_driver_event(connection->handle, ROI_CONNECTED_EVENT, ROI_OK);
 }
 
+/* Each end comes to the same verdict, before any request has moved. A peer that names no key counts as
+ * a full member of the default partition. */
+static bool refuses_partition(struct connection *connection, struct link *link)
+{
+	uint16_t peers = link->peer_offer.pkey ? link->peer_offer.pkey : PKEY_DEFAULT;
+	char cause[CAUSE_SIZE];
+
+	if (port_pkey_matches(connection->pkey, peers))
+		return false;
+	snprintf(cause, sizeof cause, "this end's partition key %#x does not match %#x, that of %s",
+		 connection->pkey, peers, address_text(&link->peer).text);
+	log_error("a connection failed: %s", cause);
+	connection->handshake = NULL;
+	linger(link);
+	connection_fail(connection, ROI_DENIED, cause);
+	return true;
+}
+
 static void on_ready(void *owner, struct handshake *handshake, struct link *link)
 {
 	struct connection *connection = owner;
 	struct qp *qp = connection->qp;
 
 	(void)handshake;
+	if (refuses_partition(connection, link))
+		return;
 	if (!qp) {
 		announce(connection, link);
 		connection->link = link;
@@ -330,7 +351,16 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
 	roi_status status = ROI_OK;
 
-	if (!qp || (connection->attr.flags & ROI_CONNECTION_DATAGRAM))
+	if (connection->attr.flags & ROI_CONNECTION_DATAGRAM)
+		return ROI_OK;
+
+	uint16_t pkey_index = qp ? qp->params.pkey_index : 0;
+
+	connection->pkey = port_pkey(pkey_index);
+	if (!connection->pkey)
+		return fail(ROI_DENIED, "P_Key index %u holds no key", pkey_index);
+	offer->pkey = connection->pkey == PKEY_DEFAULT ? 0 : connection->pkey;
+	if (!qp)
 		return ROI_OK;
 	if (qp->attr.type == ROI_QP_UD)
 		return fail(ROI_INVALID, "a datagram queue pair cannot be connected");

@@ -22,6 +22,7 @@ struct connection {
 	roi_connection_info info;
 	struct link_port *port; /* bound, and not yet in use */
 	bool port_was_given, dialled;
+	uint16_t pkey; /* as it was offered */
 
 	struct acceptor *acceptor;
 	struct list requests; /* unanswered */

@@ -12,6 +12,7 @@
 #include "drivers/soft/migration.h"
 #include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
+#include "drivers/soft/partition.h"
 #include "drivers/soft/port.h"
 #include "drivers/soft/transmit.h"
 #include "link/pcap.h"
@@ -96,7 +97,8 @@ static const roi_driver_ops plain_ops = {
 	.device_query = device_query,
 	.port_query = port_query,
 	.gid_query = port_gid_query,
-	.pkey_query = port_pkey_query,
+	.pkey_query = partitions_query,
+	.pkeys_set = partitions_set,
 	.pd_create = pd_create,
 	.pd_destroy = pd_destroy,
 	.mr_register = region_register,
@@ -147,6 +149,7 @@ static roi_status start(const roi_driver *driver)
 	lessors_start();
 	linger_start();
 	numbers_start();
+	partitions_start();
 	qps_start();
 	peers_start();
 	multicast_start();

@@ -8,6 +8,7 @@
 #include "base/loop.h"
 #include "base/netlink.h"
 #include "base/settings.h"
+#include "drivers/soft/partition.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -15,7 +16,7 @@
 #include <string.h>
 
 /* Programs written for RoCE expect the main address at either of the first two indexes. */
-enum { MAIN_GIDS = 2, FULL_MEMBER_PKEY = 0xffff };
+enum { MAIN_GIDS = 2 };
 
 struct port_state {
 	struct network network;
@@ -310,7 +311,7 @@ roi_status port_query(roi_device *device, roi_port_attr *attr)
 	lock_release(&port.lock);
 	attr->mtu = PORT_MTU;
 	attr->gids = PORT_GIDS;
-	attr->pkeys = 1;
+	attr->pkeys = partitions_length();
 	return ROI_OK;
 }
 
@@ -338,15 +339,6 @@ roi_status port_gid_query(roi_device *device, uint32_t index, roi_gid_entry *ent
 		return fail(ROI_NOT_FOUND, "GID index %u is empty", index);
 	entry->gid = address_gid(&found.address);
 	entry->interface_index = found.interface_index;
-	return ROI_OK;
-}
-
-roi_status port_pkey_query(roi_device *device, uint32_t index, uint16_t *pkey)
-{
-	(void)device;
-	if (index > 0)
-		return fail(ROI_INVALID, "P_Key index %u is past the table of 1", index);
-	*pkey = FULL_MEMBER_PKEY;
 	return ROI_OK;
 }
 

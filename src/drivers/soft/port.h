@@ -19,7 +19,6 @@ roi_status port_follow(void);
 
 roi_status port_query(roi_device *device, roi_port_attr *attr);
 roi_status port_gid_query(roi_device *device, uint32_t index, roi_gid_entry *entry);
-roi_status port_pkey_query(roi_device *device, uint32_t index, uint16_t *pkey);
 
 /* Fills in `interface` and `guid`. */
 void port_describe(roi_device_attr *attr);

@@ -35,7 +35,7 @@ enum roi_qp_flags {
 	ROI_QP_FAILOVER = 1 << 1,
 	/* Copy every attribute but `context` from `original`. A ROI_QP_UD also gets its Q_Key and
 	 * partition, and is started as far as it was. */
-	ROI_QP_CLONE = 1 << 1,
+	ROI_QP_CLONE = 1 << 2,
 };
 
 typedef struct roi_qp_attr {

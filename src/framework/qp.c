@@ -65,8 +65,6 @@ static roi_status check_attr(const roi_device *device, const roi_qp_attr *attr)
 static roi_status prepare(roi_pd *pd, roi_qp_attr *attr, roi_device **device)
 {
 	TRY(check_flags(attr->flags, ROI_QP_SIGNAL_ALL | ROI_QP_FAILOVER, "flags"));
-	if ((attr->flags & ROI_QP_FAILOVER) && !((*device)->attr.flags & ROI_HCA_PATH_MIGRATION))
-		return fail(ROI_NOT_SUPPORTED, "the device cannot move a connection to another path");
 	if ((size_t)attr->type >= COUNT_OF(types))
 		return fail(ROI_INVALID, "there is no queue pair type %d", attr->type);
 	drop_unused(attr);
@@ -78,6 +76,8 @@ static roi_status prepare(roi_pd *pd, roi_qp_attr *attr, roi_device **device)
 		TRY(object_check(pd, KIND_PD));
 		*device = pd->object.device;
 	}
+	if ((attr->flags & ROI_QP_FAILOVER) && !((*device)->attr.flags & ROI_HCA_PATH_MIGRATION))
+		return fail(ROI_NOT_SUPPORTED, "the device cannot move a connection to another path");
 	return check_attr(*device, attr);
 }
 

@@ -2,12 +2,17 @@
 
 #include <errno.h>
 #include <linux/futex.h>
+#include <linux/membarrier.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 enum { SPIN_ROUNDS = 32, YIELD_ROUNDS = SPIN_ROUNDS + 32, NAP_NS = 50000, LONGEST_SLEEP_NS = 100000 };
+
+enum { FIRST_RUN = 256, MOST_DOUBLINGS = 8, DRAIN_NS = 10000000 };
+
+_Thread_local bool lock_thread_is_ours;
 
 void back_off(unsigned *rounds)
 {
@@ -29,27 +34,82 @@ void back_off(unsigned *rounds)
 
 /* It sleeps and does not yield: a vector's thread that yields to a program spinning on its own memory
  * does not run again until that program's slice ends. */
-void lock_wait(struct lock *lock)
+static void await_release(struct lock *lock, unsigned *rounds)
 {
 	int saved = errno;
 
-	for (unsigned rounds = 0; lock_is_held(lock) || !lock_try(lock);) {
-		if (rounds < SPIN_ROUNDS) {
-			back_off(&rounds);
-			continue;
-		}
-		lock->sleepers++;
-		syscall(SYS_futex, &lock->held, FUTEX_WAIT_PRIVATE, 1,
-			&(struct timespec){.tv_nsec = LONGEST_SLEEP_NS}, NULL, 0);
-		lock->sleepers--;
+	if (*rounds < SPIN_ROUNDS) {
+		back_off(rounds);
+		return;
 	}
+	lock->sleepers++;
+	syscall(SYS_futex, &lock->held, FUTEX_WAIT_PRIVATE, 1,
+		&(struct timespec){.tv_nsec = LONGEST_SLEEP_NS}, NULL, 0);
+	lock->sleepers--;
 	errno = saved;
+}
+
+void lock_wait(struct lock *lock)
+{
+	for (unsigned rounds = 0;
+	     atomic_load_explicit(&lock->held, memory_order_relaxed) || !lock_grab(lock);)
+		await_release(lock, &rounds);
+}
+
+static bool can_fence_others(void)
+{
+#ifdef __SANITIZE_THREAD__
+	return false;
+#else
+	return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+#endif
+}
+
+static void end_favour(struct lock *lock)
+{
+	lock->favouring = false;
+	if (lock->favours_ended < MOST_DOUBLINGS)
+		lock->favours_ended++;
+	/* If a sandbox has since taken the call away, time alone drains the other's stores. */
+	if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) != 0)
+		nanosleep(&(struct timespec){.tv_nsec = DRAIN_NS}, NULL);
+}
+
+static void count_run(struct lock *lock)
+{
+	const void *self = &lock_thread_is_ours;
+
+	lock->run = lock->runner == self ? lock->run + 1 : 0;
+	lock->runner = self;
+	if (lock->run != (uint32_t)FIRST_RUN << lock->favours_ended || lock_thread_is_ours)
+		return;
+	if (!lock->favourite && can_fence_others())
+		lock->favourite = self;
+	lock->favouring = lock->favourite == self;
+}
+
+/* With `held` taken. If the favourite is inside and `wait` is false, it gives `held` back and fails. */
+bool lock_settle_favour(struct lock *lock, bool wait)
+{
+	int saved = errno;
+
+	if (UNLIKELY(atomic_load_explicit(&lock->favouring, memory_order_relaxed)))
+		end_favour(lock);
+	for (unsigned rounds = 0; UNLIKELY(lock->favourite_inside); await_release(lock, &rounds)) {
+		if (!wait) {
+			atomic_store_explicit(&lock->held, 0, memory_order_release);
+			return false;
+		}
+	}
+	count_run(lock);
+	errno = saved;
+	return true;
 }
 
 void lock_wake(struct lock *lock)
 {
 	int saved = errno;
 
-	syscall(SYS_futex, &lock->held, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+	syscall(SYS_futex, &lock->held, FUTEX_WAKE_PRIVATE, 2, NULL, NULL, 0);
 	errno = saved;
 }

@@ -1,6 +1,13 @@
-/* A lock for short sections. Releasing it is a plain store, which the shared-memory path needs. */
+/* A lock for short sections. Releasing it is a plain store, which the shared-memory path needs.
+ *
+ * A lock that `may_favour` comes to favour the first thread that takes it many times running. That
+ * thread then takes it with no atomic instruction, which is most of the cost of a message in memory.
+ * Any other ends the favour first, with membarrier() standing in for the fence that the favourite
+ * leaves out. */
 #ifndef ROI_BASE_LOCK_H
 #define ROI_BASE_LOCK_H
+
+#include "base/util.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -9,40 +16,79 @@
 struct lock {
 	atomic_uint held;
 	atomic_uint sleepers;
+
+	bool may_favour;
+	atomic_bool favouring;
+	atomic_bool favourite_inside; /* only the favourite writes it */
+	uint8_t favours_ended;	      /* each doubles the run that earns the next */
+	uint32_t run;
+	_Atomic(const void *) favourite; /* once set, it never changes */
+	const void *runner;
 };
+
+/* Its address names the thread. A thread that sets it is never favoured. */
+extern _Thread_local bool lock_thread_is_ours __attribute__((tls_model("initial-exec")));
 
 /* One step of a wait that should be short: spins, then yields, then sleeps. `*rounds` starts at 0. */
 void back_off(unsigned *rounds);
 
+/* The slow halves of what follows. */
 void lock_wait(struct lock *lock);
 void lock_wake(struct lock *lock);
+bool lock_settle_favour(struct lock *lock, bool wait);
 
-static inline bool lock_try(struct lock *lock)
+static inline bool lock_is_favourite(const struct lock *lock)
+{
+	return atomic_load_explicit(&lock->favourite, memory_order_relaxed) == &lock_thread_is_ours;
+}
+
+static inline bool lock_enter_as_favourite(struct lock *lock)
+{
+	if (!lock_is_favourite(lock) ||
+	    atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed))
+		return false;
+	atomic_store_explicit(&lock->favourite_inside, true, memory_order_relaxed);
+	atomic_signal_fence(memory_order_seq_cst);
+	if (LIKELY(atomic_load_explicit(&lock->favouring, memory_order_acquire)))
+		return true;
+	atomic_store_explicit(&lock->favourite_inside, false, memory_order_release);
+	return false;
+}
+
+static inline bool lock_grab(struct lock *lock)
 {
 	return !atomic_exchange_explicit(&lock->held, 1, memory_order_acquire);
 }
 
-static inline void lock_take(struct lock *lock)
+ALWAYS_INLINE bool lock_try(struct lock *lock)
 {
-	if (!lock_try(lock))
-		lock_wait(lock);
+	return lock_enter_as_favourite(lock) ||
+	       (lock_grab(lock) && (!lock->may_favour || lock_settle_favour(lock, false)));
 }
 
-static inline void lock_release(struct lock *lock)
+ALWAYS_INLINE void lock_take(struct lock *lock)
+{
+	if (lock_enter_as_favourite(lock))
+		return;
+	if (!lock_grab(lock))
+		lock_wait(lock);
+	if (lock->may_favour)
+		lock_settle_favour(lock, true);
+}
+
+ALWAYS_INLINE void lock_release(struct lock *lock)
 {
 	/* Read first, since the lock may be freed once it is released. A sleeper that this misses
 	 * wakes by its timeout. */
 	unsigned sleepers = atomic_load_explicit(&lock->sleepers, memory_order_relaxed);
 
-	atomic_store_explicit(&lock->held, 0, memory_order_release);
-	if (__builtin_expect(sleepers, 0))
+	if (lock_is_favourite(lock) &&
+	    atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed))
+		atomic_store_explicit(&lock->favourite_inside, false, memory_order_release);
+	else
+		atomic_store_explicit(&lock->held, 0, memory_order_release);
+	if (UNLIKELY(sleepers))
 		lock_wake(lock);
-}
-
-/* For assertions: someone holds it. */
-static inline bool lock_is_held(struct lock *lock)
-{
-	return atomic_load_explicit(&lock->held, memory_order_relaxed);
 }
 
 #endif

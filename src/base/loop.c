@@ -188,6 +188,7 @@ static void *loop_main(void *argument)
 	struct roi_loop *loop = argument;
 
 	current_loop = loop;
+	lock_thread_is_ours = true;
 	if (loop->pinned)
 		sched_setaffinity(0, sizeof loop->cpus, &loop->cpus);
 	ask_for_short_slice();

@@ -102,6 +102,7 @@ roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr
 		return status;
 	}
 	cq->handle = handle;
+	cq->poll_lock.may_favour = cq->fill_lock.may_favour = true;
 	cq->timestamps = attr->flags & ROI_CQ_TIMESTAMPS;
 	set_moderation(cq, attr);
 	list_init(&cq->served);
@@ -252,9 +253,21 @@ bool cq_push(struct cq *cq, const roi_completion *completion)
 		lock_release(&cq->fill_lock);
 		return false;
 	}
-	cq->ring[tail & cq->mask] = *completion;
-	if (UNLIKELY(cq->timestamps))
-		cq->ring[tail & cq->mask].timestamp = clock_now();
+	/* By members: a wide load of what has just been written in pieces would stall. */
+	cq->ring[tail & cq->mask] = (roi_completion){
+		.id = completion->id,
+		.status = completion->status,
+		.opcode = completion->opcode,
+		.length = completion->length,
+		.flags = completion->flags,
+		.immediate = completion->immediate,
+		.qp_number = completion->qp_number,
+		.source_qp = completion->source_qp,
+		.invalidated_key = completion->invalidated_key,
+		.pkey_index = completion->pkey_index,
+		.timestamp = UNLIKELY(cq->timestamps) ? clock_now() : 0,
+		.qp_context = completion->qp_context,
+	};
 	atomic_store_explicit(&cq->tail, tail + 1, memory_order_release);
 
 	bool notify = cq_is_armed(cq) && fires(cq, completion);

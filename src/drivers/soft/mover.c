@@ -309,6 +309,7 @@ void mover_init(struct mover *mover, const struct mover_ops *ops, struct roi_loo
 	static const struct actor_ops actor_ops = {.run = mover_run, .free = mover_free};
 
 	mover->ops = ops;
+	mover->lock.may_favour = true;
 	mover->poll_fd = -1;
 	actor_init(&mover->actor, &actor_ops, loop);
 }

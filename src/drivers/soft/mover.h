@@ -81,9 +81,10 @@ struct link *mover_detach(struct mover *mover);
 
 static inline void mover_visit(struct mover *mover)
 {
-	bool has_work = atomic_load_explicit(&mover->has_work, memory_order_relaxed) &&
-			atomic_exchange(&mover->has_work, false);
+	bool has_work = atomic_load_explicit(&mover->has_work, memory_order_relaxed);
 
+	/* This may swallow a prod, whose kick still brings the thread. */
+	atomic_store_explicit(&mover->has_work, false, memory_order_relaxed);
 	mover->unfinished = false;
 	mover->ops->visit(mover, has_work || !mover->leased || mover->on_thread);
 }

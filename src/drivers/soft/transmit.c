@@ -182,11 +182,12 @@ void transmit(struct qp *qp, bool acknowledge)
 static inline bool awaits_burst(const struct qp *qp)
 {
 	const struct send_queue *queue = &qp->sq;
+	const struct request *last = send_queue_at(queue, queue->ring.end - 1);
 
-	return qp->mover.holding && qp->mover.leased && qp->mover.link->in_memory &&
-	       qp->out.sequence - qp->out.acked >= STREAM_DEPTH &&
-	       queue->ring.end - queue->sent < BURST &&
-	       request_is_short(send_queue_at(queue, queue->ring.end - 1));
+	/* The program's next posts may depend on a signalled one's completion. */
+	return !(last->flags & ROI_SEND_SIGNALED) && qp->mover.holding && qp->mover.leased &&
+	       qp->mover.link->in_memory && qp->out.sequence - qp->out.acked >= STREAM_DEPTH &&
+	       queue->ring.end - queue->sent < BURST && request_is_short(last);
 }
 
 void transmit_deferred(struct qp *qp)

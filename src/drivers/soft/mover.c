@@ -233,6 +233,7 @@ static void visit_on_thread(struct mover *mover, uint64_t now)
 	bool held = mover->holding;
 	unsigned served = mover->served, segments = mover->segments;
 
+	mover->lease_expired = false;
 	if (expired)
 		drop_lease(mover);
 	mover->on_thread = true;

@@ -327,13 +327,20 @@ void send_queue_retire(struct qp *qp)
 	}
 }
 
+/* A request that has failed keeps its status, even behind earlier ones that are flushed. */
 void send_queue_flush(struct qp *qp, roi_wc_status status)
 {
 	struct send_queue *queue = &qp->sq;
 	roi_wc_status own = complete_finished(qp);
 
-	for (status = own ? own : status; queue->completed != queue->ring.end; status = ROI_WC_FLUSHED)
-		complete_first(qp, status);
+	for (status = own ? own : status; queue->completed != queue->ring.end;
+	     status = ROI_WC_FLUSHED) {
+		bool has_failed = queue->halted && queue->completed + 1 == queue->sent &&
+				  status == ROI_WC_FLUSHED;
+
+		complete_first(qp,
+			       has_failed ? send_queue_at(queue, queue->completed)->status : status);
+	}
 	send_queue_drop_all(queue);
 }
 

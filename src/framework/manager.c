@@ -19,7 +19,6 @@
 #define LONGEST_PAUSE SECOND
 #define LONGEST_JITTER SECOND
 #define SHORTEST_LEASE (100 * MILLISECOND)
-#define GRACE_PAUSE (100 * MILLISECOND)
 
 enum { HELLO_ID = 1, REGISTER_ID, UNAWAITED_ID, FIRST_CALL_ID };
 
@@ -27,17 +26,6 @@ enum { HELLO_ID = 1, REGISTER_ID, UNAWAITED_ID, FIRST_CALL_ID };
 enum { MESSAGES_IN_A_RUN = 256 };
 
 enum phase { STOPPED, PAUSED, GREETING, WELCOMED, REGISTERING, REGISTERED };
-
-/* It lives on its caller's stack. */
-struct call {
-	struct list waiting;
-	struct fabric_message request;
-	struct answer *answer;
-	uint64_t send_at; /* 0 while the manager has it */
-	bool held_back;	  /* by a new master, in its grace period */
-	bool finished, out_of_memory;
-	struct fabric_done done;
-};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
@@ -130,14 +118,6 @@ static void send_registration(void)
 
 /* Calls. */
 
-static void start_over(struct call *call, uint64_t send_at)
-{
-	call->send_at = send_at;
-	if (call->answer->count)
-		call->request.query.after = 0;
-	call->answer->count = 0;
-}
-
 static void send_calls(uint64_t now)
 {
 	/* First, since a call may name a new address. */
@@ -167,79 +147,13 @@ static struct call *find_call(uint32_t id)
 	return NULL;
 }
 
-/* The kind of the records that answer a request, or 0. */
-static uint8_t record_kind(uint8_t request)
+static void take_answer(struct call *call, const struct fabric_message *message, uint64_t now)
 {
-	static const uint8_t kinds[] = {
-		[FABRIC_FIND_PATH] = FABRIC_PATH,
-		[FABRIC_FIND_NODES] = FABRIC_NODE,
-		[FABRIC_FIND_SERVICES] = FABRIC_SERVICE,
-		[FABRIC_FIND_GROUPS] = FABRIC_GROUP,
-		[FABRIC_FIND_CONTROLLERS] = FABRIC_CONTROLLER,
-		[FABRIC_JOIN] = FABRIC_GROUP,
-	};
-
-	return request < COUNT_OF(kinds) ? kinds[request] : 0;
-}
-
-static void take_record(struct call *call, const struct fabric_message *record)
-{
-	struct answer *answer = call->answer;
-
-	if (record->kind != record_kind(call->request.kind) || answer->count == answer->most)
-		return;
-	/* The room doubles whenever the count is a power of two. */
-	if (!(answer->count & (answer->count - 1))) {
-		void *records =
-			reallocarray(answer->records, MAX(2 * answer->count, 1), sizeof(*record));
-
-		call->out_of_memory |= !records;
-		if (!records)
-			return;
-		answer->records = records;
-	}
-	answer->records[answer->count++] = *record;
-}
-
-static void take_done(struct call *call, const struct fabric_done *done, uint64_t now)
-{
-	call->held_back = done->result == FABRIC_NOT_YET;
-	if (call->held_back) {
-		start_over(call, now + GRACE_PAUSE);
-	} else if (!done->result && done->next && call->answer->count &&
-		   call->answer->count < call->answer->most) {
-		call->request.query.after = done->next;
-		call->send_at = now;
-	} else {
-		call->done = *done;
-		call->finished = true;
+	call_take(call, message, now);
+	if (call->finished) {
 		list_remove(&call->waiting);
 		manager_wake();
 	}
-}
-
-static roi_status outcome_of(const struct call *call)
-{
-	static const roi_status statuses[] = {
-		[FABRIC_NOT_FOUND] = ROI_NOT_FOUND, [FABRIC_DENIED] = ROI_DENIED,
-		[FABRIC_CONFLICT] = ROI_INVALID,    [FABRIC_LIMIT] = ROI_LIMIT,
-		[FABRIC_INVALID] = ROI_INVALID,	    [FABRIC_UNSUPPORTED] = ROI_NOT_SUPPORTED,
-	};
-	uint8_t result = call->done.result;
-	char cause[FABRIC_CAUSE_SIZE];
-
-	if (!call->finished)
-		return fail(ROI_IBMF_TIMEOUT, "the fabric manager did not answer in time: %s",
-			    manager.phase != REGISTERED ? manager.trouble
-			    : call->held_back		? "it is new, and nodes are still registering"
-							: "it is silent");
-	if (call->out_of_memory)
-		return fail(ROI_NO_RESOURCES, "out of memory for the fabric manager's answer");
-	if (!result)
-		return ROI_OK;
-	log_escape(cause, sizeof(cause), call->done.cause);
-	return fail(result < COUNT_OF(statuses) && statuses[result] ? statuses[result] : ROI_FAILURE,
-		    "the fabric manager says: %s", cause);
 }
 
 roi_status manager_ask(const struct fabric_message *request, uint64_t deadline, struct answer *answer)
@@ -255,7 +169,7 @@ roi_status manager_ask(const struct fabric_message *request, uint64_t deadline, 
 		;
 	list_remove(&call.waiting);
 
-	roi_status status = outcome_of(&call);
+	roi_status status = call_outcome(&call, manager.phase == REGISTERED ? NULL : manager.trouble);
 	if (status) {
 		free(answer->records);
 		*answer = (struct answer){0};
@@ -297,7 +211,7 @@ static void give_up(const char *reason, uint64_t now)
 	manager.phase = PAUSED;
 	manager.due = now;
 	LIST_EACH(node, &manager.calls)
-		start_over(CONTAINER_OF(node, struct call, waiting), now);
+		call_start_over(CONTAINER_OF(node, struct call, waiting), now);
 	if (was_serving) {
 		/* Every node has lost it at this moment. */
 		manager.due += random_below(2 * FIRST_PAUSE);
@@ -404,10 +318,8 @@ static void take_message(const struct fabric_message *message, uint64_t now)
 {
 	struct call *call = find_call(message->id);
 
-	if (call && message->kind == FABRIC_DONE)
-		take_done(call, &message->done, now);
-	else if (call)
-		take_record(call, message);
+	if (call)
+		take_answer(call, message, now);
 	else if (message->kind == FABRIC_WELCOME && manager.phase == GREETING)
 		take_welcome(&message->welcome, now);
 	else if (message->kind == FABRIC_SHARE && manager.phase >= REGISTERING)

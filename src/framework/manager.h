@@ -5,15 +5,9 @@
 #ifndef ROI_FRAMEWORK_MANAGER_H
 #define ROI_FRAMEWORK_MANAGER_H
 
-#include "wire/fabric.h"
+#include "framework/call.h"
 
 #include <roi/fabric.h>
-
-/* The records of an answer, for free(). Those past `most` are not fetched. */
-struct answer {
-	uint32_t most, count;
-	struct fabric_message *records;
-};
 
 void manager_lock(void);
 void manager_unlock(void);

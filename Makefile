@@ -18,7 +18,7 @@ define build
 	@cmake --build $(BUILD) --parallel $(JOBS)
 endef
 
-.PHONY: all demo test stress interop bench install lint interface format clean help
+.PHONY: all demo test stress interop bench install package test-minimal test-arm64 lint interface format clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/roi, which works in place
@@ -45,6 +45,15 @@ bench: needs-bench all ## Compare with UCX, libfabric and the machine's limits; 
 install: all ## Install under PREFIX, by default /usr/local
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
+package: needs-package all ## Make a .deb in the build directory
+	cd $(BUILD) && rm -f roi_*.deb && cpack
+
+test-minimal: needs-minimal package ## Try the .deb and a fresh clone on a minimal Debian; needs root
+	scripts/test-minimal $(BUILD)/roi_*.deb $(BUILD)/minimal $(ARGS)
+
+test-arm64: needs-arm64 ## Cross-compile for arm64, and run the engine's tests under qemu-user
+	JOBS=$(JOBS) scripts/test-arm64 $(BUILD)/arm64 $(ARGS)
+
 lint: needs-lint ## Check formatting, static analysis and layering
 	scripts/lint $(BUILD)/lint
 
@@ -59,7 +68,7 @@ clean: ## Remove the build directory
 	rm -rf $(BUILD)
 
 help:
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 .PHONY: with-tests
 with-tests:

@@ -24,7 +24,11 @@ function(roi_test name target)
 		# ThreadSanitizer's fixed memory layout fails under newer kernels' wider randomisation.
 		list(APPEND launcher setarch --addr-no-randomize)
 	endif()
-	if(test_PRELOAD)
+	list(APPEND launcher ${CMAKE_CROSSCOMPILING_EMULATOR})
+	if(test_PRELOAD AND CMAKE_CROSSCOMPILING_EMULATOR)
+		# `roi run` would leave qemu-user when it becomes the program.
+		list(APPEND launcher -E LD_PRELOAD=$<TARGET_FILE:roi-verbs>)
+	elseif(test_PRELOAD)
 		list(APPEND launcher ${PROJECT_BINARY_DIR}/bin/roi run --)
 	endif()
 	add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${target}> ${test_ARGS})

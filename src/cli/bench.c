@@ -6,8 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define DEFAULT_PORT "7480"
-
 enum { SMALL = 8, LARGE = 1 << 20, MAX_TESTS = 9 };
 
 static const char *const kind_names[] = {[BENCH_LATENCY] = "latency", [BENCH_BANDWIDTH] = "bandwidth"};
@@ -16,7 +14,7 @@ static const char *const operation_names[] = {
 
 static struct {
 	const char *port, *listen, *size, *time_ms, *operation, *test, *json;
-} given = {.port = DEFAULT_PORT, .time_ms = "500"};
+} given = {.port = BENCH_DEFAULT_PORT, .time_ms = "500"};
 
 struct plan {
 	struct bench_test tests[MAX_TESTS];
@@ -187,7 +185,7 @@ const struct command bench_command = {
 		    "  roi bench --test bandwidth --operation write --size 65536 server.example\n",
 	.flags =
 		(const struct flag[]){
-			{"port", "N", "The server's port. The default is " DEFAULT_PORT ".",
+			{"port", "N", "The server's port. The default is " BENCH_DEFAULT_PORT ".",
 			 &given.port},
 			{"listen", "ADDRESS", "Serve on this address alone.", &given.listen},
 			{"test", "latency|bandwidth", "Run only these tests.", &given.test},

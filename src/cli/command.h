@@ -28,5 +28,6 @@ struct command {
 
 extern const struct command run_command, bench_command, devices_command, settings_command;
 extern const struct command manager_command, fabric_command;
+extern const struct command top_command, doctor_command;
 
 #endif

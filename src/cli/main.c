@@ -6,8 +6,8 @@
 #include <string.h>
 
 static const struct command *const commands[] = {
-	&run_command,	   &bench_command,   &devices_command,
-	&settings_command, &manager_command, &fabric_command,
+	&run_command,	  &bench_command,    &top_command,     &doctor_command,
+	&devices_command, &settings_command, &manager_command, &fabric_command,
 };
 
 static void print_overview(FILE *to)

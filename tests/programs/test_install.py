@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -57,3 +58,24 @@ def test_cmake_package(prefix, tmp_path):
     output_of("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     output_of("cmake", "--build", tmp_path / "build")
     assert output_of(tmp_path / "build/user") == "roi0\n"
+
+
+def test_every_command_has_a_man_page_and_completes(prefix, stage, need):
+    need("man")
+    roi, pages = prefix / "bin/roi", stage.build / "man1"
+    if not pages.exists():
+        pages = prefix / "pages"
+        output_of(Path(__file__).parents[2] / "packaging/man-pages", stage.roi, pages)
+
+    def complete(*words):
+        script = f'. {prefix}/share/bash-completion/completions/roi; COMP_WORDS=("$@"); ' \
+            'COMP_CWORD=$(($# - 1)); _roi; echo "${COMPREPLY[@]}"'
+        return output_of("bash", "-c", script, "bash", roi, *words).split()
+
+    assert {"run", "top", "doctor"} < set(complete(""))
+    assert complete("top", "--on") == ["--once"]
+    assert complete("run", "--link", "t") == complete("run", "--link", "=", "t") == ["tcp"]
+    assert "bash" in complete("run", "--link", "tcp", "bas")
+    assert "ROI_PORT_RANGE" in output_of("man", "-l", pages / "roi.1")
+    for command in complete(""):
+        assert f"roi {command} " in output_of("man", "-l", pages / f"roi-{command}.1")

@@ -10,6 +10,7 @@
 #include "drivers/soft/inject.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/migration.h"
+#include "drivers/soft/monitor.h"
 #include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/partition.h"
@@ -32,7 +33,10 @@ static roi_status device_open(roi_device *device, void *data)
 
 	roi_status status = injecting ? inject_start_timers() : ROI_OK;
 
-	return status ? status : port_follow();
+	if (status || (status = port_follow()))
+		return status;
+	monitor_listen();
+	return ROI_OK;
 }
 
 static void device_close(roi_device *device)
@@ -152,6 +156,7 @@ static roi_status start(const roi_driver *driver)
 	partitions_start();
 	qps_start();
 	peers_start();
+	monitor_start();
 	multicast_start();
 	taps_start();
 	inject_start();

@@ -177,6 +177,33 @@ static struct block *block_of(uint32_t qp_number)
 	return by_port && qp_number <= QP_NUMBER_MASK ? by_port[number_port(qp_number)] : NULL;
 }
 
+/* The lowest port above this that has a block, or PORTS. */
+static uint32_t port_after(uint32_t port)
+{
+	uint32_t lowest = PORTS;
+
+	LIST_EACH(node, &blocks) {
+		uint32_t other = CONTAINER_OF(node, struct block, node)->port;
+
+		if (other > port)
+			lowest = MIN(lowest, other);
+	}
+	return lowest;
+}
+
+struct qp *numbers_first_from(uint32_t qp_number)
+{
+	while (qp_number <= QP_NUMBER_MASK) {
+		const struct block *block = block_of(qp_number);
+
+		for (uint32_t i = qp_number % BLOCK_QPS; block && i < BLOCK_QPS; i++)
+			if (block->qps[i])
+				return block->qps[i];
+		qp_number = port_after(number_port(qp_number)) << QP_INDEX_BITS;
+	}
+	return NULL;
+}
+
 struct qp *numbers_hold(uint32_t qp_number)
 {
 	lock_take(&table_lock);

@@ -14,7 +14,7 @@ static inline uint16_t number_port(uint32_t qp_number)
 
 void numbers_start(void);
 
-/* These four are called with the control lock held. */
+/* These five are called with the control lock held. */
 
 /* Gives `count` queue pairs, a power of two, consecutive numbers. */
 roi_status numbers_assign(struct qp *const *qps, uint32_t count);
@@ -23,6 +23,9 @@ void numbers_release(const struct qp *qp);
 /* Closes the listeners that have no queue pair. */
 void numbers_trim(void);
 void numbers_each(void (*visit)(struct qp *qp, void *context), void *context);
+
+/* The queue pair with the lowest number that is at least this, or NULL. */
+struct qp *numbers_first_from(uint32_t qp_number);
 
 /* The queue pair with a reference held, or NULL. Any lock may be held. */
 struct qp *numbers_hold(uint32_t qp_number);

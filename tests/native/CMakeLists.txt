@@ -14,6 +14,8 @@ roi_test(native.drivers native_drivers)
 foreach(name connections queues vectors memory datagrams)
 	roi_test_every_link(native.${name} native_${name})
 endforeach()
+roi_test_under_tls(native.connections native_connections)
+roi_test_under_tls(native.datagrams native_datagrams)
 # Bare DDP runs on TCP alone, which `auto` must choose even within a host.
 roi_test(native.ddp native_ddp)
 roi_test(native.zones native_zones)

@@ -19,7 +19,7 @@ openssl req -new -key expired.key -subj /CN=expired -addext $both |
 $new -subj /CN=roi-ca -keyout other-ca.key -out other-ca.pem
 ${host//ca./other-ca.} -subj /CN=foreign -addext $both -keyout foreign.key -out foreign.pem
 $host -subj /CN=c -addext subjectAltName=DNS:c.example.com,IP:192.0.2.99 -keyout c.key -out c.pem
-$host -subj /CN=web -addext $both -addext extendedKeyUsage=emailProtection -keyout mail.key -out mail.pem
+$host -subj /CN=m -addext $both -addext extendedKeyUsage=emailProtection -keyout mail.key -out mail.pem
 openssl pkey -in a.key -aes128 -passout pass:secret -out locked.key
 chmod -R a+rX .
 cp a.key closed.key

@@ -141,7 +141,7 @@ def test_multicast_is_refused_and_not_advertised(hosts, need):
 
 def test_a_program_that_exports_another_openssl(hosts, stage, certificates, tmp_path):
     program = tmp_path / "own_openssl"
-    subprocess.run(["cc", "-rdynamic", SOURCES / "own_openssl.c", "-o", program, "-lrdmacm"], check=True)
+    subprocess.check_call(["cc", "-rdynamic", SOURCES / "own_openssl.c", "-o", program, "-lrdmacm"])
     a = hosts[0]
     (a.directory / "relative.key").symlink_to(certificates.directory / "a.key")
     assert a.run("--tls-key", "relative.key", stage.add(program)) == "connected\n"
@@ -347,7 +347,7 @@ def test_no_key_shows_on_the_wire(hosts, start, keep):
 
 def test_failover_to_another_address(hosts, start, logged):
     a, b = hosts
-    client, server = (start(host, name, failover="on", log="info") for host, name in ((b, "b"), (a, "a")))
+    client, server = start(b, "b", failover="on"), start(a, "a", failover="on", log="info")
     near, far = connect(client, server, a.address, server.listen(a.address))
     exchange(near, far, 20000)
     a.ip(f"address delete {a.address}/24 dev eth0")
@@ -365,7 +365,8 @@ def test_only_the_same_identity_resumes(hosts, start, keep, certificates, logged
         peer.request(request)
         return peer
 
-    peer = call("b", server.listen(a.address), Start(ENHANCED | ROI_OFFER, peer_to_peer=True, rtr={WRITE}))
+    request = Start(ENHANCED | ROI_OFFER, peer_to_peer=True, rtr={WRITE})
+    peer = call("b", server.listen(a.address), request)
     end = server.next_request()
     end.accept()
     peer.read_reply()

@@ -8,7 +8,6 @@
 #include "fabric/channel.h"
 #include "manager/directory.h"
 #include "stream/tcp.h"
-#include "stream/tls.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -277,7 +276,7 @@ roi_status server_start(union address *address, const struct policy *policy, boo
 {
 	roi_status status;
 
-	if ((status = tls_start()) || (status = tcp_bind(0, address, 0, &server.fd)) ||
+	if ((status = tcp_bind(0, address, 0, &server.fd)) ||
 	    (status = tcp_listen(server.fd, address, 0)))
 		return status;
 	server.loop = loop_create("roi-manager", NULL);

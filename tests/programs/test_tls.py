@@ -386,11 +386,14 @@ def test_only_the_same_identity_resumes(hosts, start, keep, certificates, logged
 
 # The manager.
 
-def test_the_manager(hosts, stage, certificates):
+def test_the_manager(hosts, stage, certificates, start):
     a, b = hosts
     manager = Manager(a, stage, listen=a.address)
     ask = [stage.roi, "fabric", "nodes", "--json", "--manager", a.address]
     assert b.run(*ask, roi=False) == "[]\n"
+    start(b, "b", manager=a.address)
+    eventually(lambda: [node["identity"] for node in manager.list("nodes")] == ["b.example.com"],
+               "the node did not register under its identity")
     for env, told, log in ((certificates.env("c"), "as another host's", "is another host's"),
                            (dict.fromkeys(b.env, ""), "speaks TLS", "does not speak TLS")):
         refused = b.start(*ask, roi=False, env=env)

@@ -22,6 +22,9 @@ enum roi_connection_flags {
 	 * ends the exchange with ROI_CONNECTED_EVENT at the asking end alone. */
 	ROI_CONNECTION_DATAGRAM = 1 << 2,
 	ROI_CONNECTION_SHARE_PORT = 1 << 3, /* others that do not listen may bind the same port */
+	/* Another address is tried if this one fails: a refusal is final at once, and is not logged as
+	 * an error. */
+	ROI_CONNECTION_TENTATIVE = 1 << 4,
 };
 
 typedef struct roi_connection_attr {

@@ -53,6 +53,8 @@ static const struct setting table[] = {
 	 "Carry a connection on over another path when its own is lost. Both ends need it."},
 	{"failover-timeout-ms", NUMBER(failover_timeout_ms, 1, HOUR_MS), "30000",
 	 "How long a connection that has lost its path looks for another."},
+	{"multipath", SWITCH(multipath), "off",
+	 "Spread each connection over several paths with the kernel's MPTCP. Both ends need it."},
 	{"tls-ca", TEXT(tls_ca, "FILE"), "",
 	 "The authorities, in PEM, whose certificates peers must hold. With tls-cert and tls-key, it "
 	 "puts every connection under mutual TLS 1.3."},

@@ -19,6 +19,7 @@ struct settings {
 	enum tristate crc;
 	bool failover;
 	uint32_t failover_timeout_ms;
+	bool multipath;
 	bool markers;
 	bool direct_copy;
 	uint32_t mpa_revision;

@@ -131,13 +131,18 @@ static roi_status connect_to_any(roi_device *device, const struct addrinfo *next
 {
 	uint32_t timeout_ms = params.timeout_ms ? params.timeout_ms : settings()->connect_timeout_ms;
 	uint64_t deadline = clock_now() + timeout_ms * MILLISECOND;
+	roi_connection_attr tentative = {.size = sizeof(tentative)};
 
+	if (attr)
+		TRY(SIZED_READ(&tentative, attr));
+	tentative.flags |= ROI_CONNECTION_TENTATIVE;
 	if (params.qp && !is_in_reset(params.qp))
 		return connect_to(device, next->ai_addr, attr, &params, connection);
 	for (;; next = next->ai_next) {
 		params.timeout_ms = share_of_time(deadline, next);
 
-		roi_status status = connect_to(device, next->ai_addr, attr, &params, connection);
+		roi_status status = connect_to(device, next->ai_addr, next->ai_next ? &tentative : attr,
+					       &params, connection);
 		if (status && params.qp)
 			TRY(roi_qp_modify(params.qp, &ROI_STRUCT(roi_qp_params, .state = ROI_QP_RESET),
 					  ROI_QP_SET_STATE));

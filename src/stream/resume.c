@@ -27,7 +27,7 @@ static uint64_t next_deadline(struct resume *resume)
 	if (resume->state == PATH_FAILED)
 		return 0;
 	if (resume->state != PATH_UP)
-		return resume->attempt_at;
+		return resume_next_glance(&resume->search, clock_now());
 	/* A poller does not wait for room, so what is sent again must not depend on that alone. */
 	if (UNLIKELY(out->sent != out->written))
 		return clock_now() + RESEND_TICK;
@@ -196,6 +196,15 @@ static inline void attend_to_path(struct resume *resume)
 		resume_advance(resume);
 }
 
+/* The caller's memory is no better on another path. */
+static bool fail_if_faulted(struct resume *resume)
+{
+	if (LIKELY(!resume->lower || resume->lower->error != EFAULT))
+		return false;
+	resume_fail(resume, EFAULT, "%s", stream_failure_text(resume->lower));
+	return true;
+}
+
 static ssize_t resume_write(struct stream *stream, const struct iovec *iov, int count, unsigned flags)
 {
 	struct resume *resume = resume_of(stream);
@@ -206,8 +215,9 @@ static ssize_t resume_write(struct stream *stream, const struct iovec *iov, int 
 	size_t done =
 		resume->state == PATH_UP && resume_pump(resume) ? write_records(resume, iov, count) : 0;
 
+	fail_if_faulted(resume);
 	resume_publish(resume);
-	return done ? (ssize_t)done : resume->state == PATH_FAILED ? STREAM_FAILED : STREAM_AGAIN;
+	return resume->state == PATH_FAILED ? STREAM_FAILED : done ? (ssize_t)done : STREAM_AGAIN;
 }
 
 static void take_header(struct resume *resume)
@@ -269,9 +279,10 @@ static void end_of_path(struct resume *resume, ssize_t result)
 	/* With nothing left to say either way, the peer has simply closed. */
 	if (resume->in.ended || (out->ended && out->acked == out->written))
 		resume_fail(resume, EPIPE, "the peer has closed the connection");
-	else
-		resume_lose_path(resume, result ? stream_failure_text(resume->lower)
-						: "the peer's end was closed");
+	else if (!fail_if_faulted(resume))
+		resume_lose_path(resume, resume->lower->error == ETIMEDOUT ? LOSS_SILENCE : LOSS_RESET,
+				 result ? stream_failure_text(resume->lower)
+					: "the peer's end was closed");
 }
 
 /* One read: the rest of the record into the caller's memory, and what follows into the look-ahead.
@@ -341,7 +352,7 @@ static void tick(struct resume *resume, uint64_t now)
 		resume->silent_since = now;
 	resume->tick_at = now + TICK;
 	if (now - resume->silent_since >= SILENCE)
-		resume_lose_path(resume, "the peer's host has stopped answering");
+		resume_lose_path(resume, LOSS_SILENCE, "the peer's host has stopped answering");
 }
 
 static void resume_tend(struct stream *stream, uint32_t events, uint64_t now)
@@ -378,7 +389,7 @@ static void resume_steer(struct stream *stream, const struct stream_steering *st
 	if (steering->peer.any.sa_family != AF_UNSPEC)
 		resume->alternate = *steering;
 	if (steering->leave_because)
-		resume_lose_path(resume, steering->leave_because);
+		resume_lose_path(resume, LOSS_LEFT, steering->leave_because);
 	resume_publish(resume);
 }
 
@@ -423,6 +434,7 @@ static void resume_close(struct stream *stream, bool discard)
 
 	resume_leave_table(resume);
 	resume_drop_lower(resume, discard);
+	resume_stop_dialling(&resume->search);
 	resume_set_holder(resume, NULL);
 	rewind_lookahead(&resume->in);
 	munmap(resume->out.kept, RESUME_KEPT);

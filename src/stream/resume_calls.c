@@ -96,15 +96,21 @@ static struct resume *find(const uint8_t *id)
 	return NULL;
 }
 
+void resume_unwatch(struct stream *lower)
+{
+	struct actor *watcher = lower->watcher ? *lower->watcher : NULL;
+
+	if (watcher)
+		actor_watch(watcher, -1, 0);
+	lower->watcher = NULL;
+}
+
 /* Of two calls, the later one stays unless it is for an older path. Returns the other. */
 static struct stream *leave_call(struct resume *resume, struct stream *call, uint32_t epoch)
 {
 	struct stream *waiting = resume->call;
-	struct actor *watcher = call->watcher ? *call->watcher : NULL;
 
-	if (watcher)
-		actor_watch(watcher, -1, 0);
-	call->watcher = NULL;
+	resume_unwatch(call);
 	if (waiting && (int32_t)(epoch - resume->call_epoch) < 0)
 		return call;
 	resume->call_epoch = epoch;
@@ -127,7 +133,7 @@ const char *resume_take_call(struct stream *lower, const uint8_t *call, size_t l
 
 	if (!resume)
 		refusal = "it asked to resume a connection with a token that names none";
-	else if (strcmp(resume->identity, lower->peer_identity ? lower->peer_identity : "") != 0)
+	else if (!resume_is_same_peer(resume, lower))
 		refusal = "it asked to resume a connection that another identity made";
 	else
 		spare = leave_call(resume, lower, get_be32(call + RESUME_ID_SIZE));

@@ -1,7 +1,8 @@
 /* What the parts of the resuming stream share:
  *
  *   resume.c         records, and the bytes that are kept
- *   resume_switch.c  finding a new path, and changing over to it
+ *   resume_search.c  finding a new path
+ *   resume_switch.c  changing over to it
  *   resume_calls.c   the table through which incoming calls find their stream
  *
  * Offsets count data bytes from the start of the stream, modulo 2^32. */
@@ -12,12 +13,13 @@
 #include "stream/resume.h"
 #include "wire/mpa.h"
 
-enum { RESUME_KEPT = 4 << 20, RESUME_LOOKAHEAD = 2048 };
+#include <string.h>
+
+enum { RESUME_KEPT = 4 << 20, RESUME_LOOKAHEAD = 2048, RESUME_CANDIDATES = RESUME_MAX_ADDRESSES + 3 };
 
 enum path_state {
 	PATH_UP,
-	PATH_NONE, /* until `attempt_at` */
-	PATH_OPENING,
+	PATH_SEARCHING,
 	PATH_SWITCHING, /* our first bytes are on their way, and the peer's switch record is awaited */
 	PATH_FAILED,
 };
@@ -42,6 +44,17 @@ struct resume_input {
 	uint8_t lookahead[RESUME_LOOKAHEAD];
 };
 
+struct resume_search {
+	struct stream *dials[RESUME_CANDIDATES]; /* those that are still opening */
+	struct stream *left; /* kept open at first, so that the peer does not search as well */
+	unsigned candidate;  /* the next to dial, at `next_at` */
+	unsigned chosen;     /* the last that opened */
+	unsigned round, refused_rounds;
+	bool was_reset;		/* so the lost path itself may well work */
+	bool answered, refused; /* in this round: something took a call, and the peer's host did not */
+	uint64_t started_at, next_at, round_ends_at;
+};
+
 struct resume {
 	struct stream stream;
 	struct stream *lower; /* or NULL */
@@ -53,10 +66,8 @@ struct resume {
 	struct resume_agreement agreement;
 	uint32_t epoch;
 	struct stream_steering alternate;
-	unsigned candidate, round, refused_rounds;
-	bool may_be_alive; /* in this round, some address did not refuse */
-	bool refused;
-	uint64_t lost_at, attempt_at;
+	struct resume_search search;
+	uint64_t switch_by;
 	char identity[CAUSE_SIZE], reason[CAUSE_SIZE];
 
 	/* Under the table's lock. */
@@ -71,6 +82,11 @@ static inline struct resume *resume_of(struct stream *stream)
 	return CONTAINER_OF(stream, struct resume, stream);
 }
 
+static inline bool resume_is_same_peer(const struct resume *resume, const struct stream *lower)
+{
+	return strcmp(resume->identity, lower->peer_identity ? lower->peer_identity : "") == 0;
+}
+
 /* resume.c */
 
 /* Tells the holder what to wait for. */
@@ -82,10 +98,24 @@ bool resume_pump(struct resume *resume);
 /* Frees what the peer has taken. False, after failing the stream, if that was never sent. */
 bool resume_take_ack(struct resume *resume, uint32_t received, uint32_t limit);
 
+/* resume_search.c */
+
+/* Advances the dials, and hands over one that has opened, or NULL. It may fail the stream. */
+struct stream *resume_search(struct resume *resume, uint64_t now);
+
+/* When to look again: soon at first, and seldom in a long outage. */
+uint64_t resume_next_glance(const struct resume_search *search, uint64_t now);
+
+/* The dial that was last handed over was turned away. */
+void resume_note_refusal(struct resume *resume);
+void resume_stop_dialling(struct resume_search *search);
+
 /* resume_switch.c */
 
+enum path_loss { LOSS_RESET, LOSS_SILENCE, LOSS_LEFT };
+
 /* Gives up the present path, and starts looking for another. */
-void resume_lose_path(struct resume *resume, const char *why);
+void resume_lose_path(struct resume *resume, enum path_loss loss, const char *why);
 
 /* Takes up a call, and advances the search. */
 void resume_advance(struct resume *resume);
@@ -100,6 +130,9 @@ void resume_leave_table(struct resume *resume);
 
 /* Notes whom a call must kick. */
 void resume_set_holder(struct resume *resume, struct actor *holder);
+
+/* Takes a stream from the actor that watches it. */
+void resume_unwatch(struct stream *lower);
 
 /* The call that waits, or NULL. */
 struct stream *resume_take_waiting_call(struct resume *resume, uint32_t *epoch);

@@ -1,4 +1,4 @@
-/* Either end may notice a loss, and each then calls the other's addresses in turn. The arbiter gives
+/* Either end may notice a loss, and each then calls the other's addresses. The arbiter gives
  * each path that it takes up a new epoch, and the other end follows the highest. */
 #include "base/clock.h"
 #include "base/log.h"
@@ -10,21 +10,8 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-/* A peer that refuses on every address, this many rounds running, has ended. */
-enum { REFUSED_ROUNDS = 3 };
-
-/* The time that one address gets. It doubles each round, for long paths. */
-#define FIRST_ATTEMPT_TIME (250 * MILLISECOND)
-#define LONGEST_ATTEMPT_TIME (2 * SECOND)
-/* Once a host has answered, its process may still be waiting for a CPU. */
+/* Once a host has answered, its process may still be waiting for a CPU. It grows with each round. */
 #define SWITCH_TIME SECOND
-#define FIRST_PAUSE (5 * MILLISECOND)
-#define LONGEST_PAUSE (100 * MILLISECOND)
-
-static uint64_t doubled(uint64_t first, unsigned times, uint64_t most)
-{
-	return MIN(first << MIN(times, 16U), most);
-}
 
 void resume_drop_lower(struct resume *resume, bool discard)
 {
@@ -51,6 +38,7 @@ void resume_fail(struct resume *resume, int error, const char *format, ...)
 	resume->stream.reason = resume->reason;
 	resume->state = PATH_FAILED;
 	resume_drop_lower(resume, true);
+	resume_stop_dialling(&resume->search);
 	resume_leave_table(resume);
 }
 
@@ -58,23 +46,26 @@ static void start_search(struct resume *resume, const char *why)
 {
 	log_info("the path from %s to %s is lost: %s", address_text(&resume->stream.local).text,
 		 address_text(&resume->stream.peer).text, why);
-	resume->lost_at = clock_now();
-	resume->candidate = resume->round = resume->refused_rounds = 0;
-	resume->may_be_alive = resume->refused = false;
+	resume->search = (struct resume_search){.started_at = clock_now()};
 }
 
 static void abandon_attempt(struct resume *resume)
 {
 	resume_drop_lower(resume, true);
-	resume->state = PATH_NONE;
-	resume->attempt_at = clock_now();
+	resume->state = PATH_SEARCHING;
 }
 
-void resume_lose_path(struct resume *resume, const char *why)
+void resume_lose_path(struct resume *resume, enum path_loss loss, const char *why)
 {
 	if (resume->state != PATH_UP)
 		return;
 	start_search(resume, why);
+	resume->search.was_reset = loss == LOSS_RESET;
+	if (loss == LOSS_LEFT) {
+		resume_unwatch(resume->lower);
+		resume->search.left = resume->lower;
+		resume->lower = NULL;
+	}
 	abandon_attempt(resume);
 	resume_advance(resume);
 }
@@ -96,8 +87,7 @@ static void start_switching(struct resume *resume)
 	append_output(resume, bytes, sizeof bytes);
 	resume->in.told = resume->in.received;
 	resume->state = PATH_SWITCHING;
-	resume->attempt_at = clock_now() + MAX(SWITCH_TIME, doubled(FIRST_ATTEMPT_TIME, resume->round,
-								    LONGEST_ATTEMPT_TIME));
+	resume->switch_by = clock_now() + SWITCH_TIME * (1 + MIN(resume->search.round, 3U));
 }
 
 static void send_call(struct resume *resume)
@@ -144,88 +134,9 @@ static void answer_call(struct resume *resume)
 		start_search(resume, "the peer has left it");
 	resume_drop_lower(resume, true);
 	resume->lower = call;
+	resume->search.chosen = RESUME_CANDIDATES;
 	resume->epoch = resume->agreement.is_arbiter ? resume->epoch + 1 : epoch;
 	start_switching(resume);
-}
-
-static bool is_own(const struct resume *resume, const uint8_t *address)
-{
-	for (size_t i = 0; i < resume->agreement.own.address_count; i++)
-		if (memcmp(resume->agreement.own.addresses[i], address, sizeof(roi_gid)) == 0)
-			return true;
-	return false;
-}
-
-/* The alternate comes first, then the peer's other addresses, and last the one that has just failed.
- * False if this candidate is to be skipped. */
-static bool route_of(const struct resume *resume, unsigned candidate, struct stream_route *route)
-{
-	const struct resume_terms *peer = &resume->agreement.peer;
-	roi_gid gid;
-
-	if (candidate == 0) {
-		route->local = resume->alternate.local;
-		route->peer = resume->alternate.peer;
-		return route->peer.any.sa_family != AF_UNSPEC;
-	}
-	route->peer = resume->stream.peer;
-	if (candidate > peer->address_count)
-		return true;
-	memcpy(gid.raw, peer->addresses[candidate - 1], sizeof gid.raw);
-	route->peer = address_from_gid(&gid, 0);
-	/* Hosts often share an address, as that of a container bridge, and it would lead back here. */
-	if (!resume->stream.within_host &&
-	    (is_own(resume, gid.raw) || address_is_loopback(&route->peer)))
-		return false;
-	return !address_same_host(&route->peer, &resume->stream.peer) &&
-	       !address_is_wildcard(&route->peer);
-}
-
-static void end_round(struct resume *resume, uint64_t now)
-{
-	resume->refused_rounds =
-		resume->refused && !resume->may_be_alive ? resume->refused_rounds + 1 : 0;
-	resume->candidate = 0;
-	resume->may_be_alive = resume->refused = false;
-	resume->attempt_at = now + doubled(FIRST_PAUSE, resume->round++, LONGEST_PAUSE);
-	if (resume->refused_rounds == REFUSED_ROUNDS)
-		resume_fail(resume, ECONNRESET,
-			    "the peer's process has ended, or has let go of the connection");
-}
-
-static void dial_next(struct resume *resume, uint64_t now)
-{
-	struct stream_route route = {.zone = resume->agreement.zone,
-				     .traffic_class = resume->agreement.traffic_class};
-
-	if (resume->candidate > resume->agreement.peer.address_count + 1U) {
-		end_round(resume, now);
-		return;
-	}
-	if (!route_of(resume, resume->candidate++, &route))
-		return;
-	address_set_port(&route.peer, resume->agreement.peer.port);
-	if (stream_dial(&route, &resume->lower)) {
-		resume->lower = NULL;
-		return;
-	}
-	resume->state = PATH_OPENING;
-	resume->attempt_at = now + doubled(FIRST_ATTEMPT_TIME, resume->round, LONGEST_ATTEMPT_TIME);
-}
-
-static void open_path(struct resume *resume)
-{
-	struct stream *lower = resume->lower;
-	int result = lower->ops->open(lower);
-
-	if (result == STREAM_AGAIN)
-		return;
-	resume->refused |= lower->error == ECONNREFUSED;
-	if (result == 0 &&
-	    strcmp(resume->identity, lower->peer_identity ? lower->peer_identity : "") == 0)
-		send_call(resume);
-	else
-		abandon_attempt(resume);
 }
 
 static void take_up_path(struct resume *resume, uint32_t epoch, uint32_t received)
@@ -234,6 +145,7 @@ static void take_up_path(struct resume *resume, uint32_t epoch, uint32_t receive
 
 	if (!resume_take_ack(resume, received, resume->out.written))
 		return;
+	resume_stop_dialling(&resume->search);
 	resume->out.sent = received;
 	resume->in.start = resume->in.end = 0;
 	resume->epoch = epoch;
@@ -245,7 +157,7 @@ static void take_up_path(struct resume *resume, uint32_t epoch, uint32_t receive
 	resume->alternate = (struct stream_steering){0};
 	log_info("the connection goes on from %s to %s, after %.1f ms",
 		 address_text(&stream->local).text, address_text(&stream->peer).text,
-		 (double)(resume->tick_at - resume->lost_at) / MILLISECOND);
+		 (double)(resume->tick_at - resume->search.started_at) / MILLISECOND);
 }
 
 static void await_switch(struct resume *resume)
@@ -261,7 +173,7 @@ static void await_switch(struct resume *resume)
 		return;
 	if (got <= 0) {
 		/* It may have preferred another path, which is then on its way. */
-		resume->may_be_alive = true;
+		resume->search.answered = true;
 		abandon_attempt(resume);
 		return;
 	}
@@ -278,7 +190,7 @@ static void await_switch(struct resume *resume)
 		take_up_path(resume, resume->agreement.is_arbiter ? resume->epoch : epoch,
 			     record.received);
 	} else {
-		resume->refused = true;
+		resume_note_refusal(resume);
 		abandon_attempt(resume);
 	}
 }
@@ -290,27 +202,21 @@ static bool step(struct resume *resume)
 	enum path_state state = resume->state;
 	uint64_t now = clock_now();
 
-	if (state == PATH_OPENING)
-		open_path(resume);
-	else if (state == PATH_SWITCHING)
+	if (state == PATH_SWITCHING)
 		await_switch(resume);
 	if (resume->state != state)
 		return true;
-	if (now - resume->lost_at >= limit_ms * MILLISECOND) {
+	if (now - resume->search.started_at >= limit_ms * MILLISECOND) {
 		resume_fail(resume, ETIMEDOUT,
 			    "no path to the peer was found within %u ms (see failover-timeout-ms)",
 			    limit_ms);
-		return false;
-	}
-	if (now < resume->attempt_at)
-		return false;
-	if (state == PATH_NONE) {
-		dial_next(resume, now);
-	} else {
-		resume->may_be_alive |= state == PATH_SWITCHING;
+	} else if (state == PATH_SWITCHING && now >= resume->switch_by) {
+		resume->search.answered = true;
 		abandon_attempt(resume);
+	} else if (state == PATH_SEARCHING && (resume->lower = resume_search(resume, now))) {
+		send_call(resume);
 	}
-	return true;
+	return resume->state != state;
 }
 
 void resume_advance(struct resume *resume)

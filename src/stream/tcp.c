@@ -3,12 +3,16 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/log.h"
 #include "base/settings.h"
+#include "stream/multipath.h"
+#include "wire/crc32c.h"
 
 #include <errno.h>
 #include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
@@ -20,7 +24,8 @@ enum { DEFAULT_SEGMENT_SIZE = 1460, SHORTEST_RTO_MAX_MS = 1000, MAX_KEEPALIVE_SE
 
 struct tcp_stream {
 	struct stream stream;
-	bool open, shut;
+	bool open, shut, multipath;
+	uint32_t logged_paths;	   /* a digest of them */
 	uint64_t unanswered_since; /* or 0 */
 };
 
@@ -83,6 +88,38 @@ static bool learn_addresses(struct stream *stream)
 	return true;
 }
 
+static void check_multipath(struct stream *stream)
+{
+	tcp_of(stream)->multipath = multipath_is_on(stream->fd);
+	if (!tcp_of(stream)->multipath && !stream->within_host)
+		multipath_explain_absence(&stream->peer);
+}
+
+static void log_paths(struct stream *stream)
+{
+	struct tcp_stream *tcp = tcp_of(stream);
+	char paths[PATHS_TEXT_SIZE];
+
+	if (!tcp->multipath || !log_enabled(LOG_LEVEL_INFO))
+		return;
+
+	unsigned count = multipath_describe(stream->fd, paths, sizeof paths);
+	uint32_t digest = crc32c_add(CRC32C_START, paths, strlen(paths));
+
+	if (count && digest != tcp->logged_paths)
+		log_info("the connection with %s uses %u %s: %s", address_text(&stream->peer).text,
+			 count, count == 1 ? "path" : "paths", paths);
+	tcp->logged_paths = digest;
+}
+
+static bool read_info(struct stream *stream, struct tcp_info *info)
+{
+	socklen_t length = sizeof *info;
+
+	return (tcp_of(stream)->multipath && multipath_merge_info(stream->fd, info)) ||
+	       getsockopt(stream->fd, IPPROTO_TCP, TCP_INFO, info, &length) == 0;
+}
+
 static int tcp_open(struct stream *stream)
 {
 	int error = stream->error;
@@ -100,6 +137,8 @@ static int tcp_open(struct stream *stream)
 		stop_pacing(stream->fd);
 	else
 		keep_alive(stream->fd);
+	if (settings()->multipath)
+		check_multipath(stream);
 	stream->read_events = EPOLLIN;
 	tcp_of(stream)->open = true;
 	return 0;
@@ -166,10 +205,10 @@ static bool tcp_review(struct stream *stream, uint64_t now)
 	struct tcp_stream *tcp = tcp_of(stream);
 	uint32_t timeout_ms = settings()->peer_timeout_ms;
 	struct tcp_info info;
-	socklen_t length = sizeof info;
 
+	log_paths(stream);
 	if (stream->within_host || stream->error || tcp_delivered(stream) ||
-	    getsockopt(stream->fd, IPPROTO_TCP, TCP_INFO, &info, &length) != 0) {
+	    !read_info(stream, &info)) {
 		tcp->unanswered_since = 0;
 		return false;
 	}
@@ -191,10 +230,8 @@ static bool tcp_review(struct stream *stream, uint64_t now)
 static bool tcp_is_silent(struct stream *stream, uint32_t ms)
 {
 	struct tcp_info info;
-	socklen_t length = sizeof info;
 
-	return getsockopt(stream->fd, IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
-	       (info.tcpi_probes || awaits_answer(&info)) &&
+	return read_info(stream, &info) && (info.tcpi_probes || awaits_answer(&info)) &&
 	       info.tcpi_last_ack_recv >= ms + 2 * info.tcpi_rtt / 1000;
 }
 
@@ -219,6 +256,7 @@ static void tcp_close(struct stream *stream, bool discard)
 {
 	struct linger reset = {.l_onoff = 1};
 
+	log_paths(stream);
 	if (discard || stream->error == ETIMEDOUT)
 		setsockopt(stream->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
 	stream_close_fd(stream);

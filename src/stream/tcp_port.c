@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/netns.h"
+#include "stream/multipath.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -56,9 +57,16 @@ static int bind_exclusively(int fd, const union address *address)
 	return result;
 }
 
+static int open_socket(roi_zone zone, const union address *address, bool may_leave_host)
+{
+	int fd = may_leave_host ? multipath_socket(zone, address->any.sa_family) : -1;
+
+	return fd >= 0 ? fd : netns_socket(zone, address->any.sa_family, SOCK_STREAM, IPPROTO_TCP);
+}
+
 roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *fd)
 {
-	int bound = netns_socket(zone, address->any.sa_family, SOCK_STREAM, IPPROTO_TCP);
+	int bound = open_socket(zone, address, !address_is_loopback(address));
 	socklen_t length = sizeof *address;
 
 	if (bound < 0)
@@ -146,7 +154,9 @@ roi_status tcp_dial(const struct stream_route *route, struct stream **stream)
 		return fail(ROI_UNREACHABLE, "cannot reach %s from %s: the IP versions differ",
 			    address_text(&route->peer).text, address_text(&source).text);
 
-	int fd = netns_socket(route->zone, source.any.sa_family, SOCK_STREAM, IPPROTO_TCP);
+	int fd = open_socket(route->zone, &source,
+			     !address_is_loopback(&route->peer) &&
+				     !address_same_host(&source, &route->peer));
 
 	if (fd < 0)
 		return fail_errno(errno, "cannot open a socket to %s", address_text(&route->peer).text);

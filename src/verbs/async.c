@@ -91,6 +91,11 @@ static void raise_on_qp(struct endpoint *endpoint, enum ibv_event_type type)
 	}
 }
 
+static void take_alternate_path(struct endpoint *endpoint)
+{
+	endpoint->path = endpoint->alternate_path;
+}
+
 static void raise_on_port(enum ibv_event_type type)
 {
 	LIST_EACH(node, &registry.contexts)
@@ -117,7 +122,6 @@ static void deliver_locked(const roi_event *event)
 		[ROI_QP_ESTABLISHED_EVENT] = IBV_EVENT_COMM_EST,
 		[ROI_QP_DRAINED_EVENT] = IBV_EVENT_SQ_DRAINED,
 		[ROI_QP_LAST_RECEIVE_EVENT] = IBV_EVENT_QP_LAST_WQE_REACHED,
-		[ROI_QP_MIGRATED_EVENT] = IBV_EVENT_PATH_MIG,
 		[ROI_QP_MIGRATION_FAILED_EVENT] = IBV_EVENT_PATH_MIG_ERR,
 	};
 	struct cq *cq = event->context;
@@ -146,6 +150,10 @@ static void deliver_locked(const roi_event *event)
 	case ROI_SRQ_LIMIT_EVENT:
 		raise_on_object(&srq->object, (struct ibv_async_event){{.srq = &srq->ibv},
 								       IBV_EVENT_SRQ_LIMIT_REACHED});
+		break;
+	case ROI_QP_MIGRATED_EVENT:
+		take_alternate_path(event->context);
+		raise_on_qp(event->context, IBV_EVENT_PATH_MIG);
 		break;
 	default:
 		if (event->code >= ROI_QP_FATAL_EVENT && event->code < COUNT_OF(qp_events))

@@ -284,6 +284,11 @@ static bool take_look_up_answer(struct connection *connection, const struct link
 	return conclude(connection, CONNECTION_STARTING, ROI_CONNECTED_EVENT, ROI_OK, "");
 }
 
+static enum log_level failure_level(const struct connection *connection)
+{
+	return connection->attr.flags & ROI_CONNECTION_TENTATIVE ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR;
+}
+
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
 {
 	struct connection *connection = owner;
@@ -303,7 +308,8 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 	if (status == ROI_REJECTED)
 		connection_note_peer(connection, link, 0);
 	/* A rejection is the programs' own business, and so is a peer that gives up. */
-	LOG_AT(connection->dialled && status != ROI_REJECTED ? LOG_LEVEL_ERROR : LOG_LEVEL_INFO,
+	LOG_AT(connection->dialled && status != ROI_REJECTED ? failure_level(connection)
+							     : LOG_LEVEL_INFO,
 	       "the connection %s %s failed: %s", connection->dialled ? "to" : "from",
 	       address_text(&link->peer).text, failure->cause);
 	connection_fail(connection, status, failure->cause);
@@ -394,7 +400,7 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	size_t skip = connection->attr.flags & ROI_CONNECTION_DATAGRAM ? DIAL_SIZE : 0;
 	struct dial dial = {
 		.place = {.zone = connection->attr.zone, .traffic_class = params->traffic_class},
-		.patience_ns = REFUSAL_PATIENCE,
+		.patience_ns = connection->attr.flags & ROI_CONNECTION_TENTATIVE ? 0 : REFUSAL_PATIENCE,
 		.timeout_ms = params->timeout_ms,
 	};
 	roi_status status = connection_address_in(&dial.peer, address);
@@ -414,7 +420,8 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	connection_address_out(&connection->info.peer, &dial.peer, true);
 	status = handshake_dial(&dial, &connection_handshake_ops, connection, &connection->handshake);
 	if (status) {
-		log_error("cannot connect to %s: %s", address_text(&dial.peer).text, error_message());
+		LOG_AT(failure_level(connection), "cannot connect to %s: %s",
+		       address_text(&dial.peer).text, error_message());
 		connection_fail(connection, status, error_message());
 	}
 	return ROI_OK;

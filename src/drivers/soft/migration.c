@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/numbers.h"
+#include "drivers/soft/peer.h"
 #include "drivers/soft/port.h"
 
 #include <string.h>
@@ -40,14 +41,23 @@ static void list_addresses(struct resume_terms *terms, sa_family_t family)
 	}
 }
 
-void migration_offer(const struct qp *qp, struct link_offer *offer)
+static void offer_at(uint32_t number, struct link_offer *offer)
 {
-	if (!settings()->failover && !(qp->attr.flags & ROI_QP_FAILOVER) &&
-	    !migration_has_alternate(qp))
-		return;
-	offer->resume.port = number_port(qp->number);
+	offer->resume.port = number_port(number);
 	list_addresses(&offer->resume, AF_INET);
 	list_addresses(&offer->resume, AF_INET6);
+}
+
+void migration_offer(const struct qp *qp, struct link_offer *offer)
+{
+	if (settings()->failover || (qp->attr.flags & ROI_QP_FAILOVER) || migration_has_alternate(qp))
+		offer_at(qp->number, offer);
+}
+
+void migration_offer_for_datagrams(uint32_t number, struct link_offer *offer)
+{
+	if (settings()->failover)
+		offer_at(number, offer);
 }
 
 static void steer(struct qp *qp, const char *leave_because)
@@ -125,23 +135,32 @@ void migration_attend(struct qp *qp)
 		roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
 }
 
-static void leave_dead_interface(struct qp *qp, void *unused)
+static void leave_dead_interface(struct mover *mover)
 {
-	(void)unused;
-	lock_take(&qp->mover.lock);
+	static const struct stream_steering away = {
+		.leave_because = "its interface is down, or has lost the address"};
 
-	const struct link *link = qp->mover.link;
+	lock_take(&mover->lock);
+
+	struct link *link = mover->link;
 
 	if (link && link->resumable && !port_is_running(&link->local)) {
-		steer(qp, "its interface is down, or has lost the address");
-		mover_settle(&qp->mover);
+		link->ops->steer(link, &away);
+		mover_settle(mover);
 	}
-	lock_release(&qp->mover.lock);
+	lock_release(&mover->lock);
+}
+
+static void review_qp(struct qp *qp, void *unused)
+{
+	(void)unused;
+	leave_dead_interface(&qp->mover);
 }
 
 void migrations_review(void)
 {
 	control_lock();
-	numbers_each(leave_dead_interface, NULL);
+	numbers_each(review_qp, NULL);
+	peers_each(leave_dead_interface);
 	control_unlock();
 }

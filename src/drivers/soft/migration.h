@@ -8,6 +8,10 @@
 /* Offers to resume, if the queue pair should. */
 void migration_offer(const struct qp *qp, struct link_offer *offer);
 
+/* The same for a datagram connection, which the listener of queue pair `number` serves. No lock is
+ * needed. */
+void migration_offer_for_datagrams(uint32_t number, struct link_offer *offer);
+
 /* Arms the alternate path, once there is both that and a link. */
 void migration_arm(struct qp *qp);
 

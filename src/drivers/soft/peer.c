@@ -5,6 +5,7 @@
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/linger.h"
+#include "drivers/soft/migration.h"
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/port.h"
 
@@ -238,6 +239,7 @@ void peer_take_request(struct handshake *handshake, const struct dial_message *m
 	const struct link *link = handshake->link;
 	struct peer_name name = {address_gid(&link->local), address_gid(&link->peer),
 				 number_port(message->source)};
+	struct link_offer offer = {.has_depths = true};
 
 	lock_take(&peers.lock);
 
@@ -250,7 +252,26 @@ void peer_take_request(struct handshake *handshake, const struct dial_message *m
 	}
 	peer->handshake = handshake;
 	handshake_claim(handshake, &handshake_ops, peer);
-	handshake_accept(handshake, &(struct link_offer){.has_depths = true});
+	migration_offer_for_datagrams(message->target, &offer);
+	handshake_accept(handshake, &offer);
+}
+
+static struct peer *follow(struct peer *const *pointer)
+{
+	lock_take(&peers.lock);
+
+	struct peer *peer = *pointer;
+
+	lock_release(&peers.lock);
+	return peer;
+}
+
+void peers_each(void (*visit)(struct mover *mover))
+{
+	for (size_t i = 0; peers.users && i < BUCKETS; i++)
+		for (struct peer *peer = follow(&peers.buckets[i]); peer;
+		     peer = follow(&peer->next_in_bucket))
+			visit(&peer->mover);
 }
 
 void peers_add_user(void)
@@ -290,6 +311,8 @@ static struct dial *prepare_dial(const struct qp *qp, const struct destination *
 		free(dial);
 		return NULL;
 	}
+	if (dial)
+		migration_offer_for_datagrams(qp->number, &dial->offer);
 	return dial;
 }
 

@@ -19,6 +19,7 @@ void peers_start(void);
 /* Datagram queue pairs come and go; the connections close with the last. With the control lock held. */
 void peers_add_user(void);
 void peers_remove_user(void);
+void peers_each(void (*visit)(struct mover *mover));
 void peer_take_request(struct handshake *handshake, const struct dial_message *message);
 
 /* The rest are called with the sending queue pair's lock held. */

@@ -13,6 +13,7 @@
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/peer.h"
 #include "drivers/soft/transmit.h"
+#include "stream/multipath.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -329,6 +330,7 @@ void qp_describe(struct qp *qp, roi_qp_report *report)
 	if (link) {
 		snprintf(report->link, sizeof report->link, "%s", link->ops->name);
 		snprintf(report->peer, sizeof report->peer, "%s", address_text(&link->peer).text);
+		report->path_count = multipath_describe(link->fd, report->paths, sizeof report->paths);
 	}
 	memcpy(report->cause, qp->cause, sizeof report->cause);
 	qp_unlock(qp);

@@ -20,6 +20,9 @@ endforeach()
 add_executable(crowd crowd.c)
 target_link_libraries(crowd PRIVATE roi_fabric)
 
+add_executable(mixed mixed.c)
+target_link_libraries(mixed PRIVATE roi)
+
 if(NOT ROI_TESTS)
-	set_target_properties(crowd floor scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
+	set_target_properties(crowd floor mixed scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tests.programs.hosts import Machine, Network, Process, Word, why_no_network
+from tests.programs.hosts import (Machine, Network, Process, Rails, Word, allow_multipath, shape,
+                                  why_no_network)
 
 UCX_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "roi/ucx"
 
@@ -32,6 +33,9 @@ class Place:
 TCP = Place("tcp", "TCP on loopback", "tcp", "lo")
 VETH = Place("veth", "TCP across a veth pair at MTU 1500", "tcp", "eth0")
 TLS = Place("tls", "TLS on loopback", "tcp", "lo")
+FAILOVER = Place("failover", "Failover on against off, on loopback", "tcp", "lo")
+CUT = Place("cut", "The pause when one of two links is cut under load", "tcp", "eth0")
+SHAPED = Place("multipath", "Two links shaped to 1 Gb/s", "tcp", "eth0")
 SHM = Place("shm", "Shared memory", "shm", "lo")
 MANY_TCP = Place("many-tcp", "10,000 queue pairs over TCP, in one run", "tcp", "lo")
 MANY_SHM = Place("many-shm", "10,000 queue pairs in shared memory, in one run", "shm", "lo")
@@ -119,8 +123,26 @@ class Lab(ExitStack):
         server, client = self._network.add_cabled_hosts(mtu=1500)
         return Ends(server, client, server.address)
 
+    @cached_property
+    def rails(self) -> Rails:
+        return Rails(self._network)
+
+    @cached_property
+    def _shaped(self) -> Ends:
+        server, client = self.rails.add_host(), self.rails.add_host()
+        try:
+            for host in server, client:
+                allow_multipath(host)
+                shape(host, "1gbit")
+        except OSError as error:
+            raise Unavailable(error) from None
+        return Ends(server, client, server.address)
+
     def ends(self, place: Place) -> Ends:
-        ends = self._loopback if place.interface == "lo" else self._cable
+        if place == SHAPED:
+            ends = self._shaped
+        else:
+            ends = self._loopback if place.interface == "lo" else self._cable
         ends.server.user = ends.client.user = None
         return ends
 

@@ -23,6 +23,7 @@ class Unit(Enum):
     BRIEF_TIME = "ns each"
     MEMORY = "KiB each"
     DURATION = "s"
+    PAUSE = "ms"
     LOAD = "% of a core"
 
 
@@ -252,6 +253,29 @@ class Idle(Probe):
             if server.has_ended(within=lab.seconds):
                 raise server.error("ended while its peer was stopped")
             return Sample(100 * (server.cpu_seconds - before) / lab.seconds)
+
+
+@dataclass(frozen=True)
+class Pause(Probe):
+    """mixed.c's longest wait for a completion, in a run with one cut."""
+
+    how: str
+
+    @property
+    def label(self) -> str:
+        return self.how
+
+    def sample(self, lab: Lab) -> Sample:
+        hosts = lab.rails.add_host(), lab.rails.add_host()
+        hosts[0].user = hosts[1].user = None
+        program = lab.programs / "mixed"
+        hosts[0].serve(program, port=7472, roi=False)
+        client = hosts[1].start(program, hosts[0].address, roi=False)
+        client.wait_for_output("running")
+        with lab.rails.cut(self.how, hosts[0], 0):
+            client.wait_for_output("migration")
+            client.signal(signal.SIGTERM)
+            return Sample(float(client.finish().split("pause_ms")[1]))
 
 
 @cache

@@ -1,11 +1,12 @@
 """What is measured, against what, and the targets. A new comparison is a new row here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bench.lab import FABRIC, MANY_SHM, MANY_TCP, REGIONS, SHM, TCP, TLS, VETH, Place
-from bench.probes import (BareTls, Floor, Idle, Libfabric, Perftest, PerftestUnderTls, Printed, Probe,
-                          Ucx, Unit)
+from bench.lab import (CUT, FABRIC, FAILOVER, MANY_SHM, MANY_TCP, REGIONS, SHAPED, SHM, TCP, TLS, VETH,
+                       Place)
+from bench.probes import (BareTls, Floor, Idle, Libfabric, Pause, Perftest, PerftestUnderTls, Printed,
+                          Probe, Ucx, Unit)
 
 LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
 MIB = 1 << 20
@@ -78,6 +79,21 @@ def shm_rows(at: Place) -> list[Row]:
     ]
 
 
+def failover_rows() -> list[Row]:
+    def on_and_off(measure: str, off: Perftest, setting: str, **bound: float) -> Row:
+        return Row(measure, replace(off, settings=f"--{setting} on"), [Target(off, **bound)])
+
+    return [
+        on_and_off("send-lat", Perftest(FAILOVER, LATENCY, 8, "ib_send_lat"), "failover", at_most=1.2),
+        *(on_and_off(f"{operation}-bw", Perftest(FAILOVER, BANDWIDTH, MIB, f"ib_{operation}_bw"),
+                     "failover", at_least=0.75) for operation in OPERATIONS),
+        *(Row(how, Pause(CUT, Unit.PAUSE, how), [Target(None, at_most=most)])
+          for how, most in [("reset", 100), ("link-down", 100), ("black-hole", 1500)]),
+        on_and_off("write-bw", Perftest(SHAPED, BANDWIDTH, MIB, "ib_write_bw"), "multipath",
+                   at_least=1.8),
+    ]
+
+
 def idle_row(at: Place) -> Row:
     return Row("idle", Idle(at, Unit.LOAD), [Target(None, at_most=0.1)])
 
@@ -127,6 +143,7 @@ ROWS = [
     idle_row(TCP),
     *map(without_bounds, tcp_rows(VETH)),
     *tls_rows(TLS),
+    *failover_rows(),
     *shm_rows(SHM),
     idle_row(SHM),
     *scale_rows(MANY_TCP),

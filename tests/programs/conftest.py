@@ -44,6 +44,7 @@ def pytest_addoption(parser):
     parser.addoption("--build", type=Path, default=Path(__file__).parents[2] / "build",
                      help="the build directory to test")
     parser.addoption("--repeat", type=int, default=2, help="how often stock programs run in a row")
+    parser.addoption("--cuts", type=int, default=24, help="how many random cuts failover must survive")
     parser.addoption("--busy", action="store_true", help="keep every core busy meanwhile")
 
 

@@ -17,7 +17,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 TIMEOUT = 60.0
@@ -271,6 +271,74 @@ def wait_for_carrier(namespace: Namespace, interface: str) -> None:
     while "state UP" not in namespace.ip(f"link show dev {interface}"):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{interface} did not come up")
+
+
+CUTS = ("reset", "black-hole", "link-down")
+SUBNETS = ("192.0.2.", "198.51.100.")
+
+
+def rail_of(address: str) -> int:
+    return int(SUBNETS[1] in address)
+
+
+def number_of(host: Host) -> str:
+    return host.address.removeprefix(SUBNETS[0])
+
+
+def address_on(host: Host, rail: int) -> str:
+    return SUBNETS[rail] + number_of(host)
+
+
+class Rails:
+    """Rail 0 is the network's own bridge and each host's eth0. Rail 1 is another, and eth1."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        network.switch.ip("link add name switch1 up type bridge mcast_snooping 0")
+
+    def add_host(self) -> Host:
+        return self.join(self.network.add_host())
+
+    def join(self, host: Host) -> Host:
+        port = f"spare{number_of(host)}"
+        self.network.switch.ip(f"link add name {port} master switch1 up type veth "
+                               f"peer name eth1 netns {host.pid}")
+        host.ip(f"address del {host.address6}/64 dev eth0", "link set eth1 addrgenmode none",
+                f"address add {address_on(host, 1)}/24 dev eth1", "link set eth1 up")
+        wait_for_carrier(host, "eth1")
+        wait_for_carrier(self.network.switch, port)
+        return host
+
+    @contextlib.contextmanager
+    def cut(self, how: str, host: Host, rail: int) -> Iterator[None]:
+        """Cuts a host off a rail for the time being. A reset leaves the rail working."""
+        switch = self.network.switch
+        port = ("port", "spare")[rail] + number_of(host)
+        if how == "reset":
+            host.admin("ss", "--kill", "--tcp", "state", "established", "src", address_on(host, rail))
+            yield
+        elif how == "black-hole":
+            switch.ip(f"link set {port} nomaster")
+            yield
+            switch.ip(f"link set {port} master {('switch', 'switch1')[rail]}")
+        else:
+            host.ip(f"link set eth{rail} down")
+            yield
+            host.ip(f"link set eth{rail} up")
+            wait_for_carrier(host, f"eth{rail}")
+            wait_for_carrier(switch, port)
+
+
+def allow_multipath(host: Host) -> None:
+    """The set-up that docs/failover.md gives, for the end that listens or that dials."""
+    host.admin("ip", "mptcp", "limits", "set", "subflows", 4, "add_addr_accepted", 4)
+    host.admin("ip", "mptcp", "endpoint", "add", address_on(host, 1), "dev", "eth1", "signal")
+
+
+def shape(host: Host, rate: str) -> None:
+    for interface in "eth0", "eth1":
+        host.admin("tc", "qdisc", "add", "dev", interface, "root", "tbf", "rate", rate,
+                   "burst", "512k", "latency", "10ms")
 
 
 @functools.cache

@@ -101,11 +101,11 @@ class Target:
     def content(self, buffer):
         return self.call("dump").memory[buffer.offset:buffer.offset + buffer.length]
 
-    def check_memory(self):
+    def check_memory(self, length=ARENA_SIZE):
         """Every byte, guards included, must be as the model has it."""
-        memory = self.call("dump").memory
-        if memory != self.model:
-            wrong = [at for at in range(ARENA_SIZE) if memory[at] != self.model[at]]
+        memory = self.call("dump", length).memory
+        if memory != self.model[:length]:
+            wrong = [at for at in range(length) if memory[at] != self.model[at]]
             raise AssertionError(f"{len(wrong)} bytes are wrong, from {wrong[0]} to {wrong[-1]}")
 
     def event(self, *codes, end=None, wait_ms=WAIT_MS):

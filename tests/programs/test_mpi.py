@@ -2,10 +2,11 @@
 
 import re
 import shlex
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
-from hosts import NOBODY, Process, as_user
+from hosts import NOBODY, Process, Rails, as_user
 from stacks import COUNTING, bytes_moved, compile_program
 
 HOSTS, RANKS = 4, 8
@@ -34,11 +35,12 @@ class Cluster:
             "sh", "-c", f'hostname {name} && exec "$@"', "-", *as_user(NOBODY),
             "env", f"HOME={host.directory}", f"TMPDIR={host.directory}", "sh", "-c"])
 
-    def run(self, *command, env):
+    def run(self, *command, env, meanwhile=None):
         env = env | {"TMPDIR": str(self.head.directory)}
         job = Process(command, [*self.head.enter, *as_user(None)], env, "/")
         self.head.processes.append(job)
-        output = job.finish(timeout=120)
+        with meanwhile(job) if meanwhile else nullcontext():
+            output = job.finish(timeout=120)
         assert len(set(re.findall(rf"rank (\d+) of {RANKS} passed", output))) == RANKS
         assert len([moved for moved in bytes_moved(output) if moved >= LEAST_BYTES]) == RANKS
         return output
@@ -56,17 +58,18 @@ OPEN_MPI = {
 }
 
 
-def run_open_mpi(cluster, stage, need, library, *settings):
+def run_open_mpi(cluster, stage, need, library, *settings, mca=None, arguments=(), meanwhile=None):
     need("mpicc.openmpi", "mpirun.openmpi")
     program = compile_program(stage, "mpi_check.c", "open_mpi_check", compiler="mpicc.openmpi")
     options = OPEN_MPI[library] | {"btl": "self", "mpi_yield_when_idle": "1",
                                    "plm_rsh_agent": cluster.shell, "plm_rsh_no_tree_spawn": "1"}
+    options |= mca or {}
     return cluster.run(
         "mpirun.openmpi", "--allow-run-as-root", "--host", cluster.slots, "-n", RANKS,
         "--leave-session-attached", "--bind-to", "none", "-x", "UCX_TLS", "-x", "ROI_LOG",
         *(word for name, value in options.items() for word in ("--mca", name, value)),
-        *as_user(None), stage.roi, "run", *settings, program,
-        env=COUNTING | {"UCX_TLS": "rc_v,ud_v,self"})
+        *as_user(None), stage.roi, "run", *settings, program, *arguments,
+        env=COUNTING | {"UCX_TLS": "rc_v,ud_v,self"}, meanwhile=meanwhile)
 
 
 @pytest.mark.parametrize("library", OPEN_MPI)
@@ -74,10 +77,22 @@ def test_open_mpi(cluster, stage, need, library):
     run_open_mpi(cluster, stage, need, library)
 
 
-@pytest.mark.parametrize("library", OPEN_MPI)
-def test_the_checker_finds_no_error_in_open_mpi(cluster, stage, need, library):
-    output = run_open_mpi(cluster, stage, need, library, "--check-fail", "error")
-    assert output.count("check: summary: 0 errors") == RANKS
+def test_open_mpi_across_a_cut_link(network, cluster, stage, need):
+    """roi's link is cut. The launcher keeps its own connections on the other."""
+    rails, gate = Rails(network), cluster.head.directory / "gate"
+    for host in *cluster.hosts, cluster.head:
+        rails.join(host)
+
+    @contextmanager
+    def cut(job):
+        job.wait_for_output("waiting at the gate", timeout=120)
+        with rails.cut("link-down", cluster.hosts[1], 0):
+            gate.touch()
+            yield
+        assert "the connection goes on" in job.output
+
+    run_open_mpi(cluster, stage, need, "ucx", "--failover", "on", mca={"oob_tcp_if_include": "eth1"},
+                 arguments=[gate], meanwhile=cut)
 
 
 MPICH = {

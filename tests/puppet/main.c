@@ -109,7 +109,8 @@ static void say_bytes(const char *name, const void *bytes, size_t count)
 
 static void do_dump(void)
 {
-	say_bytes("memory", arena, sizeof(arena));
+	uint64_t length = take_number();
+	say_bytes("memory", arena, length && length < sizeof(arena) ? length : sizeof(arena));
 }
 
 static void do_store(void)

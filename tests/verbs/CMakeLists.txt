@@ -26,6 +26,12 @@ roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 
+verbs_program(migration migration.c)
+roi_test(verbs-migration verbs-migration PRELOAD ENVIRONMENT ROI_LINK=tcp)
+foreach(topic errors not_ready transfer unreliable)
+	roi_test(verbs-${topic}.failover verbs-${topic} PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_FAILOVER=on)
+endforeach()
+
 verbs_program(random random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
 roi_test_under_tls(verbs-random verbs-random PRELOAD)

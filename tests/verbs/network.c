@@ -177,6 +177,26 @@ TEST(multicast_limits_are_real)
 		assert_int_equal(ibv_detach_mcast(members[i], &gid, 0), 0);
 }
 
+TEST(dead_first_address_falls_back_to_the_alternate)
+{
+	a = make_end(.address = HERE_ADDRESS);
+	b = make_end(.address = HERE_ADDRESS);
+	a->peer = b;
+	connect_to(b, a);
+
+	struct ibv_qp_attr attr = attributes_of(a, IBV_QPS_RTR);
+	attr.alt_ah_attr = attr.ah_attr;
+	attr.alt_port_num = 1;
+	attr.ah_attr = route_between(HERE_ADDRESS, THERE_ADDRESS);
+	assert_int_equal(
+		ibv_modify_qp(a->qp, &attr, required_mask(IBV_QPT_RC, IBV_QPS_RTR) | IBV_QP_ALT_PATH),
+		0);
+	move_to(a, IBV_QPS_RTS);
+	carries(a);
+	raised(IBV_EVENT_PATH_MIG, a->qp);
+	carries(b);
+}
+
 static void move_away(void)
 {
 	char command[64];
@@ -238,5 +258,5 @@ TEST(silent_path_fails_a_send_that_waits_for_a_receive)
 
 MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(port_follows_its_interfaces),
      CASE(multicast_reaches_each_member_once), CASE(multicast_works_over_ipv6),
-     CASE(multicast_limits_are_real), CASE(silent_path_fails_a_new_send),
-     CASE(silent_path_fails_a_send_that_waits_for_a_receive))
+     CASE(multicast_limits_are_real), CASE(dead_first_address_falls_back_to_the_alternate),
+     CASE(silent_path_fails_a_new_send), CASE(silent_path_fails_a_send_that_waits_for_a_receive))

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { MOST_WORDS = 1 << 17, MOST_RANKS = 16, INCREMENTS = 5 };
 
@@ -105,6 +106,16 @@ static void count_together(MPI_Win window)
 	expect("MPI_Fetch_and_op", sum, total * (total - 1) / 2);
 }
 
+/* Lets a test act between two steps of the job, which goes on once the file exists. */
+static void wait_at(const char *gate)
+{
+	MPI_Barrier(MPI_COMM_WORLD);
+	if (rank == 0)
+		fputs("waiting at the gate\n", stderr);
+	while (access(gate, F_OK) != 0)
+		usleep(10000);
+}
+
 int main(int argc, char **argv)
 {
 	long *exposed = calloc(MOST_WORDS, sizeof(*exposed));
@@ -119,6 +130,8 @@ int main(int argc, char **argv)
 		point_to_point(counts[i]);
 		collectives(counts[i]);
 		put_and_get(window, exposed, counts[i]);
+		if (i == 1 && argc > 1)
+			wait_at(argv[1]);
 	}
 	count_together(window);
 	MPI_Win_free(&window);

@@ -114,8 +114,9 @@ def test_the_port_and_the_device_raise_their_events(host):
     assert events[:3] == ["PORT_ERR", "PORT_ACTIVE", "DEVICE_FATAL"]
 
 
-def test_a_dead_device_flushes(pair):
-    client = pingpong(pair, "kill:nth=5")
+@pytest.mark.parametrize("options", [[], ["-e"]], ids=["polling", "events"])
+def test_a_dead_device_flushes(pair, options):
+    client = pingpong(pair, "kill:nth=5", *options)
     assert client.wait() == 1
     assert "Work Request Flushed Error" in client.output
 

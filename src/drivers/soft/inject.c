@@ -68,7 +68,8 @@ roi_status inject_verb(enum fault_verb verb)
 {
 	uint64_t count;
 
-	if (faults.killed)
+	/* Arming cannot fail on an adapter, and programs need it to learn of the flushes. */
+	if (faults.killed && verb != VERB_REQ_NOTIFY_CQ)
 		return fail(ROI_DEVICE_GONE, "the fault setting has killed the device");
 	EACH_RULE(rule)
 	{

@@ -86,6 +86,27 @@ static int explain_failure(const char *name, int error)
 			strerror(error));
 }
 
+/* With FILE left out of `--pcap FILE PROGRAM ARGUMENT`, the program would be emptied. */
+static bool holds_other_data(const char *path)
+{
+	const uint32_t pcap = 0xa1b2c3d4, nanosecond_pcap = 0xa1b23c4d, pcapng = 0x0a0d0d0a;
+	uint32_t magic = 0;
+	struct stat status;
+
+	if (stat(path, &status) || !S_ISREG(status.st_mode) || !status.st_size)
+		return false;
+
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+
+	if (fd < 0)
+		return false;
+
+	ssize_t length = read(fd, &magic, sizeof(magic));
+
+	close(fd);
+	return length > 0 && magic != pcap && magic != nanosecond_pcap && magic != pcapng;
+}
+
 /* The first process to find the capture empty takes it, so a new run starts by emptying it. One that is
  * locked is being written, as by a server that shares the name. */
 static int prepare_capture(void)
@@ -96,6 +117,8 @@ static int prepare_capture(void)
 
 	if (!path || (stat(path, &status) == 0 && S_ISFIFO(status.st_mode)))
 		return EXIT_SUCCESS;
+	if (holds_other_data(path))
+		return complain(EXIT_USAGE, "--pcap would overwrite %s, which is not a capture", path);
 
 	int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
 	bool ready = fd >= 0 && (flock(fd, LOCK_EX | LOCK_NB) || !ftruncate(fd, 0) || errno == EINVAL);

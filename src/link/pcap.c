@@ -47,6 +47,15 @@ static bool claim(int fd)
 	return flock(fd, LOCK_EX | LOCK_NB) == 0 && fstat(fd, &status) == 0 && !status.st_size;
 }
 
+/* A file that was there already has kept its mode. */
+static void make_private(int fd)
+{
+	struct stat status;
+
+	if (fstat(fd, &status) == 0 && S_ISREG(status.st_mode))
+		fchmod(fd, 0600);
+}
+
 static void name_with_pid(char *name, size_t size, const char *path)
 {
 	const char *base = strrchr(path, '/') ? strrchr(path, '/') + 1 : path,
@@ -83,6 +92,7 @@ roi_status pcap_start(void)
 		fd_close(file);
 		return fail(ROI_BAD_SETTING, "cannot write the capture %s: %s", path, strerror(errno));
 	}
+	make_private(file);
 	log_info("capturing to %s", path);
 	is_on = true;
 	return ROI_OK;

@@ -52,3 +52,17 @@ def test_a_file_that_cannot_be_written_is_reported_at_once(host):
     run = host.start("--pcap", "/nowhere/run.pcap", "true")
     assert run.wait() == 1
     assert "cannot write the capture /nowhere/run.pcap: No such file" in run.output
+
+
+def test_a_file_that_is_no_capture_is_left_alone(host):
+    host.run("sh", "-c", "echo precious > program", roi=False)
+    run = host.start("--pcap", "program", "true")
+    assert run.wait() == 2
+    assert "would overwrite program, which is not a capture" in run.output
+    assert (host.directory / "program").read_text() == "precious\n"
+
+
+def test_a_file_that_was_public_becomes_private(host):
+    host.run("sh", "-c", "touch run.pcap; chmod 644 run.pcap", roi=False)
+    host.run("--pcap", "run.pcap", "ibv_devinfo")
+    assert (host.directory / "run.pcap").stat().st_mode & 0o077 == 0

@@ -93,6 +93,17 @@ static int move_high(int fd)
 	return high;
 }
 
+/* In a program that closed its standard streams, what is printed would go down a connection. */
+static int move_off_standard_streams(int fd)
+{
+	int moved = fd <= STDERR_FILENO ? fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1) : -1;
+
+	if (moved < 0)
+		return fd;
+	close(fd);
+	return moved;
+}
+
 static int record(int fd)
 {
 	if ((size_t)fd >= owned_size) {
@@ -116,7 +127,8 @@ static int record(int fd)
 int fd_own_end(int fd)
 {
 	if (fd >= 0)
-		fd = record(owned_count < LOW_DESCRIPTORS ? fd : move_high(fd));
+		fd = record(owned_count < LOW_DESCRIPTORS ? move_off_standard_streams(fd)
+							  : move_high(fd));
 	pthread_mutex_unlock(&mutex);
 	return fd;
 }

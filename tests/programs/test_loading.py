@@ -105,6 +105,19 @@ def test_nothing_happens_before_the_first_verb(host):
     assert host.run(*report) == host.run(*report, roi=False)
 
 
+def test_closed_standard_streams_stay_closed(host, build):
+    host.run(build("daemon", r"""
+        #include <fcntl.h>
+        #include <infiniband/verbs.h>
+        #include <unistd.h>
+        int main(void) {
+            close(0);
+            close(2);
+            return !ibv_open_device(*ibv_get_device_list(NULL)) ||
+                   fcntl(0, F_GETFD) >= 0 || fcntl(2, F_GETFD) >= 0;
+        }""", "-libverbs"))
+
+
 def test_failure_is_explained_and_a_probe_is_quiet(host, build):
     program = build("failing", r"""
         #include <infiniband/verbs.h>

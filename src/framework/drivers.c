@@ -47,10 +47,12 @@ static roi_status check_plugin(const roi_driver *driver, const char *path)
 	return ROI_OK;
 }
 
-static roi_status start_plugin(const char *name)
+/* Not inlined, so that a program with no plug-in does not pay its stack. */
+static COLD roi_status start_plugin(const char *next, size_t length)
 {
-	char path[2 * PATH_MAX];
+	char name[PATH_MAX], path[2 * PATH_MAX];
 
+	snprintf(name, sizeof(name), "%.*s", (int)length, next);
 	locate(name, path, sizeof(path));
 	void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	if (!module)
@@ -75,10 +77,8 @@ roi_status drivers_start(void)
 	while (list[plugins_started]) {
 		const char *next = list + plugins_started;
 		size_t length = strcspn(next, ",");
-		char name[PATH_MAX];
 
-		snprintf(name, sizeof(name), "%.*s", (int)length, next);
-		TRY(start_plugin(name));
+		TRY(start_plugin(next, length));
 		plugins_started += length + (next[length] == ',');
 	}
 	return ROI_OK;

@@ -182,7 +182,8 @@ static roi_status take_options(struct parser *parser, struct fault_rule *rule)
 
 	for (char sign = ':'; !status && take_sign(parser, sign); sign = ',') {
 		status = open ? take_word(parser, keys, KEYS, open, &key)
-			      : expected(parser, "possible, since the rule can take no more options");
+			      : expected(parser,
+					 "an option here; put \";\" before a seed or a new rule");
 		if (!status)
 			status = take_sign(parser, '=') ? take_value(parser, key, rule)
 							: expected(parser, "\"=\" with a value");

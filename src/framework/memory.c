@@ -39,7 +39,7 @@ roi_status roi_pd_destroy(roi_pd *pd)
 static roi_status check_access(uint32_t access)
 {
 	if ((access & REMOTE_CHANGES) && !(access & ROI_ACCESS_LOCAL_WRITE))
-		return fail(ROI_INVALID, "remote writes and atomics need ROI_ACCESS_LOCAL_WRITE too");
+		return fail(ROI_INVALID, "remote writes and atomics need LOCAL_WRITE access too");
 	return check_flags(access, ALL_ACCESS, "access");
 }
 

@@ -242,8 +242,7 @@ static void take_refusal(struct mpa_link *mpa)
 	if (startup->fell_back) {
 		abandon_unanswered(mpa);
 	} else if (now >= startup->patient_until) {
-		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "cannot connect to %s: nothing listens there",
-			    peer_text(mpa).text);
+		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "nothing listens at %s", peer_text(mpa).text);
 	} else {
 		startup->redial_pause =
 			MIN(MAX(2 * startup->redial_pause, FIRST_REDIAL_PAUSE), LONGEST_REDIAL_PAUSE);

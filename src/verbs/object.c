@@ -58,7 +58,10 @@ int object_retire(const char *verb, struct object *object)
 	}
 	pthread_mutex_unlock(&face_lock);
 	pthread_setcancelstate(cancellation, NULL);
-	return users ? face_refuse(verb, EBUSY, "it is still in use by %u other object(s)", users) : 0;
+	if (!users)
+		return 0;
+	return face_refuse(verb, EBUSY, "it is still in use by %u other object%s", users,
+			   users == 1 ? "" : "s");
 }
 
 int object_remove(const char *verb, struct object *object, roi_status status)

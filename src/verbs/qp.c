@@ -73,7 +73,7 @@ static void count_uses(struct qp *qp, int change)
 		object_count(&FACE(pd, ibv->pd)->object, change);
 	if (ibv->send_cq)
 		object_count(&FACE(cq, ibv->send_cq)->object, change);
-	if (ibv->recv_cq)
+	if (ibv->recv_cq && ibv->recv_cq != ibv->send_cq)
 		object_count(&FACE(cq, ibv->recv_cq)->object, change);
 	if (ibv->srq)
 		object_count(&FACE(srq, ibv->srq)->object, change);

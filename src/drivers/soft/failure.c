@@ -209,6 +209,13 @@ static roi_wc_status status_of(uint16_t fault)
 	return (fault & 0x0f00) == 0 ? ROI_WC_REMOTE_OP_ERR : ROI_WC_REMOTE_INVALID_ERR;
 }
 
+/* The wire has no code for an operation that a queue pair's access flags forbid. */
+static const char *refusal_text(uint16_t fault)
+{
+	return fault == FAULT_RDMAP_OPCODE ? "its queue pair's type or access flags forbid it"
+					   : fault_text(fault);
+}
+
 /* Between roi ends the oldest pending request is the one refused, since all before it are acknowledged.
  * Another peer may mean one that has completed already, so the program also gets an event. */
 void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
@@ -231,7 +238,7 @@ void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
 		qp_report(qp,
 			  "the peer refused %s %#" PRIx64 " (%u bytes at %#" PRIx64 ", key %#x): %s",
 			  request_name(request), request->id, request->length, request->remote_address,
-			  request->remote_key, fault_text(terminate.fault));
+			  request->remote_key, refusal_text(terminate.fault));
 	else if (exact)
 		qp_report(qp, "the peer refused %s %#" PRIx64 " (%u bytes): %s", request_name(request),
 			  request->id, request->length, fault_text(terminate.fault));

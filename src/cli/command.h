@@ -22,6 +22,7 @@ struct command {
 	const char *examples;	  /* whole lines */
 	const struct flag *flags; /* up to one with no name; may be NULL */
 	bool takes_operands;	  /* options end at the first */
+	const char **subject;	  /* if set, receives one word from among the options */
 	/* The operands end with NULL. Returns the exit status. */
 	int (*run)(char **operands);
 };

@@ -1,8 +1,8 @@
 #include "base/error.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "cli/ask.h"
 #include "cli/command.h"
-#include "cli/options.h"
 #include "cli/output.h"
 
 #include <ctype.h>
@@ -12,7 +12,7 @@
 
 enum { MAX_COLUMNS = 8, CELL_SIZE = 2048 };
 
-static const char *as_json, *managers;
+static const char *as_json, *subject_name;
 
 static json_t *json_address(const roi_gid *gid)
 {
@@ -165,10 +165,10 @@ static roi_status fetch(const char *list, json_t *rows, struct fabric_welcome *w
 
 static int show_subject(void)
 {
-	const char *list = managers ? managers : getenv("ROI_MANAGER");
+	const char *list = settings()->manager;
 	struct fabric_welcome welcome;
 
-	if (!list || !*list)
+	if (!*list)
 		return complain(EXIT_USAGE,
 				"name the manager, as in: roi fabric %s --manager 127.0.0.1",
 				subject->name);
@@ -188,20 +188,15 @@ static int show_subject(void)
 		      : EXIT_SUCCESS;
 }
 
-/* Options may follow the subject, so they are read in a second round. */
 static int show_fabric(char **operands)
 {
-	if (subject && *operands)
-		return complain(EXIT_USAGE, "unexpected \"%s\" after %s", *operands, subject->name);
-	if (subject)
-		return show_subject();
-	for (size_t i = 0; *operands && i < COUNT_OF(subjects); i++)
-		if (!strcmp(*operands, subjects[i].name))
-			subject = &subjects[i];
-	if (!subject)
-		return complain(EXIT_USAGE, "roi fabric lists nodes, services or groups, as in: roi "
-					    "fabric nodes --manager 127.0.0.1");
-	return invoke(&fabric_command, operands + 1);
+	(void)operands;
+	for (subject = subjects; subject_name && subject < subjects + COUNT_OF(subjects); subject++)
+		if (!strcmp(subject_name, subject->name))
+			return show_subject();
+	return complain(EXIT_USAGE,
+			"roi fabric lists nodes, services or groups, as in: roi fabric nodes "
+			"--manager 127.0.0.1");
 }
 
 const struct command fabric_command = {
@@ -213,10 +208,7 @@ const struct command fabric_command = {
 		"device with --manager.",
 	.examples = "  roi fabric nodes --manager 127.0.0.1\n"
 		    "  roi fabric services --manager a:7470,b:7470,c:7470 --json\n",
-	.flags = (const struct flag[]){{"manager", "ADDR[,ADDR]",
-					"The managers, each as HOST or HOST:PORT.", &managers},
-				       {"json", NULL, "Print an array of objects.", &as_json},
-				       {0}},
-	.takes_operands = true,
+	.flags = (const struct flag[]){{"json", NULL, "Print an array of objects.", &as_json}, {0}},
+	.subject = &subject_name,
 	.run = show_fabric,
 };

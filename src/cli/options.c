@@ -139,7 +139,11 @@ int invoke(const struct command *command, char **arguments)
 {
 	int status;
 
-	while (*arguments && **arguments == '-') {
+	while (*arguments && (**arguments == '-' || (command->subject && !*command->subject))) {
+		if (**arguments != '-') {
+			*command->subject = *arguments++;
+			continue;
+		}
 		if (!strcmp(*arguments, "--")) {
 			arguments++;
 			break;

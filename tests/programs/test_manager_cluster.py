@@ -1,15 +1,22 @@
-"""Three managers on a three-member etcd, one of each on each host."""
+"""Losing a manager: a lone one, and one of three on a three-member etcd."""
 
+import base64
+import http.client
+import json
 import signal
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
-from fabric_wire import HELLO, Client, Site, frame
-from managers import NO_GRACE, PORT, Etcd, Manager
+from fabric_wire import HELLO, Client, Refused, Site, frame
+from managers import ETCD_CLIENTS, NO_GRACE, PORT, Etcd, Manager
+from target import Target, connect, exchange
 
 HEALING_SECONDS = 10
+MASTER_LEASE = 4
+NEWCOMER, GID = 777, "198.51.100.1"
+WITH_GRACE = "[fabric]\nversion = 1\n"
 
 
 def is_master(site, address):
@@ -23,10 +30,12 @@ def is_master(site, address):
 
 
 class Cluster:
+    """One manager and one etcd member on each site's host."""
+
     def __init__(self, network, stage, sites):
         self.network, self.sites = network, sites
         self.etcd = Etcd([site.host for site in sites])
-        self.managers = [Manager(site.host, stage, listen=site.host.address,
+        self.managers = [Manager(site.host, stage, WITH_GRACE, listen=site.host.address,
                                  etcd=self.etcd.urls_from(number)) for number, site in enumerate(sites)]
         self.addresses = ",".join(manager.address for manager in self.managers)
         self.stopped = set()
@@ -48,11 +57,11 @@ class Cluster:
             time.sleep(0.01)
         return master
 
-    def connect(self, number, state):
-        self.network.switch.ip(f"link set port{number + 1} {'master switch' if state else 'nomaster'}")
+    def cut_off(self, number):
+        self.network.switch.ip(f"link set port{number + 1} nomaster")
 
-    def node(self, number, gid="198.51.100.1"):
-        return self.sites[number].node(gid, at=self.managers[number].address)
+    def node(self, number):
+        return self.sites[number].node(GID, id=NEWCOMER, at=self.managers[number].address)
 
 
 @pytest.fixture
@@ -61,6 +70,61 @@ def cluster(network, stage, need):
     with Site(network.add_host(), stage) as a, Site(network.add_host(), stage) as b, \
             Site(network.add_host(), stage) as c:
         yield Cluster(network, stage, [a, b, c])
+
+
+class Programs(ExitStack):
+    """A service, a program that keeps looking it up, and a connection that carries verified traffic."""
+
+    def __init__(self, host, stage, managers):
+        super().__init__()
+        member = stage.add("tests/member")
+        env = {"ROI_MANAGER": managers}
+        host.start(member, "offer", "disk", roi=False, env=env).wait_for_output("offered")
+        self.seeker = host.start(member, "seek", "disk", roi=False, env=env)
+        self.seeker.wait_for_output("found")
+        client, server = (self.enter_context(closing(Target.start(
+            host, stage.add("tests/target"), manager=managers, link="tcp"))) for _ in range(2))
+        self.ends = connect(client, server, host.address, server.listen(host.address))
+
+    def heal(self, master, newcomer, since, watch_for=0):
+        """Waits until `master()` resolves the service and tells of a `newcomer(master())`."""
+        def healed():
+            time.sleep(0.05)
+            exchange(*self.ends, 100)
+            if (current := master()) is None or time.monotonic() < since + watch_for:
+                return False
+            with suppress(Refused, EOFError), closing(newcomer(current)) as node:
+                return all(line in self.seeker.output.splitlines()
+                           for line in (f"found by {node.welcome.master}", f"node {NEWCOMER} came"))
+            return False  # it stepped down meanwhile
+
+        self.seeker.wait_until(healed, "heal", since + HEALING_SECONDS - time.monotonic())
+        assert "not found" not in self.seeker.output
+
+
+@pytest.mark.parametrize("fault", ["master killed", "master cut off", "etcd member killed"])
+def test_one_master_at_a_time_and_programs_heal(cluster, network, stage, fault):
+    old = cluster.wait_for_master()
+    with Programs(network.add_host(), stage, cluster.addresses) as programs:
+        since = time.monotonic()
+        if fault == "master killed":
+            cluster.managers[old].kill()
+        elif fault == "master cut off":
+            cluster.cut_off(old)
+        else:
+            cluster.etcd.members[old].signal(signal.SIGKILL)
+        # The old master may rightly go on answering for most of its lease.
+        programs.heal(cluster.master, cluster.node, since, watch_for=MASTER_LEASE)
+        assert fault == "etcd member killed" or cluster.master() != old
+
+
+def test_a_lone_managers_restart_heals_the_same_way(site, stage):
+    manager = site.manager(WITH_GRACE)
+    with Programs(site.host, stage, manager.address) as programs:
+        manager.kill()
+        exchange(*programs.ends, 10000)
+        manager.start()
+        programs.heal(lambda: manager, lambda _: site.node(GID, id=NEWCOMER), time.monotonic())
 
 
 def test_a_master_that_was_stopped_answers_nothing_on_waking(cluster):
@@ -105,3 +169,25 @@ def test_a_manager_without_etcd_stands_by_and_says_why(site):
     manager = site.manager(etcd="http://127.0.0.1:1")
     manager.wait_for_role("standby: cannot reach etcd at http://127.0.0.1:1")
     assert not is_master(site, "127.0.0.1")
+
+
+def test_a_faulty_stored_policy_does_not_open_the_fabric(site, need):
+    need("etcd")
+    etcd = Etcd([site.host])
+
+    def store(policy):
+        pair = {"key": "/roi/policy", "value": policy}
+        with closing(http.client.HTTPConnection(site.host.address)) as gateway:
+            gateway.sock = site.sockets.connect(site.host.address, ETCD_CLIENTS)
+            gateway.request("POST", "/v3/kv/put", json.dumps(
+                {name: base64.b64encode(text.encode()).decode() for name, text in pair.items()}))
+            assert gateway.getresponse().status == 200
+
+    store("[fabric]\nversion = 2\n")
+    manager = site.manager(policy=None, etcd=f"http://127.0.0.1:1,{etcd.urls[0]}")
+    manager.wait_for_role("standby: the stored policy is faulty")
+    store(NO_GRACE + "dscp = 10\n")
+    manager.wait_for_role("master")
+    store(NO_GRACE + "dscp = 100\n")
+    manager.process.wait_for_output("line 4")
+    assert site.node(GID).share.dscp == 10

@@ -1,2 +1,5 @@
 add_executable(target main.c)
 target_link_libraries(target PRIVATE roi)
+
+add_executable(member member.c)
+target_link_libraries(member PRIVATE roi)

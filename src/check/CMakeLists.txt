@@ -8,7 +8,7 @@ target_link_libraries(roi-check PRIVATE roi roi_wire roi_base PkgConfig::DW)
 target_link_options(roi-check PRIVATE
 	LINKER:-soname,libroi-check.so LINKER:--exclude-libs,ALL LINKER:-z,nodelete LINKER:-z,now)
 
-add_library(roi-check-hooks MODULE hooks/release.c)
+add_library(roi-check-hooks MODULE hooks/cm_events.c hooks/release.c)
 roi_source_target(roi-check-hooks)
 # A sanitizer's run time calls free() before it can serve instrumented code.
 target_compile_options(roi-check-hooks PRIVATE -fno-sanitize=all)

@@ -22,6 +22,7 @@ void books_start(void)
 	list_init(&books.regions);
 	list_init(&books.past_regions);
 	list_init(&books.queue_pairs);
+	list_init(&books.cm_events);
 	list_init(&books.sources);
 	list_init(&books.sinks);
 	findings_forget();

@@ -104,7 +104,7 @@ struct request {
 
 extern struct books {
 	pthread_mutex_t inspecting;
-	struct list objects, regions, past_regions, queue_pairs;
+	struct list objects, regions, past_regions, queue_pairs, cm_events;
 	struct list sources; /* requests whose buffers must stay as they are */
 	struct list sinks;   /* requests whose buffers the device may write */
 	void *stacks, *regions_by_key, *queue_pairs_by_number; /* search trees */
@@ -154,6 +154,9 @@ void regions_wrap(roi_driver_ops *ops);
 /* release.c */
 void release_start(void);
 void release_watch(struct range memory, int change);
+
+/* cm_event.c. Without the lock. */
+void cm_events_start(void);
 
 /* request.c */
 struct request_text {

@@ -126,6 +126,7 @@ static void start(const struct checker_host *given)
 	books_start();
 	pthread_atfork(NULL, NULL, books_start);
 	release_start();
+	cm_events_start();
 }
 
 static void conclude(int status, void *unused)

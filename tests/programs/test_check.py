@@ -27,6 +27,7 @@ CASES = {
     "reused_buffer": [("warning: buffer-changed: .* safe only if",)],
     "freed_in_flight": [("error: memory-in-use: .* freed while Send 0x7", "flight freed")],
     "freed_while_registered": [(r"warning: stale-region: .* freed .* \(256 bytes", "idle freed")],
+    "grown_while_registered": [("warning: stale-region: .* freed", "grown freed")],
     "deregistered_in_flight": [("warning: memory-in-use: key .* deregistered before",)],
     "remapped": [("warning: stale-region: .* are unmapped", "page unmapped"),
                  ("error: stale-region: Send .* was unmapped", "page unmapped")],
@@ -45,6 +46,7 @@ CASES = {
 HANGS = {
     "completion_event": [("error: unacknowledged: ibv_destroy_cq .* 1 event .* ibv_ack_cq_events",)],
     "async_event": [("error: unacknowledged: ibv_destroy_qp .* 1 event .* ibv_ack_async_event",)],
+    "cm_event": [("error: unacknowledged: rdma_destroy_id .*_ADDR_RESOLVED", "event taken")],
     "no_receive": [("warning: no-receive: Send 0x7 .* over 1 s", "starved posted"),
                    ("warning: no-receive: a message from",)],
 }
@@ -136,6 +138,12 @@ def test_without_debug_information_frames_have_names(host, stage):
     program = compile_program(stage, "misuse.c", "plain_misuse", "-O0", "-libverbs", "-lrdmacm")
     assert re.search(r"#1 illegal_state \(plain_misuse\+0x\w+\)\n    #2 main ",
                      host.run("--check", program, "illegal_state", "faulty"))
+
+
+def test_a_native_program_is_checked_too(host, stage):
+    process = host.start(stage.add("tests/native_ddp"), roi=False, env={"ROI_CHECK_FAIL": "error"})
+    assert process.wait() == EXIT_FINDINGS
+    assert "error: bad-request" in process.output and "tests/native/ddp.c:" in process.output
 
 
 PERFTEST = ["-F", "-n", 200]

@@ -1,4 +1,5 @@
-/* Hooks on free() and munmap(). They only pass the call on until the checker names an observer. */
+/* Hooks on the calls that give memory up. They only pass them on until the checker names an observer.
+ */
 #include "check/hooks/release.h"
 
 #include <dlfcn.h>
@@ -13,6 +14,7 @@
 EXPORT release_observer *_Atomic roi_release_observer;
 
 static void (*_Atomic next_free)(void *block);
+static void *(*_Atomic next_realloc)(void *block, size_t size);
 static int (*_Atomic next_munmap)(void *start, size_t length);
 static size_t (*_Atomic block_size)(void *block);
 
@@ -34,6 +36,7 @@ __attribute__((constructor)) static void find_next(void)
 
 	void *release = dlsym(RTLD_NEXT, "free"), *measure = dlsym(RTLD_NEXT, "malloc_usable_size");
 
+	next_realloc = (void *(*)(void *, size_t))dlsym(RTLD_NEXT, "realloc");
 	next_free = (void (*)(void *))release;
 	next_munmap = (int (*)(void *, size_t))dlsym(RTLD_NEXT, "munmap");
 	/* One allocator cannot measure another's blocks. */
@@ -58,6 +61,16 @@ EXPORT void free(void *block)
 		tell(block, block_size(block), false);
 	if (next_free)
 		next_free(block);
+}
+
+/* A block that grows may move, so it counts as freed. */
+EXPORT void *realloc(void *block, size_t size)
+{
+	if (!next_realloc)
+		find_next();
+	if (block && roi_release_observer && block_size && (!size || size > block_size(block)))
+		tell(block, block_size(block), false);
+	return next_realloc ? next_realloc(block, size) : NULL;
 }
 
 EXPORT int munmap(void *start, size_t length)

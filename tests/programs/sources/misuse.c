@@ -206,6 +206,16 @@ static void freed_while_registered(void)
 	MUST(!faulty || !ibv_dereg_mr(mr));
 }
 
+static void grown_while_registered(void)
+{
+	char *block = calloc(1, 256);
+	struct ibv_mr *mr = enrol(block, 256, WRITABLE);
+	char *grown = realloc(block, faulty ? SIZE : 256); /* grown freed */
+
+	MUST(grown && !ibv_dereg_mr(mr));
+	free(grown);
+}
+
 static void deregistered_in_flight(void)
 {
 	struct ibv_mr *mr = enrol(source, SIZE, 0);
@@ -316,6 +326,20 @@ static void async_event(void)
 		ibv_ack_async_event(&event);
 }
 
+static void cm_event(void)
+{
+	struct sockaddr_in self = {AF_INET, htons(7471), {htonl(INADDR_LOOPBACK)}, {0}};
+	struct rdma_event_channel *events = rdma_create_event_channel();
+	struct rdma_cm_event *event;
+	struct rdma_cm_id *id;
+
+	MUST(events && !rdma_create_id(events, &id, NULL, RDMA_PS_TCP));
+	MUST(!rdma_resolve_addr(id, NULL, (struct sockaddr *)&self, 5000));
+	MUST(!rdma_get_cm_event(events, &event)); /* event taken */
+	MUST((faulty || !rdma_ack_cm_event(event)) && !rdma_destroy_id(id));
+	rdma_destroy_event_channel(events);
+}
+
 /* The faulty one hangs. */
 static void no_receive(void)
 {
@@ -405,7 +429,7 @@ static const struct {
 	CASE(never_signalled), CASE(small_cq), CASE(missing_attribute), CASE(illegal_state),
 	CASE(post_too_early), CASE(busy_domain), CASE(completion_event), CASE(async_event),
 	CASE(no_receive), CASE(leak), CASE(leak_at_close), CASE(large_inline), CASE(many_entries),
-	CASE(private_data),
+	CASE(private_data), CASE(grown_while_registered), CASE(cm_event),
 };
 /* clang-format on */
 

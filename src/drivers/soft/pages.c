@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,6 +39,16 @@ static bool listed_in_maps(uintptr_t from, uintptr_t to, bool for_writing)
 	return from >= to;
 }
 
+/* An emulator such as qemu-user says yes to any advice, even about the page at 0. */
+static bool populating_is_real(void)
+{
+	static atomic_int answer; /* 0 until it is known */
+
+	if (!answer)
+		answer = madvise(NULL, 1, MADV_POPULATE_READ) ? 1 : -1;
+	return answer > 0;
+}
+
 bool pages_usable(void *memory, size_t length, bool for_writing)
 {
 	uintptr_t start = (uintptr_t)memory, end = start + length;
@@ -47,6 +58,8 @@ bool pages_usable(void *memory, size_t length, bool for_writing)
 		return true;
 	if (end < start)
 		return false;
+	if (!populating_is_real())
+		return listed_in_maps(start, end, for_writing);
 	if (!madvise((char *)memory - skew, length + skew,
 		     for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ))
 		return true;

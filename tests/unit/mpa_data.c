@@ -165,7 +165,8 @@ static void expect_idle(struct transfer *transfer)
 	assert_int_equal(transfer->received, transfer->count);
 	assert_null(mpa_of(transfer->pair.initiator)->out.bytes);
 	assert_null(mpa_of(transfer->pair.responder)->in.bytes);
-	transfer->pair.initiator->ops->tend(transfer->pair.initiator, 0, clock_now());
+	/* At time 0 no timer is due, however slowly the test has run. */
+	transfer->pair.initiator->ops->tend(transfer->pair.initiator, 0, 0);
 	assert_int_equal(transfer->pair.initiator->events, EPOLLIN);
 }
 

@@ -79,7 +79,8 @@ def test_a_busy_program_has_rates(host, stage, need):
 def test_a_stopped_process_does_not_answer(host, stage):
     stopped, running = hang(host, stage), hang(host, stage)
     stopped.signal(signal.SIGSTOP)
-    seen = eventually(lambda: survey(host, stage), lambda seen: seen[stopped.pid]["status"] == "stopped")
+    seen = eventually(lambda: survey(host, stage),
+                      lambda seen: seen[stopped.pid]["status"] == "stopped")
     assert seen[running.pid]["status"] == "answering"
     stopped.signal(signal.SIGCONT)
     assert survey(host, stage)[stopped.pid]["queue_pairs"]
@@ -88,7 +89,8 @@ def test_a_stopped_process_does_not_answer(host, stage):
 def test_a_silent_listener_and_a_babbling_one_hold_nothing_up(host, stage):
     listen = ("import os, socket, time\n"
               "listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)\n"
-              "listener.bind(f'\\0roi-top-{os.getpid()}')\nlistener.listen()\nprint('up', flush=True)\n")
+              "listener.bind(f'\\0roi-top-{os.getpid()}')\nlistener.listen()\n"
+              "print('up', flush=True)\n")
     silent = host.start(PYTHON, "-c", listen + "time.sleep(100)", roi=False)
     babbling = host.start(PYTHON, "-c", listen + "while True: listener.accept()[0].send(b'x' * 50000)",
                           roi=False)
@@ -124,8 +126,8 @@ def test_another_namespace_is_named_without_privilege(network, stage):
 
 def test_another_namespace_is_entered_with_privilege(host, stage):
     host.user = None
-    script = ("unshare --net sh -c 'ip link set lo up; exec \"$0\" run --log off \"$1\"' \"$0\" \"$1\" |"
-              " (grep -q hung; \"$0\" top --json; echo done)")
+    script = ("unshare --net sh -c 'ip link set lo up; exec \"$0\" run --log off \"$1\"' \"$0\" \"$1\""
+              " | (grep -q hung; \"$0\" top --json; echo done)")
     # With process ids of its own, it finds no other test's programs.
     shell = host.start("unshare", "--pid", "--kill-child", "--mount-proc", "sh", "-c", script,
                        stage.roi, stage.add("tests/hung"), roi=False)

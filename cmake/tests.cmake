@@ -55,6 +55,10 @@ function(roi_test_under_tls name target)
 	set_tests_properties(${name}.tls PROPERTIES FIXTURES_REQUIRED certificate)
 endfunction()
 
+function(roi_test_over_sctp name target)
+	roi_test(${name}.sctp ${target} ${ARGN} ENVIRONMENT ROI_LINK=sctp)
+endfunction()
+
 function(roi_test_every_link name target)
 	roi_test(${name}.tcp ${target} ${ARGN} ENVIRONMENT ROI_LINK=tcp)
 	roi_test(${name}.shm ${target} ${ARGN} ENVIRONMENT ROI_LINK=shm)

@@ -35,7 +35,7 @@ static const struct setting_type choice_type, switch_type, bare_type, number_typ
 #define FAULTS(member) AT(member), &faults_type, "SPEC", 0, 0
 
 static const struct setting table[] = {
-	{"link", CHOICE(link, "auto|tcp|shm"), "auto",
+	{"link", CHOICE(link, "auto|tcp|shm|sctp"), "auto",
 	 "How data travels. auto takes shared memory within a host and TCP otherwise. Any other choice "
 	 "is used or the connection fails."},
 	{"profile", CHOICE(profile, "roce|iwarp"), "roce",

@@ -4,7 +4,7 @@
 
 #include <roi/status.h>
 
-enum link_choice { LINK_AUTO, LINK_TCP, LINK_SHM };
+enum link_choice { LINK_AUTO, LINK_TCP, LINK_SHM, LINK_SCTP };
 enum profile { PROFILE_ROCE, PROFILE_IWARP };
 enum check_fail { CHECK_FAIL_NEVER, CHECK_FAIL_ERROR, CHECK_FAIL_WARNING };
 enum tristate { TRISTATE_AUTO, TRISTATE_ON, TRISTATE_OFF };

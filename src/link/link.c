@@ -2,14 +2,18 @@
 #include "link/link.h"
 
 #include "base/fd.h"
-#include "link/transport.h"
+#include "link/module.h"
+#include "stream/tls.h"
 
 #include <stdlib.h>
 
-/* Every choice of link starts on TCP, so that ports behave alike. */
-static const struct link_transport *chosen_transport(void)
+/* Every other choice of link starts on TCP, so that ports behave alike. */
+static roi_status choose_transport(const struct link_transport **transport)
 {
-	return &mpa_transport;
+	*transport = &mpa_transport;
+	if (settings()->link != LINK_SCTP)
+		return ROI_OK;
+	return settings_want_tls() ? tls_start() : sctp_transport(transport);
 }
 
 roi_status link_port_open(const struct link_place *place, struct link_port **port)
@@ -18,11 +22,11 @@ roi_status link_port_open(const struct link_place *place, struct link_port **por
 
 	if (!opened)
 		return fail(ROI_NO_RESOURCES, "out of memory for a port");
-	*opened = (struct link_port){.transport = chosen_transport(), .place = *place, .fd = -1};
+	*opened = (struct link_port){.place = *place, .fd = -1};
 
-	roi_status status = opened->transport->open(opened);
+	roi_status status = choose_transport(&opened->transport);
 
-	if (status) {
+	if (status || (status = opened->transport->open(opened))) {
 		free(opened);
 		return status;
 	}
@@ -34,6 +38,8 @@ void link_port_close(struct link_port *port)
 {
 	if (!port)
 		return;
+	if (port->transport->close)
+		port->transport->close(port);
 	fd_close(port->fd);
 	free(port);
 }
@@ -57,8 +63,11 @@ struct link *link_port_accept(struct link_port *port)
 roi_status link_dial(const struct link_place *place, struct link_port *port, const union address *peer,
 		     const struct link_offer *offer, uint64_t patience_ns, struct link **link)
 {
-	roi_status status = chosen_transport()->dial(place, port, peer, offer, patience_ns, link);
+	const struct link_transport *transport;
+	roi_status status = choose_transport(&transport);
 
+	if (!status)
+		status = transport->dial(place, port, peer, offer, patience_ns, link);
 	link_port_close(port);
 	return status;
 }

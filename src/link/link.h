@@ -65,7 +65,11 @@ struct arrival {
 	const uint8_t *payload;
 	/* The DDP header as it came, for a Terminate to quote, or NULL. Also set with LINK_BROKEN. */
 	const uint8_t *raw_header;
+	bool placed; /* by `offer_early`; only a link that has that call sets it */
 };
+
+/* True if it has placed the payload. It must not call the link. */
+typedef bool early_placer(void *context, const struct arrival *arrival);
 
 enum link_send_flags {
 	/* Take the whole payload or none of it, and read it once: it may be changing. Its length is
@@ -104,6 +108,10 @@ struct link_ops {
 	 * be called again with nothing left to fill. */
 	enum link_result (*place)(struct link *link, const struct iovec *iov, int count,
 				  size_t *placed);
+
+	/* While `has_early`: offers, once each, the segments that lie beyond a gap and continue a
+	 * message whose start `receive` has given. `receive` gives them again in their turn. */
+	void (*offer_early)(struct link *link, early_placer *place, void *context);
 
 	/* Queues a segment, counting payload bytes in `*taken`. It may stay in the link until `flush`.
 	 * LINK_AGAIN with `mid_segment` set means that it has started: the next call must bring the
@@ -172,6 +180,7 @@ struct link {
 	bool resumable;
 	uint32_t migrations; /* how often it has changed its path, and so its addresses */
 
+	bool has_early; /* after LINK_AGAIN from `receive` */
 	bool mid_segment;
 	struct link_failure failure;
 };

@@ -8,12 +8,15 @@ struct link_port {
 	const struct link_transport *transport;
 	struct link_place place; /* with the port that was bound */
 	int fd;
+	void *state; /* the transport's own */
 };
 
 /* Each does what the call of that name in link.h does. */
 struct link_transport {
 	/* Sets `fd`, and the port's number in `place`. */
 	roi_status (*open)(struct link_port *port);
+	/* Optional. `fd` is closed afterwards. */
+	void (*close)(struct link_port *port);
 	roi_status (*listen)(struct link_port *port);
 	struct link *(*accept)(struct link_port *port);
 	/* `port` may be NULL, and stays the caller's. */

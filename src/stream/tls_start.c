@@ -62,6 +62,10 @@ static void load(void)
 	else if (*all->drivers)
 		snprintf(complaint, sizeof complaint,
 			 "the drivers setting cannot go with TLS: a plug-in sends in the clear");
+	else if (all->link == LINK_SCTP)
+		snprintf(complaint, sizeof complaint,
+			 "the sctp link cannot go with TLS, which runs only on TCP: protect it with "
+			 "IPsec");
 	else
 		load_files(&files);
 	pthread_setcancelstate(cancel_state, NULL);

@@ -14,6 +14,12 @@ static void put_half(uint8_t *bytes, bool high, bool low, uint16_t depth)
 		 (uint16_t)((high ? HIGH_FLAG : 0) | (low ? LOW_FLAG : 0) | (depth & DEPTH_MASK)));
 }
 
+void mpa_put_enhanced_word(uint8_t *bytes, const struct mpa_frame *frame)
+{
+	put_half(bytes, frame->peer_to_peer, frame->rtr & RTR_SEND, frame->ird);
+	put_half(bytes + 2, frame->rtr & RTR_WRITE, frame->rtr & RTR_READ, frame->ord);
+}
+
 size_t mpa_encode(uint8_t *bytes, enum mpa_kind kind, const struct mpa_frame *frame)
 {
 	size_t size = MPA_HEADER_SIZE;
@@ -22,8 +28,7 @@ size_t mpa_encode(uint8_t *bytes, enum mpa_kind kind, const struct mpa_frame *fr
 	bytes[FLAGS_AT] = frame->flags;
 	bytes[REVISION_AT] = frame->revision;
 	if (frame->flags & MPA_ENHANCED) {
-		put_half(bytes + size, frame->peer_to_peer, frame->rtr & RTR_SEND, frame->ird);
-		put_half(bytes + size + 2, frame->rtr & RTR_WRITE, frame->rtr & RTR_READ, frame->ord);
+		mpa_put_enhanced_word(bytes + size, frame);
 		size += MPA_ENHANCED_SIZE;
 	}
 	if (frame->private_length)
@@ -33,7 +38,7 @@ size_t mpa_encode(uint8_t *bytes, enum mpa_kind kind, const struct mpa_frame *fr
 	return size;
 }
 
-static void take_enhanced_word(struct mpa_frame *frame)
+void mpa_take_enhanced_word(struct mpa_frame *frame)
 {
 	uint16_t first = get_be16(frame->private_data), second = get_be16(frame->private_data + 2);
 
@@ -87,6 +92,6 @@ enum mpa_verdict mpa_decode(const uint8_t *bytes, size_t length, enum mpa_kind k
 	if (length < *size)
 		return MPA_PARTIAL;
 	if (frame->flags & MPA_ENHANCED)
-		take_enhanced_word(frame);
+		mpa_take_enhanced_word(frame);
 	return MPA_WHOLE;
 }

@@ -188,8 +188,15 @@ class Machine:
               env: Mapping[str, str] | None = None) -> Process:
         """Starts a program and waits until it listens on a TCP or rdma_cm port."""
         server = self.start(*command, roi=roi, env=env)
-        server.wait_until(lambda: port in self.listening_ports(), f"listen on port {port}")
+        server.wait_until(lambda: port in self.listening_ports() | self.sctp_ports(),
+                          f"listen on port {port}")
         return server
+
+    def sctp_ports(self) -> set[int]:
+        """Those bound in UDP, which carries SCTP."""
+        tables = [table for table in self._tables.glob("udp*") if "lite" not in table.name]
+        rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+        return {int(row[1].split(":")[1], 16) for row in rows}
 
     def listening_ports(self) -> set[int]:
         tables = self._tables.glob("tcp*")

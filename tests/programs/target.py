@@ -138,6 +138,9 @@ class Target:
     def descriptors(self):
         return len(list(Path(f"/proc/{self._process.pid}/fd").iterdir()))
 
+    def mappings(self):
+        return Path(f"/proc/{self._process.pid}/maps").read_text()
+
     def limit_descriptors(self, count):
         self.call("limit", count)
 
@@ -186,6 +189,9 @@ class End:
         info = self._call("describe")
         info.cause = info.cause.decode()
         return info
+
+    def inspect(self):
+        return self._call("inspect")
 
     def event(self, *codes):
         event = self.target.event(*codes, end=self.index)

@@ -31,6 +31,7 @@ static roi_mr *regions[MAX_OBJECTS]; /* the first is the whole arena, with no re
 static roi_mw *windows[MAX_OBJECTS];
 static struct end ends[MAX_OBJECTS];
 static unsigned region_count, window_count, end_count;
+static uint32_t region_flags;
 static char *arguments;
 
 static void fail(const char *what, const char *why)
@@ -127,12 +128,27 @@ static void do_register(void)
 				      .length = range.length, .access = (uint32_t)take_number());
 	roi_pd *pd = domains[take_number()];
 	attr.iova = take_number();
-	attr.flags = attr.iova ? ROI_MR_IOVA : 0;
+	attr.flags = region_flags | (attr.iova ? ROI_MR_IOVA : 0);
 	unsigned index = next_index(&region_count);
 	MUST(roi_mr_register(pd, &attr, &regions[index]));
 	say("index", index);
 	say("key", roi_mr_remote_key(regions[index]));
 	say("address", attr.iova ? attr.iova : range.address);
+}
+
+static void register_arena(void)
+{
+	roi_mr_attr whole = ROI_STRUCT(roi_mr_attr, .address = arena, .length = sizeof(arena),
+				       .access = ROI_ACCESS_LOCAL_WRITE, .flags = region_flags);
+	MUST(roi_mr_register(domains[0], &whole, &regions[0]));
+}
+
+/* From now on all memory is relaxed. */
+static void do_relax(void)
+{
+	region_flags = ROI_MR_RELAXED;
+	MUST(roi_mr_deregister(regions[0]));
+	register_arena();
 }
 
 static void do_deregister(void)
@@ -247,6 +263,14 @@ static void do_describe(void)
 	say_bytes("private_data", info.private_data, info.private_data_length);
 	say_bytes("cause", info.cause, strlen(info.cause));
 	say_bytes("identity", info.peer_identity, strlen(info.peer_identity));
+}
+
+static void do_inspect(void)
+{
+	roi_qp_report report = {.size = sizeof(report)};
+	MUST(roi_qp_inspect(take_end()->qp, &report));
+	say("placed_early", report.placed_early);
+	say_bytes("link", report.link, strlen(report.link));
 }
 
 /* A queue pair to connect by hand. */
@@ -388,7 +412,8 @@ static const struct {
 	{"ready", do_ready},	   {"receive", do_receive},
 	{"post", do_post},	   {"poll", do_poll},
 	{"event", do_event},	   {"destroy", do_destroy},
-	{"limit", do_limit},
+	{"limit", do_limit},	   {"relax", do_relax},
+	{"inspect", do_inspect},
 };
 
 static void obey(char *line)
@@ -413,9 +438,8 @@ static void set_up(const char *device_name)
 	MUST(roi_device_open(client, device_name, &device));
 	MUST(roi_pd_create(device, &domains[0]));
 	MUST(roi_pd_create(device, &domains[1]));
-	roi_mr_attr whole = ROI_STRUCT(roi_mr_attr, .address = arena, .length = sizeof(arena),
-				       .access = ROI_ACCESS_LOCAL_WRITE);
-	MUST(roi_mr_register(domains[0], &whole, &regions[next_index(&region_count)]));
+	next_index(&region_count);
+	register_arena();
 }
 
 static void tear_down(void)

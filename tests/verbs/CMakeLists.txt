@@ -21,6 +21,9 @@ foreach(topic atomics bursts completion_queues connecting errors limits not_read
 	verbs_program(${topic} ${topic}.c)
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
 	roi_test_under_tls(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
+	# usrsctp stops with its process, which then looks like a dead host.
+	roi_test_over_sctp(verbs-${topic} verbs-${topic} PRELOAD ARGS !stopped_peer_is_not_dead
+		ENVIRONMENT ${settings_${topic}})
 endforeach()
 roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
@@ -35,6 +38,7 @@ endforeach()
 verbs_program(random random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
 roi_test_under_tls(verbs-random verbs-random PRELOAD)
+roi_test_over_sctp(verbs-random verbs-random PRELOAD)
 
 verbs_program(largest largest.c)
 verbs_program(counts counts.c)

@@ -1,5 +1,6 @@
 #include "drivers/soft/deliver.h"
 
+#include "drivers/soft/early.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/placement.h"
 #include "drivers/soft/requester.h"
@@ -305,6 +306,8 @@ bool deliver(struct qp *qp)
 	}
 	if (UNLIKELY(result == LINK_BROKEN) && mover->link)
 		qp_take_link_failure(qp);
+	if (mover->link && UNLIKELY(mover->link->has_early))
+		place_early(qp);
 	if (mover->link && in->has_arrival && in->placed != placed) {
 		mover->segments += 1 + in->arrival.segment.length / BYTES_OF_A_BURST;
 		return true;

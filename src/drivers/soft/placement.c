@@ -90,7 +90,7 @@ enum link_result place_payload_slowly(struct qp *qp, const struct buffer_list *l
 
 	if (!arrival->payload)
 		return take_in_pieces(qp, list, offset, refusal);
-	if (list)
+	if (list && LIKELY(!arrival->placed))
 		*refusal = write_bytes(list, offset, arrival->payload, arrival->segment.length,
 				       arrival->segment.flags & SEGMENT_LAST);
 	return LINK_DONE;

@@ -477,6 +477,13 @@ enum sink requester_admit_read_response(struct qp *qp, const struct segment *seg
 	return SINK_DISCARD;
 }
 
+uint32_t requester_read_length(const struct qp *qp)
+{
+	const struct request *request = awaited(qp);
+
+	return request && request->opcode == ROI_OP_READ ? request->length : 0;
+}
+
 struct buffer_list requester_read_sink(const struct qp *qp)
 {
 	return list_of(qp, awaited(qp));

@@ -34,6 +34,8 @@ void requester_take_atomic_response(struct qp *qp, const uint8_t *body);
 
 /* Checks a Read Response's segment against its Read. */
 enum sink requester_admit_read_response(struct qp *qp, const struct segment *segment);
+/* Of the Read whose response is due, or 0. */
+uint32_t requester_read_length(const struct qp *qp);
 struct buffer_list requester_read_sink(const struct qp *qp);
 void requester_placed_read_response(struct qp *qp, const struct segment *segment);
 

@@ -1,0 +1,49 @@
+/* A transport in a module of its own, under lib/roi. Both sides are of one build. */
+#ifndef ROI_LINK_MODULE_H
+#define ROI_LINK_MODULE_H
+
+#include "base/fd.h"
+#include "base/log.h"
+#include "base/netns.h"
+#include "base/settings.h"
+#include "link/transport.h"
+
+/* The calls that have state in libroi, which exports none of them. */
+#define LINK_SERVICES(X) \
+	X(actor_drop)    \
+	X(actor_hold)    \
+	X(actor_init)    \
+	X(actor_kick)    \
+	X(actor_stop)    \
+	X(actor_wake_by) \
+	X(actor_watch)   \
+	X(error_message) \
+	X(fail)          \
+	X(fail_errno)    \
+	X(fd_close)      \
+	X(fd_own_begin)  \
+	X(fd_own_end)    \
+	X(log_enabled)   \
+	X(log_write)     \
+	X(loop_create)   \
+	X(loop_start)    \
+	X(netns_socket)  \
+	X(settings)      \
+	X(status_from_errno)
+
+struct link_services {
+#define MEMBER(name) __typeof__(name) *(name);
+	LINK_SERVICES(MEMBER)
+#undef MEMBER
+};
+
+/* What a module exports, as roi_link_module. */
+struct link_module {
+	const char *version;
+	const struct link_transport *(*start)(const struct link_services *services);
+};
+
+/* Loads the module on the first call. */
+roi_status sctp_transport(const struct link_transport **transport);
+
+#endif

@@ -1,0 +1,17 @@
+pkg_check_modules(USRSCTP REQUIRED IMPORTED_TARGET usrsctp)
+
+# Of base/ it takes only what has no state. services.c reaches the rest in libroi.
+file(GLOB sources CONFIGURE_DEPENDS *.c)
+set(base ${PROJECT_SOURCE_DIR}/src/base)
+file(GLOB codecs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/wire/*.c)
+list(FILTER codecs INCLUDE REGEX "/(crc32c|ddp|hello|mpa|rdmap|resume|terminate|wide)\\.c$")
+add_library(roi-link-sctp MODULE ${sources} ${codecs} ${base}/address.c ${base}/lock.c)
+roi_source_target(roi-link-sctp)
+target_link_libraries(roi-link-sctp PRIVATE PkgConfig::USRSCTP PkgConfig::ISAL Threads::Threads)
+if(NOT ROI_SANITIZE)
+	target_sources(roi-link-sctp PRIVATE ${base}/direct/syscalls.c)
+	set_source_files_properties(${base}/direct/syscalls.c PROPERTIES COMPILE_OPTIONS -fno-lto)
+	target_link_options(roi-link-sctp PRIVATE LINKER:-z,defs)
+endif()
+set_target_properties(roi-link-sctp PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/roi)
+install(TARGETS roi-link-sctp LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR}/roi)

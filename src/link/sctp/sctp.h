@@ -1,0 +1,198 @@
+/* DDP over SCTP (RFC 5043, RFC 6581). A link is a session on one stream pair of an association.
+ *
+ * One lock guards the whole module, and is taken after the owner's. The module's thread moves chunks
+ * from associations to sessions and kicks their owners; an owner that polls does the same itself.
+ * `struct link` is written only within the owner's calls. See docs/sctp.md and docs/wire.md. */
+#ifndef ROI_LINK_SCTP_SCTP_H
+#define ROI_LINK_SCTP_SCTP_H
+
+#include "base/clock.h"
+#include "link/sctp/backend.h"
+#include "link/sctp/reorder.h"
+#include "link/transport.h"
+
+#define FORMAT_INTO(text, format)                                 \
+	do {                                                      \
+		va_list arguments;                                \
+		va_start(arguments, format);                      \
+		vsnprintf(text, sizeof(text), format, arguments); \
+		va_end(arguments);                                \
+	} while (0)
+
+/* How often something that gives no sign is looked at: an acknowledgement, or a full session. */
+#define LOOK_AGAIN (2 * MILLISECOND)
+
+enum protocol { PROTOCOL_SEGMENT = 16, PROTOCOL_CONTROL = 17 };
+
+enum function {
+	FUNCTION_INITIATE = 1,
+	FUNCTION_ACCEPT = 2,
+	FUNCTION_REJECT = 3,
+	FUNCTION_TERMINATE = 4,
+	FUNCTION_ENHANCED = 4,	  /* added to the first three */
+	FUNCTION_CREDIT = 0xffff, /* between roi ends */
+};
+
+enum { CONTROL_HEADER = SSN_SIZE + 2 };
+
+struct port {
+	struct binding *binding;
+	int fd; /* readable while `requests` has any */
+	struct list requests;
+	uint32_t request_count;
+};
+
+enum association_state {
+	ASSOCIATION_OPENING,
+	ASSOCIATION_UNPROVEN, /* up, and the adaptation indication should follow at once */
+	ASSOCIATION_UP,
+	ASSOCIATION_CLOSING,
+	ASSOCIATION_ENDED,
+};
+
+struct association {
+	struct actor actor;
+	struct list node;
+	struct channel *channel;
+	enum association_state state;
+	struct port *port; /* that accepted it, until that closes */
+
+	bool dialled, multihomed;
+	bool retired; /* it takes no more sessions */
+	struct link_place place;
+	union address peer;
+
+	struct list sessions;
+	struct session **by_stream;
+	uint32_t stream_count, streams_used;
+	uint64_t close_at;
+
+	struct chunk *first_unsent, **last_unsent;
+	struct chunk *partial;
+	struct session *full; /* reading has paused for it */
+};
+
+enum phase {
+	PHASE_DIAL,
+	PHASE_OPEN,
+	PHASE_REPLY,
+	PHASE_REQUEST,
+	PHASE_ANSWER,
+	PHASE_RTR,
+	PHASE_RTR_RESPONSE,
+	PHASE_HELLO,
+	PHASE_READY,
+	PHASE_FAILED,
+};
+
+struct startup {
+	struct link_offer offer;
+	struct link_place place;
+	bool initiator, enhanced;
+	bool joined;	   /* an association that was up already, and may be stale */
+	bool peer_to_peer; /* a ready-to-receive message is due */
+	uint8_t rtr;	   /* enum mpa_rtr */
+	uint64_t patient_until, redial_at, redial_pause;
+};
+
+/* Requests and Read Responses interleave, so each kind has a message in progress. */
+enum { FLOW_REQUESTS, FLOW_RESPONSES, FLOWS };
+
+struct session {
+	struct link link;
+	struct association *association; /* NULL once it has left */
+	struct list node, request_node;
+	uint16_t stream;
+	enum phase phase;
+	struct startup *startup;
+
+	struct actor *waker; /* the owner, held */
+	bool waiting, kicked;
+	bool wants_room, has_room;
+	atomic_bool has_news;
+
+	struct reorder in;
+	struct chunk *lent;	     /* the owner's arrival points into it */
+	struct link_failure trouble; /* it follows what is in order in `in` */
+	bool rtr_response_due;
+	uint64_t taken_at; /* 0 if the owner has taken a chunk since it was last found full */
+	uint32_t offered_to;
+
+	uint16_t next_number;
+	size_t unsent;
+	bool opened, heard; /* our first chunk has been given to SCTP; the peer has acted on it */
+	bool closing, terminated, peer_terminated, destroyed;
+
+	/* Between roi ends: the cost of segments, and the numbers of messages. */
+	uint32_t cost_sent, cost_credited, cost_taken, cost_reported;
+	uint32_t messages_out[FLOWS], message_in[FLOWS];
+	bool in_message[FLOWS];
+};
+
+static inline struct session *session_of(struct link *link)
+{
+	return CONTAINER_OF(link, struct session, link);
+}
+
+/* transport.c */
+extern const struct backend *backend;
+const struct link_transport *transport_start(void);
+/* For pollers, who give way to whoever waits. */
+bool sctp_try_lock(void);
+/* False if it has too many. */
+bool port_add_request(struct port *port, struct session *session);
+
+/* association.c */
+void associations_start(void);
+void associations_leave_port(const struct port *port);
+bool associations_have_output(void);
+void associations_abort(void);
+/* Gives the session a stream, on a new association if none can be shared. */
+roi_status association_join(struct session *session);
+void association_leave(struct session *session);
+/* Sends the chunk, or keeps a copy until there is room. False if out of memory. */
+bool association_send(struct session *session, enum protocol protocol, const uint8_t *bytes,
+		      size_t length);
+bool association_is_acknowledged(const struct association *association);
+
+/* session.c */
+struct session *session_create(void);
+void session_free(struct session *session);
+/* Takes the lock for one of the owner's calls. */
+struct session *session_enter(struct link *link);
+void session_wake(struct session *session);
+void session_end(struct session *session, roi_status status, enum fault fault, const char *format, ...)
+	PRINTF_LIKE(4);
+/* Takes over the chunk. */
+void session_take(struct session *session, struct chunk *chunk);
+/* Whether reading should wait for its owner. */
+bool session_is_full(struct session *session);
+void session_send_control(struct session *session, uint16_t function, const uint8_t *data,
+			  size_t length);
+/* Sends the Terminate unless that could overtake our first chunk. False if it must be tried again. */
+bool session_terminate(struct session *session);
+
+static inline uint16_t chunk_function(const struct chunk *chunk)
+{
+	return chunk->protocol == PROTOCOL_CONTROL && chunk->length >= CONTROL_HEADER
+		       ? (uint16_t)(chunk->bytes[SSN_SIZE] << 8 | chunk->bytes[SSN_SIZE + 1])
+		       : 0;
+}
+
+/* segments.c */
+void segments_measure(struct session *session);
+void segments_take_credit(struct session *session, const struct chunk *chunk);
+void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov,
+		  int count);
+enum link_result segments_next(struct session *session, struct arrival *arrival);
+enum link_result segments_send(struct link *link, const struct segment *segment,
+			       const struct iovec *iov, int count, unsigned flags, size_t *taken);
+enum link_result segments_flush(struct link *link);
+enum link_result segments_receive(struct link *link, struct arrival *arrival);
+void segments_offer_early(struct link *link, early_placer *place, void *context);
+
+/* start.c */
+enum link_step start_handshake(struct link **link);
+void start_answer(struct link *link, const struct link_offer *offer, bool accept);
+
+#endif

@@ -1,0 +1,64 @@
+/* The module's entry, and its way to the parts of base/ that live in libroi. */
+#include "link/module.h"
+#include "link/sctp/sctp.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+static const struct link_services *libroi;
+
+/* clang-format off */
+void actor_drop(struct actor *actor) { libroi->actor_drop(actor); }
+void actor_hold(struct actor *actor) { libroi->actor_hold(actor); }
+void actor_init(struct actor *actor, const struct actor_ops *ops, struct roi_loop *loop)
+	{ libroi->actor_init(actor, ops, loop); }
+void actor_kick(struct actor *actor) { libroi->actor_kick(actor); }
+void actor_stop(struct actor *actor) { libroi->actor_stop(actor); }
+void actor_wake_by(struct actor *actor, uint64_t deadline) { libroi->actor_wake_by(actor, deadline); }
+int actor_watch(struct actor *actor, int fd, uint32_t events)
+	{ return libroi->actor_watch(actor, fd, events); }
+const char *error_message(void) { return libroi->error_message(); }
+void fd_close(int fd) { libroi->fd_close(fd); }
+void fd_own_begin(void) { libroi->fd_own_begin(); }
+int fd_own_end(int fd) { return libroi->fd_own_end(fd); }
+bool log_enabled(enum log_level level) { return libroi->log_enabled(level); }
+struct roi_loop *loop_create(const char *thread_name, const cpu_set_t *cpus)
+	{ return libroi->loop_create(thread_name, cpus); }
+int loop_start(struct roi_loop *loop) { return libroi->loop_start(loop); }
+int netns_socket(roi_zone zone, int domain, int type, int protocol)
+	{ return libroi->netns_socket(zone, domain, type, protocol); }
+const struct settings *settings(void) { return libroi->settings(); }
+roi_status status_from_errno(int error) { return libroi->status_from_errno(error); }
+/* clang-format on */
+
+roi_status fail(roi_status status, const char *format, ...)
+{
+	char text[CAUSE_SIZE];
+
+	FORMAT_INTO(text, format);
+	return libroi->fail(status, "%s", text);
+}
+
+roi_status fail_errno(int error, const char *format, ...)
+{
+	char text[CAUSE_SIZE];
+
+	FORMAT_INTO(text, format);
+	return libroi->fail_errno(error, "%s", text);
+}
+
+void log_write(enum log_level level, const char *format, ...)
+{
+	char text[2 * CAUSE_SIZE];
+
+	FORMAT_INTO(text, format);
+	libroi->log_write(level, "%s", text);
+}
+
+static const struct link_transport *start(const struct link_services *services)
+{
+	libroi = services;
+	return transport_start();
+}
+
+__attribute__((visibility("default"))) const struct link_module roi_link_module = {ROI_VERSION, start};

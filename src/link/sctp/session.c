@@ -1,0 +1,242 @@
+/* A session's life: its owner, what it holds, and its end. */
+#include "link/sctp/sctp.h"
+#include "wire/bytes.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Past half of a limit the association waits for an owner that is taking chunks. Past the limit the
+ * session ends. A roi peer stays within its credit, which is less than half. */
+enum { SESSION_LIMIT = 16 << 20, PROCESS_LIMIT = 512 << 20 };
+
+/* How long a full session's owner may take nothing before its neighbours go on without it. */
+#define STALL_TIME (50 * MILLISECOND)
+
+struct session *session_enter(struct link *link)
+{
+	struct session *session = session_of(link);
+
+	sctp_lock();
+	session->kicked = false;
+	if (UNLIKELY(session->waker != link->owner) && link->owner) {
+		actor_hold(link->owner);
+		if (session->waker)
+			actor_drop(session->waker);
+		session->waker = link->owner;
+		session->waiting = true;
+	}
+	return session;
+}
+
+void session_wake(struct session *session)
+{
+	session->has_news = true;
+	if (session->waiting && session->waker && !session->kicked) {
+		session->kicked = true;
+		actor_kick(session->waker);
+	}
+}
+
+void session_end(struct session *session, roi_status status, enum fault fault, const char *format, ...)
+{
+	if (session->trouble.cause[0])
+		return;
+	session->trouble.status = status;
+	session->trouble.fault = fault;
+	FORMAT_INTO(session->trouble.cause, format);
+	session_wake(session);
+}
+
+/* Why the chunk cannot be kept, or NULL once it is. */
+static const char *keep(struct session *session, struct chunk *chunk)
+{
+	if (chunk->protocol != PROTOCOL_SEGMENT && chunk->protocol != PROTOCOL_CONTROL)
+		return "the peer sent a chunk that is not DDP's";
+	if (chunk->length < (chunk->protocol == PROTOCOL_CONTROL ? CONTROL_HEADER : SSN_SIZE))
+		return "the peer sent a chunk that is shorter than its header";
+	if (session->in.held + chunk_cost(chunk->length) > SESSION_LIMIT)
+		return "the peer has sent more than 16 MiB that cannot be delivered yet";
+	if (reorder_total() > PROCESS_LIMIT && session->in.span)
+		return "peers have sent more than 512 MiB that cannot be delivered yet";
+	switch (reorder_insert(&session->in, chunk)) {
+	case REORDER_BAD_NUMBER:
+		return "the peer sent a DDP sequence number twice, or too far ahead";
+	case REORDER_NO_MEMORY:
+		return "out of memory for the peer's chunks";
+	default:
+		return NULL;
+	}
+}
+
+void session_take(struct session *session, struct chunk *chunk)
+{
+	uint16_t function = chunk_function(chunk);
+	const char *objection = NULL;
+
+	session->heard |= session->opened;
+	session->peer_terminated |= function == FUNCTION_TERMINATE;
+	session_wake(session);
+	if (session->closing || session->trouble.cause[0] || (objection = keep(session, chunk))) {
+		if (objection)
+			session_end(session, ROI_PROTOCOL_ERROR, FAULT_DDP_LOCAL, "%s", objection);
+		free(chunk);
+		return;
+	}
+	session->offered_to =
+		MIN(session->offered_to, (uint16_t)(get_be16(chunk->bytes) - session->in.next));
+	if (function == FUNCTION_CREDIT)
+		segments_take_credit(session, chunk);
+}
+
+bool session_is_full(struct session *session)
+{
+	if (LIKELY(session->in.held < SESSION_LIMIT / 2 && reorder_total() < PROCESS_LIMIT / 2) ||
+	    !reorder_at(&session->in, 0))
+		return false;
+	if (!session->taken_at)
+		session->taken_at = clock_now();
+	return clock_now() - session->taken_at < STALL_TIME;
+}
+
+void session_send_control(struct session *session, uint16_t function, const uint8_t *data,
+			  size_t length)
+{
+	uint8_t bytes[CONTROL_HEADER + LINK_MAX_PRIVATE_DATA];
+
+	if (!session->association)
+		return;
+	put_be16(bytes, session->next_number++);
+	put_be16(bytes + SSN_SIZE, function);
+	if (length)
+		memcpy(bytes + CONTROL_HEADER, data, length);
+	session->opened = true;
+	if (!association_send(session, PROTOCOL_CONTROL, bytes, CONTROL_HEADER + length))
+		session_end(session, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a chunk");
+}
+
+bool session_terminate(struct session *session)
+{
+	bool is_unknown_to_peer = !session->opened && session->startup && session->startup->initiator;
+
+	session->closing = true;
+	reorder_clear(&session->in);
+	if (session->terminated || !session->association || is_unknown_to_peer) {
+		session->terminated = true;
+		return true;
+	}
+	if (session->opened && !session->heard && !association_is_acknowledged(session->association))
+		return false;
+	session_send_control(session, FUNCTION_TERMINATE, NULL, 0);
+	session->terminated = true;
+	return true;
+}
+
+void session_free(struct session *session)
+{
+	association_leave(session);
+	reorder_clear(&session->in);
+	if (session->waker)
+		actor_drop(session->waker);
+	free(session->lent);
+	free(session->startup);
+	free(session);
+}
+
+/* Payloads always come whole. */
+static enum link_result place(struct link *link, const struct iovec *iov, int count, size_t *placed)
+{
+	(void)link, (void)iov, (void)count;
+	*placed = 0;
+	return LINK_DONE;
+}
+
+static bool set_waiting(struct link *link, bool waiting)
+{
+	struct session *session = session_enter(link);
+	bool has_work = session->has_room || reorder_at(&session->in, 0) || session->trouble.cause[0];
+
+	session->waiting = waiting;
+	if (session->has_room)
+		session->has_room = session->wants_room = false;
+	sctp_unlock();
+	return has_work && waiting;
+}
+
+static void tend(struct link *link, uint32_t events, uint64_t now)
+{
+	(void)events, (void)now;
+	session_enter(link);
+	sctp_unlock();
+}
+
+/* SCTP's heartbeats notice a dead host. */
+static bool review(struct link *link, uint64_t now)
+{
+	struct session *session = session_enter(link);
+
+	(void)now;
+	if (!session->in.span)
+		reorder_clear(&session->in);
+	segments_measure(session);
+	sctp_unlock();
+	return false;
+}
+
+static enum link_result finish(struct link *link)
+{
+	struct session *session = session_enter(link);
+	bool done = session_terminate(session) &&
+		    (!session->association || session->peer_terminated || !session->opened ||
+		     association_is_acknowledged(session->association));
+
+	session->waiting = true;
+	link->events = done ? 0 : EPOLLOUT;
+	link->deadline = done ? 0 : clock_now() + LOOK_AGAIN;
+	sctp_unlock();
+	return done ? LINK_DONE : LINK_AGAIN;
+}
+
+static void destroy(struct link *link)
+{
+	struct session *session = session_of(link);
+
+	sctp_lock();
+	if (session_terminate(session)) {
+		session_free(session);
+	} else {
+		session->destroyed = true;
+		session->waiting = false;
+		actor_kick(&session->association->actor);
+	}
+	sctp_unlock();
+}
+
+struct session *session_create(void)
+{
+	static const struct link_ops ops = {
+		.name = "usrsctp",
+		.handshake = start_handshake,
+		.answer = start_answer,
+		.receive = segments_receive,
+		.place = place,
+		.offer_early = segments_offer_early,
+		.send = segments_send,
+		.flush = segments_flush,
+		.set_waiting = set_waiting,
+		.tend = tend,
+		.review = review,
+		.finish = finish,
+		.destroy = destroy,
+	};
+	struct session *session = calloc(1, sizeof *session);
+
+	if (!session || !(session->startup = calloc(1, sizeof *session->startup))) {
+		free(session);
+		return NULL;
+	}
+	session->link.ops = &ops;
+	session->link.fd = -1;
+	session->link.failure.fault = FAULT_NONE;
+	return session;
+}

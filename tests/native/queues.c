@@ -217,6 +217,26 @@ static void destroying_a_queue_pair_removes_only_its_completions(void **state)
 	end_close(&kept);
 }
 
+static void failover_is_granted_only_by_a_device_that_has_it(void **state)
+{
+	roi_qp_attr attr = {.size = sizeof(attr)};
+	struct end end;
+	roi_qp *qp;
+
+	(void)state;
+	end_open(&end, ROI_QP_RC, NULL);
+	OK(roi_qp_query(end.qp, &attr, NULL));
+	attr.flags |= ROI_QP_FAILOVER;
+	EXPECT(ROI_INVALID, roi_qp_create(NULL, &attr, &qp));
+	if (limits.flags & ROI_HCA_PATH_MIGRATION) {
+		OK(roi_qp_create(pd, &attr, &qp));
+		OK(roi_qp_destroy(qp));
+	} else {
+		EXPECT(ROI_NOT_SUPPORTED, roi_qp_create(pd, &attr, &qp));
+	}
+	end_close(&end);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -226,6 +246,7 @@ int main(void)
 		DEVICE_TEST(atomics_return_the_old_value),
 		DEVICE_TEST(a_shared_receive_names_its_queue_pair),
 		DEVICE_TEST(destroying_a_queue_pair_removes_only_its_completions),
+		DEVICE_TEST(failover_is_granted_only_by_a_device_that_has_it),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -70,6 +70,15 @@ static void spin_for(void *bytes, size_t length)
 	}
 }
 
+static bool is_within_host(void)
+{
+	struct sockaddr_in own = {0}, peer = {0};
+
+	return !getsockname(stream, (void *)&own, &(socklen_t){sizeof(own)}) &&
+	       !getpeername(stream, (void *)&peer, &(socklen_t){sizeof(peer)}) &&
+	       own.sin_addr.s_addr == peer.sin_addr.s_addr;
+}
+
 static void open_stream(const char *address)
 {
 	struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(PORT)};
@@ -83,6 +92,9 @@ static void open_stream(const char *address)
 		err(EXIT_FAILURE, "port %d", PORT);
 	stream = address ? fd : accept(fd, NULL, NULL);
 	setsockopt(stream, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
+	/* As roi does within a host, where an algorithm that paces would lower the floor. */
+	if (is_within_host())
+		setsockopt(stream, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
 static void meet(void)

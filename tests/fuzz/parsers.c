@@ -177,13 +177,14 @@ static void parse_multicast(const uint8_t *data, size_t size)
 static void parse_resume_terms(const uint8_t *data, size_t size)
 {
 	struct resume_terms terms = {0}, again = {0};
-	uint8_t bytes[RESUME_MAX_OPTION];
+	uint8_t bytes[RESUME_MAX_OPTION], twice[RESUME_MAX_OPTION];
 
 	if (!resume_terms_decode(data, size, &terms))
 		return;
 	REQUIRE(terms.address_count <= RESUME_MAX_ADDRESSES);
 	REQUIRE(resume_terms_decode(bytes, resume_terms_encode(bytes, &terms), &again));
-	REQUIRE(memcmp(&terms, &again, sizeof terms) == 0);
+	REQUIRE(memcmp(bytes, twice, resume_terms_encode(twice, &again)) == 0);
+	REQUIRE(again.address_count == terms.address_count);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

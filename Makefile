@@ -29,7 +29,7 @@ demo: needs-demo all ## Run a stock client and server over roi
 
 test: needs-test with-tests ## Run the tests; ARGS go to pytest
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
-	$(PYTHON) -m pytest --build=$(BUILD) -n $(JOBS) $(ARGS)
+	$(PYTHON) -m pytest tests/programs --build=$(BUILD) -n $(JOBS) $(ARGS)
 
 stress: needs-test all ## Run the stock programs 50 times each, then again with every core busy
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 $(ARGS)

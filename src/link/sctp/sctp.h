@@ -10,6 +10,7 @@
 #include "link/sctp/backend.h"
 #include "link/sctp/reorder.h"
 #include "link/transport.h"
+#include "wire/bytes.h"
 
 #define FORMAT_INTO(text, format)                                 \
 	do {                                                      \
@@ -174,9 +175,9 @@ bool session_terminate(struct session *session);
 
 static inline uint16_t chunk_function(const struct chunk *chunk)
 {
-	return chunk->protocol == PROTOCOL_CONTROL && chunk->length >= CONTROL_HEADER
-		       ? (uint16_t)(chunk->bytes[SSN_SIZE] << 8 | chunk->bytes[SSN_SIZE + 1])
-		       : 0;
+	if (chunk->protocol != PROTOCOL_CONTROL || chunk->length < CONTROL_HEADER)
+		return 0;
+	return get_be16(chunk->bytes + SSN_SIZE);
 }
 
 /* segments.c */

@@ -13,6 +13,7 @@ from bench.lab import Exchange, Lab, Place, installed
 
 GIGA = 1e9
 PERFTEST_PORT = 18515
+FABRIC_PORT = 17592  # fi_pingpong's own lies among the ports that the kernel hands out
 
 
 class Unit(Enum):
@@ -198,7 +199,8 @@ class Libfabric(Traffic):
     def exchange(self, lab: Lab, messages: int) -> Exchange:
         endpoint = "rdm" if self.test == "shm" else "msg"
         return Exchange([installed("fi_pingpong"), "-p", self.test, "-e", endpoint, "-S", self.size,
-                         "-I", messages], 47592, {"FI_TCP_IFACE": self.place.interface})
+                         "-I", messages, "-B", FABRIC_PORT, "-P", FABRIC_PORT], FABRIC_PORT,
+                        {"FI_TCP_IFACE": self.place.interface})
 
     def parse(self, output: str) -> Timing:
         return Timing(float(output.split()[-2]) / 1e6)

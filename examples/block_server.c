@@ -39,8 +39,7 @@ static roi_qp *qp;
 
 static void open_device(void)
 {
-	CHECK(roi_attach(&ROI_CLIENT(.name = "block server", .client_class = ROI_CLASS_STORAGE),
-			 &client));
+	CHECK(roi_attach(&ROI_CLIENT(.name = "block server"), &client));
 	CHECK(roi_device_open(client, NULL, &device));
 	CHECK(roi_pd_create(device, &pd));
 	CHECK(roi_cq_create(device, &ROI_STRUCT(roi_cq_attr, .entries = 1), &cq));

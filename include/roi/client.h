@@ -12,9 +12,7 @@ ROI_BEGIN_DECLS
 
 typedef enum roi_client_class {
 	ROI_CLASS_GENERIC = 0,
-	ROI_CLASS_STORAGE = 1,
-	ROI_CLASS_NETWORK = 2,
-	ROI_CLASS_DM_AGENT = 3, /* may advertise I/O controllers */
+	ROI_CLASS_DM_AGENT = 1, /* may advertise I/O controllers */
 } roi_client_class;
 
 typedef enum roi_event_code {
@@ -81,7 +79,7 @@ typedef struct roi_client_attr {
 	uint32_t version; /* ROI_INTERFACE_VERSION; read before anything else */
 	roi_client_class client_class;
 	size_t size;
-	const char *name;
+	const char *name;	    /* for messages; 1 to 63 bytes */
 	roi_event_handler *handler; /* or NULL, to take events with roi_event_get() */
 	void *context;
 } roi_client_attr;

@@ -11,6 +11,7 @@
 
 ROI_BEGIN_DECLS
 
+/* The most that any device sends; see `max_private_data`. A standard iWARP peer may send 512. */
 #define ROI_MAX_PRIVATE_DATA 508
 
 enum roi_connection_flags {
@@ -22,9 +23,6 @@ enum roi_connection_flags {
 	 * ends the exchange with ROI_CONNECTED_EVENT at the asking end alone. */
 	ROI_CONNECTION_DATAGRAM = 1 << 2,
 	ROI_CONNECTION_SHARE_PORT = 1 << 3, /* others that do not listen may bind the same port */
-	/* Another address is tried if this one fails: a refusal is final at once, and is not logged as
-	 * an error. */
-	ROI_CONNECTION_TENTATIVE = 1 << 4,
 };
 
 typedef struct roi_connection_attr {
@@ -48,6 +46,7 @@ typedef struct roi_connect_params {
 	uint32_t timeout_ms; /* 0 takes the connect-timeout setting */
 	/* Accepting a datagram look-up with no `qp`: what to answer. */
 	uint32_t qp_number, qkey;
+	uint32_t reserved;
 } roi_connect_params;
 
 typedef struct roi_connection_info {
@@ -62,10 +61,11 @@ typedef struct roi_connection_info {
 	uint8_t private_data[512];
 	char peer_identity[256]; /* the name that its certificate proved; empty without TLS */
 	char cause[256];	 /* why it failed or ended */
+	uint32_t reserved;
 } roi_connection_info;
 
-/* Creates a connection, binds it and listens. `host` is a name or an address, or NULL for every
- * address. `attr` may be NULL. */
+/* Creates a connection, binds it and listens. `host` is an address, a name for the first of its
+ * addresses that is local, or NULL for every address. `attr` may be NULL. */
 ROI_API roi_status roi_listen(roi_device *device, const char *host, uint16_t port,
 			      const roi_connection_attr *attr, roi_connection **listener);
 
@@ -75,7 +75,8 @@ ROI_API roi_status roi_next_request(roi_connection *listener, int timeout_ms, ro
 
 /* Creates a connection, dials, and returns the outcome in place of its event. If the queue pair is in
  * ROI_QP_RESET, each address of `host` is tried, and a failure leaves it in that state. Otherwise only
- * the first is. Names are looked up in zone 0, outside the timeout. `attr` may be NULL. */
+ * the first is. Names are looked up in zone 0, outside the timeout. `attr` may be NULL. A failure
+ * leaves no connection, so use roi_connection_dial() to read the private data of a rejection. */
 ROI_API roi_status roi_connect(roi_device *device, const char *host, uint16_t port,
 			       const roi_connection_attr *attr, const roi_connect_params *params,
 			       roi_connection **connection);
@@ -110,12 +111,7 @@ ROI_API roi_status roi_connection_disconnect(roi_connection *connection);
 ROI_API roi_status roi_connection_query(roi_connection *connection, roi_connection_info *info);
 
 /* Sets what later events carry as `context`. */
-ROI_API void roi_connection_set_context(roi_connection *connection, void *context);
-
-/* Gives the local address that reaches `destination`, with port 0, or ROI_UNREACHABLE. */
-ROI_API roi_status roi_route_source(roi_device *device, roi_zone zone,
-				    const struct sockaddr *destination,
-				    struct sockaddr_storage *source);
+ROI_API roi_status roi_connection_set_context(roi_connection *connection, void *context);
 
 ROI_END_DECLS
 

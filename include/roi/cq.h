@@ -21,8 +21,8 @@ typedef void roi_cq_handler(roi_cq *cq, void *context);
 typedef struct roi_cq_attr {
 	size_t size;
 	uint32_t entries;
-	uint32_t flags; /* enum roi_cq_flags */
-	uint32_t handler_id;
+	uint32_t flags;	     /* enum roi_cq_flags */
+	uint32_t handler_id; /* read only with ROI_CQ_HID, and always reported */
 	roi_cq_sched *sched; /* take this group's vectors in turn; NULL is the default group */
 	/* Where notifications go: at most one of the two. */
 	roi_cq_handler *handler;

@@ -55,6 +55,7 @@ typedef struct roi_device_attr {
 	uint32_t max_qp_range_log2;
 	uint32_t max_area_spans;
 	uint32_t handler_ids; /* completion vectors, numbered from 1 */
+	uint32_t reserved;
 } roi_device_attr;
 
 enum roi_port_caps {
@@ -68,6 +69,7 @@ typedef struct roi_port_attr {
 	uint32_t mtu;	/* the longest datagram */
 	uint32_t gids;	/* the GID table's length; some entries are empty */
 	uint32_t pkeys; /* the partition table's length */
+	uint32_t reserved;
 } roi_port_attr;
 
 typedef struct roi_gid_entry {
@@ -75,6 +77,7 @@ typedef struct roi_gid_entry {
 	roi_gid gid;
 	uint32_t interface_index;
 	char interface[ROI_NAME_SIZE];
+	uint32_t reserved;
 } roi_gid_entry;
 
 /* Gives the name of the device at `index`, counting from 0, or ROI_NOT_FOUND past the last. */

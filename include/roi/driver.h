@@ -3,7 +3,10 @@
  * The framework creates each handle, checks arguments against the device's attributes, counts
  * resources, refuses to destroy what is in use, and passes structures at their full size. A driver
  * keeps its own state behind the handle with roi_driver_set(). An operation has the contract of the
- * client call of the same name, and reports a failure with roi_driver_fail(). */
+ * client call of the same name, and reports a failure with roi_driver_fail().
+ *
+ * "Full size" is the running library's. A plug-in that uses a member from a later release checks the
+ * structure's `size` first. */
 #ifndef ROI_DRIVER_H
 #define ROI_DRIVER_H
 
@@ -25,17 +28,23 @@ static inline void roi_driver_set(void *handle, void *data)
 
 /* What the framework asks a driver to register. It has already mapped a USER_BUF. */
 typedef struct roi_driver_region {
+	size_t size;
 	void *address;
 	uint64_t length;
 	uint64_t iova;
 	uint32_t access;
 	bool on_demand; /* pages may be missing at any time */
 	bool relaxed;
+	uint16_t reserved;
 } roi_driver_region;
 
 typedef struct roi_driver_keys {
 	uint32_t local, remote;
 } roi_driver_keys;
+
+/* Among a connection's flags, from roi_connect(): another address is tried if this one fails. So a
+ * driver need not retry a refusal, and should not log it as an error. */
+#define ROI_DRIVER_TENTATIVE (1U << 31)
 
 /* An operation left NULL is ROI_NOT_SUPPORTED. Those that destroy cannot fail, and once they return
  * the driver makes no more calls with that handle. */
@@ -123,7 +132,7 @@ typedef struct roi_driver {
 	const char *name;
 	const roi_driver_ops *ops;
 	/* Adds the driver's devices. It runs once in a process, and again in a child of fork() that
-	 * attaches: there it must forget its earlier state without touching it. */
+	 * attaches: there it must forget its earlier state without touching it. It must not attach. */
 	roi_status (*start)(const struct roi_driver *driver);
 } roi_driver;
 
@@ -157,9 +166,6 @@ ROI_API roi_status roi_driver_connect_request(roi_connection *listener, void *da
 
 /* The memory of an area, for ROI_OP_FAST_REGISTER. `on_demand` says whether pages may be missing. */
 ROI_API const struct iovec *roi_driver_area(const roi_area *area, uint32_t *count, bool *on_demand);
-
-/* The event loop of a completion vector, for the drivers inside libroi. */
-struct roi_loop *roi_driver_loop(uint32_t handler_id);
 
 ROI_END_DECLS
 

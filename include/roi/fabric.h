@@ -9,7 +9,9 @@
  * What is registered, joined, advertised or subscribed to belongs to the open device, and ends with it.
  * It is given again to each new master, with ROI_CLNT_REREG_EVENT, unless the policy turns that off.
  * Every update may be repeated, and undoing what is not there succeeds. An update that timed out still
- * stands, and takes effect when a manager answers. */
+ * stands, and takes effect when a manager answers, unless that refuses it.
+ *
+ * Names that come from other nodes may hold any byte, so escape them before showing them. */
 #ifndef ROI_FABRIC_H
 #define ROI_FABRIC_H
 
@@ -34,6 +36,7 @@ typedef struct roi_fabric_attr {
 	uint8_t dscp;			 /* SM_SL: on traffic to the manager */
 	bool manager_barred;		 /* SM_FLAG: this host may not run the master */
 	bool registered;		 /* with a master, now */
+	uint8_t reserved;
 } roi_fabric_attr;
 
 /* What this process last heard. It asks nothing. */
@@ -69,6 +72,7 @@ typedef struct roi_node {
 	uint32_t pid;
 	char host[ROI_NAME_SIZE], program[ROI_NAME_SIZE]; /* as it says itself */
 	char identity[ROI_NAME_SIZE];			  /* as TLS proved; empty without */
+	uint32_t reserved;
 } roi_node;
 
 /* Processes on one host share their GIDs. These two tell of the one that has been there longest. The
@@ -105,11 +109,12 @@ typedef struct roi_group {
 	uint32_t members; /* only reported: nodes */
 	uint16_t pkey;
 	uint8_t traffic_class;
+	uint8_t reserved[5];
 } roi_group;
 
 /* The first member creates a group, and the last to leave deletes it. A key of 0 takes the group's,
  * and one that differs from it is ROI_INVALID. Joining fills `group` in; roi_multicast_attach() then
- * brings its datagrams to a queue pair. A process joins at most 256. */
+ * brings its datagrams to a queue pair. A process is in at most 256. */
 ROI_API roi_status roi_group_join(roi_device *device, roi_group *group, int timeout_ms);
 ROI_API roi_status roi_group_leave(roi_device *device, const roi_gid *gid, int timeout_ms);
 ROI_API roi_status roi_group_query(roi_device *device, const roi_gid *gid, int timeout_ms,
@@ -129,7 +134,7 @@ typedef struct roi_controller {
 	uint16_t io_class, io_subclass, protocol, protocol_version;
 	char name[ROI_NAME_SIZE];
 	uint32_t service_count;
-	uint32_t reserved;
+	uint32_t reserved[9];
 	roi_controller_service services[ROI_MAX_CONTROLLER_SERVICES];
 } roi_controller;
 

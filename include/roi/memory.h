@@ -36,7 +36,7 @@ typedef struct roi_mr_attr {
 	uint32_t flags;	 /* enum roi_mr_flags */
 	uint64_t iova;
 	/* With ROI_MR_USER_BUF. roi keeps its own mapping, so `fd` may be closed. Requests address the
-	 * first byte as `iova`. */
+	 * first byte as `iova`, and the region is ROI_MR_RELAXED. */
 	int fd;
 	uint64_t offset;
 } roi_mr_attr;

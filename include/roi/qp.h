@@ -31,10 +31,10 @@ typedef enum roi_qp_state {
 enum roi_qp_flags {
 	ROI_QP_SIGNAL_ALL = 1 << 0,
 	/* If the peer agrees, the connection survives a lost path, as under the failover setting, and
-	 * raises ROI_QP_MIGRATED_EVENT each time. */
+	 * raises ROI_QP_MIGRATED_EVENT each time. A ROI_QP_UD follows only the setting. */
 	ROI_QP_FAILOVER = 1 << 1,
 	/* Copy every attribute but `context` from `original`. A ROI_QP_UD also gets its Q_Key and
-	 * partition, and is started as far as it was. */
+	 * partition, and is started as far as it was. It takes no other flag. */
 	ROI_QP_CLONE = 1 << 2,
 };
 
@@ -136,11 +136,13 @@ typedef enum roi_qp_wait {
 	ROI_WAIT_STATE = 7,    /* for the program to move this end to ROI_QP_RTR or ROI_QP_RTS */
 } roi_qp_wait;
 
+/* For diagnosis and monitoring. The counters run from the queue pair's creation. The texts but `link`
+ * are for people. */
 typedef struct roi_qp_report {
 	size_t size;
 	roi_qp_state state;
 	roi_qp_wait waiting;
-	char link[16];		  /* "tcp", "shm" and so on; empty while there is none */
+	char link[16];		  /* as the link setting names it; empty while there is none */
 	char peer[ROI_NAME_SIZE]; /* its address, as text */
 	uint32_t sends_pending, receives_posted;
 	uint64_t messages_sent, messages_received;
@@ -181,7 +183,7 @@ ROI_API roi_status roi_qp_modify(roi_qp *qp, const roi_qp_params *params, uint32
 /* Either result may be NULL. */
 ROI_API roi_status roi_qp_query(roi_qp *qp, roi_qp_attr *attr, roi_qp_params *params);
 
-/* Its counters, and what it is waiting for. */
+/* It takes locks that the data path needs, so keep it off that path. */
 ROI_API roi_status roi_qp_inspect(roi_qp *qp, roi_qp_report *report);
 
 /* Posts requests in order and stops at the first that is refused. `posted`, unless NULL, says how
@@ -191,7 +193,9 @@ ROI_API roi_status roi_post_send(roi_qp *qp, const roi_send *requests, uint32_t 
 ROI_API roi_status roi_post_receive(roi_qp *qp, const roi_receive *requests, uint32_t count,
 				    uint32_t *posted);
 
-/* Starts or stops the delivery of a group's datagrams to a ROI_QP_UD. */
+/* Starts or stops the delivery of a group's datagrams to a ROI_QP_UD. Attaching twice is the same as
+ * once. With a fabric manager, the process counts as a member for as long as it has a queue pair
+ * attached; these calls tell the manager, and do not wait for it. */
 ROI_API roi_status roi_multicast_attach(roi_qp *qp, const roi_gid *group);
 ROI_API roi_status roi_multicast_detach(roi_qp *qp, const roi_gid *group);
 
@@ -204,6 +208,7 @@ typedef struct roi_srq_attr {
 	roi_cq *cq;
 	void *context;
 	uint32_t number; /* only reported: what XRC senders name */
+	uint32_t reserved;
 } roi_srq_attr;
 
 enum roi_srq_changes {

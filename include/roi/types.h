@@ -3,8 +3,13 @@
  * Calls that can fail return a roi_status, and roi_last_error() then names the cause. Any thread may
  * make any call, but a handle must not be used during or after its destruction.
  *
- * A structure that starts with `size` may grow in later releases. Set `size` to sizeof the structure,
- * for results too, and leave unused members zero: ROI_STRUCT does both.
+ * A structure that has `size` may grow in later releases. Set `size` to sizeof the structure, for
+ * results too, and leave unused and reserved members zero: ROI_STRUCT does both. The others are fixed.
+ * Later releases may also report statuses, events, flags and other values that these headers lack.
+ * Messages and causes are for people, and their words may change.
+ *
+ * Destroying an object waits for a handler that is running for it on another thread, so do not hold a
+ * lock that the handler takes.
  *
  * A child of fork() inherits no usable handle. Destroying one there succeeds and leaves the parent
  * alone; any other use is ROI_FORKED. The child may attach anew. */
@@ -31,7 +36,8 @@
 /* What clients and driver plug-ins declare. */
 #define ROI_INTERFACE_VERSION 4
 
-/* Timeouts are in milliseconds. 0 does not wait, and ROI_FOREVER has no deadline. */
+/* Timeouts are in milliseconds. 0 does not wait, and ROI_FOREVER has no deadline. A signal handler ends
+ * roi_event_get(), roi_notifier_get() and roi_cq_wait() with ROI_INTERRUPTED, and no other wait. */
 #define ROI_FOREVER (-1)
 
 /* The room for a name, with its terminator. */

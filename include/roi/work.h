@@ -28,17 +28,18 @@ typedef enum roi_opcode {
 	ROI_OP_RECEIVE_WRITE = 129, /* a Write with immediate data; the buffer is untouched */
 } roi_opcode;
 
+/* As in verbs, a flag has no effect on an opcode that it does not concern. */
 enum roi_send_flags {
 	/* Give a completion on success too. It frees the slots of the unsignalled requests before it.
 	 */
 	ROI_SEND_SIGNALED = 1 << 0,
-	ROI_SEND_FENCE = 1 << 1,      /* start only when earlier Reads and atomics have finished */
-	ROI_SEND_SOLICITED = 1 << 2,  /* wake a receiver that waits for solicited completions */
-	ROI_SEND_INLINE = 1 << 3,     /* copy the data during the post, with no key */
-	ROI_SEND_IMMEDIATE = 1 << 4,  /* a Send or Write carries `immediate`, and takes a receive */
-	ROI_SEND_INVALIDATE = 1 << 5, /* a Send revokes the peer's `remote_key` */
-	ROI_SEND_MASKED = 1 << 6,     /* an atomic uses its masks, as in RFC 7306 */
-	ROI_SEND_BATCH = 1 << 7,      /* on the first of an array: post all of it or none */
+	ROI_SEND_FENCE = 1 << 1,       /* start only when earlier Reads and atomics have finished */
+	ROI_SEND_SOLICITED = 1 << 2,   /* wake a receiver that waits for solicited completions */
+	ROI_SEND_INLINE = 1 << 3,      /* copy the data during the post, with no key */
+	ROI_SEND_IMMEDIATE = 1 << 4,   /* a Send or Write carries `immediate`, and takes a receive */
+	ROI_SEND_INVALIDATE = 1 << 5,  /* a Send revokes the peer's `remote_key` */
+	ROI_SEND_MASKED = 1 << 6,      /* an atomic uses its masks, as in RFC 7306 */
+	ROI_SEND_ALL_OR_NONE = 1 << 7, /* on an array's first: if any is refused, none is posted */
 };
 
 typedef struct roi_send {

@@ -28,6 +28,7 @@ typedef struct roi_path {
 	uint16_t pkey, pkey_index;
 	roi_gid gid; /* the destination */
 	uint32_t source_gid_index;
+	uint32_t reserved;
 } roi_path;
 
 /* Gives the path that the zone's routes choose, or ROI_UNREACHABLE. Nothing is sent. */
@@ -37,6 +38,11 @@ ROI_API roi_status roi_path_query(roi_device *device, roi_zone zone, const struc
 /* Gives a path to the same destination, in the same zone, through another interface. */
 ROI_API roi_status roi_path_query_alternate(roi_device *device, const roi_path *primary,
 					    roi_path *path);
+
+/* Gives only the local address, with port 0, that a connection to `destination` would get. */
+ROI_API roi_status roi_route_source(roi_device *device, roi_zone zone,
+				    const struct sockaddr *destination,
+				    struct sockaddr_storage *source);
 
 /* In a filter: zone 0 and every open one. */
 #define ROI_ALL_ZONES UINT32_MAX
@@ -59,7 +65,7 @@ typedef struct roi_source {
 	roi_zone zone;
 	uint32_t flags; /* enum roi_source_flags */
 	uint32_t interface_index;
-	uint32_t reserved;
+	uint32_t reserved[5];
 	char interface[ROI_NAME_SIZE];
 } roi_source;
 

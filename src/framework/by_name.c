@@ -71,6 +71,8 @@ roi_status roi_next_request(roi_connection *listener, int timeout_ms, roi_connec
 {
 	TRY(object_check(listener, KIND_CONNECTION));
 	CHECK_GIVEN(request);
+	if (!listener->listens)
+		return fail(ROI_BAD_STATE, "the connection does not listen");
 	if (listener->events.queue->handler)
 		return fail(ROI_BAD_STATE, "the client has a handler, which takes its requests");
 	*request = (roi_connection *)event_await_request(&listener->events, deadline_after(timeout_ms));
@@ -91,12 +93,12 @@ static roi_status await_outcome(roi_connection *connection)
 }
 
 static roi_status connect_to(roi_device *device, const struct sockaddr *address,
-			     const roi_connection_attr *attr, const roi_connect_params *params,
-			     roi_connection **connection)
+			     const roi_connection_attr *attr, bool tentative,
+			     const roi_connect_params *params, roi_connection **connection)
 {
 	roi_connection *made;
 
-	TRY(roi_connection_create(device, attr, &made));
+	TRY(connection_make(device, attr, tentative ? ROI_DRIVER_TENTATIVE : 0, &made));
 	event_source_mute(&made->events);
 
 	roi_status status = roi_connection_dial(made, address, params);
@@ -131,17 +133,13 @@ static roi_status connect_to_any(roi_device *device, const struct addrinfo *next
 {
 	uint32_t timeout_ms = params.timeout_ms ? params.timeout_ms : settings()->connect_timeout_ms;
 	uint64_t deadline = clock_now() + timeout_ms * MILLISECOND;
-	roi_connection_attr tentative = {.size = sizeof(tentative)};
 
-	if (attr)
-		TRY(SIZED_READ(&tentative, attr));
-	tentative.flags |= ROI_CONNECTION_TENTATIVE;
 	if (params.qp && !is_in_reset(params.qp))
-		return connect_to(device, next->ai_addr, attr, &params, connection);
+		return connect_to(device, next->ai_addr, attr, false, &params, connection);
 	for (;; next = next->ai_next) {
 		params.timeout_ms = share_of_time(deadline, next);
 
-		roi_status status = connect_to(device, next->ai_addr, next->ai_next ? &tentative : attr,
+		roi_status status = connect_to(device, next->ai_addr, attr, next->ai_next != NULL,
 					       &params, connection);
 		if (status && params.qp)
 			TRY(roi_qp_modify(params.qp, &ROI_STRUCT(roi_qp_params, .state = ROI_QP_RESET),

@@ -6,8 +6,7 @@
 
 enum {
 	ALL_CONNECTION_FLAGS = ROI_CONNECTION_V6_ONLY | ROI_CONNECTION_MANUAL |
-			       ROI_CONNECTION_DATAGRAM | ROI_CONNECTION_SHARE_PORT |
-			       ROI_CONNECTION_TENTATIVE,
+			       ROI_CONNECTION_DATAGRAM | ROI_CONNECTION_SHARE_PORT,
 };
 
 static roi_status make_handle(roi_device *device, roi_zone zone, roi_connection **handle)
@@ -33,8 +32,8 @@ static void free_handle(roi_connection *connection)
 	object_destroy(&connection->object);
 }
 
-roi_status roi_connection_create(roi_device *device, const roi_connection_attr *attr,
-				 roi_connection **connection)
+roi_status connection_make(roi_device *device, const roi_connection_attr *attr, uint32_t driver_flags,
+			   roi_connection **connection)
 {
 	roi_connection_attr wanted = {.size = sizeof(wanted)};
 	roi_connection *made;
@@ -46,6 +45,7 @@ roi_status roi_connection_create(roi_device *device, const roi_connection_attr *
 	TRY(check_flags(wanted.flags, ALL_CONNECTION_FLAGS, "flags"));
 	TRY(make_handle(device, wanted.zone, &made));
 	made->events.context = wanted.context;
+	wanted.flags |= driver_flags;
 
 	roi_status status = made->object.ops->connection_create(made, device, &wanted);
 	if (status)
@@ -53,6 +53,12 @@ roi_status roi_connection_create(roi_device *device, const roi_connection_attr *
 	else
 		*connection = made;
 	return status;
+}
+
+roi_status roi_connection_create(roi_device *device, const roi_connection_attr *attr,
+				 roi_connection **connection)
+{
+	return connection_make(device, attr, 0, connection);
 }
 
 roi_status roi_driver_connect_request(roi_connection *listener, void *data, roi_connection **request)
@@ -100,7 +106,9 @@ roi_status roi_connection_bind(roi_connection *connection, const struct sockaddr
 roi_status roi_connection_listen(roi_connection *connection, uint32_t backlog)
 {
 	TRY(object_check(connection, KIND_CONNECTION));
-	return connection->object.ops->connection_listen(connection, backlog);
+	TRY(connection->object.ops->connection_listen(connection, backlog));
+	connection->listens = true;
+	return ROI_OK;
 }
 
 static roi_status check_private_data(const roi_device *device, const void *private_data,
@@ -166,8 +174,9 @@ roi_status roi_connection_query(roi_connection *connection, roi_connection_info 
 	return SIZED_WRITE(info, &found);
 }
 
-void roi_connection_set_context(roi_connection *connection, void *context)
+roi_status roi_connection_set_context(roi_connection *connection, void *context)
 {
-	if (!object_check(connection, KIND_CONNECTION))
-		event_source_set_context(&connection->events, context);
+	TRY(object_check(connection, KIND_CONNECTION));
+	event_source_set_context(&connection->events, context);
+	return ROI_OK;
 }

@@ -115,7 +115,7 @@ roi_status roi_cq_create(roi_device *device, const roi_cq_attr *attr, roi_cq **c
 	TRY(check_attr(device, &wanted));
 	if (!(wanted.flags & ROI_CQ_HID))
 		TRY(vector_take_turn(device, wanted.sched, &wanted.handler_id));
-	if (wanted.handler && !(loop = roi_driver_loop(wanted.handler_id)))
+	if (wanted.handler && !(loop = vector_loop(wanted.handler_id)))
 		return ROI_NO_RESOURCES;
 	TRY(object_create(&made, sizeof(*made), KIND_CQ, device));
 	object_use(&made->object, wanted.notifier);
@@ -175,7 +175,7 @@ roi_status roi_cq_query(roi_cq *cq, roi_cq_attr *attr)
 static roi_status apply(roi_cq *cq, const roi_cq_attr *wanted, uint32_t changes)
 {
 	bool moves_handler = (changes & ROI_CQ_SET_HANDLER_ID) && cq->attr.handler;
-	struct roi_loop *loop = moves_handler ? roi_driver_loop(wanted->handler_id) : NULL;
+	struct roi_loop *loop = moves_handler ? vector_loop(wanted->handler_id) : NULL;
 
 	if (moves_handler && !loop)
 		return ROI_NO_RESOURCES;

@@ -82,9 +82,14 @@ struct roi_ah {
 struct roi_connection {
 	struct object object;
 	roi_zone zone;
+	atomic_bool listens;
 	struct event_source events;
 	struct event_slot slots[CONNECTION_EVENTS];
 };
+
+/* roi_connection_create(), with flags that only the framework may give a driver. */
+roi_status connection_make(roi_device *device, const roi_connection_attr *attr, uint32_t driver_flags,
+			   roi_connection **connection);
 
 /* Drops the queue's notifications that were not taken. */
 void notifier_forget(roi_notifier *notifier, roi_cq *cq);

@@ -64,13 +64,14 @@ static roi_status prepare(const roi_device *device, const roi_mr_attr *attr, roi
 	if (wanted.flags & ROI_MR_ON_DEMAND)
 		TRY(device_require(device, ROI_HCA_ON_DEMAND, "on-demand regions"));
 	*region = (roi_driver_region){
+		.size = sizeof(*region),
 		.address = wanted.address,
 		.length = wanted.length,
 		.iova = wanted.flags & (ROI_MR_IOVA | ROI_MR_USER_BUF) ? wanted.iova
 								       : (uintptr_t)wanted.address,
 		.access = wanted.access,
 		.on_demand = wanted.flags & (ROI_MR_ON_DEMAND | ROI_MR_USER_BUF),
-		.relaxed = wanted.flags & ROI_MR_RELAXED,
+		.relaxed = wanted.flags & (ROI_MR_RELAXED | ROI_MR_USER_BUF),
 	};
 	TRY(check_no_wrap(region->iova, region->length));
 	if (!(wanted.flags & ROI_MR_USER_BUF))
@@ -132,6 +133,7 @@ roi_status roi_mr_register_dma(roi_pd *pd, uint64_t address, uint64_t length, ui
 	}
 
 	roi_driver_region region = {
+		.size = sizeof(region),
 		.address = (void *)(uintptr_t)address, /* NOLINT(performance-no-int-to-ptr) */
 		.length = length,
 		.iova = address,

@@ -46,6 +46,10 @@ static roi_status check_attr(const roi_device *device, const roi_qp_attr *attr)
 {
 	if (types[attr->type].flag)
 		TRY(device_require(device, types[attr->type].flag, types[attr->type].name));
+	if (attr->flags & ROI_QP_FAILOVER)
+		TRY(device_require(device, ROI_HCA_PATH_MIGRATION, "path migration"));
+	if ((attr->flags & ROI_QP_FAILOVER) && attr->type == ROI_QP_UD)
+		return fail(ROI_INVALID, "datagrams fail over by ROI_FAILOVER, not ROI_QP_FAILOVER");
 	if (types[attr->type].sends)
 		CHECK_GIVEN(attr->send_cq);
 	if (types[attr->type].receives)
@@ -76,8 +80,6 @@ static roi_status prepare(roi_pd *pd, roi_qp_attr *attr, roi_device **device)
 		TRY(object_check(pd, KIND_PD));
 		*device = pd->object.device;
 	}
-	if ((attr->flags & ROI_QP_FAILOVER) && !((*device)->attr.flags & ROI_HCA_PATH_MIGRATION))
-		return fail(ROI_NOT_SUPPORTED, "the device cannot move a connection to another path");
 	return check_attr(*device, attr);
 }
 
@@ -147,6 +149,9 @@ static roi_status clone_qp(roi_pd *pd, const roi_qp_attr *attr, roi_qp **qp)
 	roi_device *device;
 
 	CHECK_GIVEN(attr->original);
+	if (attr->flags != ROI_QP_CLONE)
+		return fail(ROI_INVALID,
+			    "a clone has its original's flags, so give ROI_QP_CLONE alone");
 	TRY(roi_qp_query(attr->original, &copy, &params));
 	copy.context = attr->context;
 	TRY(prepare(pd, &copy, &device));

@@ -1,6 +1,7 @@
 #include "base/settings.h"
 #include "framework/device.h"
 #include "framework/node.h"
+#include "framework/sized.h"
 #include "framework/vector.h"
 #include "stream/tls.h"
 
@@ -207,7 +208,7 @@ roi_status roi_driver_add_device(const roi_driver *driver, const char *name, voi
 	CHECK_GIVEN(driver);
 	TRY(check_version(driver->version, "the driver"));
 	CHECK_GIVEN(driver->name);
-	CHECK_GIVEN(driver->ops);
+	TRY(SIZED_CHECK(driver->ops));
 	if (!name || !*name || strlen(name) >= ROI_NAME_SIZE)
 		return fail(ROI_INVALID, "a device's name has 1 to %d bytes", ROI_NAME_SIZE - 1);
 	pthread_mutex_lock(&registry_lock);

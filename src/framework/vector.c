@@ -182,7 +182,7 @@ static struct roi_loop *start_vector(uint32_t handler_id)
 	return *loop;
 }
 
-struct roi_loop *roi_driver_loop(uint32_t handler_id)
+struct roi_loop *vector_loop(uint32_t handler_id)
 {
 	if (vector_check(handler_id))
 		return NULL;
@@ -202,7 +202,7 @@ roi_status roi_handler_query(roi_device *device, uint32_t handler_id, roi_handle
 	TRY(vector_check(handler_id));
 
 	const struct group *group = group_of(handler_id);
-	struct roi_loop *loop = roi_driver_loop(handler_id);
+	struct roi_loop *loop = vector_loop(handler_id);
 	if (!loop)
 		return ROI_NO_RESOURCES;
 

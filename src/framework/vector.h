@@ -2,9 +2,9 @@
 #ifndef ROI_FRAMEWORK_VECTOR_H
 #define ROI_FRAMEWORK_VECTOR_H
 
-#include <roi/driver.h>
+#include "drivers/soft/driver.h"
 
-/* Reads the groups from the settings. No thread starts until roi_driver_loop() asks for it. */
+/* Reads the groups from the settings. No thread starts until vector_loop() asks for it. */
 roi_status vectors_plan(void);
 void vectors_forget(void);
 

@@ -1,7 +1,7 @@
 #ifndef ROI_FRAMEWORK_ZONE_H
 #define ROI_FRAMEWORK_ZONE_H
 
-#include <roi/connection.h>
+#include <roi/zone.h>
 
 /* Checks that the device can work in the zone, and takes a reference for netns_drop(). */
 roi_status zone_hold(const roi_device *device, roi_zone zone);

@@ -52,7 +52,7 @@ static int complete(struct ibv_qp_ex *qp)
 	if (LIKELY(!error && count)) {
 		roi_qp *handle = FACE(qp, &qp->qp_base)->handle;
 
-		builder->requests[0].flags |= ROI_SEND_BATCH;
+		builder->requests[0].flags |= ROI_SEND_ALL_OR_NONE;
 		error = face_result("ibv_wr_complete",
 				    roi_post_send(handle, builder->requests, count, NULL));
 	}

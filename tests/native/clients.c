@@ -30,7 +30,7 @@ static void a_client_needs_a_name_and_a_known_class(void **state)
 
 	(void)state;
 	EXPECT(ROI_INVALID, roi_attach(&ROI_CLIENT(.name = NULL), &other));
-	EXPECT(ROI_INVALID, roi_attach(&ROI_CLIENT(.name = "x", .client_class = 4), &other));
+	EXPECT(ROI_INVALID, roi_attach(&ROI_CLIENT(.name = "x", .client_class = 2), &other));
 	EXPECT(ROI_INVALID, roi_attach(NULL, &other));
 	OK(roi_attach(&ROI_CLIENT(.name = "agent", .client_class = ROI_CLASS_DM_AGENT), &other));
 	OK(roi_detach(other));

@@ -158,6 +158,16 @@ static void undelivered_requests_die_with_their_listener(void **state)
 	end_close(&end);
 }
 
+static void only_a_listener_has_requests(void **state)
+{
+	roi_connection *idle, *request;
+
+	(void)state;
+	OK(roi_connection_create(device, NULL, &idle));
+	EXPECT(ROI_BAD_STATE, roi_next_request(idle, ROI_FOREVER, &request));
+	OK(roi_connection_destroy(idle));
+}
+
 static void too_much_private_data_is_refused(void **state)
 {
 	static const char data[1024];
@@ -207,6 +217,7 @@ int main(void)
 		DEVICE_TEST(a_port_in_use_is_refused),
 		DEVICE_TEST(a_request_carries_its_listener_and_context),
 		DEVICE_TEST(undelivered_requests_die_with_their_listener),
+		DEVICE_TEST(only_a_listener_has_requests),
 		DEVICE_TEST(too_much_private_data_is_refused),
 		DEVICE_TEST(waiting_sleeps_until_a_completion_or_the_deadline),
 	};

@@ -139,12 +139,31 @@ static void a_refused_range_makes_nothing(void **state)
 	end_close(&end);
 }
 
+static void a_flag_that_would_do_nothing_is_refused(void **state)
+{
+	struct end end;
+	roi_qp *qp;
+
+	(void)state;
+	need(ROI_HCA_UD | ROI_HCA_PATH_MIGRATION);
+	end_open(&end, ROI_QP_UD, NULL);
+
+	roi_qp_attr attr = attr_of(end.qp);
+	attr.flags = ROI_QP_FAILOVER;
+	EXPECT(ROI_INVALID, roi_qp_create(pd, &attr, &qp));
+	attr.flags = ROI_QP_CLONE | ROI_QP_SIGNAL_ALL;
+	attr.original = end.qp;
+	EXPECT(ROI_INVALID, roi_qp_create(pd, &attr, &qp));
+	end_close(&end);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		DEVICE_TEST(a_clone_is_ready_like_its_original),
 		DEVICE_TEST(a_range_has_consecutive_numbers_and_spreads_flows),
 		DEVICE_TEST(a_refused_range_makes_nothing),
+		DEVICE_TEST(a_flag_that_would_do_nothing_is_refused),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

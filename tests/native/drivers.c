@@ -86,6 +86,12 @@ static void a_driver_of_another_version_is_refused(void **state)
 	EXPECT(ROI_BAD_VERSION, roi_driver_add_device(&(roi_driver){.version = 5}, "mock0", NULL));
 	assert_error_names("version 5");
 	assert_error_names("version 4");
+	EXPECT(ROI_INVALID,
+	       roi_driver_add_device(&(roi_driver){ROI_INTERFACE_VERSION, sizeof(roi_driver), "unsized",
+						   &(roi_driver_ops){.device_query = query_device},
+						   NULL},
+				     "mock0", NULL));
+	assert_error_names("size");
 }
 
 static void gaps_in_the_table_are_not_supported(void **state)

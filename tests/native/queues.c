@@ -129,6 +129,26 @@ static void a_signalled_completion_frees_the_slots_before_it(void **state)
 	pair_close(&pair);
 }
 
+static void an_array_is_posted_up_to_a_refusal_or_not_at_all(void **state)
+{
+	roi_send requests[] = {{.id = 1, .flags = ROI_SEND_SIGNALED | ROI_SEND_ALL_OR_NONE},
+			       {.opcode = ROI_OP_RECEIVE}};
+	struct pair pair;
+	uint32_t posted;
+
+	(void)state;
+	need_soft_driver();
+	pair_open(&pair, ROI_QP_RC);
+	post_receive(&pair.b, end_sge(&pair.b, 0, 8));
+	EXPECT(ROI_INVALID, roi_post_send(pair.a.qp, requests, 2, &posted));
+	assert_int_equal(posted, 0);
+	requests[0] = (roi_send){.id = 2, .flags = ROI_SEND_SIGNALED};
+	EXPECT(ROI_INVALID, roi_post_send(pair.a.qp, requests, 2, &posted));
+	assert_int_equal(posted, 1);
+	assert_int_equal(next_completion(pair.a.cq).id, 2);
+	pair_close(&pair);
+}
+
 static void atomics_return_the_old_value(void **state)
 {
 	static uint64_t counter;
@@ -243,6 +263,7 @@ int main(void)
 		DEVICE_TEST(both_kinds_of_connection_are_made_by_hand),
 		DEVICE_TEST(a_send_posted_while_dialling_waits_with_its_inline_data),
 		DEVICE_TEST(a_signalled_completion_frees_the_slots_before_it),
+		DEVICE_TEST(an_array_is_posted_up_to_a_refusal_or_not_at_all),
 		DEVICE_TEST(atomics_return_the_old_value),
 		DEVICE_TEST(a_shared_receive_names_its_queue_pair),
 		DEVICE_TEST(destroying_a_queue_pair_removes_only_its_completions),

@@ -92,6 +92,17 @@ def test_each_header_compiles_alone(compiler, standard, need):
               "-x", standard[:-2], *HEADERS)
 
 
+def test_no_structure_that_may_grow_ends_in_padding():
+    """A member added there would not change `size`, and older programs need not have cleared it."""
+    source = "".join(header.read_text() for header in HEADERS)
+    sized = re.findall(r"^typedef struct (\w+) \{(?:(?!^\}).)*?\bsize_t size;", source, re.M | re.S)
+    warnings = subprocess.run(["gcc", "-Wpadded", "-fsyntax-only", f"-I{ROOT}/include", "-x", "c",
+                               ROOT / "include/roi/driver.h"], env=environment({"LC_ALL": "C"}),
+                              capture_output=True, text=True, check=True).stderr
+    padded = re.findall(r"padding struct size.*\n.*\} (\w+);", warnings)
+    assert "roi_cq_attr" in sized and padded and not set(sized) & set(padded)
+
+
 def test_ibtf_values_are_kept():
     checks = "".join(f'_Static_assert(ROI_{name} == {value}, "");'
                      for name, value in IBTF_VALUES.items())

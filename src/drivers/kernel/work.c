@@ -111,7 +111,7 @@ static roi_status translate(const struct kernel_qp *qp, const roi_send *from, st
 {
 	if (check_list(from->sge_count, qp->attr.send_sge) != ROI_OK)
 		return ROI_LIMIT;
-	if (from->flags & ROI_SEND_BATCH)
+	if (from->flags & ROI_SEND_ALL_OR_NONE)
 		return roi_driver_fail(ROI_NOT_SUPPORTED, "a kernel device cannot post all or none");
 	if ((from->flags & ROI_SEND_INLINE) && length_of(from) > qp->attr.inline_size)
 		return roi_driver_fail(ROI_LIMIT, "the queue pair takes %u bytes of inline data",

@@ -286,7 +286,7 @@ static bool take_look_up_answer(struct connection *connection, const struct link
 
 static enum log_level failure_level(const struct connection *connection)
 {
-	return connection->attr.flags & ROI_CONNECTION_TENTATIVE ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR;
+	return connection->attr.flags & ROI_DRIVER_TENTATIVE ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR;
 }
 
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
@@ -400,7 +400,7 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	size_t skip = connection->attr.flags & ROI_CONNECTION_DATAGRAM ? DIAL_SIZE : 0;
 	struct dial dial = {
 		.place = {.zone = connection->attr.zone, .traffic_class = params->traffic_class},
-		.patience_ns = connection->attr.flags & ROI_CONNECTION_TENTATIVE ? 0 : REFUSAL_PATIENCE,
+		.patience_ns = connection->attr.flags & ROI_DRIVER_TENTATIVE ? 0 : REFUSAL_PATIENCE,
 		.timeout_ms = params->timeout_ms,
 	};
 	roi_status status = connection_address_in(&dial.peer, address);

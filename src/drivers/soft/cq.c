@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "drivers/soft/control.h"
+#include "drivers/soft/driver.h"
 #include "drivers/soft/qp.h"
 
 #include <stdlib.h>
@@ -76,7 +77,7 @@ static void set_moderation(struct cq *cq, const roi_cq_attr *attr)
 
 static roi_status find_vector(uint32_t handler_id, struct roi_loop **loop, struct lessor **lessor)
 {
-	*loop = roi_driver_loop(handler_id);
+	*loop = vector_loop(handler_id);
 	if (!*loop)
 		return ROI_NO_RESOURCES;
 	control_lock();

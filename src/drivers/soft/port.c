@@ -8,6 +8,7 @@
 #include "base/loop.h"
 #include "base/netlink.h"
 #include "base/settings.h"
+#include "drivers/soft/driver.h"
 #include "drivers/soft/partition.h"
 
 #include <errno.h>
@@ -275,7 +276,7 @@ static roi_status start_following(void)
 {
 	/* It keeps its first reference, so it is never freed. */
 	static const struct actor_ops follower_ops = {.run = follow};
-	struct roi_loop *loop = roi_driver_loop(1);
+	struct roi_loop *loop = vector_loop(1);
 
 	if (!loop)
 		return ROI_NO_RESOURCES;

@@ -6,6 +6,7 @@
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/deliver.h"
+#include "drivers/soft/driver.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/inject.h"
 #include "drivers/soft/linkage.h"
@@ -165,7 +166,7 @@ static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, 
 	qp->terminate.fault = FAULT_NONE;
 	list_init(&qp->linkage.held);
 
-	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : roi_driver_loop(1);
+	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : vector_loop(1);
 	roi_status status = loop ? create_queues(qp) : ROI_NO_RESOURCES;
 
 	if (status) {

@@ -15,7 +15,7 @@ enum {
 	LOCAL_OPCODES = OPCODE(BIND) | OPCODE(INVALIDATE) | OPCODE(FAST_REGISTER),
 	RELIABLE_OPCODES = OPCODE(SEND) | OPCODE(WRITE) | OPCODE(READ) | OPCODE(FETCH_ADD) |
 			   OPCODE(COMPARE_SWAP) | LOCAL_OPCODES,
-	KNOWN_FLAGS = 2 * ROI_SEND_BATCH - 1,
+	KNOWN_FLAGS = 2 * ROI_SEND_ALL_OR_NONE - 1,
 	ATOMIC_SIZE = 8,
 
 };
@@ -228,7 +228,7 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	lock_take(&qp->mover.lock);
 	while (taken < count && !(status = enqueue(qp, &requests[taken])))
 		taken++;
-	if (UNLIKELY(status) && (requests[0].flags & ROI_SEND_BATCH)) {
+	if (UNLIKELY(status) && (requests[0].flags & ROI_SEND_ALL_OR_NONE)) {
 		qp->sq.ring.end -= taken;
 		taken = 0;
 	}

@@ -201,6 +201,44 @@ static void fast_registration_joins_an_area_until_it_is_invalidated(void **state
 	OK(roi_area_unmap(area));
 }
 
+static void a_queued_fast_registration_outlives_its_area(void **state)
+{
+	static uint8_t wanted[16], other[16];
+	struct iovec iov[] = {{wanted + 8, 8}, {wanted, 8}}, decoy[] = {{other, 8}, {other + 8, 8}};
+	roi_area *area;
+	roi_mr *mr;
+
+	(void)state;
+	need(ROI_HCA_FAST_REGISTER);
+	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = iov, .iov_count = 2), &area));
+	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
+	connect_pair();
+
+	roi_send request = {.opcode = ROI_OP_FAST_REGISTER,
+			    .fast_register = {mr, area, 0x1000, ALL_RIGHTS, 1}};
+	roi_qp_params params = ROI_STRUCT(roi_qp_params, .state = ROI_QP_DRAIN);
+
+	OK(roi_qp_modify(pair.b.qp, &params, ROI_QP_SET_STATE));
+	OK(roi_post_send(pair.b.qp, &request, 1, NULL));
+	OK(roi_area_unmap(area));
+	/* It is likely to get the first one's memory. */
+	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = decoy, .iov_count = 2), &area));
+	params.state = ROI_QP_RTS;
+	OK(roi_qp_modify(pair.b.qp, &params, ROI_QP_SET_STATE));
+	assert_int_equal(write_from_a(0x1000, roi_key_with_tag(roi_mr_remote_key(mr), 1), 8),
+			 ROI_WC_OK);
+	assert_memory_equal(wanted + 8, pair.a.buffer, 8);
+
+	/* One that never runs leaves nothing for a leak checker. */
+	params.state = ROI_QP_DRAIN;
+	request.fast_register.area = area;
+	OK(roi_qp_modify(pair.b.qp, &params, ROI_QP_SET_STATE));
+	OK(roi_post_send(pair.b.qp, &request, 1, NULL));
+	pair_close(&pair);
+	OK(roi_mr_deregister(mr));
+	OK(roi_area_unmap(area));
+}
+
 static void memory_management_fails_with_its_own_status(void **state)
 {
 	static uint8_t bytes[8];
@@ -488,6 +526,7 @@ int main(void)
 		DEVICE_TEST(an_iovec_maps_with_the_reserved_key),
 		DEVICE_TEST(an_alternate_key_brings_its_range_and_domain),
 		DEVICE_TEST(fast_registration_joins_an_area_until_it_is_invalidated),
+		DEVICE_TEST(a_queued_fast_registration_outlives_its_area),
 		DEVICE_TEST(memory_management_fails_with_its_own_status),
 		DEVICE_TEST(a_window_can_be_tied_to_one_connection),
 		DEVICE_TEST(a_user_buf_region_outlives_its_descriptor_and_survives_truncation),

@@ -336,12 +336,38 @@ bool window_bind(const struct key_scope *scope, const struct bind_request *reque
 	return bound;
 }
 
-static bool fast_register_locked(struct key *key, const struct key_scope *scope,
-				 const struct fast_register_request *request)
+roi_status fast_register_copy_area(struct fast_register_request *request, const roi_area *area)
 {
-	roi_driver_region region = {.iova = request->iova, .access = request->access};
 	uint32_t count;
-	const struct iovec *pieces = roi_driver_area(request->area, &count, &region.on_demand);
+	const struct iovec *pieces = roi_driver_area(area, &count, &request->on_demand);
+
+	request->is_scattered = count > 1;
+	if (!request->is_scattered) {
+		request->only = *pieces;
+		return ROI_OK;
+	}
+	request->count = count;
+	request->pieces = malloc(count * sizeof *pieces);
+	if (!request->pieces)
+		return fail(ROI_NO_RESOURCES, "no memory for the area's %u pieces", count);
+	memcpy(request->pieces, pieces, count * sizeof *pieces);
+	return ROI_OK;
+}
+
+void fast_register_drop(struct fast_register_request *request)
+{
+	if (request->is_scattered)
+		free(request->pieces);
+	request->is_scattered = false;
+}
+
+static bool fast_register_locked(struct key *key, const struct key_scope *scope,
+				 struct fast_register_request *request)
+{
+	roi_driver_region region = {
+		.iova = request->iova, .access = request->access, .on_demand = request->on_demand};
+	const struct iovec *pieces = request->is_scattered ? request->pieces : &request->only;
+	uint32_t count = request->is_scattered ? request->count : 1;
 
 	if (key->kind != KEY_FAST_REGION || key->pd != scope->pd)
 		return REFUSE("key %#x was not allocated in this protection domain", request->key);
@@ -360,18 +386,15 @@ static bool fast_register_locked(struct key *key, const struct key_scope *scope,
 		region.length += piece.length;
 	}
 	free(key->spans);
-	key->spans = count > 1 ? malloc(count * sizeof *pieces) : NULL;
-	if (key->spans)
-		memcpy(key->spans, pieces, count * sizeof *pieces);
-	else if (count > 1)
-		return REFUSE("no memory for the area's %u pieces", count);
-	region.address = count == 1 ? pieces->iov_base : NULL;
+	key->spans = request->is_scattered ? request->pieces : NULL;
+	region.address = request->is_scattered ? NULL : pieces->iov_base;
+	request->is_scattered = false;
 	describe(key, &region);
 	key_publish(key, request->key);
 	return true;
 }
 
-bool region_fast_register(const struct key_scope *scope, const struct fast_register_request *request)
+bool region_fast_register(const struct key_scope *scope, struct fast_register_request *request)
 {
 	struct key *key = key_find_locked(request->key);
 

@@ -29,19 +29,32 @@ struct bind_request {
 	bool zero_based;
 };
 
+/* For the same reason, this holds a copy of its area. */
 struct fast_register_request {
-	const roi_area *area;
 	uint64_t iova;
 	uint32_t key;
 	uint16_t access;
+	bool on_demand, is_scattered;
+	union {
+		struct iovec only;
+		struct {
+			struct iovec *pieces; /* its own, until a key takes them */
+			uint32_t count;
+		};
+	};
 };
+
+roi_status fast_register_copy_area(struct fast_register_request *request, const roi_area *area);
+
+/* For a request that will not run. */
+void fast_register_drop(struct fast_register_request *request);
 
 /* The key that a region or window will have under `tag`. */
 uint32_t region_key_with_tag(const void *handle, uint8_t tag);
 
 /* These return false with a message (base/error.h). The caller holds no pin. */
 bool window_bind(const struct key_scope *scope, const struct bind_request *request);
-bool region_fast_register(const struct key_scope *scope, const struct fast_register_request *request);
+bool region_fast_register(const struct key_scope *scope, struct fast_register_request *request);
 bool key_invalidate(const struct key_scope *scope, uint32_t name, bool by_peer);
 
 #endif

@@ -17,7 +17,6 @@ enum {
 			   OPCODE(COMPARE_SWAP) | LOCAL_OPCODES,
 	KNOWN_FLAGS = 2 * ROI_SEND_ALL_OR_NONE - 1,
 	ATOMIC_SIZE = 8,
-
 };
 
 static const uint32_t opcodes_of_type[] = {
@@ -159,11 +158,11 @@ static roi_status copy_local(struct request *request, const roi_send *send)
 		if (!send->fast_register.mr || !send->fast_register.area)
 			return fail(ROI_INVALID, "a fast registration needs a key and an area");
 		request->fast_register = (struct fast_register_request){
-			.area = send->fast_register.area,
 			.iova = send->fast_register.iova,
 			.key = region_key_with_tag(send->fast_register.mr, send->fast_register.key_tag),
 			.access = send->fast_register.access,
 		};
+		return fast_register_copy_area(&request->fast_register, send->fast_register.area);
 	}
 	return ROI_OK;
 }
@@ -219,6 +218,17 @@ static inline roi_status enqueue(struct qp *qp, const roi_send *send)
 	return status;
 }
 
+/* Frees what the requests from this one on still own. */
+COLD static void drop_from(struct send_queue *queue, uint32_t index)
+{
+	for (; index != queue->ring.end; index++) {
+		struct request *request = send_queue_at(queue, index);
+
+		if (request->opcode == ROI_OP_FAST_REGISTER)
+			fast_register_drop(&request->fast_register);
+	}
+}
+
 roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted)
 {
 	struct qp *qp = roi_driver_get(handle);
@@ -229,6 +239,7 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	while (taken < count && !(status = enqueue(qp, &requests[taken])))
 		taken++;
 	if (UNLIKELY(status) && (requests[0].flags & ROI_SEND_ALL_OR_NONE)) {
+		drop_from(&qp->sq, qp->sq.ring.end - taken);
 		qp->sq.ring.end -= taken;
 		taken = 0;
 	}
@@ -333,6 +344,7 @@ void send_queue_flush(struct qp *qp, roi_wc_status status)
 	struct send_queue *queue = &qp->sq;
 	roi_wc_status own = complete_finished(qp);
 
+	drop_from(queue, queue->completed);
 	for (status = own ? own : status; queue->completed != queue->ring.end;
 	     status = ROI_WC_FLUSHED) {
 		bool has_failed = queue->halted && queue->completed + 1 == queue->sent &&
@@ -346,6 +358,7 @@ void send_queue_flush(struct qp *qp, roi_wc_status status)
 
 void send_queue_drop_all(struct send_queue *queue)
 {
+	drop_from(queue, queue->completed);
 	queue->ring.first = queue->completed = queue->sent = queue->drain_end = queue->ring.end;
 	queue->halted = false;
 }

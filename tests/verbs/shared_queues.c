@@ -208,10 +208,22 @@ TEST(xrc_cannot_name_a_queue_of_another_domain)
 	failed(a, 0, IBV_WC_REM_INV_REQ_ERR);
 }
 
+TEST(xrc_receiver_takes_its_completions_with_it)
+{
+	uint32_t number = xrc_target(xrc_pair());
+	receive(b, .length = 8);
+	post(a, IBV_WR_SEND, .length = 8, .srq_number = number);
+	done(a, 0);
+	landed(b, 0, a, 0, 8);
+	assert_int_equal(destroy(b->shape.srq), 0);
+	destroy_qp(b);
+	stays_empty(b->receive_cq);
+}
+
 MAIN(CASE(receives_go_in_order_to_whoever_needs_one), CASE(every_type_can_share_a_queue),
      CASE(queue_pair_with_a_shared_queue_takes_no_receive_of_its_own),
      CASE(empty_queue_makes_every_sender_wait), CASE(limit_raises_one_event_and_disarms),
      CASE(error_raises_one_last_wqe_event_and_the_others_go_on), CASE(bad_message_costs_one_receive),
      CASE(buffers_belong_to_the_domain_of_the_queue), CASE(resizing_keeps_the_receives),
      CASE(xrc_send_chooses_its_queue), CASE(xrc_reaches_the_memory_of_the_queue_that_it_names),
-     CASE(xrc_cannot_name_a_queue_of_another_domain))
+     CASE(xrc_cannot_name_a_queue_of_another_domain), CASE(xrc_receiver_takes_its_completions_with_it))

@@ -8,6 +8,13 @@
 
 #include <stdlib.h>
 
+static struct list xrc_queues;
+
+void cqs_start(void)
+{
+	list_init(&xrc_queues);
+}
+
 static void disarm(struct cq *cq)
 {
 	cq->armed = ARMED_NOT;
@@ -116,6 +123,9 @@ void cq_destroy(roi_cq *handle)
 {
 	struct cq *cq = roi_driver_get(handle);
 
+	control_lock();
+	list_remove(&cq->in_xrc);
+	control_unlock();
 	lock_take(&cq->poll_lock);
 	hot_set_clear(cq);
 	lock_release(&cq->poll_lock);
@@ -292,4 +302,16 @@ void cq_purge(struct cq *cq, uint32_t qp_number)
 	cq->tail = kept;
 	lock_release(&cq->fill_lock);
 	lock_release(&cq->poll_lock);
+}
+
+void cq_serve_xrc(struct cq *cq)
+{
+	if (!list_is_linked(&cq->in_xrc))
+		list_append(&xrc_queues, &cq->in_xrc);
+}
+
+void cqs_purge_xrc(uint32_t qp_number)
+{
+	LIST_EACH(node, &xrc_queues)
+		cq_purge(CONTAINER_OF(node, struct cq, in_xrc), qp_number);
 }

@@ -27,6 +27,7 @@ struct cq {
 	roi_cq *handle;	    /* NULL once destroyed */
 	struct actor actor; /* on its vector; it times moderation */
 	struct list served; /* queue pairs that share its vector, under the control lock */
+	struct list in_xrc; /* once it has been an XRC shared queue's; under the control lock */
 	struct hot_set hot;
 };
 
@@ -41,6 +42,12 @@ bool cq_push(struct cq *cq, const roi_completion *completion);
 
 /* Removes a queue pair's completions. No mover's lock may be held. */
 void cq_purge(struct cq *cq, uint32_t qp_number);
+
+/* An XRC queue pair completes to the queues of whichever shared queues its peer names, even to those
+ * that outlive them. With the control lock held, and no other. */
+void cq_serve_xrc(struct cq *cq);
+void cqs_purge_xrc(uint32_t qp_number);
+void cqs_start(void);
 
 static inline bool cq_is_armed(const struct cq *cq)
 {

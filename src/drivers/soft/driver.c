@@ -150,6 +150,7 @@ static roi_status start(const roi_driver *driver)
 {
 	fd_follow_forks();
 	control_start();
+	cqs_start();
 	lessors_start();
 	linger_start();
 	numbers_start();

@@ -286,6 +286,11 @@ void qp_purge_completions(struct qp *qp)
 		cq_purge(qp->send_cq, qp->number);
 	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
 		cq_purge(qp->receive_cq, qp->number);
+	if (qp->xrcd) {
+		control_lock();
+		cqs_purge_xrc(qp->number);
+		control_unlock();
+	}
 }
 
 static roi_qp_wait waiting_for(const struct qp *qp)

@@ -178,6 +178,9 @@ roi_status srq_create(roi_srq *handle, roi_pd *pd, const roi_srq_attr *attr)
 	if (attr->xrcd) {
 		srq->xrcd = roi_driver_get(attr->xrcd);
 		srq->cq = roi_driver_get(attr->cq);
+		control_lock();
+		cq_serve_xrc(srq->cq);
+		control_unlock();
 		lock_take(&srq->xrcd->lock);
 		list_append(&srq->xrcd->srqs, &srq->in_xrcd);
 		lock_release(&srq->xrcd->lock);

@@ -101,7 +101,7 @@ struct link_ops {
 	void (*answer)(struct link *link, const struct link_offer *offer, bool accept);
 
 	/* Gives the next segment, and is called only when the last one's payload has been taken. After
-	 * a read that emptied the transport it says LINK_AGAIN once, without asking the kernel. */
+	 * a read that fell short it says LINK_AGAIN once, without asking the kernel. */
 	enum link_result (*receive)(struct link *link, struct arrival *arrival);
 	/* Moves payload into `iov`, which holds no more than remains, counting bytes in `*placed`.
 	 * LINK_DONE once `iov` is full and, if that ends the payload, the payload is proven: so it may
@@ -162,6 +162,7 @@ struct link {
 	int fd;		   /* or -1 */
 	uint32_t events;   /* EPOLLIN, EPOLLOUT */
 	uint64_t deadline; /* or 0 */
+	bool has_input;	   /* so an owner that polls `fd` must come back whatever that says */
 
 	union address local, peer;
 	const char *peer_identity; /* proven by TLS, or NULL */

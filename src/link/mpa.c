@@ -35,6 +35,7 @@ void mpa_publish(struct mpa_link *mpa)
 	link->fd = stream ? stream->fd : -1;
 	link->events = stream ? stream->read_events | (wants_room ? stream->write_events : 0) : 0;
 	link->deadline = earlier_deadline(mpa->timer, stream ? stream->deadline : 0);
+	link->has_input = stream && stream->has_input;
 	if (stream && UNLIKELY(stream->migrations != link->migrations)) {
 		link->migrations = stream->migrations;
 		link->local = stream->local;

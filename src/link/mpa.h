@@ -60,7 +60,7 @@ struct mpa_input {
 	uint8_t header[DDP_UNTAGGED_HEADER];
 
 	uint8_t narrow_reads; /* so many more look only a little ahead, as large frames are about */
-	bool drained;	      /* the last read emptied the stream */
+	bool drained;	      /* the last read fell short */
 	bool heard;	      /* a standard frame has been validated */
 	bool rtr_response_due;
 	bool broken;

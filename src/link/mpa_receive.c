@@ -111,8 +111,9 @@ static enum link_result read_stream(struct mpa_link *mpa, struct iovec *iov, int
 		return result == STREAM_AGAIN ? pause_input(in) : end_input(mpa, result);
 	*got = MIN((size_t)result, direct);
 	in->end += (uint32_t)((size_t)result - *got);
+	/* A stream that stops short with more to give has had its turn. Start-up has no way back. */
 	if ((size_t)result < direct + room)
-		in->drained = !mpa->stream->has_input;
+		in->drained = !mpa->stream->has_input || !mpa->startup;
 	else if (in->narrow_reads && !direct)
 		in->narrow_reads--;
 	return LINK_DONE;

@@ -14,7 +14,9 @@ struct channel {
 	size_t capacity, written, read;
 	size_t write_limit, read_limit; /* offsets at which each must wait */
 	size_t writes, reads;		/* calls */
+	size_t buffered_from; /* if not 0, a read that stops here leaves the rest above the kernel */
 	bool ended, reset;
+	bool silent; /* the host that should take these bytes does not answer */
 	/* Sees each write that the stream took whole. */
 	void (*observe)(const uint8_t *bytes, size_t length);
 };
@@ -55,6 +57,9 @@ static inline ssize_t memory_read(struct stream *stream, const struct iovec *iov
 	struct channel *in = memory_of(stream)->in;
 	size_t length = MIN(iov_length(iov, count), MIN(in->written, in->read_limit) - in->read);
 
+	if (in->read < in->buffered_from)
+		length = MIN(length, in->buffered_from - in->read);
+	stream->has_input = length && in->read + length == in->buffered_from;
 	in->reads++;
 	if (!length)
 		return in->ended && in->read == in->written ? 0 : STREAM_AGAIN;
@@ -108,6 +113,12 @@ static inline bool memory_delivered(struct stream *stream)
 	return memory_of(stream)->out->read == memory_of(stream)->out->written;
 }
 
+static inline bool memory_is_silent(struct stream *stream, uint32_t ms)
+{
+	(void)ms;
+	return memory_of(stream)->out->silent;
+}
+
 static inline int memory_shut(struct stream *stream)
 {
 	memory_of(stream)->out->ended = true;
@@ -131,6 +142,7 @@ static inline struct stream *memory_stream_create(struct channel *in, struct cha
 					      .review = memory_review,
 					      .segment_size = memory_segment_size,
 					      .delivered = memory_delivered,
+					      .is_silent = memory_is_silent,
 					      .shut = memory_shut,
 					      .close = memory_close};
 	struct memory_stream *memory = malloc(sizeof *memory);

@@ -391,6 +391,37 @@ static void a_refused_sender_is_woken_although_the_flush_succeeds(void **state)
 	}
 }
 
+static void a_poller_is_told_of_input_that_the_descriptor_hides(void **state)
+{
+	enum { LENGTH = 60000 };
+	struct arrival arrival;
+	struct pair pair;
+	size_t placed;
+
+	(void)state;
+	connect_with(&pair, framings[0], 1460);
+
+	struct link *link = pair.responder;
+
+	assert_int_equal(send_bytes(pair.initiator, source, LENGTH, 0), LINK_DONE);
+	assert_int_equal(pair.initiator->ops->flush(pair.initiator), LINK_DONE);
+	pair.forth.read_limit = pair.forth.read + WIDE_HEADER_SIZE;
+	assert_int_equal(receive(link, &arrival), LINK_DONE);
+	assert_false(link->has_input);
+
+	link->ops->tend(link, EPOLLIN, clock_now());
+	pair.forth.read_limit = SIZE_MAX;
+	pair.forth.buffered_from = pair.forth.read + 100;
+	assert_int_equal(link->ops->place(link, &(struct iovec){sink, LENGTH}, 1, &placed), LINK_AGAIN);
+	assert_true(link->has_input);
+	assert_int_equal(
+		link->ops->place(link, &(struct iovec){sink + placed, LENGTH - placed}, 1, &placed),
+		LINK_DONE);
+	assert_false(link->has_input);
+	assert_memory_equal(sink, source, LENGTH);
+	pair_free(&pair);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -402,6 +433,7 @@ int main(void)
 		cmocka_unit_test(no_standard_frame_crosses_a_tcp_segment),
 		cmocka_unit_test(messages_share_system_calls),
 		cmocka_unit_test(a_refused_sender_is_woken_although_the_flush_succeeds),
+		cmocka_unit_test(a_poller_is_told_of_input_that_the_descriptor_hides),
 	};
 
 	draw_bytes(&(uint64_t){0}, source, sizeof source);

@@ -135,7 +135,8 @@ void mover_settle(struct mover *mover)
 		atomic_store_explicit(&mover->poll_fd, link->in_memory ? -1 : link->fd,
 				      memory_order_relaxed);
 	}
-	if (mover->unfinished || mover->holding || mover->owes_ack || mover->blocked)
+	if (mover->unfinished || mover->holding || mover->owes_ack || mover->blocked ||
+	    (link && link->has_input))
 		atomic_store_explicit(&mover->has_work, true, memory_order_relaxed);
 	if (UNLIKELY(mover->wants_control) || (!leased && mover->unfinished))
 		actor_kick(&mover->actor);

@@ -7,7 +7,12 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { ACK_EVERY = 128 * 1024, MAX_IOV = 64 };
+enum {
+	ACK_EVERY = 128 * 1024,
+	MAX_IOV = 64,
+	/* A peer that sends only empty records does not keep the thread. */
+	READS_PER_CALL = 64,
+};
 
 #define TICK (100 * MILLISECOND)
 #define RESEND_TICK MILLISECOND
@@ -28,11 +33,11 @@ static uint64_t next_deadline(struct resume *resume)
 		return 0;
 	if (resume->state != PATH_UP)
 		return resume_next_glance(&resume->search, clock_now());
+	if (!resume->tick_at && (out->acked != out->written || resume->in.told != resume->in.received))
+		resume->tick_at = clock_now() + TICK;
 	/* A poller does not wait for room, so what is sent again must not depend on that alone. */
 	if (UNLIKELY(out->sent != out->written))
 		return clock_now() + RESEND_TICK;
-	if (!resume->tick_at && (out->acked != out->written || resume->in.told != resume->in.received))
-		resume->tick_at = clock_now() + TICK;
 	return resume->tick_at;
 }
 
@@ -324,8 +329,9 @@ static ssize_t resume_read(struct stream *stream, const struct iovec *iov, int c
 	attend_to_path(resume);
 
 	size_t done = take_lookahead(resume, &cursor, room);
+	bool more = true;
 
-	for (bool more = true; more && done < room && resume->state == PATH_UP;) {
+	for (int i = 0; more && i < READS_PER_CALL && done < room && resume->state == PATH_UP; i++) {
 		more = read_lower(resume, &cursor, room - done, &done);
 		done += take_lookahead(resume, &cursor, room - done);
 	}
@@ -334,7 +340,7 @@ static ssize_t resume_read(struct stream *stream, const struct iovec *iov, int c
 	if (resume->state == PATH_UP && (in->received - in->told >= ACK_EVERY || in->ended))
 		acknowledge(resume);
 	resume_publish(resume);
-	stream->has_input |= done && in->ended;
+	stream->has_input |= (done && in->ended) || (more && done < room && resume->state == PATH_UP);
 	if (done || in->ended)
 		return (ssize_t)done;
 	return resume->state == PATH_FAILED ? STREAM_FAILED : STREAM_AGAIN;
@@ -421,6 +427,9 @@ static int resume_shut(struct stream *stream)
 
 	resume->out.ended = true;
 	attend_to_path(resume);
+	/* Nothing can follow a record whose bytes will never come. */
+	if (resume->out.record_left && resume->out.sent == resume->out.written)
+		resume_fail(resume, ECONNABORTED, "this end stopped in the middle of a record");
 
 	bool done = resume->state == PATH_UP && resume_pump(resume) && resume->out.end_sent;
 

@@ -114,10 +114,12 @@ static int flush(struct tls_stream *tls)
 	return sent == STREAM_FAILED ? STREAM_FAILED : 0;
 }
 
-/* An alert that waits is sent, if there is room. This cause replaces one that a write found below. */
+/* An alert that waits is sent if there is room, but not behind a byte that the writer takes for unsent:
+ * it may go on over another path. This cause replaces one that a write found below. */
 static COLD int break_off(struct tls_stream *tls, int error, const char *reason)
 {
-	flush(tls);
+	if (!tls->owes_byte)
+		flush(tls);
 	release(&tls->in);
 	if (!tls->broken)
 		tls->stream.error = 0;

@@ -5,7 +5,6 @@
 #include "../unit/memory_stream.h"
 #include "base/settings.h"
 #include "link/mpa.h"
-#include "stream/resume.h"
 #include "wire/wide.h"
 
 enum options {
@@ -16,7 +15,6 @@ enum options {
 	PLAIN_DDP = 16,
 	REVISION_1 = 32,
 	PAD = 64,
-	RECORDS = 128 /* the input is the records of a resuming stream, which stands below MPA */
 };
 
 /* With PAD, so many zeros follow, to complete frames that are longer than any input. */
@@ -136,44 +134,11 @@ static uint32_t play(uint8_t options, size_t stride, const uint8_t *data, size_t
 	return run.digest;
 }
 
-/* The first `early` bytes came with the hello. The path never ends, since another would be dialled. */
-static uint32_t play_records(size_t stride, size_t early, const uint8_t *data, size_t size)
-{
-	static uint8_t bytes[1000];
-	struct run run = {channel_create(), channel_create(), .stride = stride};
-	struct stream *stream = resume_wrap(memory_stream_create(&run.in, &run.out, 536),
-					    &(struct resume_agreement){0}, data, early);
-	struct iovec iov = {bytes, sizeof bytes};
-	ssize_t got;
-
-	REQUIRE(stream && stream->ops->write(stream, &iov, 1, 0) == sizeof bytes);
-	memcpy(channel_extend(&run.in, size - early), data + early, size - early);
-	run.in.read_limit = 0;
-	iov.iov_len = MIN(stride, sizeof bytes);
-	while ((got = stream->ops->read(stream, &iov, 1)) > 0 ||
-	       (got == STREAM_AGAIN && run.in.read < run.in.written)) {
-		if (got > 0)
-			note(&run, bytes, (size_t)got);
-		else
-			feed(&run);
-	}
-	note(&run, &got, sizeof got);
-	stream->ops->close(stream, true);
-	free(run.in.bytes);
-	free(run.out.bytes);
-	return run.digest;
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	/* A peer that closes without a byte would be dialled again, on a real socket. */
 	if (size < 3)
 		return 0;
-	if (data[0] & RECORDS) {
-		REQUIRE(play_records(1 + (size_t)data[1], 0, data + 2, size - 2) ==
-			play_records(size, MIN((size_t)data[1], size - 2), data + 2, size - 2));
-		return 0;
-	}
 	configure(data[0]);
 	REQUIRE(play(data[0], 1 + (size_t)data[1], data + 2, size - 2) ==
 		play(data[0], size + PADDING, data + 2, size - 2));

@@ -12,6 +12,7 @@ enum { MAX_DIRECT_COPY = 4 << 20, LONGEST_BURST = 32 };
 /* A receiver that would be in time on hardware may be off the CPU for this long. */
 #define SHORTEST_RECEIVE_WAIT (50 * MILLISECOND)
 
+/* Mellanox adapters store the depth's logarithm, so programs that run on them may leave it at 0. */
 static uint32_t read_depth(const struct qp *qp)
 {
 	const struct link *link = qp->mover.link;

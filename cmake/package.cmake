@@ -1,6 +1,7 @@
 # The manual, man pages and completion, and the .deb that `make package` makes of the install.
 
-install(DIRECTORY docs/ TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY examples TYPE DOC FILES_MATCHING PATTERN *.c)
 install(FILES README.md TYPE DOC OPTIONAL)
 install(FILES packaging/completion.bash RENAME roi
 	DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
@@ -15,7 +16,8 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT ROI_SANITIZE)
 endif()
 
 set(CPACK_GENERATOR DEB)
-set(CPACK_PACKAGE_CONTACT "The roi maintainers" CACHE STRING "The package's Maintainer field")
+set(CPACK_PACKAGE_CONTACT "The roi maintainers <maintainers@users.noreply.roi.example>"
+	CACHE STRING "The package's Maintainer field")
 set(CPACK_PACKAGE_DESCRIPTION
 	"roi gives unmodified libibverbs and librdmacm programs an RDMA device, with no
 RDMA hardware, kernel module, root or daemon. This package holds the command,

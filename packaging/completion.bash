@@ -7,7 +7,7 @@ _roi_offer() {
 
 # Prints what the option takes: choices with | between, a placeholder, or nothing.
 _roi_placeholder() {
-	awk -v option="$1" '/^  --/ && $1 == option { print $2 }' <<<"$help"
+	awk -v option="$1" '/^  --/ && $1 == option && $2 != "(default" { print $2 }' <<<"$help"
 }
 
 # Prints the index of the first operand before the cursor, if there is one.
@@ -46,8 +46,10 @@ _roi() {
 	value=$(_roi_placeholder "$option")
 	if [[ $value =~ ^[a-z|]+$ ]]; then
 		_roi_offer -W "${value//|/ }"
+	elif [[ $option == --interface ]]; then
+		_roi_offer -W "$(ls /sys/class/net)"
 	elif [[ -n $value ]]; then
-		return
+		[[ $value == FILE ]] || compopt +o default 2>/dev/null
 	elif [[ $word == -* ]]; then
 		_roi_offer -W "--help $(awk '/^  --/ { print $1 }' <<<"$help")"
 	elif [[ $command == run ]]; then

@@ -1,5 +1,6 @@
 """An install serves other builds, even after it has been moved."""
 
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -44,6 +45,14 @@ def test_the_command_runs_programs(prefix, need):
     assert "roi0" in output_of(prefix / "bin/roi", "run", "ibv_devices")
 
 
+def test_the_manuals_links_lead_to_installed_files(prefix):
+    pages = list((prefix / "share/doc/roi").rglob("*.md"))
+    assert len(pages) > 1
+    for page in pages:
+        for target in re.findall(r"\]\(([\w./-]+\.(?:md|c|svg))[#)]", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
 def test_pkg_config(prefix, tmp_path):
     package = next(prefix.rglob("roi.pc"))
     flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", package))
@@ -75,7 +84,8 @@ def test_every_command_has_a_man_page_and_completes(prefix, stage, need):
     assert {"run", "top", "doctor"} < set(complete(""))
     assert complete("top", "--on") == ["--once"]
     assert complete("run", "--link", "t") == complete("run", "--link", "=", "t") == ["tcp"]
-    assert "bash" in complete("run", "--link", "tcp", "bas")
+    assert "bash" in complete("run", "--link", "tcp", "--check", "bas")
+    assert "lo" in complete("devices", "--interface", "l")
     assert "ROI_PORT_RANGE" in output_of("man", "-l", pages / "roi.1")
     for command in complete(""):
         assert f"roi {command} " in output_of("man", "-l", pages / f"roi-{command}.1")

@@ -82,13 +82,14 @@ static bool has_welcomed(struct candidates *candidates, size_t index, struct fab
 			rule_out(candidates, index, channel->failure);
 		return false;
 	}
-	if (message.kind == FABRIC_WELCOME)
+	if (message.kind == FABRIC_WELCOME && message.welcome.version == FABRIC_VERSION) {
 		*welcome = message.welcome;
-	else
-		rule_out(candidates, index,
-			 message.kind == FABRIC_DONE ? message.done.cause
-						     : "it is not a fabric manager");
-	return message.kind == FABRIC_WELCOME;
+		return true;
+	}
+	rule_out(candidates, index,
+		 message.kind == FABRIC_DONE ? message.done.cause
+					     : "it is not a fabric manager of this version");
+	return false;
 }
 
 static struct fabric_channel *await_master(struct candidates *candidates,

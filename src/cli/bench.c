@@ -1,39 +1,26 @@
 #include "cli/bench.h"
 #include "cli/command.h"
 #include "cli/output.h"
+#include "cli/values.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { SMALL = 8, LARGE = 1 << 20, MAX_TESTS = 9 };
+enum { SMALL = 8, LARGE = 1 << 20, MAX_TESTS = 9, DEFAULT_MS = 500 };
 
 static const char *const kind_names[] = {[BENCH_LATENCY] = "latency", [BENCH_BANDWIDTH] = "bandwidth"};
 static const char *const operation_names[] = {
 	[ROI_OP_SEND] = "send", [ROI_OP_WRITE] = "write", [ROI_OP_READ] = "read"};
 
 static struct {
-	const char *port, *listen, *size, *time_ms, *operation, *test, *json;
-} given = {.port = BENCH_DEFAULT_PORT, .time_ms = "500"};
+	const char *host, *port, *listen, *size, *time_ms, *operation, *test, *json;
+} given;
 
 struct plan {
 	struct bench_test tests[MAX_TESTS];
 	size_t count;
 };
-
-static bool read_number(const char *option, const char *text, uint32_t min, uint32_t max,
-			uint32_t *number)
-{
-	char *end;
-	unsigned long long value = strtoull(text, &end, 10);
-
-	*number = (uint32_t)value;
-	if (*text >= '0' && *text <= '9' && !*end && value >= min && value <= max)
-		return true;
-	complain(EXIT_USAGE, "--%s must be a whole number from %u to %u, not \"%s\"", option, min, max,
-		 text);
-	return false;
-}
 
 static void plan_tests(struct plan *plan, enum bench_kind kind, uint32_t size, uint32_t milliseconds)
 {
@@ -46,10 +33,11 @@ static void plan_tests(struct plan *plan, enum bench_kind kind, uint32_t size, u
 
 static bool make_plan(struct plan *plan)
 {
-	uint32_t size = 0, milliseconds;
+	uint32_t size = 0, milliseconds = DEFAULT_MS;
 
-	if (!read_number("time-ms", given.time_ms, 1, BENCH_MAX_MS, &milliseconds) ||
-	    (given.size && !read_number("size", given.size, 1, BENCH_MAX_SIZE, &size)))
+	if ((given.time_ms &&
+	     !read_number("--time-ms", given.time_ms, 1, BENCH_MAX_MS, &milliseconds)) ||
+	    (given.size && !read_size("--size", given.size, BENCH_MAX_SIZE, &size)))
 		return false;
 	plan_tests(plan, BENCH_LATENCY, size ? size : SMALL, milliseconds);
 	plan_tests(plan, BENCH_BANDWIDTH, size ? size : SMALL, milliseconds);
@@ -61,22 +49,24 @@ static bool make_plan(struct plan *plan)
 	return plan->count;
 }
 
+static json_t *figure_json(bool was_measured, double figure)
+{
+	return was_measured ? json_real(figure) : json_null();
+}
+
 static json_t *result_json(const struct bench_test *test, const struct bench_result *result)
 {
 	double rate = (double)result->messages / result->seconds;
-	json_t *row = json_pack("{ss ss sI so sI sf}", "test", kind_names[test->kind], "operation",
-				operation_names[test->opcode], "size", (json_int_t)test->size, "link",
-				json_text(result->link), "messages", (json_int_t)result->messages,
-				"seconds", result->seconds);
+	bool is_latency = test->kind == BENCH_LATENCY;
 
-	if (test->kind == BENCH_LATENCY)
-		json_object_update_new(row,
-				       json_pack("{sf sf sf}", "min_us", result->min_us, "median_us",
-						 result->median_us, "p99_us", result->p99_us));
-	else
-		json_object_update_new(row, json_pack("{sf sf}", "messages_per_second", rate,
-						      "bytes_per_second", rate * test->size));
-	return row;
+	return json_pack("{ss ss sI so sI sf so so so so so}", "test", kind_names[test->kind],
+			 "operation", operation_names[test->opcode], "size", (json_int_t)test->size,
+			 "link", json_text(result->link), "messages", (json_int_t)result->messages,
+			 "seconds", result->seconds, "min_us", figure_json(is_latency, result->min_us),
+			 "median_us", figure_json(is_latency, result->median_us), "p99_us",
+			 figure_json(is_latency, result->p99_us), "messages_per_second",
+			 figure_json(!is_latency, rate), "bytes_per_second",
+			 figure_json(!is_latency, rate * test->size));
 }
 
 static void print_result(const struct bench_test *test, const struct bench_result *result, bool first)
@@ -136,36 +126,36 @@ static int measure(roi_device *device, const char *host, uint16_t port, const st
 	return print_json(rows);
 }
 
-static int check_operands(char **operands)
+static int check_role(void)
 {
-	if (operands[0] && operands[1])
-		return complain(EXIT_USAGE, "roi bench takes one host, after any options");
-	if (operands[0] && given.listen)
+	if (given.host && given.listen)
 		return complain(EXIT_USAGE, "--listen is for the server, which takes no host");
-	if (!operands[0] && (given.size || given.operation || given.test || given.json))
+	if (!given.host && (given.size || given.time_ms || given.operation || given.test || given.json))
 		return complain(EXIT_USAGE, "measuring needs a host, where `roi bench` is serving");
 	return EXIT_SUCCESS;
 }
 
 static int bench(char **operands)
 {
-	const char *host = operands[0];
+	struct host_port server = {.port = BENCH_DEFAULT_PORT};
 	struct plan plan = {0};
 	roi_client *client;
 	roi_device *device;
-	uint32_t port;
 	int status;
 
-	if (check_operands(operands) ||
-	    !read_number("port", given.port, host != NULL, UINT16_MAX, &port) || !make_plan(&plan))
+	(void)operands;
+	if (check_role() || !make_plan(&plan) ||
+	    !read_host_port(given.host ? given.host : given.listen, given.port, given.host != NULL,
+			    &server))
 		return EXIT_USAGE;
 	if (roi_attach(&ROI_CLIENT(.name = "roi bench"), &client))
 		return complain(EXIT_FAILURE, "%s", roi_last_error());
 	if (roi_device_open(client, NULL, &device)) {
 		status = complain(EXIT_FAILURE, "%s", roi_last_error());
 	} else {
-		status = host ? measure(device, host, (uint16_t)port, &plan)
-			      : bench_serve(client, device, given.listen, (uint16_t)port);
+		status = given.host ? measure(device, server.host, server.port, &plan)
+				    : bench_serve(client, device, given.listen ? server.host : NULL,
+						  server.port);
 		roi_device_close(device);
 	}
 	roi_detach(client);
@@ -174,7 +164,7 @@ static int bench(char **operands)
 
 const struct command bench_command = {
 	.name = "bench",
-	.synopsis = "[OPTIONS] [SETTINGS] [HOST]",
+	.synopsis = "[OPTIONS] [SETTINGS] [HOST[:PORT]]",
 	.summary = "Measure latency and bandwidth between two hosts",
 	.description =
 		"With no HOST it serves, one test at a time, to anyone who can reach its port. Given "
@@ -182,23 +172,24 @@ const struct command bench_command = {
 		"and checks the data that each test leaves. Both ends poll during a test.",
 	.examples = "  roi bench                 # on one host\n"
 		    "  roi bench server.example  # on the other\n"
-		    "  roi bench --test bandwidth --operation write --size 65536 server.example\n",
+		    "  roi bench --test bandwidth --operation write --size 64K server.example\n",
 	.flags =
 		(const struct flag[]){
-			{"port", "N", "The server's port. The default is " BENCH_DEFAULT_PORT ".",
-			 &given.port},
-			{"listen", "ADDRESS", "Serve on this address alone.", &given.listen},
+			{"port", "N", "The server's port. The default is 7480.", &given.port},
+			{"listen", "ADDR", "Serve on this address alone: HOST or HOST:PORT.",
+			 &given.listen},
 			{"test", "latency|bandwidth", "Run only these tests.", &given.test},
 			{"operation", "send|write|read", "Measure only this operation.",
 			 &given.operation},
 			{"size", "BYTES",
-			 "The size of a message. The defaults are 8 and, for bandwidth, 1048576.",
+			 "The size of a message, as in 512, 64K or 1M. The defaults are 8 and, for "
+			 "bandwidth, 1M.",
 			 &given.size},
 			{"time-ms", "N", "How long each test runs. The default is 500.",
 			 &given.time_ms},
 			{"json", NULL, "Print an array with an object for each test.", &given.json},
 			{0},
 		},
-	.takes_operands = true,
+	.subject = &given.host,
 	.run = bench,
 };

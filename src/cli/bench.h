@@ -4,9 +4,8 @@
 
 #include <roi/roi.h>
 
-#define BENCH_DEFAULT_PORT "7480"
-
 enum {
+	BENCH_DEFAULT_PORT = 7480,
 	BENCH_MAGIC = 0x726f6201, /* "rob" and the protocol's version */
 	BENCH_MAX_SIZE = 64 << 20,
 	BENCH_MAX_MS = 600 * 1000,

@@ -19,10 +19,11 @@ struct command {
 	const char *synopsis; /* what follows the name */
 	const char *summary;
 	const char *description;
-	const char *examples;	  /* whole lines */
-	const struct flag *flags; /* up to one with no name; may be NULL */
-	bool takes_operands;	  /* options end at the first */
-	const char **subject;	  /* if set, receives one word from among the options */
+	const char *examples;	     /* whole lines */
+	const struct flag *flags;    /* up to one with no name; may be NULL */
+	const char *const *settings; /* if only these matter to it, up to a NULL */
+	bool takes_operands;	     /* options end at the first */
+	const char **subject;	     /* if set, receives one word from among the options */
 	/* The operands end with NULL. Returns the exit status. */
 	int (*run)(char **operands);
 };

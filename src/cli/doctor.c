@@ -3,8 +3,9 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "cli/bench.h"
-#include "cli/options.h"
+#include "cli/command.h"
 #include "cli/output.h"
+#include "cli/values.h"
 
 #include <signal.h>
 #include <stdarg.h>
@@ -76,25 +77,15 @@ static int conclude(void)
 	return failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
-static bool is_port(const char *text)
-{
-	char *end;
-	unsigned long number = strtoul(text, &end, 10);
-
-	return *text >= '1' && *text <= '9' && !*end && number <= UINT16_MAX;
-}
-
 static int examine(char **operands)
 {
-	if (*operands && host)
-		return complain(EXIT_USAGE, "roi doctor takes one host");
-	if (*operands) {
-		host = *operands;
-		/* Options may follow it too. */
-		return invoke(&doctor_command, operands + 1);
-	}
-	if (port && (!host || !is_port(port)))
-		return complain(EXIT_USAGE, "--port takes a number from 1 to 65535, and needs a host");
+	struct host_port server = {.port = BENCH_DEFAULT_PORT};
+
+	(void)operands;
+	if (port && !host)
+		return complain(EXIT_USAGE, "--port needs a host");
+	if (!read_host_port(host, port, 1, &server))
+		return EXIT_USAGE;
 	/* If this was inherited as ignored, children's statuses would be lost. */
 	signal(SIGCHLD, SIG_DFL);
 	findings = as_json ? json_array() : NULL;
@@ -102,14 +93,15 @@ static int examine(char **operands)
 	check_stock_libraries();
 	check_machine();
 	check_network();
+	check_manager();
 	if (host)
-		check_peer(host, port ? port : BENCH_DEFAULT_PORT);
+		check_peer(server.host, server.port);
 	return conclude();
 }
 
 const struct command doctor_command = {
 	.name = "doctor",
-	.synopsis = "[--json] [--port N] [SETTINGS] [HOST]",
+	.synopsis = "[--json] [--port N] [SETTINGS] [HOST[:PORT]]",
 	.summary = "Check that this host will work and be fast",
 	.description =
 		"Moves data between two processes over each link, checks the libraries, limits "
@@ -121,11 +113,9 @@ const struct command doctor_command = {
 	.flags =
 		(const struct flag[]){
 			{"json", NULL, "Print an array with an object for each check.", &as_json},
-			{"port", "N",
-			 "The port of HOST's `roi bench`. The default is " BENCH_DEFAULT_PORT ".",
-			 &port},
+			{"port", "N", "The port of HOST's `roi bench`. The default is 7480.", &port},
 			{0},
 		},
-	.takes_operands = true,
+	.subject = &host,
 	.run = examine,
 };

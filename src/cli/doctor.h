@@ -5,6 +5,7 @@
 #include "base/util.h"
 
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
 enum verdict {
@@ -24,9 +25,10 @@ const char *doctor_setting(const char *name);
 /* These run roi's other commands. */
 void check_links(void);
 void check_stock_libraries(void);
-void check_peer(const char *host, const char *port);
+void check_peer(const char *host, uint16_t port);
 
 void check_machine(void);
 void check_network(void);
+void check_manager(void);
 
 #endif

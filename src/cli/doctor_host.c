@@ -1,7 +1,10 @@
 /* The checks of the machine and its network. */
+#include "base/error.h"
 #include "base/netlink.h"
 #include "base/settings.h"
+#include "cli/ask.h"
 #include "cli/doctor.h"
+#include "cli/options.h"
 
 #include <errno.h>
 #include <sched.h>
@@ -158,7 +161,7 @@ static bool has_address(const struct network *network, const struct net_interfac
 
 static void report_interfaces(const struct network *network)
 {
-	char list[TEXT_SIZE] = "";
+	char list[TEXT_SIZE] = "", absent[INTERFACE_TEXT_SIZE];
 	bool leads_out = false, is_small = false;
 
 	for (size_t i = 0; i < network->interface_count; i++) {
@@ -172,7 +175,11 @@ static void report_interfaces(const struct network *network)
 		snprintf(list + used, sizeof(list) - used, "%s%s (MTU %u)", used ? ", " : "",
 			 interface->name, interface->mtu);
 	}
-	if (!*list)
+	if (find_absent_interface(absent))
+		doctor_find("interfaces", VERDICT_FAILED,
+			    "Change --interface. `ip link` lists the names.",
+			    "this host has no interface \"%s\"", absent);
+	else if (!*list)
 		doctor_find("interfaces", VERDICT_FAILED, "Bring one up, or change --interface.",
 			    "none that roi may use is up with an address");
 	else if (!leads_out)
@@ -267,6 +274,22 @@ static void check_protocol(const char *check, int protocol, const char *advice)
 	}
 	close(fd);
 	doctor_find(check, VERDICT_OK, NULL, "the kernel has it");
+}
+
+void check_manager(void)
+{
+	struct fabric_channel *channel;
+	struct fabric_welcome welcome;
+
+	if (!*settings()->manager)
+		return;
+	if (ask_connect(settings()->manager, &channel, &welcome)) {
+		doctor_find("manager", VERDICT_FAILED,
+			    "Start `roi manager` there, or change --manager.", "%s", error_message());
+		return;
+	}
+	ask_close(channel);
+	doctor_find("manager", VERDICT_OK, NULL, "a master answers");
 }
 
 void check_network(void)

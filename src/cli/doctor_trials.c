@@ -41,7 +41,7 @@ static void forget(const char *const *variables)
 /* A trial is no part of the user's program, and one on this host tests one thing alone. */
 static void adjust_settings(enum trial trial)
 {
-	FORGET("ROI_FAULT", "ROI_PCAP", "ROI_CHECK", "ROI_MANAGER");
+	FORGET("ROI_FAULT", "ROI_PCAP", "ROI_CHECK", "ROI_CHECK_FAIL", "ROI_MANAGER");
 	setenv("ROI_LOG", "off", true);
 	if (trial == TRIAL_REMOTE)
 		return;
@@ -232,11 +232,13 @@ void check_stock_libraries(void)
 				     : "`roi run` loads its library");
 }
 
-void check_peer(const char *host, const char *port)
+void check_peer(const char *host, uint16_t port_number)
 {
 	const char *timeout = doctor_setting("connect-timeout-ms");
-	char advice[ADVICE_SIZE];
+	char advice[ADVICE_SIZE], port[8];
 	struct child client;
+
+	snprintf(port, sizeof(port), "%u", port_number);
 
 	if (run(&client, TRIAL_REMOTE,
 		WORDS("roi", "bench", "--json", "--time-ms", "50", "--connect-timeout-ms",

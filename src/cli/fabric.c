@@ -42,8 +42,7 @@ static json_t *describe_node(const struct fabric_message *message)
 	return json_pack("{so so sI so so so so}", "node", json_id(node->id), "host",
 			 json_text(node->host), "pid", (json_int_t)node->pid, "program",
 			 json_text(node->program), "guid", json_guid(node->guid), "identity",
-			 *node->identity ? json_text(node->identity) : json_null(), "addresses",
-			 addresses);
+			 json_optional(node->identity), "addresses", addresses);
 }
 
 static json_t *describe_service(const struct fabric_message *message)
@@ -209,6 +208,8 @@ const struct command fabric_command = {
 	.examples = "  roi fabric nodes --manager 127.0.0.1\n"
 		    "  roi fabric services --manager a:7470,b:7470,c:7470 --json\n",
 	.flags = (const struct flag[]){{"json", NULL, "Print an array of objects.", &as_json}, {0}},
+	.settings = (const char *const[]){"manager", "tls-ca", "tls-cert", "tls-key", "tls-names",
+					  "log", NULL},
 	.subject = &subject_name,
 	.run = show_fabric,
 };

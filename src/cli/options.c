@@ -3,9 +3,11 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "cli/output.h"
+#include "cli/values.h"
 #include "stream/tls.h"
 
 #include <errno.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -29,6 +31,14 @@ static void print_option(const char *name, const char *placeholder, const char *
 	print_paragraph(help, HELP_INDENT);
 }
 
+/* The settings that matter to a command, and then NULL. */
+static const struct setting *setting_of(const struct command *command, size_t index)
+{
+	if (!command->settings)
+		return setting_at(index);
+	return command->settings[index] ? setting_named(command->settings[index]) : NULL;
+}
+
 void print_command_help(const struct command *command)
 {
 	const struct setting *setting;
@@ -40,8 +50,9 @@ void print_command_help(const struct command *command)
 		puts("\nOptions:");
 	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
 		print_option(flag->name, flag->placeholder, "", flag->help);
-	puts("\nSettings (--some-name is also the variable ROI_SOME_NAME):");
-	for (size_t i = 0; (setting = setting_at(i)); i++)
+	if (setting_of(command, 0))
+		puts("\nSettings (--some-name is also the variable ROI_SOME_NAME):");
+	for (size_t i = 0; (setting = setting_of(command, i)); i++)
 		print_option(setting->name, setting_is_bare(setting) ? NULL : setting->words,
 			     setting->initial, setting->help);
 }
@@ -66,7 +77,7 @@ static int refuse_option(const struct command *command, const char *option)
 	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
 		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", --%s",
 					 flag->name);
-	for (size_t i = 0; used < sizeof(accepted) && (setting = setting_at(i)); i++)
+	for (size_t i = 0; used < sizeof(accepted) && (setting = setting_of(command, i)); i++)
 		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", --%s",
 					 setting->name);
 	return complain(EXIT_USAGE, "unknown option %s; roi %s takes %s", option, command->name,
@@ -100,6 +111,16 @@ static int take_flag(const struct flag *flag, const char *value)
 	return EXIT_SUCCESS;
 }
 
+/* Whether the word after an option is its value. */
+static bool is_value_of(const struct setting *setting, const struct flag *flag, const char *word)
+{
+	if (!word || !strncmp(word, "--", 2))
+		return false;
+	if (setting && setting_is_bare(setting))
+		return !strcmp(word, "on") || !strcmp(word, "off");
+	return setting || flag->placeholder;
+}
+
 /* Takes --name, --name=value or --name value, and moves `*next` past it. */
 static int take_option(const struct command *command, char ***next)
 {
@@ -113,17 +134,54 @@ static int take_option(const struct command *command, char ***next)
 	const struct flag *flag = flag_named(command, name);
 	if (!setting && !flag)
 		return refuse_option(command, option);
+	if (!value && is_value_of(setting, flag, **next))
+		value = *(*next)++;
 	if (!value && setting && setting_is_bare(setting))
 		value = "on";
-	if (!value && **next && (setting || flag->placeholder))
-		value = *(*next)++;
 	return setting ? take_setting(setting, value) : take_flag(flag, value);
+}
+
+/* Copies the first of a list with commas between, and moves past it. False at the end. */
+static bool take_item(const char **list, char *item, size_t size)
+{
+	size_t length = strcspn(*list, ",");
+
+	if (!**list)
+		return false;
+	snprintf(item, size, "%.*s", (int)length, *list);
+	*list += length + ((*list)[length] == ',');
+	return true;
+}
+
+bool find_absent_interface(char name[INTERFACE_TEXT_SIZE])
+{
+	for (const char *list = settings()->interface; take_item(&list, name, INTERFACE_TEXT_SIZE);)
+		if (!if_nametoindex(name) && errno == ENODEV)
+			return true;
+	return false;
+}
+
+/* Their names are looked up later, by whoever calls them. */
+static bool managers_are_well_formed(void)
+{
+	struct host_port manager = {0};
+	char item[2 * NI_MAXHOST];
+
+	for (const char *list = settings()->manager; take_item(&list, item, sizeof(item));)
+		if (!read_host_port(item, NULL, 0, &manager))
+			return false;
+	return true;
 }
 
 static int check_environment(void)
 {
 	if (settings_load() != ROI_OK || tls_start() != ROI_OK)
 		return complain(EXIT_USAGE, "%s", error_message());
+	if (!managers_are_well_formed())
+		return EXIT_USAGE;
+	if (!strcmp(settings()->pcap, "-"))
+		return complain(EXIT_USAGE,
+				"--pcap needs a file, since standard output is the program's");
 	for (char **entry = environ; *entry; entry++) {
 		int length = (int)strcspn(*entry, "=");
 
@@ -155,6 +213,8 @@ int invoke(const struct command *command, char **arguments)
 		if ((status = take_option(command, &arguments)))
 			return status;
 	}
+	if (*arguments && command->subject && !*command->subject)
+		*command->subject = *arguments++;
 	if (*arguments && !command->takes_operands)
 		return complain(EXIT_USAGE, "unexpected \"%s\"; the usage is: roi %s %s", *arguments,
 				command->name, command->synopsis);

@@ -11,4 +11,9 @@ void print_command_help(const struct command *command);
  * environment, and runs the command. Returns the exit status. */
 int invoke(const struct command *command, char **arguments);
 
+enum { INTERFACE_TEXT_SIZE = 64 };
+
+/* Whether the interface setting names one that this host lacks, and the first such. */
+bool find_absent_interface(char name[INTERFACE_TEXT_SIZE]);
+
 #endif

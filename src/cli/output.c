@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { TEXT_SIZE = 8192, LINE_WIDTH = 80 };
+enum { TEXT_SIZE = 8192, LINE_WIDTH = 80, JSON_DIGITS = 12 };
 
 static void report(const char *prefix, const char *format, va_list arguments)
 {
@@ -72,6 +72,11 @@ json_t *json_text(const char *text)
 	return json_string(escaped);
 }
 
+json_t *json_optional(const char *text)
+{
+	return *text ? json_text(text) : json_null();
+}
+
 json_t *json_guid(uint64_t guid)
 {
 	return json_sprintf("%04x:%04x:%04x:%04x", (uint16_t)(guid >> 48), (uint16_t)(guid >> 32),
@@ -82,7 +87,8 @@ int print_json(json_t *value)
 {
 	if (!value)
 		return complain(EXIT_FAILURE, "out of memory");
-	json_dumpf(value, stdout, JSON_INDENT(2) | JSON_ENSURE_ASCII);
+	json_dumpf(value, stdout,
+		   JSON_INDENT(2) | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(JSON_DIGITS));
 	putchar('\n');
 	json_decref(value);
 	return EXIT_SUCCESS;

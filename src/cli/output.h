@@ -21,6 +21,8 @@ void print_paragraph(const char *text, int indent);
 /* A JSON string, even if `text` is not UTF-8. */
 json_t *json_text(const char *text);
 
+/* The same, or null for an empty one. */
+json_t *json_optional(const char *text);
 json_t *json_guid(uint64_t guid);
 
 /* Prints and frees `value`, which is NULL if building it failed. Returns the exit status. */

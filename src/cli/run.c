@@ -1,6 +1,7 @@
 #include "base/settings.h"
 #include "cli/command.h"
 #include "cli/module.h"
+#include "cli/options.h"
 #include "cli/output.h"
 #include "cli/program.h"
 
@@ -149,6 +150,20 @@ static int anchor_tls_files(void)
 	return EXIT_SUCCESS;
 }
 
+/* These are only warnings: the program may just be the launcher of the one that matters. */
+static void warn_of_obstacles(const char *program)
+{
+	const char *obstacle = preload_obstacle(program);
+	char absent[INTERFACE_TEXT_SIZE];
+
+	if (obstacle)
+		caution("%s %s, so roi cannot be loaded into it and it will not see the RDMA device",
+			program, obstacle);
+	if (find_absent_interface(absent))
+		caution("--interface names \"%s\", which this host lacks; `ip link` lists the names",
+			absent);
+}
+
 static int run_program(char **operands)
 {
 	int status;
@@ -158,16 +173,11 @@ static int run_program(char **operands)
 	if ((status = arrange_preloads()) || (status = prepare_capture()) ||
 	    (status = anchor_tls_files()))
 		return status;
-	/* AddressSanitizer insists on loading first, lest a library take malloc from it. Ours does not.
-	 */
+	/* AddressSanitizer insists on loading first, lest a library take its malloc. Ours does not. */
 	if ((status = add_to_list("ASAN_OPTIONS", "verify_asan_link_order=0", AT_END)))
 		return status;
 
-	/* Only a warning: such a program may just be the launcher of the one that matters. */
-	const char *obstacle = preload_obstacle(*operands);
-	if (obstacle)
-		caution("%s %s, so roi cannot be loaded into it and it will not see the RDMA device",
-			*operands, obstacle);
+	warn_of_obstacles(*operands);
 
 	execvp(*operands, operands);
 	return explain_failure(*operands, errno);

@@ -22,10 +22,10 @@ static json_t *settings_json(void)
 
 	for (size_t i = 0; (setting = setting_at(i)); i++)
 		json_array_append_new(list,
-				      json_pack("{ss ss so ss ss ss}", "name", setting->name,
+				      json_pack("{ss ss so so ss ss}", "name", setting->name,
 						"variable", setting_variable(setting).text, "value",
-						json_text(value_of(setting)), "default",
-						setting->initial, "accepts",
+						json_optional(value_of(setting)), "default",
+						json_optional(setting->initial), "accepts",
 						setting_accepted(setting).text, "help", setting->help));
 	return list;
 }

@@ -23,10 +23,10 @@ static json_t *qp_json(const struct top_qp *qp)
 
 	top_explain_qp(qp, words);
 	return json_pack(
-		"{so ss ss so so so sb ss so so so so so so so so so so sf sf sf}", "number",
+		"{so ss ss so so so sb ss? so so so so so so so so so so sf sf sf}", "number",
 		count_json(qp->now.number), "type", top_type_name(&qp->now), "state",
-		top_state_name(&qp->now), "link", *report->link ? json_text(report->link) : json_null(),
-		"peer", *report->peer ? json_text(report->peer) : json_null(), "peer_number",
+		top_state_name(&qp->now), "link", json_optional(report->link), "peer",
+		json_optional(report->peer), "peer_number",
 		qp->now.peer_number ? count_json(qp->now.peer_number) : json_null(), "stuck", qp->stuck,
 		"waiting_for", top_wait_name(&qp->now), "explanation", json_text(words),
 		"sends_pending", count_json(report->sends_pending), "receives_posted",
@@ -50,7 +50,7 @@ static json_t *survey_json(const struct survey *survey)
 		for (size_t j = 0; j < process->qp_count; j++)
 			json_array_append_new(qps, qp_json(&process->qps[j]));
 		json_array_append_new(list,
-				      json_pack("{si so ss so}", "pid", process->pid, "name",
+				      json_pack("{si so ss so}", "pid", process->pid, "program",
 						json_text(process->name), "status",
 						top_reach_name(process->reach), "queue_pairs", qps));
 	}
@@ -120,5 +120,6 @@ const struct command top_command = {
 			 &as_json},
 			{0},
 		},
+	.settings = (const char *const[]){NULL},
 	.run = top,
 };

@@ -70,7 +70,7 @@ bool top_row_is_alarming(const struct top_row *row);
 
 const char *top_type_name(const struct monitor_qp *qp);
 const char *top_state_name(const struct monitor_qp *qp);
-const char *top_wait_name(const struct monitor_qp *qp);
+const char *top_wait_name(const struct monitor_qp *qp); /* NULL if it waits for nothing */
 const char *top_reach_name(enum reach reach);
 
 /* What it is doing or waiting for, in words. */

@@ -23,8 +23,8 @@ const char *top_state_name(const struct monitor_qp *qp)
 const char *top_wait_name(const struct monitor_qp *qp)
 {
 	static const char *const names[] = {
-		"nothing",	   "connection", "peer-receive", "local-receive",
-		"acknowledgement", "response",	 "link",	 "state"};
+		NULL,	    "connection", "peer-receive", "local-receive", "acknowledgement",
+		"response", "link",	  "state"};
 
 	return !qp->report.waiting && qp->unsignalled ? "signalled-request"
 						      : NAME_IN(names, qp->report.waiting);

@@ -59,13 +59,21 @@ def test_version(roi):
     assert re.fullmatch(r"roi \d+\.\d+\.\d+\n", roi("--version").stdout)
 
 
+OPTIONS = {
+    "run": [], "bench": ["port", "listen", "test", "operation", "size", "time-ms", "json"],
+    "top": ["once", "json"], "doctor": ["json", "port"], "devices": ["json"], "settings": ["json"],
+    "manager": ["listen", "etcd", "policy"], "fabric": ["json"],
+}
+
+
 def test_every_command_has_help(roi):
     commands = re.findall(r"^  (\w+)  +[A-Z]", roi("--help").stdout, re.MULTILINE)
-    assert {"run", "devices", "settings"} <= set(commands)
+    assert commands == list(OPTIONS)
     for command in commands:
         text = roi(command, "--help").stdout
         assert text.startswith(f"Usage: roi {command} ")
         assert text == roi("help", command).stdout
+        assert re.findall(r"^  --(\S+)", text.split("\nSettings")[0], re.MULTILINE) == OPTIONS[command]
         assert max(map(len, text.splitlines())) <= 80
 
 
@@ -81,6 +89,10 @@ def test_every_command_has_help(roi):
     (["run", "--json", "true"], "unknown option --json"),
     (["devices", "--json=yes"], "--json takes no value"),
     (["settings", "link"], 'unexpected "link"'),
+    (["run", "--pcap", "-", "true"], "--pcap needs a file"),
+    (["run", "--pcap", "--check", "true"], "--pcap needs a value"),
+    (["run", "--manager", "a,127.0.0.1:99999", "true"], "the port of 127.0.0.1 must be"),
+    (["top", "--colour"], "roi top takes --help, --once, --json\n"),
 ])
 def test_a_wrong_command_line_gets_advice(roi, arguments, advice):
     assert_refused(roi(*arguments), advice)
@@ -112,10 +124,22 @@ def test_an_option_overrides_a_variable_which_overrides_the_default(roi):
         "shm", "-7", "on", "roce"]
 
 
+def test_check_takes_a_value_or_none(roi):
+    for words, value in (["--check"], "on"), (["--check", "on"], "on"), (["--check", "off"], "off"):
+        assert roi("run", *words, "printenv", "ROI_CHECK").stdout == value + "\n"
+
+
+def test_the_members_of_a_setting(roi):
+    shown = {setting["name"]: setting for setting in json.loads(roi("settings", "--json").stdout)}
+    assert shown["pcap"].pop("help")
+    assert shown["pcap"] == {
+        "name": "pcap", "variable": "ROI_PCAP", "value": None, "default": None, "accepts": "FILE"}
+
+
 def test_every_setting_accepts_its_default_and_is_documented(roi):
     manual = (ROOT / "docs/cli.md").read_text()
     for setting in json.loads(roi("settings", "--json").stdout):
-        name, default = setting["name"], setting["default"]
+        name, default = setting["name"], setting["default"] or ""
         result = roi("run", f"--{name}={default}", "printenv", setting["variable"])
         assert result.stdout == default + "\n"
         assert re.search(rf"^\| `--{name}( .*)?` \| {default or 'none'} \|", manual, re.MULTILINE), name
@@ -219,6 +243,7 @@ def test_an_unusable_tree_is_explained(stage, tmp_path):
 def test_devices_lists_the_hosts_addresses(host, stage):
     device, = json.loads(host.run(stage.roi, "devices", "--json", roi=False))
     assert (device["name"], device["state"], device["profile"]) == ("roi0", "active", "roce")
+    assert list(device) == ["name", "driver", "profile", "guid", "state", "mtu", "gids"]
     assert device["gids"][:2] == [
         {"index": index, "address": host.address, "interface": "eth0"} for index in (0, 1)]
     assert host.address6 in [gid["address"] for gid in device["gids"]]
@@ -239,3 +264,4 @@ def test_devices_names_an_interface_that_does_not_exist(host, stage):
     devices = host.start(stage.roi, "devices", "--interface=eth9", roi=False)
     devices.wait()
     assert "eth9" in devices.output
+    assert 'warning: --interface names "eth9"' in host.run("--interface", "lo,eth9", "true")

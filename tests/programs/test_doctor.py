@@ -13,6 +13,7 @@ def examine(host, stage, *arguments, launcher=()):
     status = doctor.wait()
     findings = {finding["check"]: finding for finding in json.loads(doctor.output)}
     assert status == any(finding["status"] == "failed" for finding in findings.values())
+    assert all(list(found) == ["check", "status", "detail", "advice"] for found in findings.values())
     return findings
 
 
@@ -23,7 +24,9 @@ def failed(findings):
 def test_a_sound_host_reaches_another(network, stage):
     here, there = network.add_host(), network.add_host()
     there.serve(stage.roi, "bench", port=7480, roi=False)
-    findings = examine(here, stage, there.address)
+    here.serve(stage.roi, "manager", port=7470, roi=False)
+    findings = examine(here, stage, there.address, "--manager", "127.0.0.1")
+    assert findings["manager"]["status"] == "ok"
     assert not failed(findings)
     for check, link in ("link-tcp", "tcp"), ("link-shm", "shm"), ("host", "tcp"):
         assert f"work on {link}" in findings[check]["detail"]
@@ -34,8 +37,9 @@ def test_a_host_with_loopback_down_and_low_limits(host, stage):
     host.ip("link set lo down", "address flush dev lo", "link set eth0 mtu 1300")
     host.admin("sh", "-c", "echo 4096 16384 65536 >/proc/sys/net/ipv4/tcp_wmem")
     cramped = "prlimit", "--nofile=512", "taskset", "1"
-    findings = examine(host, stage, "--port-range", "1-5", "--port", 9, host.address, launcher=cramped)
-    assert failed(findings) >= {"link-tcp", "link-shm", "ports", "host"}
+    findings = examine(host, stage, "--port-range", "1-5", "--manager", host.address,
+                       f"{host.address}:9", launcher=cramped)
+    assert failed(findings) >= {"link-tcp", "link-shm", "ports", "manager", "host"}
     assert "roi bench --port 9" in findings["host"]["advice"]
     for check in "cpus", "descriptors", "tcp-buffers":
         assert findings[check]["status"] == "warning" and findings[check]["advice"]
@@ -46,7 +50,8 @@ def test_the_text_names_a_missing_interface(host, stage):
     host.ip("link set lo down", "address flush dev lo")
     doctor = host.start(stage.roi, "doctor", "--interface", "absent0", roi=False)
     assert doctor.wait() == 1
-    assert "failed   interfaces" in doctor.output and doctor.output.endswith("checks failed.\n")
+    assert 'failed   interfaces     this host has no interface "absent0"' in doctor.output
+    assert doctor.output.endswith("checks failed.\n")
 
 
 @pytest.mark.parametrize("arguments", [("127.0.0.1", "::1"), ("--port", "7"), ("--port=0", "::1")])

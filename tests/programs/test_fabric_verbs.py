@@ -63,6 +63,6 @@ def test_programs_run_while_no_manager_answers(host):
 
 
 def test_a_malformed_address_is_refused(host):
-    program = host.start("--manager", "127.0.0.1:port", "ibv_devinfo")
+    program = host.start("env", "ROI_MANAGER=127.0.0.1:port", "ibv_devinfo")
     assert program.wait() != 0
     assert '"127.0.0.1:port" is not HOST:PORT' in program.output

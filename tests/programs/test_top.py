@@ -10,6 +10,9 @@ from hosts import IS_ROOT, TIMEOUT
 
 OTHER_USER = 65533
 PYTHON = "/usr/bin/python3"
+QP_MEMBERS = """number type state link peer peer_number stuck waiting_for explanation sends_pending
+    receives_posted completions_waiting messages_sent messages_received bytes_sent bytes_received errors
+    dropped bytes_sent_per_second bytes_received_per_second messages_per_second""".split()
 CALL = """
 import re, socket, sys, time
 name = re.search(r"@(roi-top-\\w+)", open("/proc/net/unix").read())[1]
@@ -65,6 +68,8 @@ def test_explains_a_hung_program(host, stage, link):
     assert (sender["peer"], sender["peer_number"]) == (host.address, qps["receiver"]["number"])
     assert qps["bad-key"]["errors"] and "key" in qps["bad-key"]["explanation"].lower()
     assert qps["target"]["bytes_received"] == 4 * 8
+    assert qps["target"]["waiting_for"] is None and qps["late"]["link"] is None
+    assert all(list(qp) == QP_MEMBERS for qp in qps.values())
 
 
 def test_a_busy_program_has_rates(host, stage, need):
@@ -140,7 +145,8 @@ def test_a_name_stays_text(host, stage):
     name = "a) T \x1b[2J\n\"%n"
     program = hang(host, stage, 0, name)
     process = survey(host, stage)[program.pid]
-    assert (process["name"], process["status"]) == (name, "answering")
+    assert (process["program"], process["status"]) == (name, "answering")
+    assert list(process) == ["pid", "program", "status", "queue_pairs"]
     table = host.run(stage.roi, "top", roi=False)
     assert "a) T \\x1b[2J" in table and "\x1b" not in table
 

@@ -21,6 +21,10 @@ foreach(topic atomics bursts completion_queues connecting errors limits not_read
 	verbs_program(${topic} ${topic}.c)
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
 	roi_test_under_tls(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
+	# These fork after usrsctp has started its lasting thread, which ThreadSanitizer cannot follow.
+	if(ROI_SANITIZE MATCHES thread AND topic MATCHES "not_ready|processes|regions|unreliable")
+		continue()
+	endif()
 	# usrsctp stops with its process, which then looks like a dead host.
 	roi_test_over_sctp(verbs-${topic} verbs-${topic} PRELOAD ARGS !stopped_peer_is_not_dead
 		ENVIRONMENT ${settings_${topic}})

@@ -131,9 +131,10 @@ static roi_status connection_create(roi_connection *handle, roi_device *device_h
 	struct kernel_device *device = roi_driver_get(device_handle);
 	if (!device->connection_events)
 		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel's rdma_ucm module is not loaded");
-	if (attr->zone || (attr->flags & (ROI_CONNECTION_MANUAL | ROI_CONNECTION_DATAGRAM)))
-		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel driver has no zones, manual "
-							  "connections or datagram look-ups");
+	if (attr->flags & (ROI_CONNECTION_MANUAL | ROI_CONNECTION_DATAGRAM))
+		return roi_driver_fail(
+			ROI_NOT_SUPPORTED,
+			"the kernel driver has no manual connections or datagram look-ups");
 	struct kernel_connection *connection = calloc(1, sizeof(*connection));
 	if (!connection)
 		return kernel_no_memory();

@@ -159,20 +159,9 @@ void kernel_cq_remove_receiver(struct kernel_cq *cq, struct kernel_qp *qp)
 	pthread_mutex_unlock(&cq->lock);
 }
 
-static roi_status refuse_moderation(const roi_cq_attr *attr)
-{
-	if (attr->moderation_count && attr->moderation_us)
-		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel driver cannot moderate a queue");
-	return ROI_OK;
-}
-
 static roi_status cq_create(roi_cq *handle, roi_device *device_handle, const roi_cq_attr *attr)
 {
 	const struct kernel_device *device = roi_driver_get(device_handle);
-	if (attr->flags & ROI_CQ_TIMESTAMPS)
-		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel driver has no timestamps");
-	if (refuse_moderation(attr) != ROI_OK)
-		return ROI_NOT_SUPPORTED;
 	struct kernel_cq *cq = calloc(1, sizeof(*cq));
 	if (!cq)
 		return kernel_no_memory();
@@ -202,8 +191,6 @@ static void cq_destroy(roi_cq *handle)
 static roi_status cq_modify(roi_cq *handle, const roi_cq_attr *attr, uint32_t changes)
 {
 	struct kernel_cq *cq = roi_driver_get(handle);
-	if ((changes & ROI_CQ_SET_MODERATION) && refuse_moderation(attr) != ROI_OK)
-		return ROI_NOT_SUPPORTED;
 	if (!(changes & ROI_CQ_SET_ENTRIES))
 		return ROI_OK;
 	pthread_mutex_lock(&cq->lock);

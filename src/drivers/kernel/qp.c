@@ -64,10 +64,7 @@ static roi_status qp_open(struct kernel_qp *qp, struct ibv_pd *pd)
 static roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
 			    const roi_qp_attr *attr, uint32_t *number)
 {
-	if (count != 1)
-		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel driver has no queue pair ranges");
-	if (attr->type > ROI_QP_UD)
-		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel driver has only RC, UC and UD");
+	(void)count; /* 1, since the device reports no ranges */
 	struct kernel_qp *qp = qp_new(handles[0], device, attr);
 	if (!qp)
 		return kernel_no_memory();
@@ -93,13 +90,18 @@ static void forget_work(struct kernel_qp *qp)
 	pthread_mutex_unlock(&qp->lock);
 }
 
+/* Destroying or resetting may drop completions unseen, and some name a shared queue's entries. */
+static void settle_shared_receives(struct kernel_qp *qp)
+{
+	if (qp->attr.srq)
+		kernel_cq_sift(qp->receive_cq, UINT32_MAX);
+}
+
 static roi_status qp_destroy(roi_qp *handle)
 {
 	struct kernel_qp *qp = roi_driver_get(handle);
 	kernel_connection_abandon(qp);
-	/* A device may drop these completions unseen, and some name a shared queue's entries. */
-	if (qp->attr.srq)
-		kernel_cq_sift(qp->receive_cq, UINT32_MAX);
+	settle_shared_receives(qp);
 	int error = stock.ibv_destroy_qp(qp->qp);
 	if (error)
 		return stock_fail("ibv_destroy_qp", error);
@@ -149,10 +151,13 @@ static roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_
 		return roi_driver_fail(ROI_NOT_SUPPORTED,
 				       "the kernel driver cannot migrate or resize a queue pair");
 	struct ibv_qp_attr attr = params_to_verbs(params);
+	bool resets = (changes & ROI_QP_SET_STATE) && params->state == ROI_QP_RESET;
+	if (resets)
+		settle_shared_receives(qp);
 	int error = stock.ibv_modify_qp(qp->qp, &attr, (int)changes);
 	if (error)
 		return stock_fail("ibv_modify_qp", error);
-	if ((changes & ROI_QP_SET_STATE) && params->state == ROI_QP_RESET) {
+	if (resets) {
 		kernel_connection_abandon(qp);
 		forget_work(qp);
 	}

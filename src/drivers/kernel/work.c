@@ -111,9 +111,15 @@ static roi_status translate(const struct kernel_qp *qp, const roi_send *from, st
 {
 	if (check_list(from->sge_count, qp->attr.send_sge) != ROI_OK)
 		return ROI_LIMIT;
+	if (from->flags >= 2 * ROI_SEND_ALL_OR_NONE)
+		return roi_driver_fail(ROI_INVALID, "the request has an unknown flag (in %#x)",
+				       from->flags);
 	if (from->flags & ROI_SEND_ALL_OR_NONE)
 		return roi_driver_fail(ROI_NOT_SUPPORTED, "a kernel device cannot post all or none");
-	if ((from->flags & ROI_SEND_INLINE) && length_of(from) > qp->attr.inline_size)
+	/* A Read or atomic has no data to copy, and a device may not ignore the flag. */
+	uint32_t flags =
+		from->opcode > ROI_OP_WRITE ? from->flags & ~(uint32_t)ROI_SEND_INLINE : from->flags;
+	if ((flags & ROI_SEND_INLINE) && length_of(from) > qp->attr.inline_size)
 		return roi_driver_fail(ROI_LIMIT, "the queue pair takes %u bytes of inline data",
 				       qp->attr.inline_size);
 	if ((from->flags & ROI_SEND_IMMEDIATE) && from->immediate > UINT32_MAX)
@@ -121,7 +127,7 @@ static roi_status translate(const struct kernel_qp *qp, const roi_send *from, st
 	*to = (struct ibv_send_wr){
 		.sg_list = (struct ibv_sge *)from->sge,
 		.num_sge = (int)from->sge_count,
-		.send_flags = send_flags(from->flags),
+		.send_flags = send_flags(flags),
 		.imm_data = htobe32((uint32_t)from->immediate),
 	};
 	return translate_opcode(qp, from, to);

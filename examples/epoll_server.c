@@ -141,6 +141,14 @@ static void serve(void)
 	err(1, "epoll_wait");
 }
 
+/* A peer's text must not steer the terminal. */
+static void print_safely(const char *text, uint32_t length)
+{
+	for (uint32_t i = 0; i < length; i++)
+		putchar(isprint((unsigned char)text[i]) ? text[i] : '?');
+	putchar('\n');
+}
+
 static void ask(const char *host, char **words)
 {
 	static struct peer server;
@@ -157,7 +165,7 @@ static void ask(const char *host, char **words)
 			if (done.status != ROI_WC_OK)
 				errx(1, "%s", roi_wc_status_text(done.status));
 			if (done.opcode == ROI_OP_RECEIVE)
-				printf("%.*s\n", (int)done.length, server.message);
+				print_safely(server.message, done.length);
 		}
 	}
 	CHECK(roi_connection_disconnect(server.connection));

@@ -2,6 +2,7 @@
  *
  *   first_write                 serves on port 7471
  *   first_write HOST TEXT       writes TEXT there */
+#include <ctype.h>
 #include <err.h>
 #include <roi/roi.h>
 #include <stdio.h>
@@ -27,6 +28,8 @@ static void serve(roi_client *client, roi_device *device, roi_qp *qp, roi_mr *mr
 	do /* The Write needs no call from this end. */
 		CHECK(roi_event_get(client, ROI_FOREVER, &event));
 	while (event.code != ROI_DISCONNECTED_EVENT && event.code != ROI_CONNECT_FAILED_EVENT);
+	for (size_t i = 0; i < sizeof(buffer) && buffer[i]; i++) /* It must not steer the terminal. */
+		buffer[i] = isprint((unsigned char)buffer[i]) ? buffer[i] : '?';
 	printf("The client wrote: %.*s\n", (int)sizeof(buffer), buffer);
 }
 

@@ -126,8 +126,8 @@ def test_exports_are_the_declared_functions_with_a_version(stage):
 
 def test_first_write(pair, examples):
     server = pair.server.serve(examples / "first_write", port=7471, roi=False)
-    pair.client.run(examples / "first_write", pair.server.address, "hello there", roi=False)
-    assert server.finish() == "The client wrote: hello there\n"
+    pair.client.run(examples / "first_write", pair.server.address, "hello\x1b there", roi=False)
+    assert server.finish() == "The client wrote: hello? there\n"
 
 
 def test_epoll_server(pair, examples):

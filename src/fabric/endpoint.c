@@ -44,7 +44,7 @@ static roi_status resolve_one(const char *item, size_t length, struct fabric_end
 
 	const char *host = length < sizeof text ? split(text, &port) : NULL;
 
-	if (!host || !*host)
+	if (!host || !*host || strchr(host, ' '))
 		return fail(ROI_INVALID, "\"%.*s\" is not HOST:PORT", (int)length, item);
 	if (endpoints->count == FABRIC_MAX_MANAGERS)
 		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);
@@ -65,9 +65,13 @@ roi_status fabric_resolve(const char *list, struct fabric_endpoints *endpoints)
 {
 	endpoints->count = 0;
 	for (const char *item = list;; item++) {
-		size_t length = strcspn(item, ",");
+		item += strspn(item, " ");
 
-		if (resolve_one(item, length, endpoints) == ROI_INVALID)
+		size_t length = strcspn(item, ","), used = length;
+
+		while (used && item[used - 1] == ' ')
+			used--;
+		if (resolve_one(item, used, endpoints) == ROI_INVALID)
 			return ROI_INVALID;
 		item += length;
 		if (!*item)

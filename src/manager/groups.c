@@ -54,7 +54,7 @@ static bool check_join(struct request *request, const struct group *group)
 	if (asked->pkey & PARTITION_MASK && (asked->pkey & PARTITION_MASK) != partition)
 		return request_refuse(request, FABRIC_CONFLICT, "the group is in partition %#06x",
 				      partition);
-	if (group && asked->qkey && asked->qkey != group->record.qkey)
+	if (group && group->record.qkey && asked->qkey && asked->qkey != group->record.qkey)
 		return request_refuse(request, FABRIC_CONFLICT, "the group has the Q_Key %#x",
 				      group->record.qkey);
 	return true;
@@ -101,6 +101,15 @@ static struct group *add_member(struct request *request, struct group *group)
 	return group;
 }
 
+/* The first to join, or to join again after a takeover, may not have known them. */
+static void fill_in_unknowns(struct fabric_group *record, const struct fabric_group *asked)
+{
+	if (!record->qkey)
+		record->qkey = asked->qkey;
+	if (!record->traffic_class)
+		record->traffic_class = asked->traffic_class;
+}
+
 void group_join(struct request *request)
 {
 	const roi_gid *mgid = &request->message->group.mgid;
@@ -110,9 +119,10 @@ void group_join(struct request *request)
 		return;
 	if (!membership_of(request->client->node, mgid))
 		group = add_member(request, group);
-	if (group)
-		request_reply(request,
-			      &(struct fabric_message){.kind = FABRIC_GROUP, .group = group->record});
+	if (!group)
+		return;
+	fill_in_unknowns(&group->record, &request->message->group);
+	request_reply(request, &(struct fabric_message){.kind = FABRIC_GROUP, .group = group->record});
 }
 
 static void end_membership(struct directory *directory, struct node *node,

@@ -14,7 +14,6 @@
 #include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/resource.h>
 
 enum { EXIT_USAGE = 2, LINE_SIZE = 1024, TICK_MS = 250 };
 
@@ -31,6 +30,7 @@ struct manager {
 	struct cluster cluster;
 	struct text offered; /* the file's last good text */
 	bool must_store;     /* it is to replace the stored policy */
+	bool cannot_store;   /* and has said so */
 	bool has_policy;     /* the one in force is not just the default */
 	int64_t revision;    /* of the stored policy that was last read */
 };
@@ -168,6 +168,19 @@ static bool load_stored_policy(struct manager *manager)
 
 /* The election */
 
+/* An etcd that is full refuses this and still renews leases, so a failure must not end the term. */
+static bool store_policy(struct manager *manager)
+{
+	bool stored = cluster_store_policy(&manager->cluster, &manager->offered, manager->must_store);
+
+	if (!stored && !manager->cannot_store)
+		say(stderr, "warning: cannot store the policy, and will keep trying: %s",
+		    error_message());
+	manager->cannot_store = !stored;
+	manager->must_store &= !stored;
+	return stored;
+}
+
 /* False if etcd failed. */
 static bool catch_up(struct manager *manager, struct cluster_view *view)
 {
@@ -175,12 +188,9 @@ static bool catch_up(struct manager *manager, struct cluster_view *view)
 
 	if (!cluster_survey(cluster, view))
 		return false;
-	if (manager->must_store || (manager->offered.bytes && !view->policy_revision)) {
-		if (!cluster_store_policy(cluster, &manager->offered, manager->must_store))
-			return false;
-		manager->must_store = false;
+	if ((manager->must_store || (manager->offered.bytes && !view->policy_revision)) &&
+	    store_policy(manager))
 		return load_stored_policy(manager);
-	}
 	return !view->policy_revision || view->policy_revision == manager->revision ||
 	       load_stored_policy(manager);
 }
@@ -248,16 +258,6 @@ static bool read_first_policy(struct manager *manager)
 	return manager->policy && offer_file(manager);
 }
 
-static void allow_many_descriptors(void)
-{
-	struct rlimit limit;
-
-	if (getrlimit(RLIMIT_NOFILE, &limit) != 0)
-		return;
-	limit.rlim_cur = limit.rlim_max;
-	setrlimit(RLIMIT_NOFILE, &limit);
-}
-
 static int start(struct manager *manager, const struct manager_options *options)
 {
 	struct fabric_endpoints endpoints;
@@ -270,7 +270,6 @@ static int start(struct manager *manager, const struct manager_options *options)
 		return give_up(status);
 	if (!read_first_policy(manager))
 		return EXIT_FAILURE;
-	allow_many_descriptors();
 	manager->address = endpoints.addresses[0];
 	manager->barred = is_barred(manager);
 	if ((status = server_start(&manager->address, manager->policy,

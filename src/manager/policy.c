@@ -37,7 +37,8 @@ static bool matches(const struct policy_member *member, const struct fabric_node
 	for (size_t i = 0; i < node->gid_count; i++)
 		if (has_prefix(&node->gids[i], &member->prefix, member->bits))
 			return true;
-	return false;
+	/* `all` takes in one that has no address too. */
+	return !member->bits;
 }
 
 static enum membership membership_of(const struct policy *policy, const struct policy_section *section,

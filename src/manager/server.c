@@ -11,13 +11,18 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 
 enum {
+	MAX_CLIENTS = 16384,
 	/* With this much unsent, a client's further requests wait. */
 	PAUSE_BACKLOG = 64 * 1024,
 	ACCEPTS_PER_TURN = 64,
+	/* Kept from clients, for etcd, the policy and telling one more that there is no room. */
+	SPARE_DESCRIPTORS = 32,
 };
 
 #define LEASE (DIRECTORY_LEASE_MS * MILLISECOND)
@@ -43,7 +48,7 @@ static struct {
 	uint64_t master_until;
 	struct list sessions;
 	struct list strangers; /* those that have not said hello, oldest first */
-	size_t session_count;
+	size_t session_count, most_sessions;
 } server = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 uint64_t lease_clock(void)
@@ -211,6 +216,21 @@ static bool evict_stranger(void)
 	return oldest != NULL;
 }
 
+static void make_room_for(struct session *session)
+{
+	char cause[FABRIC_CAUSE_SIZE];
+
+	while (server.session_count >= server.most_sessions && evict_stranger())
+		;
+	if (server.session_count < server.most_sessions)
+		return;
+	snprintf(cause, sizeof cause, "the manager has %zu clients, which is %s", server.most_sessions,
+		 server.most_sessions < MAX_CLIENTS ? "all that its limit on open files allows"
+						    : "the limit");
+	log_warn("refusing %s: %s", address_text(&session->channel.stream->peer).text, cause);
+	directory_dismiss(&server.directory, &session->client, FABRIC_LIMIT, cause);
+}
+
 static void admit(struct stream *stream)
 {
 	struct session *session = calloc(1, sizeof *session);
@@ -223,12 +243,7 @@ static void admit(struct stream *stream)
 	fabric_channel_init(&session->channel, stream, &session->actor);
 	session->client.ops = &session_client_ops;
 	session->lease_end = clock_now() + LEASE;
-	if (server.session_count >= SERVER_MAX_CLIENTS && !evict_stranger()) {
-		log_warn("refusing %s: there are %d clients", address_text(&stream->peer).text,
-			 SERVER_MAX_CLIENTS);
-		directory_dismiss(&server.directory, &session->client, FABRIC_LIMIT,
-				  "the manager has all the clients that it can hold");
-	}
+	make_room_for(session);
 	list_append(&server.sessions, &session->among_all);
 	list_append(&server.strangers, &session->among_strangers);
 	server.session_count++;
@@ -245,13 +260,10 @@ static bool accept_some(void)
 			admit(stream);
 		} else if (errno == EAGAIN) {
 			break;
-		} else if (errno != EMFILE || !evict_stranger()) {
+		} else {
 			log_warn("cannot accept a client beyond %zu: %s", server.session_count,
 				 strerror(errno));
 			return false;
-		} else {
-			/* The newcomer gets a turn before it can be evicted in its own right. */
-			break;
 		}
 	}
 	return true;
@@ -272,6 +284,18 @@ static void run_listener(struct actor *actor, uint32_t events)
 
 static const struct actor_ops listener_ops = {.run = run_listener};
 
+/* Raises the limit on open files as far as it goes. */
+static size_t room_for_clients(void)
+{
+	struct rlimit limit = {0};
+
+	getrlimit(RLIMIT_NOFILE, &limit);
+	if (!setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}))
+		limit.rlim_cur = limit.rlim_max;
+	return limit.rlim_cur > SPARE_DESCRIPTORS ? MIN(limit.rlim_cur - SPARE_DESCRIPTORS, MAX_CLIENTS)
+						  : 1;
+}
+
 roi_status server_start(union address *address, const struct policy *policy, bool as_master)
 {
 	roi_status status;
@@ -286,6 +310,7 @@ roi_status server_start(union address *address, const struct policy *policy, boo
 	if (error)
 		return fail_errno(error, "cannot start a thread");
 	directory_init(&server.directory, policy);
+	server.most_sessions = room_for_clients();
 	list_init(&server.sessions);
 	list_init(&server.strangers);
 	if (as_master)

@@ -7,8 +7,6 @@
 
 #include <roi/status.h>
 
-enum { SERVER_MAX_CLIENTS = 16384 };
-
 /* Nanoseconds that go on counting while the host is suspended, as etcd's leases do. */
 uint64_t lease_clock(void);
 

@@ -2,7 +2,9 @@
  *
  * A frame is, big-endian: its whole length (4 bytes), kind (1), flags (1), zero (2), id (4), and then
  * the members of the kind's body in order. A text or an array is a count (1) and that many elements.
- * A later release may append to a body, so bytes left over are skipped.
+ * A later release may append to a body or add flags, so bytes left over and unknown flags are skipped.
+ * Any other change takes a new version. HELLO gives the client's highest, and WELCOME the one that both
+ * will speak; the start of those two and of DONE is the same in every version.
  *
  * The client sends requests, each with an id other than 0, and need not wait between them. The manager
  * answers them in order: with the records that the request names, if any, and then one DONE, all under
@@ -73,7 +75,8 @@ enum fabric_kind {
 	FABRIC_OFFER_SERVICE = 10,
 	FABRIC_WITHDRAW_SERVICE = 11, /* `service.name` and `service.id` */
 	/* `group`; GROUP. The first member creates it, and the last to leave deletes it. A key that is
-	 * neither 0 nor the group's is FABRIC_CONFLICT. */
+	 * neither 0 nor the group's is FABRIC_CONFLICT. A group whose Q_Key or traffic class is 0 takes
+	 * the first other that is asked for. */
 	FABRIC_JOIN = 12,
 	FABRIC_LEAVE = 13,		 /* `group.mgid` */
 	FABRIC_OFFER_CONTROLLER = 14,	 /* `controller`, which replaces this node's of that GUID */

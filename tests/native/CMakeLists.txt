@@ -31,5 +31,9 @@ foreach(name fabric policy)
 	roi_test(native.${name} native_${name})
 endforeach()
 
+add_executable(native_manager_limits manager_limits.c)
+target_link_libraries(native_manager_limits PRIVATE roi_directory PkgConfig::CMOCKA)
+roi_test(native.manager_limits native_manager_limits)
+
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
 add_subdirectory(${PROJECT_SOURCE_DIR}/examples ${PROJECT_BINARY_DIR}/examples)

@@ -8,6 +8,35 @@ PORT = 7470
 NO_GRACE = "[fabric]\nversion = 1\ngrace-ms = 0\n"
 ETCD_CLIENTS, ETCD_PEERS = 2379, 2380
 
+# Policies are stored, in files and in etcd, so every later release must read this one in the same way.
+VERSION_1 = """\
+# The first format.
+[fabric]
+version = 1
+dscp = 48
+timeout-ms = 2000
+grace-ms = 0
+
+[partition storage]
+key = 0x001a
+full = 198.51.100.1, identity:filer one
+limited = 198.51.100.128/25   ; the guests
+limited = 2001:db8:1::/48
+
+[partition default]
+key = 0x7fff
+full = 198.51.100.1 203.0.113.0/24
+
+[nodes everyone]
+match = all
+reregister = no
+
+[nodes guests]
+match = 198.51.100.128/25
+manager = no
+reregister = yes
+"""
+
 
 class Manager:
     """`roi manager`, listening by the time that this returns. Without a policy it has no file."""

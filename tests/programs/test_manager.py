@@ -45,6 +45,8 @@ def test_other_commands_do_not_load_libcurl(stage):
     ("fabric nodes", 2, "--manager"),
     ("fabric nodes groups --manager 127.0.0.1", 2, "unexpected"),
     ("fabric nodes --manager [::1", 2, "is not HOST:PORT"),
+    ("fabric nodes --manager " + ",".join(["127.0.0.1"] * 17), 2, "at most 16 addresses"),
+    ("manager --etcd " + ",".join(["http://127.0.0.1:1"] * 17), 2, "at most 16 URLs"),
 ])
 def test_mistakes_are_named(host, stage, arguments, status, cause):
     ended, output = roi(host, stage, *arguments.split())
@@ -213,6 +215,24 @@ def test_silent_connections_cannot_use_up_the_descriptors(site, stage):
     assert len(early.find_nodes()) == len(late.find_nodes()) == 2
 
 
+def test_a_client_past_the_limit_is_told_so(site, stage):
+    manager = site.host.serve("prlimit", "--nofile=36", stage.roi, "manager", port=PORT, roi=False)
+    nodes = [site.node(A) for _ in range(4)]
+    assert "4 clients" in site.connect().wait_closed().cause
+    manager.wait_for_output("limit on open files")
+    nodes[1].subscribe(topics=NODE_WENT)
+    nodes[0].close()
+    nodes[1].next_push()
+    assert len(site.node(B).find_nodes()) == 4
+
+
+def test_a_group_takes_the_first_q_key_that_is_known(site):
+    site.manager()
+    assert site.node(A).join(mgid=GROUP)[0].qkey == 0
+    group, = site.node(B).join(mgid=GROUP, qkey=5, traffic_class=8)
+    assert (group.qkey, group.traffic_class, group.members) == (5, 8, 2)
+
+
 def test_listings_keep_text_as_text(site, stage):
     manager = site.manager()
     nasty = '"\\\x1b[2J\n</a>é'
@@ -228,7 +248,7 @@ def test_listings_keep_text_as_text(site, stage):
     assert manager.list("groups") == [{
         "address": "ff12::1", "qkey": "0x00001234", "pkey": "0xffff", "traffic_class": 0, "members": 1}]
     for subject, shown in ("nodes", f"{A},{C}"), ("services", "4420"), ("groups", "ff12::1"):
-        status, table = roi(site.host, stage, "fabric", "--manager", "127.0.0.2,127.0.0.1", subject)
+        status, table = roi(site.host, stage, "fabric", "--manager", "127.0.0.2 , 127.0.0.1", subject)
         assert status == 0 and shown in table and "\x1b" not in table and table.count("\n") == 2
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from fabric_wire import HELLO, Client, Refused, Site, frame
-from managers import ETCD_CLIENTS, NO_GRACE, PORT, Etcd, Manager
+from managers import ETCD_CLIENTS, NO_GRACE, PORT, VERSION_1, Etcd, Manager
 from target import Target, connect, exchange
 
 HEALING_SECONDS = 10
@@ -171,23 +171,44 @@ def test_a_manager_without_etcd_stands_by_and_says_why(site):
     assert not is_master(site, "127.0.0.1")
 
 
+def call_etcd(site, method, request):
+    with closing(http.client.HTTPConnection(site.host.address)) as gateway:
+        gateway.sock = site.sockets.connect(site.host.address, ETCD_CLIENTS)
+        gateway.request("POST", f"/v3/{method}", json.dumps(request))
+        answer = gateway.getresponse()
+        assert answer.status == 200
+        return json.load(answer)
+
+
+def test_a_full_etcd_delays_a_new_policy_and_keeps_the_master(site, need):
+    need("etcd")
+    manager = site.manager(etcd=Etcd([site.host]).urls[0])
+    manager.wait_for_role("master")
+    node = site.node(GID)
+    alarm = {"alarm": "NOSPACE",
+             "memberID": call_etcd(site, "maintenance/status", {})["header"]["member_id"]}
+    call_etcd(site, "maintenance/alarm", {"action": "ACTIVATE", **alarm})
+    manager.write(NO_GRACE + "dscp = 10\n")
+    manager.process.signal(signal.SIGHUP)
+    manager.process.wait_for_output("cannot store the policy")
+    call_etcd(site, "maintenance/alarm", {"action": "DEACTIVATE", **alarm})
+    assert node.next_push().dscp == 10
+
+
 def test_a_faulty_stored_policy_does_not_open_the_fabric(site, need):
     need("etcd")
     etcd = Etcd([site.host])
 
     def store(policy):
         pair = {"key": "/roi/policy", "value": policy}
-        with closing(http.client.HTTPConnection(site.host.address)) as gateway:
-            gateway.sock = site.sockets.connect(site.host.address, ETCD_CLIENTS)
-            gateway.request("POST", "/v3/kv/put", json.dumps(
-                {name: base64.b64encode(text.encode()).decode() for name, text in pair.items()}))
-            assert gateway.getresponse().status == 200
+        call_etcd(site, "kv/put",
+                  {name: base64.b64encode(text.encode()).decode() for name, text in pair.items()})
 
     store("[fabric]\nversion = 2\n")
     manager = site.manager(policy=None, etcd=f"http://127.0.0.1:1,{etcd.urls[0]}")
     manager.wait_for_role("standby: the stored policy is faulty")
-    store(NO_GRACE + "dscp = 10\n")
+    store(VERSION_1)
     manager.wait_for_role("master")
     store(NO_GRACE + "dscp = 100\n")
     manager.process.wait_for_output("line 4")
-    assert site.node(GID).share.dscp == 10
+    assert site.node(GID).share.pkeys == [0xFFFF, 0x801A]

@@ -6,39 +6,10 @@ import pytest
 
 from certificates import Certificates
 from fabric_wire import GROUP_DELETED, MAGIC, Client, Result, refused
-from managers import NO_GRACE, PORT
+from managers import NO_GRACE, PORT, VERSION_1
 
 SERVER, GUEST, OTHER_GUEST, STRANGER = "198.51.100.1", "198.51.100.130", "2001:db8:1::3", "203.0.113.9"
 GROUP = "239.1.2.3"
-
-# Policies are stored, so every later release must read this one in the same way.
-VERSION_1 = """\
-# The first format.
-[fabric]
-version = 1
-dscp = 48
-timeout-ms = 2000
-grace-ms = 0
-
-[partition storage]
-key = 0x001a
-full = 198.51.100.1, identity:filer one
-limited = 198.51.100.128/25   ; the guests
-limited = 2001:db8:1::/48
-
-[partition default]
-key = 0x7fff
-full = 198.51.100.1 203.0.113.0/24
-
-[nodes everyone]
-match = all
-reregister = no
-
-[nodes guests]
-match = 198.51.100.128/25
-manager = no
-reregister = yes
-"""
 
 
 def shares(site):
@@ -90,6 +61,13 @@ def test_a_change_reaches_the_nodes_that_it_concerns(site, hang_up):
     assert guest.next_push().pkeys == []
     assert server.next_push().topic == GROUP_DELETED
     assert server.heartbeat() == server.pushed == []
+
+
+def test_a_node_is_in_its_first_64_partitions(site):
+    manager = site.manager(NO_GRACE + "".join(f"[partition p]\nkey = {key}\nlimited = all\n"
+                                              for key in range(1, 65)))
+    assert site.node(host="crowded").share.pkeys == [0xFFFF, *range(1, 64)]
+    manager.process.wait_for_output("crowded is left out of partition 0x0040")
 
 
 FAULTS = [

@@ -113,7 +113,8 @@ typedef struct roi_group {
 } roi_group;
 
 /* The first member creates a group, and the last to leave deletes it. A key of 0 takes the group's,
- * and one that differs from it is ROI_INVALID. Joining fills `group` in; roi_multicast_attach() then
+ * and one that differs from it is ROI_INVALID, but a group whose Q_Key or traffic class is 0 takes the
+ * first other that is asked for. Joining fills `group` in; roi_multicast_attach() then
  * brings its datagrams to a queue pair. A process is in at most 256. */
 ROI_API roi_status roi_group_join(roi_device *device, roi_group *group, int timeout_ms);
 ROI_API roi_status roi_group_leave(roi_device *device, const roi_gid *gid, int timeout_ms);

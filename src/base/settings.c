@@ -66,6 +66,9 @@ static const struct setting table[] = {
 	 "A name that starts with a dot stands for all under it."},
 	{"manager", TEXT(manager, "ADDR[,ADDR]"), "",
 	 "The fabric managers to register with, each as HOST or HOST:PORT. Empty is none."},
+	{"manager-required", SWITCH(manager_required), "off",
+	 "Open the device only once a fabric manager has given its partitions, within "
+	 "connect-timeout-ms."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
 	{"check", BARE(check), "off",

@@ -41,6 +41,7 @@ struct settings {
 	enum check_fail check_fail;
 	const char *tls_ca, *tls_cert, *tls_key, *tls_names;
 	const char *manager; /* see fabric/endpoint.h */
+	bool manager_required;
 	const char *drivers;
 	const char *device;
 	const char *ignore_env;

@@ -5,8 +5,6 @@
 
 #include <dlfcn.h>
 #include <limits.h>
-#include <stdio.h>
-#include <string.h>
 
 static const roi_driver_ops *driver_of(const void *handle)
 {
@@ -22,17 +20,11 @@ static const struct checker_host host = {driver_of, record_of};
 
 roi_status checking_start(void)
 {
-	char path[PATH_MAX] = CHECKER_MODULE;
-	Dl_info library;
+	char path[PATH_MAX];
 
 	if (checker || !settings_want_checks())
 		return ROI_OK;
-
-	const char *slash = dladdr(&host, &library) ? strrchr(library.dli_fname, '/') : NULL;
-
-	if (slash)
-		snprintf(path, sizeof(path), "%.*s/roi/" CHECKER_MODULE,
-			 (int)(slash - library.dli_fname), library.dli_fname);
+	locate_module(CHECKER_MODULE, path, sizeof(path));
 
 	void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	const struct checker *loaded = module ? dlsym(module, CHECKER_SYMBOL) : NULL;

@@ -1,4 +1,3 @@
-#include "base/address.h"
 #include "base/netns.h"
 #include "framework/handles.h"
 #include "framework/sized.h"
@@ -84,15 +83,6 @@ roi_status roi_connection_destroy(roi_connection *connection)
 		free_handle((roi_connection *)request);
 	}
 	free_handle(connection);
-	return ROI_OK;
-}
-
-roi_status check_address(const struct sockaddr *address)
-{
-	CHECK_GIVEN(address);
-	if (address->sa_family != AF_INET && address->sa_family != AF_INET6)
-		return fail(ROI_INVALID, "address family %d is neither IPv4 nor IPv6",
-			    address->sa_family);
 	return ROI_OK;
 }
 

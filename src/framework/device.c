@@ -128,6 +128,16 @@ roi_status roi_pkey_query(roi_device *device, uint32_t index, uint16_t *pkey)
 	return device->object.ops->pkey_query(device, index, pkey);
 }
 
+bool device_find_partition(roi_device *device, uint16_t wanted, uint16_t *index)
+{
+	uint16_t pkey;
+
+	for (*index = 0; device->object.ops->pkey_query(device, *index, &pkey) == ROI_OK; ++*index)
+		if (pkey && !((pkey ^ wanted) & (FABRIC_FULL_MEMBER - 1)))
+			return true;
+	return false;
+}
+
 roi_status device_require(const roi_device *device, uint32_t flag, const char *feature)
 {
 	if (!(device->attr.flags & flag))

@@ -68,6 +68,9 @@ bool registry_name(uint32_t index, char name[ROI_NAME_SIZE]);
 roi_status drivers_start(void);
 void drivers_forget(void);
 
+/* A bare name is a file in the directory roi/ beside this library. */
+void locate_module(const char *file, char *path, size_t room);
+
 /* Loads the checker if the settings ask for it. Then it can wrap the operations of each adapter. */
 roi_status checking_start(void);
 void checking_wrap(struct adapter *adapter);
@@ -76,6 +79,9 @@ void checking_wrap(struct adapter *adapter);
 void driver_ops_complete(roi_driver_ops *ops, const roi_driver_ops *given);
 
 roi_status check_version(uint32_t version, const char *who);
+
+/* Whether the port is in the key's partition, as a full or a limited member. */
+bool device_find_partition(roi_device *device, uint16_t wanted, uint16_t *index);
 
 /* ROI_NOT_SUPPORTED unless the device has this one of enum roi_device_flags. */
 roi_status device_require(const roi_device *device, uint32_t flag, const char *feature);

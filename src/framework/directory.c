@@ -2,6 +2,7 @@
 #include "framework/directory.h"
 
 #include "base/address.h"
+#include "framework/offer.h"
 #include "framework/sized.h"
 
 #include <assert.h>
@@ -100,7 +101,7 @@ roi_status roi_service_register(roi_device *device, const roi_service *service, 
 						   .data_length = (uint8_t)wanted.data_length}};
 	TRY(copy_name(offer.service.name, wanted.name));
 	memcpy(offer.service.data, wanted.data, wanted.data_length);
-	return node_offer(device, &offer, deadline);
+	return offer_make(device, &offer, deadline);
 }
 
 roi_status roi_service_deregister(roi_device *device, const char *name, uint64_t id, int timeout_ms)
@@ -110,7 +111,7 @@ roi_status roi_service_deregister(roi_device *device, const char *name, uint64_t
 
 	TRY(node_begin(device, timeout_ms, &deadline));
 	TRY(copy_name(offer.service.name, name));
-	return node_withdraw(device, &offer, deadline);
+	return offer_withdraw(device, &offer, deadline);
 }
 
 roi_status roi_service_query(roi_device *device, const char *name, int timeout_ms, roi_service *service)
@@ -166,7 +167,7 @@ roi_status roi_group_join(roi_device *device, roi_group *group, int timeout_ms)
 						 .qkey = wanted.qkey,
 						 .pkey = wanted.pkey,
 						 .traffic_class = wanted.traffic_class}};
-	TRY(node_offer(device, &offer, deadline));
+	TRY(offer_make(device, &offer, deadline));
 	return give_group(group, &offer.group);
 }
 
@@ -177,8 +178,8 @@ roi_status roi_group_leave(roi_device *device, const roi_gid *gid, int timeout_m
 	TRY(node_begin(device, timeout_ms, &deadline));
 	CHECK_GIVEN(gid);
 	TRY(check_multicast(gid));
-	return node_withdraw(device, &(struct fabric_message){.kind = FABRIC_JOIN, .group.mgid = *gid},
-			     deadline);
+	return offer_withdraw(device, &(struct fabric_message){.kind = FABRIC_JOIN, .group.mgid = *gid},
+			      deadline);
 }
 
 roi_status roi_group_query(roi_device *device, const roi_gid *gid, int timeout_ms, roi_group *group)
@@ -249,7 +250,7 @@ roi_status roi_controller_advertise(roi_device *device, const roi_controller *co
 
 	TRY(begin_as_agent(device, timeout_ms, &deadline));
 	TRY(read_controller(&offer.controller, controller));
-	return node_offer(device, &offer, deadline);
+	return offer_make(device, &offer, deadline);
 }
 
 roi_status roi_controller_withdraw(roi_device *device, uint64_t guid, int timeout_ms)
@@ -258,7 +259,7 @@ roi_status roi_controller_withdraw(roi_device *device, uint64_t guid, int timeou
 	uint64_t deadline;
 
 	TRY(begin_as_agent(device, timeout_ms, &deadline));
-	return node_withdraw(device, &offer, deadline);
+	return offer_withdraw(device, &offer, deadline);
 }
 
 static roi_status give_controllers(const struct answer *answer, roi_controller **controllers,

@@ -23,17 +23,16 @@ roi_status check_version(uint32_t version, const char *who)
 	return ROI_OK;
 }
 
-/* A bare name is a module in the directory roi/ beside this library. */
-static void locate(const char *name, char *path, size_t room)
+void locate_module(const char *file, char *path, size_t room)
 {
 	Dl_info library;
 	const char *slash = dladdr(&soft_started, &library) ? strrchr(library.dli_fname, '/') : NULL;
 
-	if (strchr(name, '/') || !slash)
-		snprintf(path, room, "%s", name);
+	if (strchr(file, '/') || !slash)
+		snprintf(path, room, "%s", file);
 	else
-		snprintf(path, room, "%.*s/roi/libroi-driver-%s.so", (int)(slash - library.dli_fname),
-			 library.dli_fname, name);
+		snprintf(path, room, "%.*s/roi/%s", (int)(slash - library.dli_fname), library.dli_fname,
+			 file);
 }
 
 static roi_status check_plugin(const roi_driver *driver, const char *path)
@@ -52,8 +51,9 @@ static COLD roi_status start_plugin(const char *next, size_t length)
 {
 	char name[PATH_MAX], path[2 * PATH_MAX];
 
-	snprintf(name, sizeof(name), "%.*s", (int)length, next);
-	locate(name, path, sizeof(path));
+	snprintf(name, sizeof(name), memchr(next, '/', length) ? "%.*s" : "libroi-driver-%.*s.so",
+		 (int)length, next);
+	locate_module(name, path, sizeof(path));
 	void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	if (!module)
 		return fail(ROI_BAD_SETTING, "ROI_DRIVERS: cannot load a driver: %s", dlerror());

@@ -34,16 +34,6 @@ static roi_status ask_for_path(const roi_gid *gid, uint16_t pkey, uint64_t deadl
 	return ROI_OK;
 }
 
-static roi_status find_pkey_index(roi_device *device, uint16_t wanted, uint16_t *index)
-{
-	uint16_t pkey;
-
-	for (*index = 0; roi_pkey_query(device, *index, &pkey) == ROI_OK; ++*index)
-		if (pkey && !((pkey ^ wanted) & (FABRIC_FULL_MEMBER - 1)))
-			return ROI_OK;
-	return fail(ROI_DENIED, "the port is not in partition %#x", wanted);
-}
-
 /* 0 if the table lacks the address, as it does those of other zones. */
 static uint32_t find_gid_index(roi_device *device, roi_gid gid)
 {
@@ -63,7 +53,8 @@ static roi_status give_path(roi_device *device, roi_path *found, uint16_t pkey, 
 	found->gid = gid_of(&found->destination);
 	found->source_gid_index = found->zone ? 0 : find_gid_index(device, gid_of(&found->source));
 	found->pkey = pkey;
-	TRY(find_pkey_index(device, pkey, &found->pkey_index));
+	if (!device_find_partition(device, pkey, &found->pkey_index))
+		return fail(ROI_DENIED, "the port is not in partition %#x", pkey);
 	return SIZED_WRITE(path, found);
 }
 
@@ -99,8 +90,7 @@ roi_status roi_path_by_address(roi_device *device, roi_zone zone, const struct s
 	uint64_t deadline;
 
 	TRY(node_begin(device, timeout_ms, &deadline));
-	TRY(check_address(destination));
-	address_from_sockaddr(&target, destination);
+	TRY(address_read(&target, destination));
 	return find_path(device, zone, &target, pkey, deadline, path);
 }
 
@@ -198,8 +188,7 @@ roi_status roi_alternate_by_address(roi_device *device, const roi_path *primary,
 
 	if (!destination)
 		return roi_alternate_by_gid(device, primary, NULL, timeout_ms, path);
-	TRY(check_address(destination));
-	address_from_sockaddr(&target, destination);
+	TRY(address_read(&target, destination));
 
 	roi_gid gid = address_gid(&target);
 	return roi_alternate_by_gid(device, primary, &gid, timeout_ms, path);

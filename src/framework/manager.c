@@ -190,8 +190,12 @@ void manager_tell(struct fabric_message request)
 
 static void end_round(uint64_t now)
 {
+	bool is_open_to_all = !manager.master_address.any.sa_family && !settings()->manager_required;
+
 	if (!manager.is_missed && !manager.bad_setting)
-		log_warn("no fabric manager answers, and roi will keep trying: %s", manager.trouble);
+		log_warn("no fabric manager answers (%s); roi will keep trying%s", manager.trouble,
+			 is_open_to_all ? ", and until then is a full member of the default partition"
+					: "");
 	manager.is_missed = manager.has_outcome = true;
 	manager.due = now + manager.pause / 2 + random_below(manager.pause / 2);
 	manager.pause = MIN(2 * manager.pause, LONGEST_PAUSE);
@@ -216,7 +220,7 @@ static void give_up(const char *reason, uint64_t now)
 		/* Every node has lost it at this moment. */
 		manager.due += random_below(2 * FIRST_PAUSE);
 		manager.untried = 0;
-		node_lose_manager();
+		notices_spread(&(struct fabric_notice){.topic = ROI_NOTICE_MANAGER_LOST});
 	} else if (!manager.untried) {
 		end_round(now);
 	}
@@ -269,6 +273,12 @@ static void dial_next(uint64_t now)
 
 static void take_welcome(const struct fabric_welcome *welcome, uint64_t now)
 {
+	if (welcome->version != FABRIC_VERSION) {
+		fail(ROI_BAD_VERSION, "it speaks version %u, and this process version %d",
+		     welcome->version, FABRIC_VERSION);
+		give_up(error_message(), now);
+		return;
+	}
 	manager.master = welcome->master;
 	manager.lease = MAX(welcome->lease_ms * MILLISECOND, SHORTEST_LEASE);
 	manager.phase = WELCOMED;
@@ -325,7 +335,7 @@ static void take_message(const struct fabric_message *message, uint64_t now)
 	else if (message->kind == FABRIC_SHARE && manager.phase >= REGISTERING)
 		take_share(&message->share);
 	else if (message->kind == FABRIC_NOTICE && manager.phase == REGISTERED)
-		node_take_notice(&message->notice);
+		notices_take(&message->notice);
 	else if (message->kind == FABRIC_DONE && message->done.result && message->id < FIRST_CALL_ID)
 		take_refusal(message, now);
 	if (manager.phase >= WELCOMED)
@@ -410,6 +420,27 @@ static roi_status start_thread(void)
 	return ROI_OK;
 }
 
+static bool may_open(void)
+{
+	return settings()->manager_required ? manager.was_registered : manager.has_outcome;
+}
+
+static roi_status await_start(uint64_t now)
+{
+	bool is_required = settings()->manager_required;
+	uint64_t deadline =
+		now + (is_required ? settings()->connect_timeout_ms * MILLISECOND : START_PATIENCE);
+
+	while (!may_open() && !manager.bad_setting && manager_await(deadline))
+		;
+	if (manager.bad_setting)
+		return fail(ROI_BAD_SETTING, "ROI_MANAGER: %s", manager.trouble);
+	if (is_required && !may_open())
+		return fail(ROI_IBMF_TIMEOUT, "ROI_MANAGER_REQUIRED is on, and no manager answers: %s",
+			    manager.trouble);
+	return ROI_OK;
+}
+
 roi_status manager_start(void)
 {
 	uint64_t now = clock_now();
@@ -421,13 +452,12 @@ roi_status manager_start(void)
 		manager.due = now;
 		manager.pause = FIRST_PAUSE;
 		manager.next = manager.untried = 0;
-		manager.has_outcome = manager.was_registered = manager.is_missed = false;
+		manager.has_outcome = manager.was_registered = false;
+		manager.is_missed = manager.bad_setting = false;
 		snprintf(manager.trouble, sizeof(manager.trouble), "none has been reached yet");
 		actor_kick(&manager.actor);
 	}
-	while (!manager.has_outcome && manager_await(now + START_PATIENCE))
-		;
-	return manager.bad_setting ? fail(ROI_BAD_SETTING, "ROI_MANAGER: %s", manager.trouble) : ROI_OK;
+	return await_start(now);
 }
 
 void manager_stop(void)

@@ -21,7 +21,7 @@ void manager_note_addresses(void);
 /* The rest are called with the lock held. Those that wait release it meanwhile. */
 
 /* Connects unless it has, and waits a short time for the first outcome. A manager that is down is no
- * failure. */
+ * failure, unless the settings require one. */
 roi_status manager_start(void);
 void manager_stop(void);
 

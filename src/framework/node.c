@@ -3,46 +3,20 @@
 #include "base/address.h"
 #include "base/random.h"
 #include "base/settings.h"
+#include "framework/offer.h"
 #include "framework/sized.h"
 
-#include <assert.h>
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum {
-	WAITING_NOTICES = 256,
-	FIRST_TIMEOUT_MS = 5000,
-	MANAGERS_TOPICS =
-		FABRIC_NODE_CAME | FABRIC_NODE_WENT | FABRIC_GROUP_CREATED | FABRIC_GROUP_DELETED,
-	ALL_TOPICS = MANAGERS_TOPICS | ROI_NOTICE_MANAGER_LOST | ROI_NOTICE_MANAGER_BACK,
-};
-
-static_assert(MANAGERS_TOPICS == ROI_NOTICE_MANAGER_LOST - 1, "topics keep their values on the wire");
-
-/* An open device. */
-struct member {
-	struct list entered;
-	roi_device *device;
-	bool is_open; /* so that changes are news to it */
-	uint32_t topics;
-	uint32_t first_notice, notice_count, missed;
-	struct fabric_notice notices[WAITING_NOTICES];
-};
-
-struct offer {
-	struct list kept;
-	const struct member *member;
-	uint64_t serial;
-	struct fabric_message request;
-};
+enum { FIRST_TIMEOUT_MS = 5000 };
 
 static struct {
 	uint64_t id; /* 0 until the first member enters, and the rest is set up */
-	struct list members, offers;
-	uint64_t last_serial;
+	struct list members;
 	uint64_t master;
 	struct fabric_share share;
 	bool owes_replay;
@@ -51,6 +25,11 @@ static struct {
 void node_forget(void)
 {
 	memset(&node, 0, sizeof(node));
+}
+
+struct list *node_members(void)
+{
+	return &node.members;
 }
 
 /* Any will do, since all are open instances of one adapter. */
@@ -69,214 +48,6 @@ static void raise_on_members(roi_event_code code, uint32_t detail)
 	}
 }
 
-/* Notices. */
-
-static void post_notice(struct member *member, const struct fabric_notice *notice)
-{
-	if (member->notice_count == WAITING_NOTICES) {
-		member->first_notice++;
-		member->notice_count--;
-		member->missed++;
-	}
-	member->notices[(member->first_notice + member->notice_count++) % WAITING_NOTICES] = *notice;
-	event_raise(&member->device->events, ROI_NOTICE_EVENT, ROI_OK);
-}
-
-static void spread_notice(const struct fabric_notice *notice)
-{
-	LIST_EACH(link, &node.members) {
-		struct member *member = CONTAINER_OF(link, struct member, entered);
-
-		if (member->topics & notice->topic)
-			post_notice(member, notice);
-	}
-	manager_wake();
-}
-
-void node_take_notice(const struct fabric_notice *notice)
-{
-	if ((notice->topic & MANAGERS_TOPICS) && !(notice->topic & (notice->topic - 1)))
-		spread_notice(notice);
-}
-
-static struct fabric_message subscription(void)
-{
-	struct fabric_message request = {.kind = FABRIC_SUBSCRIBE};
-
-	LIST_EACH(link, &node.members)
-		request.topics |= CONTAINER_OF(link, struct member, entered)->topics & MANAGERS_TOPICS;
-	return request;
-}
-
-roi_status roi_notice_subscribe(roi_device *device, uint32_t topics, int timeout_ms)
-{
-	uint64_t deadline;
-
-	TRY(node_begin(device, timeout_ms, &deadline));
-	TRY(check_flags(topics, ALL_TOPICS, "topics"));
-	manager_lock();
-	device->member->topics = topics;
-	struct fabric_message request = subscription();
-	roi_status status = manager_ask(&request, deadline, &(struct answer){0});
-	manager_unlock();
-	return status;
-}
-
-static bool take_notice(struct member *member, roi_notice *notice)
-{
-	if (!member->notice_count)
-		return false;
-
-	const struct fabric_notice *oldest = &member->notices[member->first_notice++ % WAITING_NOTICES];
-	*notice = ROI_STRUCT(roi_notice, .topic = oldest->topic, .missed = member->missed,
-			     .node = oldest->node, .gid = oldest->gid);
-	member->notice_count--;
-	member->missed = 0;
-	return true;
-}
-
-roi_status roi_notice_get(roi_device *device, int timeout_ms, roi_notice *notice)
-{
-	uint64_t deadline;
-	roi_notice next;
-
-	TRY(node_begin(device, timeout_ms, &deadline));
-	TRY(SIZED_CHECK(notice));
-	manager_lock();
-	while (!device->member->notice_count && manager_await(deadline))
-		;
-	bool taken = take_notice(device->member, &next);
-	manager_unlock();
-	return taken ? SIZED_WRITE(notice, &next) : fail(ROI_TIMEOUT, "no notice came in time");
-}
-
-/* Offers. */
-
-static bool same_key(const struct fabric_message *a, const struct fabric_message *b)
-{
-	if (a->kind != b->kind)
-		return false;
-	if (a->kind == FABRIC_OFFER_SERVICE)
-		return a->service.id == b->service.id && !strcmp(a->service.name, b->service.name);
-	if (a->kind == FABRIC_JOIN)
-		return !memcmp(&a->group.mgid, &b->group.mgid, sizeof(roi_gid));
-	return a->controller.guid == b->controller.guid;
-}
-
-/* The latest with that key: a member's, or with NULL anyone's. */
-static struct offer *find_offer(const struct member *member, const struct fabric_message *key)
-{
-	for (struct list *link = node.offers.prev; link != &node.offers; link = link->prev) {
-		struct offer *offer = CONTAINER_OF(link, struct offer, kept);
-
-		if ((!member || offer->member == member) && same_key(&offer->request, key))
-			return offer;
-	}
-	return NULL;
-}
-
-static void drop_offer(struct offer *offer)
-{
-	list_remove(&offer->kept);
-	free(offer);
-}
-
-/* What the manager must hear once a member's offer has gone. Another member's may take its place. */
-static struct fabric_message withdrawal(struct fabric_message offer)
-{
-	const struct offer *other = find_offer(NULL, &offer);
-
-	if (other)
-		return other->request;
-	offer.kind = offer.kind == FABRIC_OFFER_SERVICE ? FABRIC_WITHDRAW_SERVICE
-		     : offer.kind == FABRIC_JOIN	? FABRIC_LEAVE
-							: FABRIC_WITHDRAW_CONTROLLER;
-	return offer;
-}
-
-/* The manager checks this too, but offers are kept while it is away. */
-static roi_status check_room(const struct fabric_message *request)
-{
-	uint32_t count = 0, limit = request->kind == FABRIC_OFFER_SERVICE ? FABRIC_MAX_SERVICES
-				    : request->kind == FABRIC_JOIN	  ? FABRIC_MAX_JOINS
-									  : FABRIC_MAX_CONTROLLERS;
-
-	LIST_EACH(link, &node.offers)
-		count += CONTAINER_OF(link, struct offer, kept)->request.kind == request->kind;
-	return count < limit
-		       ? ROI_OK
-		       : fail(ROI_LIMIT, "this process has %u of those, which is the limit", limit);
-}
-
-static roi_status make_offer(const struct member *member, struct fabric_message *request,
-			     uint64_t deadline)
-{
-	struct offer *offer = find_offer(member, request);
-	struct fabric_message before = offer ? offer->request : (struct fabric_message){0};
-	struct answer answer = {.most = 1};
-	uint64_t serial = ++node.last_serial;
-
-	if (!offer) {
-		TRY(check_room(request));
-		if (!(offer = calloc(1, sizeof(*offer))))
-			return fail(ROI_NO_RESOURCES, "out of memory for a registration");
-	}
-	list_remove(&offer->kept);
-	*offer = (struct offer){.member = member, .serial = serial, .request = *request};
-	list_append(&node.offers, &offer->kept);
-
-	roi_status status = manager_ask(request, deadline, &answer);
-	if (answer.count)
-		request->group = answer.records->group;
-	free(answer.records);
-
-	/* Another thread may have replaced or withdrawn it meanwhile. */
-	offer = find_offer(member, request);
-	if (!offer || offer->serial != serial || status == ROI_IBMF_TIMEOUT)
-		return status;
-	if (status && !before.kind)
-		drop_offer(offer);
-	else
-		offer->request = status ? before : *request;
-	return status;
-}
-
-roi_status node_offer(roi_device *device, struct fabric_message *offer, uint64_t deadline)
-{
-	manager_lock();
-	roi_status status = make_offer(device->member, offer, deadline);
-	manager_unlock();
-	return status;
-}
-
-roi_status node_withdraw(roi_device *device, const struct fabric_message *offer, uint64_t deadline)
-{
-	struct answer answer = {0};
-
-	manager_lock();
-	struct offer *own = find_offer(device->member, offer);
-	if (own)
-		drop_offer(own);
-
-	struct fabric_message request = withdrawal(*offer);
-	roi_status status = manager_ask(&request, deadline, &answer);
-	manager_unlock();
-	return status;
-}
-
-static void send_offers(uint8_t flags)
-{
-	struct fabric_message request = subscription();
-
-	if (request.topics)
-		manager_tell(request);
-	LIST_EACH(link, &node.offers) {
-		request = CONTAINER_OF(link, struct offer, kept)->request;
-		request.flags = flags;
-		manager_tell(request);
-	}
-}
-
 /* The policy. */
 
 static uint32_t changes_between(const struct fabric_share *a, const struct fabric_share *b)
@@ -288,26 +59,29 @@ static uint32_t changes_between(const struct fabric_share *a, const struct fabri
 }
 
 /* Events follow the effects, so that handlers see them. */
-static void apply_share(const struct fabric_share *share, uint32_t changes)
+static void apply_share(const struct fabric_share *share, uint32_t changes, bool is_first)
 {
 	roi_device *device = any_device();
-	bool keys_changed = false;
+	bool keys_changed = false, replays = node.owes_replay && share->reregister;
 
 	device->object.ops->pkeys_set(device, share->pkeys, share->pkey_count, &keys_changed);
 	changes |= changes_between(&node.share, share) | (keys_changed ? ROI_PORT_CHANGE_PKEY : 0U);
 	node.share = *share;
+	node.owes_replay &= !replays;
+	/* New partitions may allow what the manager has refused or ended. */
+	if (replays || is_first || (keys_changed && !node.owes_replay)) {
+		notices_resubscribe();
+		offers_send(replays ? FABRIC_REPLAY : 0);
+	}
 	if (changes)
 		raise_on_members(ROI_PORT_CHANGE_EVENT, changes);
-	if (node.owes_replay && share->reregister) {
-		node.owes_replay = false;
-		send_offers(FABRIC_REPLAY);
+	if (replays)
 		raise_on_members(ROI_CLNT_REREG_EVENT, ROI_OK);
-	}
 }
 
 void node_take_share(const struct fabric_share *share)
 {
-	apply_share(share, 0);
+	apply_share(share, 0, false);
 }
 
 void node_find_manager(uint64_t master, const struct fabric_share *share, bool again)
@@ -316,15 +90,8 @@ void node_find_manager(uint64_t master, const struct fabric_share *share, bool a
 
 	node.master = master;
 	node.owes_replay = again;
-	if (!again)
-		send_offers(0);
-	apply_share(share, changes);
-	spread_notice(&(struct fabric_notice){.topic = ROI_NOTICE_MANAGER_BACK});
-}
-
-void node_lose_manager(void)
-{
-	spread_notice(&(struct fabric_notice){.topic = ROI_NOTICE_MANAGER_LOST});
+	apply_share(share, changes, !again);
+	notices_spread(&(struct fabric_notice){.topic = ROI_NOTICE_MANAGER_BACK});
 }
 
 /* The node itself. */
@@ -379,7 +146,7 @@ static void set_up(void)
 	while (!node.id)
 		random_fill(&node.id, sizeof(node.id));
 	list_init(&node.members);
-	list_init(&node.offers);
+	offers_init();
 	node.share = (struct fabric_share){.timeout_ms = FIRST_TIMEOUT_MS, .reregister = true};
 }
 
@@ -404,6 +171,8 @@ static roi_status add_member(roi_device *device)
 
 roi_status node_enter(roi_device *device)
 {
+	if (!*settings()->manager && settings()->manager_required)
+		return fail(ROI_BAD_SETTING, "ROI_MANAGER_REQUIRED is on, and ROI_MANAGER names none");
 	if (!*settings()->manager || !device->object.ops->pkeys_set)
 		return ROI_OK;
 	manager_lock();
@@ -412,21 +181,6 @@ roi_status node_enter(roi_device *device)
 	if (status)
 		node_leave(device);
 	return status;
-}
-
-static void withdraw_all(const struct member *member)
-{
-	LIST_EACH(link, &node.offers) {
-		struct offer *offer = CONTAINER_OF(link, struct offer, kept);
-		struct fabric_message request = offer->request;
-
-		if (offer->member == member) {
-			drop_offer(offer);
-			manager_tell(withdrawal(request));
-		}
-	}
-	if (member->topics)
-		manager_tell(subscription());
 }
 
 void node_leave(roi_device *device)
@@ -439,7 +193,9 @@ void node_leave(roi_device *device)
 	list_remove(&member->entered);
 	if (list_is_empty(&node.members))
 		manager_stop();
-	withdraw_all(member);
+	offers_withdraw_all(member);
+	if (member->notices.topics)
+		notices_resubscribe();
 	manager_unlock();
 	device->member = NULL;
 	free(member);

@@ -1,10 +1,19 @@
-/* This process as a node of the fabric: its open devices, what they have registered, and its share of
- * the policy. The manager's lock (manager.h) guards it. */
+/* This process as a node of the fabric: its open devices, and its share of the policy.
+ * The manager's lock (manager.h) guards it. */
 #ifndef ROI_FRAMEWORK_NODE_H
 #define ROI_FRAMEWORK_NODE_H
 
 #include "framework/device.h"
 #include "framework/manager.h"
+#include "framework/notice.h"
+
+/* An open device. */
+struct member {
+	struct list entered;
+	roi_device *device;
+	bool is_open; /* so that changes are news to it */
+	struct notices notices;
+};
 
 /* These take the lock themselves. */
 
@@ -24,23 +33,16 @@ roi_status node_find(uint8_t kind, const struct fabric_query *query, uint64_t de
 roi_status node_find_first(uint8_t kind, const struct fabric_query *query, uint64_t deadline,
 			   struct fabric_message *record);
 
-/* Registers a service, join or controller, and keeps it for replay. A join gets the group's values. */
-roi_status node_offer(roi_device *device, struct fabric_message *offer, uint64_t deadline);
-
-/* Ends the offer of the same kind and key. */
-roi_status node_withdraw(roi_device *device, const struct fabric_message *offer, uint64_t deadline);
-
 /* In a child of fork(). */
 void node_forget(void);
 
-/* For the connection, which holds the lock. */
+/* These need the lock held. */
 
+struct list *node_members(void);
 void node_describe(struct fabric_node *description);
 
 /* The node has registered; `again` if an earlier connection's offers have been lost. */
 void node_find_manager(uint64_t master, const struct fabric_share *share, bool again);
-void node_lose_manager(void);
 void node_take_share(const struct fabric_share *share);
-void node_take_notice(const struct fabric_notice *notice);
 
 #endif

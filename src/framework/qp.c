@@ -1,4 +1,5 @@
 #include "framework/handles.h"
+#include "framework/offer.h"
 #include "framework/sized.h"
 
 #include <stdlib.h>
@@ -274,13 +275,17 @@ static roi_status check_membership(roi_qp *qp, const roi_gid *group)
 roi_status roi_multicast_attach(roi_qp *qp, const roi_gid *group)
 {
 	TRY(check_membership(qp, group));
-	return qp->object.ops->multicast_attach(qp, group);
+	TRY(qp->object.ops->multicast_attach(qp, group));
+	offer_attach(qp, group);
+	return ROI_OK;
 }
 
 roi_status roi_multicast_detach(roi_qp *qp, const roi_gid *group)
 {
 	TRY(check_membership(qp, group));
-	return qp->object.ops->multicast_detach(qp, group);
+	TRY(qp->object.ops->multicast_detach(qp, group));
+	offer_detach(qp, group);
+	return ROI_OK;
 }
 
 roi_status roi_ah_create(roi_pd *pd, const roi_route *route, roi_ah **ah)

@@ -59,7 +59,6 @@
 #define ACCEPTED(name, ...) static roi_status no_##name(__VA_ARGS__) { return ROI_OK; }
 #define REFUSED(name, ...) static roi_status no_##name(__VA_ARGS__) { return refuse(#name); }
 #define COUNTED(name, ...) static roi_status no_##name(__VA_ARGS__) { *done = 0; return refuse(#name); }
-/* clang-format on */
 
 static roi_status refuse(const char *operation)
 {
@@ -77,11 +76,11 @@ OPERATIONS /* NOLINT(misc-unused-parameters,readability-non-const-parameter) */
 #define REFUSED IGNORED
 #define COUNTED IGNORED
 
-	void
-	driver_ops_complete(roi_driver_ops *ops, const roi_driver_ops *given)
+void driver_ops_complete(roi_driver_ops *ops, const roi_driver_ops *given)
 {
 	memset(ops, 0, sizeof(*ops));
 	memcpy(ops, given, MIN(given->size, sizeof(*ops)));
 	ops->size = sizeof(*ops);
 	OPERATIONS
 }
+/* clang-format on */

@@ -383,6 +383,40 @@ static void offers_end_with_the_last_device_that_made_them(void **state)
 	EXPECT(ROI_NOT_FOUND, find("its own"));
 }
 
+static void a_node_is_in_a_group_while_it_has_joined_or_attached(void **state)
+{
+	roi_group group = ROI_STRUCT(roi_group, .gid = gid_of(unknown.group));
+	struct end ends[2];
+
+	(void)state;
+	for (int i = 0; i < 2; i++) {
+		end_open(&ends[i], ROI_QP_UD, NULL);
+		OK(roi_qp_start_datagrams(ends[i].qp, 77));
+		OK(roi_multicast_attach(ends[i].qp, &group.gid));
+		OK(roi_multicast_attach(ends[i].qp, &group.gid));
+	}
+	process_end(&manager_pid);
+	manager_start("");
+	await_event(ROI_CLNT_REREG_EVENT, NULL);
+	assert_int_equal(members_of(unknown.group), 1);
+	OK(roi_group_join(device, &group, PATIENCE_MS));
+	assert_int_equal(group.qkey, 77);
+	OK(leave(&unknown, PATIENCE_MS));
+	for (int i = 0; i < 2; i++) {
+		assert_int_equal(members_of(unknown.group), 1);
+		OK(roi_multicast_detach(ends[i].qp, &group.gid));
+	}
+	assert_int_equal(members_of(unknown.group), 0);
+
+	OK(roi_multicast_attach(ends[0].qp, &group.gid));
+	assert_int_equal(members_of(unknown.group), 1);
+	OK(roi_group_join(device, &group, PATIENCE_MS));
+	OK(roi_multicast_detach(ends[0].qp, &group.gid));
+	assert_int_equal(members_of(unknown.group), 1);
+	end_close(&ends[0]);
+	end_close(&ends[1]);
+}
+
 static void only_an_agent_advertises_controllers_and_all_list_them(void **state)
 {
 	roi_gid far = gid_of(FAR_2), near = gid_of(NEAR);
@@ -512,6 +546,7 @@ static int run_all(void)
 		LAB_TEST(a_new_master_hears_it_all_again),
 		LAB_TEST(a_device_opens_while_the_manager_is_away),
 		LAB_TEST(offers_end_with_the_last_device_that_made_them),
+		LAB_TEST(a_node_is_in_a_group_while_it_has_joined_or_attached),
 		LAB_TEST(only_an_agent_advertises_controllers_and_all_list_them),
 		LAB_TEST(bad_requests_are_refused_and_not_kept),
 		LAB_TEST(a_child_of_fork_is_another_node),

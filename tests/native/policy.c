@@ -2,6 +2,7 @@
 #include "fabric_lab.h"
 
 #include <time.h>
+#include <unistd.h>
 
 #define BLUE "[partition blue]\nkey = 0x10\n"
 #define RED "[partition red]\nkey = 0x20\n"
@@ -142,6 +143,77 @@ static void partitions_hold_on_every_link(void **state)
 	}
 }
 
+static void start_datagrams_in(struct end *end, uint16_t partition)
+{
+	end_open(end, ROI_QP_UD, NULL);
+	enter_partition(end->qp, partition, ROI_QP_SET_QKEY);
+	OK(roi_qp_modify(end->qp, &ROI_STRUCT(roi_qp_params, .state = ROI_QP_RTR), ROI_QP_SET_STATE));
+	OK(roi_qp_modify(end->qp, &ROI_STRUCT(roi_qp_params, .state = ROI_QP_RTS),
+			 ROI_QP_SET_STATE | ROI_QP_SET_SEND_PSN));
+}
+
+static void datagrams_need_one_partition_and_a_full_member(void **state)
+{
+	static const struct {
+		uint16_t source, sink;
+		bool arrives;
+	} cases[] = {
+		{BLUE_KEY, BLUE_KEY, true}, {BLUE_KEY, DEFAULT_KEY, false}, {RED_KEY, RED_KEY, false}};
+
+	(void)state;
+	change_policy(BLUE "full = all\n" RED "limited = all", ROI_PORT_CHANGE_PKEY);
+	for (size_t i = 0; i < sizeof(cases) / sizeof(*cases); i++) {
+		roi_qp_report report = {.size = sizeof(report)};
+		struct end source, sink;
+
+		start_datagrams_in(&source, cases[i].source);
+		start_datagrams_in(&sink, cases[i].sink);
+		post_receive(&sink, end_sge(&sink, 0, ROI_DATAGRAM_HEADER));
+
+		roi_send request = {
+			.datagram = {.qp_number = roi_qp_number(sink.qp), .qkey = FAR_QKEY}};
+		OK(roi_ah_create(pd, &home_route, &request.datagram.ah));
+		assert_int_equal(perform(&source, request), ROI_WC_OK);
+		for (int waited = 0; !report.dropped && !report.messages_received; waited++) {
+			assert_true(waited < PATIENCE_MS);
+			usleep(1000);
+			OK(roi_qp_inspect(sink.qp, &report));
+		}
+		assert_int_equal(report.messages_received, cases[i].arrives);
+		OK(roi_ah_destroy(request.datagram.ah));
+		end_close(&source);
+		end_close(&sink);
+	}
+}
+
+static void a_join_comes_back_with_its_partition(void **state)
+{
+	roi_group group = ROI_STRUCT(roi_group, .gid = gid_of("239.2.2.2"), .pkey = BLUE_KEY);
+
+	(void)state;
+	change_policy(BLUE "full = all", ROI_PORT_CHANGE_PKEY);
+	OK(roi_group_join(device, &group, PATIENCE_MS));
+	change_policy("", ROI_PORT_CHANGE_PKEY);
+	EXPECT(ROI_NOT_FOUND, roi_group_query(device, &group.gid, PATIENCE_MS, &group));
+	change_policy(BLUE "full = all", ROI_PORT_CHANGE_PKEY);
+	OK(roi_group_query(device, &group.gid, PATIENCE_MS, &group));
+}
+
+static void the_first_policy_fails_what_it_forbids(void **state)
+{
+	struct end end;
+
+	process_end(&manager_pid);
+	close_device(state);
+	open_device(state);
+	end_open(&end, ROI_QP_UD, NULL);
+	enter_partition(end.qp, DEFAULT_KEY, ROI_QP_SET_QKEY);
+	manager_start("[partition default]\nkey = 0x7fff\nfull = " FAR);
+	await_port_changes(ROI_PORT_CHANGE_PKEY);
+	assert_int_equal(state_of(end.qp), ROI_QP_ERROR);
+	end_close(&end);
+}
+
 static void sm_lid_queries_go_to_the_new_master(void **state)
 {
 	uint64_t first = fabric_attr().master;
@@ -243,6 +315,9 @@ static int run_all(void)
 		LAB_TEST(pkey_channels_that_are_no_longer_allowed_fail),
 		LAB_TEST(connecting_needs_one_partition_and_a_full_member),
 		LAB_TEST(partitions_hold_on_every_link),
+		LAB_TEST(datagrams_need_one_partition_and_a_full_member),
+		LAB_TEST(a_join_comes_back_with_its_partition),
+		LAB_TEST(the_first_policy_fails_what_it_forbids),
 		LAB_TEST(sm_lid_queries_go_to_the_new_master),
 		LAB_TEST(sm_sl_marks_the_traffic_to_the_manager),
 		LAB_TEST(sub_timeout_sets_the_default_deadline),

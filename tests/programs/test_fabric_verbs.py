@@ -1,8 +1,13 @@
 """What unchanged verbs programs see of a fabric manager."""
 
 import signal
+import struct
 
-from managers import NO_GRACE, Manager
+import pytest
+
+from fabric_wire import HEADER
+from managers import NO_GRACE, PORT, Manager
+from sockets import accept
 
 PKEYS = "/sys/class/infiniband/roi0/ports/1/pkeys"
 RPING_PORT = 7174
@@ -56,10 +61,43 @@ def test_rdma_cm_connections_follow_the_policy(pair, stage):
     assert "ping data" not in client.output
 
 
+def test_a_multicast_join_is_listed(host, stage):
+    manager = Manager(host, stage)
+    host.start("--manager", manager.address, "mckey", "-m", "239.1.2.3", "-b", host.address)
+    manager.process.wait_until(lambda: manager.list("groups"), "hear of the group")
+    group, = manager.list("groups")
+    assert (group["address"], group["qkey"], group["members"]) == ("239.1.2.3", "0x01234567", 1)
+
+
 def test_programs_run_while_no_manager_answers(host):
     output = host.run("--manager", "127.0.0.1", "ibv_devinfo")
     assert "PORT_ACTIVE" in output
     assert "no fabric manager answers" in output and "127.0.0.1:7470" in output
+    assert "full member of the default partition" in output
+
+
+def test_a_required_manager_is_waited_for(host, stage):
+    required = ("--manager", "127.0.0.1", "--manager-required", "on")
+    program = host.start(*required, "--connect-timeout-ms", 100, "ibv_devinfo")
+    assert program.wait() != 0 and "ROI_MANAGER_REQUIRED is on, and no manager" in program.output
+    program = host.start(*required, "cat", f"{PKEYS}/0")
+    program.wait_for_output("no fabric manager answers")
+    Manager(host, stage, NO_GRACE + "[partition default]\nkey = 0x7fff\nlimited = all\n")
+    assert program.finish().endswith("0x7fff\n")
+
+
+@pytest.mark.parametrize("answer, cause", [
+    (HEADER.pack(HEADER.size + 18, 65, 0, 1) + struct.pack(">HQII", 2, 1, 3000, 0), "speaks version 2"),
+    (HEADER.pack(HEADER.size + 14, 64, 0, 1) + struct.pack(">BQ", 8, 0) + b"\4\x1b[2J", "\\x1b[2J"),
+    (b"HTTP/1.1 400 Bad Request\r\n\r\n", "not the fabric protocol"),
+], ids=["version", "escape", "garbage"])
+def test_a_strange_manager_is_left_and_named(site, answer, cause):
+    with site.sockets.listen("127.0.0.1", PORT) as listener:
+        program = site.host.start("--manager", "127.0.0.1", "ibv_asyncwatch")
+        with accept(listener) as node:
+            node.sendall(answer)
+            program.wait_for_output(cause)
+    assert "\x1b" not in program.output
 
 
 def test_a_malformed_address_is_refused(host):

@@ -146,7 +146,6 @@ enum frame_state { FRAME_WHOLE, FRAME_PENDING, FRAME_CUT_OFF, FRAME_BAD };
 /* Reads the peer's start-up frame, and no further. With FRAME_BAD, start-up has failed. */
 enum frame_state mpa_read_frame(struct mpa_link *mpa, enum mpa_kind kind);
 void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when);
-void mpa_take_peer_offer(struct mpa_link *mpa);
 bool mpa_wants_crc(const struct stream *stream);
 void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags);
 

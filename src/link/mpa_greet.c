@@ -4,14 +4,12 @@
 #include "base/random.h"
 #include "base/settings.h"
 #include "link/shm.h"
+#include "link/startup.h"
 #include "stream/resume.h"
 #include "wire/hello.h"
 
 #include <stdio.h>
 #include <string.h>
-
-/* Empty messages name this STag, since some adapters treat 0 specially. */
-enum { IDLE_STAG = 1 };
 
 /* The responder's shm option is one of these bytes. The reason follows the first. */
 enum { SHM_DECLINED = 0, SHM_TAKEN = 1 };
@@ -30,19 +28,6 @@ static struct peer_text escape(const uint8_t *bytes, size_t length)
 	return escaped;
 }
 
-static bool is_whole(const struct segment *segment, enum rdmap_opcode opcode)
-{
-	return (segment->ulp & (RDMAP_VERSION_MASK | RDMAP_OPCODE_MASK)) ==
-		       (RDMAP_VERSION_1 | opcode) &&
-	       segment->flags & SEGMENT_LAST;
-}
-
-static bool is_first_on(const struct segment *segment, enum ddp_queue queue, enum rdmap_opcode opcode)
-{
-	return is_whole(segment, opcode) && !(segment->flags & SEGMENT_TAGGED) &&
-	       segment->queue == queue && segment->msn == 1 && segment->message_offset == 0;
-}
-
 static void abandon_broken(struct mpa_link *mpa)
 {
 	const struct link_failure *failure = &mpa->link.failure;
@@ -55,21 +40,18 @@ static void abandon_broken(struct mpa_link *mpa)
 static bool receive_greeting(struct mpa_link *mpa, struct arrival *arrival)
 {
 	enum link_result result = mpa_receive(&mpa->link, arrival);
-	struct terminate terminate;
 
 	if (result == LINK_BROKEN)
 		abandon_broken(mpa);
 	if (result != LINK_DONE)
 		return false;
-	if (!is_first_on(&arrival->segment, QUEUE_TERMINATE, RDMAP_TERMINATE))
-		return true;
 
-	bool named = terminate_decode(arrival->payload, arrival->segment.length, &terminate);
+	const char *cause = startup_termination(arrival);
 
-	mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "%s ended the start-up: %s",
-		    address_text(&mpa->link.peer).text,
-		    named ? fault_text(terminate.fault) : "no cause given");
-	return false;
+	if (cause)
+		mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "%s ended the start-up: %s",
+			    address_text(&mpa->link.peer).text, cause);
+	return !cause;
 }
 
 /* A greeting's bytes are done with, and an idle link holds no buffer. */
@@ -112,38 +94,20 @@ static void queue_rtr(struct mpa_link *mpa, uint8_t forms)
 	}
 }
 
-static bool answer_empty_read(struct mpa_link *mpa, const uint8_t *body)
-{
-	struct read_request request;
-
-	read_request_decode(body, &request);
-	if (request.length)
-		return false;
-
-	struct segment response = {.flags = SEGMENT_TAGGED,
-				   .stag = request.sink_stag,
-				   .tagged_offset = request.sink_offset};
-
-	mpa_queue_message(mpa, response, RDMAP_READ_RESPONSE, NULL);
-	mpa->link.msns_received[QUEUE_READ] = 1;
-	return true;
-}
-
 static bool take_rtr(struct mpa_link *mpa, const struct arrival *arrival)
 {
-	const struct segment *segment = &arrival->segment;
-	uint8_t forms = mpa->startup->rtr;
+	struct read_request request = {0};
+	uint8_t form = startup_rtr_form(arrival, &request) & mpa->startup->rtr;
 
-	if (is_first_on(segment, QUEUE_READ, RDMAP_READ_REQUEST))
-		return forms & RTR_READ && segment->length == RDMAP_READ_REQUEST_SIZE &&
-		       answer_empty_read(mpa, arrival->payload);
-	if (segment->length)
-		return false;
-	if (forms & RTR_SEND && is_first_on(segment, QUEUE_SEND, RDMAP_SEND)) {
-		mpa->link.msns_received[QUEUE_SEND] = 1;
-		return true;
-	}
-	return forms & RTR_WRITE && segment->flags & SEGMENT_TAGGED && is_whole(segment, RDMAP_WRITE);
+	if (form == RTR_READ)
+		mpa_queue_message(mpa,
+				  (struct segment){.flags = SEGMENT_TAGGED,
+						   .stag = request.sink_stag,
+						   .tagged_offset = request.sink_offset},
+				  RDMAP_READ_RESPONSE, NULL);
+	mpa->link.msns_received[QUEUE_READ] = form == RTR_READ;
+	mpa->link.msns_received[QUEUE_SEND] = form == RTR_SEND;
+	return form != 0;
 }
 
 void mpa_await_rtr(struct mpa_link *mpa)
@@ -368,7 +332,7 @@ void mpa_await_hello(struct mpa_link *mpa)
 	if (!receive_greeting(mpa, &arrival))
 		return;
 	/* The responder names a version that both ends know. */
-	if (is_first_on(&arrival.segment, QUEUE_CONTROL, RDMAP_EXTENSION) &&
+	if (startup_is_first_on(&arrival.segment, QUEUE_CONTROL, RDMAP_EXTENSION) &&
 	    hello_decode(arrival.payload, arrival.segment.length, &hello) &&
 	    (!mpa->startup->initiator || hello.version <= HELLO_VERSION))
 		take_hello(mpa, &hello);

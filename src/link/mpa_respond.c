@@ -3,36 +3,17 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "link/startup.h"
 #include "stream/resume.h"
-
-/* The one form that we ask for: the best of those offered, or else our own choice. */
-static uint8_t choose_rtr(uint8_t offered)
-{
-	return offered ? offered & (uint8_t)-offered : RTR_WRITE;
-}
 
 static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
 {
 	const struct mpa_frame *request = &mpa->startup->frame;
-	struct mpa_frame reply = {
-		.flags = request->flags & (MPA_CRC | MPA_ENHANCED),
-		.revision = request->revision,
-		.peer_to_peer = request->peer_to_peer,
-		.rtr = request->peer_to_peer ? choose_rtr(request->rtr) : 0,
-		.ird = offer->ird,
-		.ord = request->flags & MPA_ENHANCED ? MIN(offer->ord, request->ird) : offer->ord,
-		.private_length = offer->private_length,
-		.private_data = offer->private_data,
-	};
+	struct mpa_frame reply = startup_compose_reply(
+		&mpa->link, offer, request->peer_to_peer ? startup_choose_rtr(request->rtr) : 0);
 
-	if (reply.rtr == RTR_READ && !reply.ird)
-		reply.ird = 1;
-	mpa->link.ird = reply.ird;
-	mpa->link.ord = reply.ord;
-	if (request->ord == MPA_DEPTH_UNSTATED)
-		reply.ird = MPA_DEPTH_UNSTATED;
-	if (request->ird == MPA_DEPTH_UNSTATED)
-		reply.ord = MPA_DEPTH_UNSTATED;
+	reply.flags = request->flags & (MPA_CRC | MPA_ENHANCED);
+	reply.revision = request->revision;
 	if (mpa_wants_crc(mpa->stream))
 		reply.flags |= MPA_CRC;
 	if (mpa->link.extended)
@@ -114,7 +95,7 @@ void mpa_await_request(struct mpa_link *mpa)
 		mpa_abandon_cut_off(mpa, "before its MPA Request was complete");
 	if (state != FRAME_WHOLE)
 		return;
-	mpa_take_peer_offer(mpa);
+	startup_take_offer(&mpa->link, &startup->frame, startup->frame.flags & MPA_ENHANCED);
 	mpa->link.extended = startup->extend && (startup->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
 	mpa->phase = PHASE_ANSWER;
 	if (mpa->link.extended && (startup->frame.flags & MPA_ROI_RESUME)) {

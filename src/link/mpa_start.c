@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "link/startup.h"
 #include "stream/tls.h"
 #include "wire/hello.h"
 
@@ -10,9 +11,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-
-#define FIRST_REDIAL_PAUSE MILLISECOND
-#define LONGEST_REDIAL_PAUSE (100 * MILLISECOND)
 
 /* siw and some adapters drop a connection that brings more. */
 enum { PORTABLE_PRIVATE_DATA = 252 };
@@ -102,19 +100,6 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 	else
 		mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "the connection with %s ended %s: %s",
 			    peer_text(mpa).text, when, why);
-}
-
-void mpa_take_peer_offer(struct mpa_link *mpa)
-{
-	const struct mpa_frame *frame = &mpa->startup->frame;
-	struct link_offer *offer = &mpa->link.peer_offer;
-
-	offer->has_depths = frame->flags & MPA_ENHANCED;
-	offer->ird = frame->ird;
-	offer->ord = frame->ord;
-	offer->rnr_retry = HELLO_RNR_FOREVER;
-	offer->private_length = frame->private_length;
-	memcpy(offer->private_data, frame->private_data, frame->private_length);
 }
 
 bool mpa_wants_crc(const struct stream *stream)
@@ -244,8 +229,7 @@ static void take_refusal(struct mpa_link *mpa)
 	} else if (now >= startup->patient_until) {
 		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "nothing listens at %s", peer_text(mpa).text);
 	} else {
-		startup->redial_pause =
-			MIN(MAX(2 * startup->redial_pause, FIRST_REDIAL_PAUSE), LONGEST_REDIAL_PAUSE);
+		startup->redial_pause = startup_next_pause(startup->redial_pause);
 		redial_after(mpa, MIN(startup->redial_pause, startup->patient_until - now));
 	}
 }
@@ -312,22 +296,6 @@ static void open_stream(struct mpa_link *mpa)
 		send_request(mpa);
 }
 
-/* False if the responder wants to issue more Reads at once than we can take. */
-static bool adopt_depths(struct link *link, const struct link_offer *ours)
-{
-	const struct link_offer *theirs = &link->peer_offer;
-
-	link->ird = ours->ird;
-	link->ord = ours->ord;
-	if (!theirs->has_depths)
-		return true;
-	link->ord = MIN(ours->ord, theirs->ird);
-	if (theirs->ord == MPA_DEPTH_UNSTATED)
-		return true;
-	link->ird = MAX(ours->ird, theirs->ord);
-	return theirs->ord <= LINK_MAX_READ_DEPTH;
-}
-
 static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 {
 	struct mpa_startup *startup = mpa->startup;
@@ -338,7 +306,7 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 	mpa_set_framing(mpa, request_flags(mpa), reply->flags);
 	if (mpa_misses_shm(mpa, link->extended))
 		return;
-	if (!adopt_depths(link, &startup->offer)) {
+	if (!startup_adopt_depths(link, &startup->offer)) {
 		mpa_abandon(mpa, ROI_LIMIT, FAULT_MPA_IRD,
 			    "%s wants to have %u Reads pending at once; the most is %d",
 			    peer_text(mpa).text, reply->ord, LINK_MAX_READ_DEPTH);
@@ -362,7 +330,7 @@ static void await_reply(struct mpa_link *mpa)
 		mpa_abandon_cut_off(mpa, "before its MPA Reply was complete");
 	if (state != FRAME_WHOLE)
 		return;
-	mpa_take_peer_offer(mpa);
+	startup_take_offer(&mpa->link, &startup->frame, startup->frame.flags & MPA_ENHANCED);
 	if (startup->frame.flags & MPA_REJECTED)
 		mpa_abandon(mpa, ROI_REJECTED, FAULT_NONE, "%s rejected the connection",
 			    peer_text(mpa).text);

@@ -1,6 +1,7 @@
 /* Session start-up: Initiate and its answer, the ready-to-receive message, and roi's hellos. */
 #include "base/settings.h"
 #include "link/sctp/sctp.h"
+#include "link/startup.h"
 #include "wire/ddp.h"
 #include "wire/hello.h"
 #include "wire/mpa.h"
@@ -10,12 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define FIRST_REDIAL_PAUSE MILLISECOND
-#define LONGEST_REDIAL_PAUSE (100 * MILLISECOND)
-
 /* An empty Read's source is never checked, so roi's ready-to-receive message carries its mark there. */
 #define MARK_OFFSET UINT64_C(0x6f76657273637470) /* "oversctp" */
-enum { MARK_STAG = 0x726f6921 /* "roi!" */, IDLE_STAG = 1 };
+enum { MARK_STAG = 0x726f6921 /* "roi!" */ };
 
 static void send_message(struct session *session, struct segment segment, enum rdmap_opcode opcode,
 			 const uint8_t *body)
@@ -82,7 +80,6 @@ static uint16_t take_offer(struct session *session)
 	bool enhanced = function > FUNCTION_TERMINATE;
 	struct mpa_frame frame = {.private_data = chunk->bytes + CONTROL_HEADER,
 				  .private_length = (uint16_t)(chunk->length - CONTROL_HEADER)};
-	struct link_offer *offer = &session->link.peer_offer;
 
 	if (!function || function > FUNCTION_REJECT + FUNCTION_ENHANCED ||
 	    frame.private_length > LINK_MAX_PRIVATE_DATA ||
@@ -92,12 +89,7 @@ static uint16_t take_offer(struct session *session)
 	}
 	if (enhanced)
 		mpa_take_enhanced_word(&frame);
-	*offer = (struct link_offer){.has_depths = enhanced,
-				     .ird = frame.ird,
-				     .ord = frame.ord,
-				     .rnr_retry = HELLO_RNR_FOREVER,
-				     .private_length = frame.private_length};
-	memcpy(offer->private_data, frame.private_data, frame.private_length);
+	startup_take_offer(&session->link, &frame, enhanced);
 	session->startup->peer_to_peer = frame.peer_to_peer;
 	session->startup->rtr = frame.rtr;
 	free(chunk);
@@ -106,25 +98,11 @@ static uint16_t take_offer(struct session *session)
 
 /* Greetings. */
 
-static bool is_whole(const struct segment *segment, enum rdmap_opcode opcode)
-{
-	return (segment->ulp & (RDMAP_VERSION_MASK | RDMAP_OPCODE_MASK)) ==
-		       (RDMAP_VERSION_1 | opcode) &&
-	       segment->flags & SEGMENT_LAST;
-}
-
-static bool is_first_on(const struct segment *segment, enum ddp_queue queue, enum rdmap_opcode opcode)
-{
-	return is_whole(segment, opcode) && !(segment->flags & SEGMENT_TAGGED) &&
-	       segment->queue == queue && segment->msn == 1 && segment->message_offset == 0;
-}
-
 /* False if there is nothing yet, or if start-up has failed. */
 static bool receive_greeting(struct session *session, struct arrival *arrival)
 {
 	enum link_result result = segments_next(session, arrival);
 	const struct link_failure *trouble = &session->trouble;
-	struct terminate terminate;
 
 	if (result == LINK_BROKEN)
 		abandon(session, trouble->status ? trouble->status : ROI_CONNECTION_LOST,
@@ -132,14 +110,13 @@ static bool receive_greeting(struct session *session, struct arrival *arrival)
 			trouble->cause);
 	if (result != LINK_DONE)
 		return false;
-	if (!is_first_on(&arrival->segment, QUEUE_TERMINATE, RDMAP_TERMINATE))
-		return true;
 
-	bool named = terminate_decode(arrival->payload, arrival->segment.length, &terminate);
+	const char *cause = startup_termination(arrival);
 
-	abandon(session, ROI_CONNECTION_LOST, FAULT_NONE, "%s ended the start-up: %s",
-		peer_text(session).text, named ? fault_text(terminate.fault) : "no cause given");
-	return false;
+	if (cause)
+		abandon(session, ROI_CONNECTION_LOST, FAULT_NONE, "%s ended the start-up: %s",
+			peer_text(session).text, cause);
+	return !cause;
 }
 
 static void send_hello(struct session *session)
@@ -169,7 +146,7 @@ static void await_hello(struct session *session)
 	if (!receive_greeting(session, &arrival))
 		return;
 	/* The initiator speaks last, and names a version that both ends know. */
-	if (!is_first_on(&arrival.segment, QUEUE_CONTROL, RDMAP_EXTENSION) ||
+	if (!startup_is_first_on(&arrival.segment, QUEUE_CONTROL, RDMAP_EXTENSION) ||
 	    !hello_decode(arrival.payload, arrival.segment.length, &hello) ||
 	    (!startup->initiator && hello.version > HELLO_VERSION)) {
 		abandon(session, ROI_PROTOCOL_ERROR, FAULT_RDMAP_OPCODE,
@@ -227,8 +204,7 @@ static void fail_to_open(struct session *session)
 	if (startup->joined && trouble->status == ROI_CONNECTION_LOST) {
 		redial_after(session, 0);
 	} else if (trouble->status == ROI_REFUSED && now < startup->patient_until) {
-		startup->redial_pause =
-			MIN(MAX(2 * startup->redial_pause, FIRST_REDIAL_PAUSE), LONGEST_REDIAL_PAUSE);
+		startup->redial_pause = startup_next_pause(startup->redial_pause);
 		redial_after(session, MIN(startup->redial_pause, startup->patient_until - now));
 	} else {
 		abandon(session, trouble->status, FAULT_NONE, "cannot connect to %s: %s",
@@ -310,16 +286,12 @@ static void take_acceptance(struct session *session)
 {
 	const struct startup *startup = session->startup;
 	struct link *link = &session->link;
-	const struct link_offer *ours = &startup->offer, *theirs = &link->peer_offer;
 	bool wants_rtr = startup->peer_to_peer && !startup->place.plain_ddp;
-	uint16_t peer_ord = theirs->ord == MPA_DEPTH_UNSTATED ? 0 : theirs->ord;
 
-	link->ord = theirs->has_depths ? MIN(ours->ord, theirs->ird) : ours->ord;
-	link->ird = MAX(ours->ird, peer_ord);
-	if (peer_ord > LINK_MAX_READ_DEPTH) {
+	if (!startup_adopt_depths(link, &startup->offer)) {
 		abandon(session, ROI_LIMIT, FAULT_MPA_IRD,
 			"%s wants to have %u Reads pending at once; the most is %d",
-			peer_text(session).text, peer_ord, LINK_MAX_READ_DEPTH);
+			peer_text(session).text, link->peer_offer.ord, LINK_MAX_READ_DEPTH);
 	} else if (wants_rtr && !startup->rtr) {
 		abandon(session, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
 			"%s takes no form of ready-to-receive message", peer_text(session).text);
@@ -365,7 +337,7 @@ static void await_rtr_response(struct session *session)
 	if (!chunk || chunk->protocol != PROTOCOL_SEGMENT ||
 	    (may_extend(session) &&
 	     ddp_decode(chunk->bytes + SSN_SIZE, chunk->length - SSN_SIZE, &segment) == FAULT_NONE &&
-	     is_first_on(&segment, QUEUE_CONTROL, RDMAP_EXTENSION))) {
+	     startup_is_first_on(&segment, QUEUE_CONTROL, RDMAP_EXTENSION))) {
 		session->phase = PHASE_HELLO;
 		return;
 	}
@@ -398,48 +370,28 @@ static void watch_requester(struct session *session)
 			peer_text(session).text);
 }
 
-/* The one form that we ask for. Only a Read can show that the peer is roi. */
+/* Only a Read can show that the peer is roi. */
 static uint8_t choose_rtr(const struct session *session)
 {
-	uint8_t offered = session->startup->rtr;
+	const struct startup *startup = session->startup;
 
-	if (offered & RTR_READ && may_extend(session))
-		return RTR_READ;
-	return offered ? offered & (uint8_t)-offered : RTR_WRITE;
-}
-
-static struct mpa_frame compose_reply(struct session *session, const struct link_offer *offer)
-{
-	const struct link_offer *request = &session->link.peer_offer;
-	struct mpa_frame reply = {
-		.peer_to_peer = session->startup->peer_to_peer,
-		.rtr = session->startup->peer_to_peer ? choose_rtr(session) : 0,
-		.ird = offer->ird,
-		.ord = request->has_depths ? MIN(offer->ord, request->ird) : offer->ord,
-		.private_length = offer->private_length,
-		.private_data = offer->private_data,
-	};
-
-	if (reply.rtr == RTR_READ && !reply.ird)
-		reply.ird = 1;
-	session->link.ird = reply.ird;
-	session->link.ord = reply.ord;
-	if (request->ord == MPA_DEPTH_UNSTATED)
-		reply.ird = MPA_DEPTH_UNSTATED;
-	if (request->ird == MPA_DEPTH_UNSTATED)
-		reply.ord = MPA_DEPTH_UNSTATED;
-	return reply;
+	if (!startup->peer_to_peer)
+		return 0;
+	return startup->rtr & RTR_READ && may_extend(session) ? RTR_READ
+							      : startup_choose_rtr(startup->rtr);
 }
 
 static void answer(struct session *session, const struct link_offer *offer, bool accept)
 {
-	struct mpa_frame reply = compose_reply(session, offer);
+	struct mpa_frame reply = startup_compose_reply(&session->link, offer, choose_rtr(session));
 
 	send_offer(session, accept ? FUNCTION_ACCEPT : FUNCTION_REJECT, &reply);
 	if (accept) {
 		session->startup->offer = *offer;
 		session->startup->rtr |= reply.rtr;
 		session->phase = reply.peer_to_peer ? PHASE_RTR : PHASE_READY;
+		/* The next step may need nothing from the peer. */
+		session_wake(session);
 	} else {
 		session->terminated = true;
 		abandon(session, ROI_REJECTED, FAULT_NONE, "rejected %s", peer_text(session).text);
@@ -458,53 +410,37 @@ void start_answer(struct link *link, const struct link_offer *offer, bool accept
 	sctp_unlock();
 }
 
-static bool take_read_rtr(struct session *session, const uint8_t *body)
+static void answer_empty_read(struct session *session, const struct read_request *request)
 {
-	struct read_request request;
-
-	read_request_decode(body, &request);
-	if (request.length)
-		return false;
-	if (may_extend(session) && request.source_stag == MARK_STAG &&
-	    request.source_offset == MARK_OFFSET) {
+	if (may_extend(session) && request->source_stag == MARK_STAG &&
+	    request->source_offset == MARK_OFFSET) {
 		send_hello(session);
 		session->phase = PHASE_HELLO;
-		return true;
+		return;
 	}
 	send_message(session,
 		     (struct segment){.flags = SEGMENT_TAGGED,
-				      .stag = request.sink_stag,
-				      .tagged_offset = request.sink_offset},
+				      .stag = request->sink_stag,
+				      .tagged_offset = request->sink_offset},
 		     RDMAP_READ_RESPONSE, NULL);
 	session->link.msns_received[QUEUE_READ] = 1;
-	return true;
-}
-
-static bool take_rtr(struct session *session, const struct arrival *arrival)
-{
-	const struct segment *segment = &arrival->segment;
-	uint8_t forms = session->startup->rtr;
-
-	if (is_first_on(segment, QUEUE_READ, RDMAP_READ_REQUEST))
-		return forms & RTR_READ && segment->length == RDMAP_READ_REQUEST_SIZE &&
-		       take_read_rtr(session, arrival->payload);
-	if (segment->length)
-		return false;
-	if (forms & RTR_SEND && is_first_on(segment, QUEUE_SEND, RDMAP_SEND)) {
-		session->link.msns_received[QUEUE_SEND] = 1;
-		return true;
-	}
-	return forms & RTR_WRITE && segment->flags & SEGMENT_TAGGED && is_whole(segment, RDMAP_WRITE);
 }
 
 static void await_rtr(struct session *session)
 {
+	struct read_request request = {0};
 	struct arrival arrival;
 
 	if (!receive_greeting(session, &arrival))
 		return;
+
+	uint8_t form = startup_rtr_form(&arrival, &request) & session->startup->rtr;
+
 	session->phase = PHASE_READY;
-	if (!take_rtr(session, &arrival))
+	session->link.msns_received[QUEUE_SEND] = form == RTR_SEND;
+	if (form == RTR_READ)
+		answer_empty_read(session, &request);
+	else if (!form)
 		abandon(session, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
 			"%s did not open with the agreed ready-to-receive message",
 			peer_text(session).text);

@@ -1,4 +1,5 @@
 /* Posting. A request is entered before the driver has it, since another thread may poll at once. */
+#include "base/opcode.h"
 #include "check/books.h"
 
 #include <inttypes.h>
@@ -9,18 +10,7 @@ enum { MOST_PIECES = 64 };
 
 static const char *opcode_name(roi_opcode opcode)
 {
-	static const char *const names[] = {
-		[ROI_OP_SEND] = "Send",
-		[ROI_OP_WRITE] = "Write",
-		[ROI_OP_READ] = "Read",
-		[ROI_OP_FETCH_ADD] = "fetch-and-add",
-		[ROI_OP_COMPARE_SWAP] = "compare-and-swap",
-		[ROI_OP_BIND] = "window bind",
-		[ROI_OP_INVALIDATE] = "local invalidation",
-		[ROI_OP_FAST_REGISTER] = "fast registration",
-	};
-
-	return opcode < COUNT_OF(names) ? names[opcode] : "receive";
+	return opcode < COUNT_OF(opcode_names) ? opcode_names[opcode] : "receive";
 }
 
 struct request_text request_text(const struct request *request)

@@ -1,9 +1,10 @@
 /* A thread that looks for Sends that wait for a receive, since the program may be making no call. */
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/loop.h"
 #include "check/books.h"
 
-#include <signal.h>
+#include <time.h>
 
 #define PATIENCE SECOND
 #define INTERVAL (250 * MILLISECOND)
@@ -40,7 +41,6 @@ static void examine(struct queue_pair *qp, const roi_qp_report *seen)
 
 static void *watch(void *unused)
 {
-	pthread_setname_np(pthread_self(), "roi-check");
 	for (;;) {
 		nanosleep(&(struct timespec){.tv_nsec = INTERVAL}, NULL);
 		pthread_mutex_lock(&books.inspecting);
@@ -59,17 +59,9 @@ static void *watch(void *unused)
 
 void stalls_watch(void)
 {
-	sigset_t all, before;
-	pthread_t thread;
-
 	if (books.has_watcher)
 		return;
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	books.has_watcher = !pthread_create(&thread, NULL, watch, NULL);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	if (books.has_watcher)
-		pthread_detach(thread);
-	else
+	books.has_watcher = !thread_start("roi-check", watch, NULL);
+	if (!books.has_watcher)
 		log_warn("check: cannot start a thread, so Sends that wait will not be found");
 }

@@ -1,5 +1,6 @@
 #include "drivers/soft/send_queue.h"
 
+#include "base/opcode.h"
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/inject.h"
@@ -23,17 +24,6 @@ static const uint32_t opcodes_of_type[] = {
 	[ROI_QP_RC] = RELIABLE_OPCODES, [ROI_QP_UC] = OPCODE(SEND) | OPCODE(WRITE) | LOCAL_OPCODES,
 	[ROI_QP_UD] = OPCODE(SEND),	[ROI_QP_XRC_SEND] = RELIABLE_OPCODES,
 	[ROI_QP_XRC_RECEIVE] = 0,	[ROI_QP_DDP] = OPCODE(SEND) | OPCODE(WRITE) | LOCAL_OPCODES,
-};
-
-static const char *const opcode_names[] = {
-	[ROI_OP_SEND] = "Send",
-	[ROI_OP_WRITE] = "Write",
-	[ROI_OP_READ] = "Read",
-	[ROI_OP_FETCH_ADD] = "fetch-and-add",
-	[ROI_OP_COMPARE_SWAP] = "compare-and-swap",
-	[ROI_OP_BIND] = "window bind",
-	[ROI_OP_INVALIDATE] = "local invalidation",
-	[ROI_OP_FAST_REGISTER] = "fast registration",
 };
 
 const char *request_name(const struct request *request)

@@ -142,7 +142,7 @@ typedef struct roi_qp_report {
 	size_t size;
 	roi_qp_state state;
 	roi_qp_wait waiting;
-	char link[16];		  /* as the link setting names it; empty while there is none */
+	char link[16];		  /* "tcp", "shm" and so on; empty while there is none */
 	char peer[ROI_NAME_SIZE]; /* its address, as text */
 	uint32_t sends_pending, receives_posted;
 	uint64_t messages_sent, messages_received;

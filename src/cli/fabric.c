@@ -35,14 +35,16 @@ static json_t *json_pkey(uint16_t pkey)
 static json_t *describe_node(const struct fabric_message *message)
 {
 	const struct fabric_node *node = &message->node;
-	json_t *addresses = json_array();
+	json_t *addresses = json_array(), *pkeys = json_array();
 
 	for (size_t i = 0; i < node->gid_count; i++)
 		json_array_append_new(addresses, json_address(&node->gids[i]));
-	return json_pack("{so so sI so so so so}", "node", json_id(node->id), "host",
+	for (size_t i = 0; i < node->pkey_count; i++)
+		json_array_append_new(pkeys, json_pkey(node->pkeys[i]));
+	return json_pack("{so so sI so so so so so}", "node", json_id(node->id), "host",
 			 json_text(node->host), "pid", (json_int_t)node->pid, "program",
 			 json_text(node->program), "guid", json_guid(node->guid), "identity",
-			 json_optional(node->identity), "addresses", addresses);
+			 json_optional(node->identity), "addresses", addresses, "pkeys", pkeys);
 }
 
 static json_t *describe_service(const struct fabric_message *message)
@@ -77,7 +79,7 @@ static const struct subject {
 	 FABRIC_FIND_NODES,
 	 FABRIC_NODE,
 	 describe_node,
-	 {"node", "host", "pid", "program", "identity", "addresses"}},
+	 {"node", "host", "pid", "program", "identity", "pkeys", "addresses"}},
 	{"services",
 	 FABRIC_FIND_SERVICES,
 	 FABRIC_SERVICE,

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "wire/fabric.h"
 
+#include <arpa/inet.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -34,6 +35,14 @@ static char *split(char *text, uint16_t *port)
 	return read_port(end + 1, port) ? text : NULL;
 }
 
+/* The C library would take a port given alone, 7470, for the address 0.0.29.46. */
+static bool is_short_number(const char *host)
+{
+	struct in_addr address;
+
+	return inet_aton(host, &address) && inet_pton(AF_INET, host, &address) != 1;
+}
+
 static roi_status resolve_one(const char *item, size_t length, struct fabric_endpoints *endpoints)
 {
 	char text[NI_MAXHOST];
@@ -44,7 +53,7 @@ static roi_status resolve_one(const char *item, size_t length, struct fabric_end
 
 	const char *host = length < sizeof text ? split(text, &port) : NULL;
 
-	if (!host || !*host || strchr(host, ' '))
+	if (!host || !*host || strchr(host, ' ') || is_short_number(host))
 		return fail(ROI_INVALID, "\"%.*s\" is not HOST:PORT", (int)length, item);
 	if (endpoints->count == FABRIC_MAX_MANAGERS)
 		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);

@@ -1,6 +1,7 @@
 #include "framework/node.h"
 
 #include "base/address.h"
+#include "base/log.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "framework/offer.h"
@@ -68,6 +69,9 @@ static void apply_share(const struct fabric_share *share, uint32_t changes, bool
 	changes |= changes_between(&node.share, share) | (keys_changed ? ROI_PORT_CHANGE_PKEY : 0U);
 	node.share = *share;
 	node.owes_replay &= !replays;
+	if (keys_changed && !share->pkey_count)
+		log_warn("the fabric manager's policy puts this node in no partition, so it can reach "
+			 "nobody");
 	/* New partitions may allow what the manager has refused or ended. */
 	if (replays || is_first || (keys_changed && !node.owes_replay)) {
 		notices_resubscribe();

@@ -120,7 +120,9 @@ static void greet(struct request *request)
 		request_refuse(request, FABRIC_UNSUPPORTED, "this manager speaks version %d",
 			       FABRIC_VERSION);
 	else if (!directory->master)
-		request_refuse(request, FABRIC_NOT_MASTER, "it is not the master");
+		request_refuse(request, FABRIC_NOT_MASTER, "it is not the master%s%s",
+			       directory->why_unfit ? ": " : "",
+			       directory->why_unfit ? directory->why_unfit : "");
 	else
 		request_reply(request, &welcome);
 	request->client->greeted = request->done.result == FABRIC_OK;

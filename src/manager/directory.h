@@ -30,7 +30,8 @@ struct client {
 
 struct directory {
 	const struct policy *policy;
-	uint64_t master; /* 0 on a standby */
+	uint64_t master;       /* 0 on a standby */
+	const char *why_unfit; /* to be master, or NULL */
 	uint64_t grace_end;
 	struct index nodes, addresses, services, groups, controllers;
 	struct list subscribers;

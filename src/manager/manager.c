@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/netlink.h"
+#include "base/settings.h"
 #include "fabric/endpoint.h"
 #include "manager/cluster.h"
 #include "manager/policy_file.h"
@@ -51,12 +52,22 @@ static void say(FILE *to, const char *format, ...)
 	fflush(to);
 }
 
+static const char *why_unfit(const struct manager *manager)
+{
+	/* The default would open every partition. */
+	if (manager->revision && !manager->has_policy)
+		return "the stored policy is faulty";
+	return manager->barred ? BARRED : NULL;
+}
+
 static void announce_role(struct manager *manager, const char *why_standby)
 {
 	char role[LINE_SIZE] = "master";
 
 	if (!server_is_master())
 		snprintf(role, sizeof role, "standby: %s", why_standby);
+	/* Only these reasons: the others may hold etcd's URLs, which are not for every client. */
+	server_explain(why_unfit(manager));
 	if (strcmp(role, manager->role) != 0)
 		say(stdout, "%s", role);
 	memcpy(manager->role, role, sizeof role);
@@ -93,6 +104,9 @@ static struct policy *parse_policy(const struct manager *manager, const struct t
 		say(stderr, "%s, line %u: %s%s", source, fault.line, fault.cause, sequel);
 	else if (!policy)
 		say(stderr, "%s: %s%s", source, fault.cause, sequel);
+	else if (policy_names_identities(policy) && !settings_want_tls())
+		say(stderr, "warning: %s names identities, which match no node without --tls-cert",
+		    source);
 	return policy;
 }
 
@@ -193,14 +207,6 @@ static bool catch_up(struct manager *manager, struct cluster_view *view)
 		return load_stored_policy(manager);
 	return !view->policy_revision || view->policy_revision == manager->revision ||
 	       load_stored_policy(manager);
-}
-
-static const char *why_unfit(const struct manager *manager)
-{
-	/* The default would open every partition. */
-	if (manager->revision && !manager->has_policy)
-		return "the stored policy is faulty";
-	return manager->barred ? BARRED : NULL;
 }
 
 /* Returns why it is a standby, in case it is one. */

@@ -170,9 +170,12 @@ static bool describe_node(const struct request *request, struct index_entry *ent
 			  struct fabric_message *message)
 {
 	bool by_gid = !gid_is_zero(&request->message->query.gid);
+	const struct node *node = by_gid ? owner_of(entry) : CONTAINER_OF(entry, struct node, entry);
 
 	message->kind = FABRIC_NODE;
-	message->node = (by_gid ? owner_of(entry) : CONTAINER_OF(entry, struct node, entry))->record;
+	message->node = node->record;
+	message->node.pkey_count = node->share.pkey_count;
+	memcpy(message->node.pkeys, node->share.pkeys, sizeof message->node.pkeys);
 	return true;
 }
 

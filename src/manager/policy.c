@@ -22,6 +22,14 @@ struct policy *policy_default(void)
 	return policy;
 }
 
+bool policy_names_identities(const struct policy *policy)
+{
+	for (size_t i = 0; i < policy->member_count; i++)
+		if (*policy->members[i].identity)
+			return true;
+	return false;
+}
+
 static bool has_prefix(const roi_gid *gid, const roi_gid *prefix, unsigned bits)
 {
 	unsigned whole = bits / 8, rest = bits % 8;

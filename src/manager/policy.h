@@ -48,6 +48,9 @@ struct policy *policy_default(void);
 /* NULL, with the first fault, if it is refused. */
 struct policy *policy_parse(const char *text, size_t length, struct policy_fault *fault);
 
+/* Whether any member is an identity, which only TLS can prove. */
+bool policy_names_identities(const struct policy *policy);
+
 struct fabric_share policy_share(const struct policy *policy, const struct fabric_node *node);
 
 /* The node's key for the partition of `pkey`, or with 0 its first. 0 if it has none. */

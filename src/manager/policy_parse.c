@@ -103,6 +103,15 @@ static bool read_prefix(const char *text, struct policy_member *member)
 	return true;
 }
 
+/* Such as 192.0.2.7/2, a slip that would let in a quarter of all addresses. */
+static bool has_bits_past_prefix(const struct policy_member *member)
+{
+	for (unsigned bit = member->bits; bit < 8 * sizeof member->prefix.raw; bit++)
+		if (member->prefix.raw[bit / 8] & 0x80 >> bit % 8)
+			return true;
+	return false;
+}
+
 /* What follows "identity:", or NULL. */
 static const char *identity_in(const char *item)
 {
@@ -128,6 +137,8 @@ static bool add_member(struct parser *parser, const char *item, bool full)
 	else if (strcasecmp(item, "all") != 0 && !read_prefix(item, &member))
 		return refuse(parser, "\"%s\" is not ADDRESS, ADDRESS/BITS, identity:NAME or all",
 			      item);
+	if (has_bits_past_prefix(&member))
+		return refuse(parser, "\"%s\" has bits set past its prefix", item);
 	if (policy->member_count == POLICY_MAX_MEMBERS)
 		return refuse(parser, "a policy lists at most %d members", POLICY_MAX_MEMBERS);
 	policy->members[policy->member_count++] = member;
@@ -270,7 +281,7 @@ static enum section_kind kind_of(const char *title)
 	static const char *const words[] = {
 		[FABRIC] = "fabric", [PARTITION] = "partition", [NODES] = "nodes"};
 	const char *word = title + strspn(title, " ");
-	size_t length = strcspn(word, " ");
+	size_t length = strcspn(word, " ]");
 
 	for (enum section_kind kind = FABRIC; kind <= NODES; kind++)
 		if (length == strlen(words[kind]) && !strncasecmp(word, words[kind], length))
@@ -286,9 +297,6 @@ static bool begin_section(struct parser *parser, const char *title)
 		return refuse(parser, "a key comes before any section; start with [fabric]");
 	parser->kind = kind_of(title);
 	parser->keys_seen = 0;
-	if (parser->kind == NO_SECTION)
-		return refuse_section(parser,
-				      "a section is [fabric], [partition NAME] or [nodes NAME]");
 	if (parser->kind == FABRIC)
 		return !parser->has_version || refuse_section(parser, "[fabric] is given twice");
 	if (policy->section_count == POLICY_MAX_SECTIONS)
@@ -388,10 +396,11 @@ static char *next_line(char *line, int size, void *user)
 
 	const char *bracket = strchr(line, ']');
 
-	if (bracket && !bracket[1])
-		return line;
-	refuse(parser, "a section's title stands alone between [ and ]");
-	return NULL;
+	if (!bracket || bracket[1])
+		refuse(parser, "a section's title stands alone between [ and ]");
+	else if (kind_of(line + 1) == NO_SECTION)
+		refuse(parser, "a section is [fabric], [partition NAME] or [nodes NAME]");
+	return *parser->fault->cause ? NULL : line;
 }
 
 static void parse(struct parser *parser)

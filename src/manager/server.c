@@ -357,6 +357,13 @@ void server_stand_by(void)
 	pthread_mutex_unlock(&server.lock);
 }
 
+void server_explain(const char *why_unfit)
+{
+	pthread_mutex_lock(&server.lock);
+	server.directory.why_unfit = why_unfit;
+	pthread_mutex_unlock(&server.lock);
+}
+
 bool server_is_master(void)
 {
 	pthread_mutex_lock(&server.lock);

@@ -22,6 +22,9 @@ void server_lead_until(uint64_t end);
 /* Nothing is answered once this returns. */
 void server_stand_by(void);
 
+/* Tells clients why it cannot be master, in a text that lasts; or NULL. */
+void server_explain(const char *why_unfit);
+
 bool server_is_master(void);
 
 #endif

@@ -120,17 +120,21 @@ static void code_node(struct codec *codec, struct fabric_node *node)
 		   code_count(codec, &node->gid_count, FABRIC_MAX_GIDS) * sizeof(roi_gid));
 }
 
+static void code_pkeys(struct codec *codec, uint8_t *pkey_count, uint16_t *pkeys)
+{
+	size_t count = code_count(codec, pkey_count, FABRIC_MAX_PKEYS);
+
+	for (size_t i = 0; i < count; i++)
+		code16(codec, &pkeys[i]);
+}
+
 static void code_share(struct codec *codec, struct fabric_share *share)
 {
 	code8(codec, &share->dscp);
 	code32(codec, &share->timeout_ms);
 	code_bool(codec, &share->manager_barred);
 	code_bool(codec, &share->reregister);
-
-	size_t count = code_count(codec, &share->pkey_count, FABRIC_MAX_PKEYS);
-
-	for (size_t i = 0; i < count; i++)
-		code16(codec, &share->pkeys[i]);
+	code_pkeys(codec, &share->pkey_count, share->pkeys);
 }
 
 static void code_query(struct codec *codec, struct fabric_query *query)
@@ -210,8 +214,11 @@ static void code_body(struct codec *codec, struct fabric_message *message)
 		code_done(codec, &message->done);
 		break;
 	case FABRIC_REGISTER:
+		code_node(codec, &message->node);
+		break;
 	case FABRIC_NODE:
 		code_node(codec, &message->node);
+		code_pkeys(codec, &message->node.pkey_count, message->node.pkeys);
 		break;
 	case FABRIC_SHARE:
 		code_share(codec, &message->share);

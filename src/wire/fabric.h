@@ -146,6 +146,9 @@ struct fabric_node {
 	 * where there are others. */
 	uint8_t gid_count;
 	roi_gid gids[FABRIC_MAX_GIDS];
+	/* Only in NODE: those of its share. */
+	uint8_t pkey_count;
+	uint16_t pkeys[FABRIC_MAX_PKEYS];
 };
 
 /* A node's share of the policy. */

@@ -42,8 +42,9 @@ ANSWERS = {
     64: ("done", "result:B next:Q cause:text"),
     65: ("welcome", "version:H master:Q lease_ms:I grace_ms:I"),
     66: ("share", "dscp:B timeout_ms:I barred:? reregister:? pkeys:[H]"),
-    67: ("path", "pkey:H peer_pkey:H " + NODE), 68: ("node", NODE), 69: ("service", SERVICE),
-    70: ("group", GROUP), 71: ("controller", CONTROLLER), 72: ("notice", "topic:I node:Q gid:gid"),
+    67: ("path", "pkey:H peer_pkey:H " + NODE), 68: ("node", NODE + " pkeys:[H]"),
+    69: ("service", SERVICE), 70: ("group", GROUP), 71: ("controller", CONTROLLER),
+    72: ("notice", "topic:I node:Q gid:gid"),
 }
 HEADER = struct.Struct(">IBBxxI")
 HEARTBEAT_ID = 0xFFFFFFFF

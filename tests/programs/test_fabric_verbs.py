@@ -25,6 +25,10 @@ def test_events_and_the_partition_table(host, stage):
     table = host.run("cat", *(f"{PKEYS}/{index}" for index in (0, 1, 63)))
     assert table.split() == ["0xffff", "0x0010", "0x0000"]
 
+    manager.reload(NO_GRACE + "[partition default]\nkey = 0x7fff\n")
+    watcher.wait_for_output("policy puts this node in no partition")
+    assert manager.list("nodes")[0]["pkeys"] == []
+
     manager.kill()
     manager.start()
     watcher.wait_for_output("IBV_EVENT_SM_CHANGE")

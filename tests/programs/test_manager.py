@@ -37,6 +37,7 @@ def test_other_commands_do_not_load_libcurl(stage):
 
 @pytest.mark.parametrize("arguments, status, cause", [
     ("manager --listen 127.0.0.1:65536", 2, "is not HOST:PORT"),
+    ("manager --listen 7470", 2, "is not HOST:PORT"),
     ("manager --listen 127.0.0.1,127.0.0.2", 2, "one address"),
     ("manager --etcd 127.0.0.1:2379", 2, "URLs such as"),
     ("manager --policy absent.ini", 1, "absent.ini: No such file"),
@@ -241,7 +242,7 @@ def test_listings_keep_text_as_text(site, stage):
     node.join(mgid="ff12::1", qkey=0x1234)
     assert manager.list("nodes") == [{
         "node": "0x0000000000000001", "host": nasty, "pid": 42, "program": "bad\\xff",
-        "guid": "0102:0304:0506:0708", "identity": None, "addresses": [A, C]}]
+        "guid": "0102:0304:0506:0708", "identity": None, "addresses": [A, C], "pkeys": ["0xffff"]}]
     assert manager.list("services") == [{
         "name": nasty, "id": "0xffffffffffffffff", "address": C, "port": 4420, "pkey": None,
         "node": "0x0000000000000001", "data": "0102"}]

@@ -31,7 +31,8 @@ def test_every_spelling_means_the_same(site):
 
 
 def test_partitions_decide_paths_services_and_groups(site):
-    site.manager(VERSION_1)
+    manager = site.manager(VERSION_1)
+    assert "names identities, which match no node" in manager.process.output
     server, guest, other, stranger = map(site.node, (SERVER, GUEST, OTHER_GUEST, STRANGER))
     path, = guest.find_path(gid=SERVER)
     assert (path.pkey, path.peer_pkey, path.id) == (0x001A, 0x801A, server.id)
@@ -86,6 +87,8 @@ FAULTS = [
         ("[fabric]\nversion = 1\n", 4, "given twice"),
         ("[partition a\nkey = 1\n", 4, "title"),
         ("[partitions a]\nkey = 1\n", 4, "a section is"),
+        ("[partiton a]\n", 4, "a section is"),
+        ("[partition a]\nkey = 1\nfull = 192.0.2.7/2\n", 6, "bits set past"),
         ("[partition a]\n[partition b]\nkey = 1\n", 4, "empty"),
         ("[partition a]\nfull = all\n", 4, "no key"),
         ("[partition a]\nkey = 0x8001\n", 5, "0x7fff"),
@@ -126,9 +129,9 @@ def test_a_barred_manager_steps_down_until_that_is_lifted(site):
     node = site.node("127.0.0.1")
     manager.reload(NO_GRACE + "[nodes here]\nmatch = 127.0.0.1\nmanager = no\n")
     assert node.wait_closed().barred
-    with refused(Result.NOT_MASTER):
-        site.observer()
     manager.wait_for_role("standby: the policy bars")
+    with refused(Result.NOT_MASTER, "the policy bars"):
+        site.observer()
     manager.reload(NO_GRACE)
     manager.wait_for_role("master")
     assert site.observer().welcome.master != node.welcome.master

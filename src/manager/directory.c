@@ -213,7 +213,7 @@ void directory_drop(struct directory *directory, struct client *client)
 void directory_dismiss(struct directory *directory, struct client *client, enum fabric_result result,
 		       const char *cause)
 {
-	struct fabric_message farewell = {.kind = FABRIC_DONE, .done.result = result};
+	struct fabric_message farewell = {.kind = FABRIC_DONE, .done.result = (uint8_t)result};
 
 	snprintf(farewell.done.cause, sizeof farewell.done.cause, "%s", cause);
 	directory_drop(directory, client);

@@ -38,6 +38,9 @@ static const struct setting table[] = {
 	{"link", CHOICE(link, "auto|tcp|shm|sctp"), "auto",
 	 "How data travels. auto takes shared memory within a host and TCP otherwise. Any other choice "
 	 "is used or the connection fails."},
+	{"sctp-stack", CHOICE(sctp_stack, "auto|kernel|usrsctp"), "auto",
+	 "The SCTP under the sctp link. auto takes the kernel's if it has one, and else usrsctp over "
+	 "UDP."},
 	{"profile", CHOICE(profile, "roce|iwarp"), "roce",
 	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs."},
 	{"crc", CHOICE(crc, "auto|on|off"), "auto",

@@ -5,6 +5,7 @@
 #include <roi/status.h>
 
 enum link_choice { LINK_AUTO, LINK_TCP, LINK_SHM, LINK_SCTP };
+enum sctp_stack { SCTP_STACK_AUTO, SCTP_STACK_KERNEL, SCTP_STACK_USER };
 enum profile { PROFILE_ROCE, PROFILE_IWARP };
 enum check_fail { CHECK_FAIL_NEVER, CHECK_FAIL_ERROR, CHECK_FAIL_WARNING };
 enum tristate { TRISTATE_AUTO, TRISTATE_ON, TRISTATE_OFF };
@@ -15,6 +16,7 @@ struct port_range {
 
 struct settings {
 	enum link_choice link;
+	enum sctp_stack sctp_stack;
 	enum profile profile;
 	enum tristate crc;
 	bool failover;

@@ -165,6 +165,7 @@ struct link {
 	bool has_input;	   /* so an owner that polls `fd` must come back whatever that says */
 
 	union address local, peer;
+	uint16_t lane; /* tells apart links that share those addresses; the same at both ends */
 	const char *peer_identity; /* proven by TLS, or NULL */
 	/* From LINK_STEP_REQUESTED; for the dialling end, from the answer. */
 	struct link_offer peer_offer;

@@ -14,6 +14,9 @@
 
 enum { PIECE = 32 * 1024 };
 
+/* Above the ports that Linux picks. */
+enum { FIRST_SPARE_PORT = 61000, SPARE_PORTS = 65536 - FIRST_SPARE_PORT };
+
 /* The segment that is crossing, in one direction. */
 struct crossing {
 	struct segment segment;
@@ -26,7 +29,8 @@ struct tap {
 	const struct link_ops *real;
 	struct list node;
 	struct conversation conversation;
-	unsigned own; /* which end this is */
+	uint16_t dialling_port, lane; /* the link's; the conversation may show another port */
+	unsigned own;		      /* which end this is */
 	bool is_loop;
 	struct crossing crossings[2];
 };
@@ -34,6 +38,7 @@ struct tap {
 static struct {
 	struct lock lock;
 	struct list all;
+	unsigned spares_used;
 } taps;
 
 void taps_start(void)
@@ -186,19 +191,41 @@ static bool same_end(const union address *a, const union address *b)
 	return address_same_host(a, b) && address_port(a) == address_port(b);
 }
 
-/* False if this process holds the other end too, which records both directions already. */
+static bool is_other_end(const struct tap *tap, const struct tap *other)
+{
+	const union address *ends = tap->conversation.ends, *others = other->conversation.ends;
+
+	return other->own != tap->own && other->lane == tap->lane &&
+	       other->dialling_port == tap->dialling_port && address_same_host(&others[0], &ends[0]) &&
+	       same_end(&others[1], &ends[1]);
+}
+
+static bool looks_alike(const struct tap *tap, const struct tap *other)
+{
+	const union address *ends = tap->conversation.ends, *others = other->conversation.ends;
+
+	return same_end(&others[0], &ends[0]) && same_end(&others[1], &ends[1]);
+}
+
+static bool any_tap(bool (*matches)(const struct tap *, const struct tap *), const struct tap *tap)
+{
+	LIST_EACH(node, &taps.all)
+		if (matches(tap, CONTAINER_OF(node, struct tap, node)))
+			return true;
+	return false;
+}
+
+/* False if this process holds the other end too, which records both directions already. Links that
+ * share their addresses are shown with different ports. */
 static bool enrol(struct tap *tap)
 {
-	const union address *ends = tap->conversation.ends;
-	bool is_new = true;
-
 	lock_take(&taps.lock);
-	LIST_EACH(node, &taps.all) {
-		const struct tap *other = CONTAINER_OF(node, struct tap, node);
 
-		is_new &= other->own == tap->own || !same_end(&other->conversation.ends[0], &ends[0]) ||
-			  !same_end(&other->conversation.ends[1], &ends[1]);
-	}
+	bool is_new = !any_tap(is_other_end, tap);
+
+	for (int tries = 0; is_new && tries < SPARE_PORTS && any_tap(looks_alike, tap); tries++)
+		address_set_port(&tap->conversation.ends[0],
+				 (uint16_t)(FIRST_SPARE_PORT + taps.spares_used++ % SPARE_PORTS));
 	if (is_new)
 		list_append(&taps.all, &tap->node);
 	lock_release(&taps.lock);
@@ -236,6 +263,8 @@ void tap_link(struct link *link, const struct link_offer *own, bool dialled)
 	ops.copy_direct = NULL;
 	*tap = (struct tap){.ops = ops,
 			    .real = link->ops,
+			    .dialling_port = address_port(dialled ? &link->local : &link->peer),
+			    .lane = link->lane,
 			    .own = !dialled,
 			    .is_loop = same_end(&link->local, &link->peer)};
 	tap->conversation.ends[tap->own] = link->local;

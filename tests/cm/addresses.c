@@ -85,7 +85,10 @@ static void both_ends_report_the_same_addresses(void **state)
 	pair_connect(&pair);
 	struct rdma_addr *client = &pair.client.id->route.addr, *server = &pair.server.id->route.addr;
 	assert_int_not_equal(port_of(&pair.client), 0);
-	assert_memory_equal(&client->src_sin, &server->dst_sin, sizeof(client->src_sin));
+	assert_int_equal(client->src_sin.sin_addr.s_addr, server->dst_sin.sin_addr.s_addr);
+	/* Over SCTP the connection comes from its association's port. */
+	if (!is_sctp())
+		assert_memory_equal(&client->src_sin, &server->dst_sin, sizeof(client->src_sin));
 	assert_memory_equal(&client->dst_sin, &server->src_sin, sizeof(client->dst_sin));
 	assert_memory_equal(&client->addr.ibaddr.dgid, &server->addr.ibaddr.sgid,
 			    sizeof(union ibv_gid));

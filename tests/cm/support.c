@@ -6,6 +6,13 @@
 #include <stdlib.h>
 #include <time.h>
 
+bool is_sctp(void)
+{
+	const char *link = getenv("ROI_LINK");
+
+	return link && !strcmp(link, "sctp");
+}
+
 bool is_iwarp(void)
 {
 	const char *profile = getenv("ROI_PROFILE");

@@ -49,6 +49,7 @@ struct event {
 };
 
 bool is_iwarp(void);
+bool is_sctp(void);
 union ip ip(const char *text, uint16_t port);
 uint16_t port_of(const struct end *end);
 

@@ -32,11 +32,25 @@ LATE_FIN = """table ip late_fin {
 }"""
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the cases that take minutes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: runs only under --thorough")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
 @pytest.fixture(scope="session")
 def stage():
     with closing(Stage(BUILD)) as copy:
         # The guest caches the folder, so all must be there before it boots.
-        for program in BUILD / "tests/target", *BUILD.glob("tests/native_*"):
+        for program in (BUILD / "tests/target", *BUILD.glob("tests/native_*"),
+                        *BUILD.glob("tests/verbs-*")):
             copy.add(program)
         yield copy
 

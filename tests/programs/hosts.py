@@ -193,10 +193,12 @@ class Machine:
         return server
 
     def sctp_ports(self) -> set[int]:
-        """Those bound in UDP, which carries SCTP."""
-        tables = [table for table in self._tables.glob("udp*") if "lite" not in table.name]
-        rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
-        return {int(row[1].split(":")[1], 16) for row in rows}
+        """Those bound in the kernel's SCTP, or in UDP for usrsctp."""
+        def rows(pattern: str) -> list[list[str]]:
+            tables = [table for table in self._tables.glob(pattern) if "lite" not in table.name]
+            return [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+        return ({int(row[1].split(":")[1], 16) for row in rows("udp*")}
+                | {int(row[5]) for row in rows("sctp/eps")})
 
     def listening_ports(self) -> set[int]:
         tables = self._tables.glob("tcp*")

@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from hosts import Process
+from target import Target, connect, exchange
 from test_tshark import TSHARK
 
 WRITE, READ_REQUEST, READ_RESPONSE, SEND = 0, 1, 2, 3
@@ -35,6 +36,15 @@ def test_both_ends_capture_every_message(pair, messages, family):
         assert messages(path) == {SEND: 20, READ_REQUEST: 5, READ_RESPONSE: 5, WRITE: 5}
         assert path.read_bytes().count(b"rdma-ping-4: EFGH") == 2
         assert path.stat().st_mode & 0o077 == 0
+
+
+def test_queue_pairs_that_share_an_association_are_kept_apart(host, stage, messages):
+    path = host.directory / "sctp.pcap"
+    with closing(Target.start(host, stage.add("tests/target"), link="sctp", pcap=path)) as target:
+        port = target.listen(host.address)
+        for ends in [connect(target, target, host.address, port) for _ in range(3)]:
+            exchange(*ends, 5000)
+    assert messages(path) == {SEND: 3, READ_REQUEST: 3, READ_RESPONSE: 3, WRITE: 3}
 
 
 def test_a_second_process_adds_its_pid_and_a_new_run_starts_afresh(host, messages):

@@ -1,4 +1,4 @@
-"""The sctp link, on usrsctp."""
+"""The sctp link, on usrsctp. tests/interop has the kernel's SCTP."""
 
 import random
 import re
@@ -17,7 +17,7 @@ from sockets import Sockets
 from target import Done, Op, Status, Target, connect, exchange, noise
 
 PORT, PERFTEST_PORT = 7174, 18515
-SETTINGS = {"link": "sctp"}
+SETTINGS = {"link": "sctp", "sctp_stack": "usrsctp"}
 
 
 @pytest.fixture
@@ -184,6 +184,20 @@ def test_a_bad_chunk_ends_only_its_own_stream(hosts, keep, start, protocol, numb
     assert ends[1].wait_ended() == Status.OK
     server.expect(inbox, b"12345678")
     server.check_memory()
+
+
+def test_a_stream_that_is_used_again_too_soon_ends_its_old_connection(hosts, keep, start):
+    server = start(hosts[1])
+    peer = keep(SctpPeer(keep(Sockets(hosts[0])), hosts[1].address, server.listen(hosts[1].address)))
+    peer.send(0, CONTROL, 0, struct.pack("!H", INITIATE))
+    old = server.next_request()
+    old.accept()
+    old.wait_connected()
+    peer.send(0, CONTROL, 2, struct.pack("!H", TERMINATE))  # number 1 never comes
+    peer.send(0, CONTROL, 0, struct.pack("!H", INITIATE) + b"again")
+    assert server.next_request().describe().private_data == b"again"
+    assert old.wait_ended() == Status.CONNECTION_LOST
+    assert "new session" in old.describe().cause
 
 
 class Shuffler:

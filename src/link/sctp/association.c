@@ -2,7 +2,6 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "link/sctp/sctp.h"
-#include "wire/bytes.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -22,18 +21,21 @@ static struct association *association_at(struct list *node)
 	return CONTAINER_OF(node, struct association, node);
 }
 
+/* Its owner still gets what has come in order. */
+static void expel(struct session *session, roi_status status, const char *cause)
+{
+	session_end(session, status, FAULT_NONE, "%s", cause);
+	association_leave(session);
+	if (session->destroyed)
+		session_free(session);
+}
+
 /* Its actor closes the channel, since the back end may be in the midst of using it. */
 static void end(struct association *association, roi_status status, const char *cause)
 {
 	association->state = ASSOCIATION_ENDED;
-	LIST_EACH(node, &association->sessions) {
-		struct session *session = CONTAINER_OF(node, struct session, node);
-
-		session_end(session, status, FAULT_NONE, "%s", cause);
-		association_leave(session);
-		if (session->destroyed)
-			session_free(session);
-	}
+	LIST_EACH(node, &association->sessions)
+		expel(CONTAINER_OF(node, struct session, node), status, cause);
 	actor_kick(&association->actor);
 }
 
@@ -66,7 +68,9 @@ static struct chunk *copy_chunk(struct chunk *start, const uint8_t *bytes, size_
 
 	if (!chunk)
 		return NULL;
-	*chunk = (struct chunk){.length = (uint32_t)(have + length)};
+	/* An assignment could also write the structure's padding, where the first bytes lie. */
+	memset(chunk, 0, offsetof(struct chunk, bytes));
+	chunk->length = (uint32_t)(have + length);
 	memcpy(chunk->bytes + have, bytes, length);
 	return chunk;
 }
@@ -108,6 +112,7 @@ bool association_send(struct session *session, enum protocol protocol, const uin
 	*association->last_unsent = chunk;
 	association->last_unsent = &chunk->next;
 	session->unsent += chunk_cost(length);
+	association->streams[session->stream].unsent_chunks++;
 	watch(association);
 	return true;
 }
@@ -115,8 +120,10 @@ bool association_send(struct session *session, enum protocol protocol, const uin
 static void drop_first_unsent(struct association *association)
 {
 	struct chunk *chunk = association->first_unsent;
-	struct session *session = association->by_stream[chunk->stream];
+	struct stream_pair *stream = &association->streams[chunk->stream];
+	struct session *session = stream->session;
 
+	stream->unsent_chunks--;
 	association->first_unsent = chunk->next;
 	if (!chunk->next)
 		association->last_unsent = &association->first_unsent;
@@ -147,8 +154,8 @@ bool association_is_acknowledged(const struct association *association)
 static void add_session(struct association *association, struct session *session, uint16_t stream)
 {
 	session->association = association;
-	session->stream = stream;
-	association->by_stream[stream] = session;
+	session->link.lane = session->stream = stream;
+	association->streams[stream].session = session;
 	association->close_at = 0;
 	list_append(&association->sessions, &session->node);
 }
@@ -159,7 +166,7 @@ void association_leave(struct session *session)
 
 	if (!association)
 		return;
-	association->by_stream[session->stream] = NULL;
+	association->streams[session->stream].session = NULL;
 	if (association->full == session)
 		association->full = NULL;
 	list_remove(&session->node);
@@ -197,14 +204,15 @@ static struct session *open_session(struct association *association, uint16_t st
 
 static void dispatch(struct association *association, struct chunk *chunk)
 {
-	struct session *session = association->by_stream[chunk->stream];
+	const struct stream_pair *stream = &association->streams[chunk->stream];
+	struct session *session = stream->session;
 
 	if (is_initiate(chunk) && (!session || session->terminated || session->peer_terminated)) {
 		if (session)
-			association_leave(session);
-		if (session && session->destroyed)
-			session_free(session);
-		session = open_session(association, chunk->stream);
+			expel(session, ROI_CONNECTION_LOST,
+			      "the peer has begun a new session on the stream");
+		/* Else a peer that takes nothing could have answers queued without end. */
+		session = stream->unsent_chunks ? NULL : open_session(association, chunk->stream);
 	}
 	/* What was in flight when a session ended is dropped. */
 	if (!session) {
@@ -367,7 +375,7 @@ static void release(struct actor *actor)
 	struct association *association = CONTAINER_OF(actor, struct association, actor);
 
 	free(association->partial);
-	free(association->by_stream);
+	free(association->streams);
 	free(association);
 }
 
@@ -377,7 +385,7 @@ static struct association *create(struct channel *channel)
 	static const struct actor_ops ops = {.run = run, .free = release};
 	struct association *association = calloc(1, sizeof *association);
 
-	if (!association || !(association->by_stream = calloc(STREAMS, sizeof(struct session *)))) {
+	if (!association || !(association->streams = calloc(STREAMS, sizeof(struct stream_pair)))) {
 		free(association);
 		backend->close(channel);
 		return NULL;
@@ -470,6 +478,19 @@ void associations_leave_port(const struct port *port)
 			actor_kick(&association_at(node)->actor);
 		}
 	}
+}
+
+struct session *associations_fullest(struct session *fullest)
+{
+	LIST_EACH(node, &associations) {
+		LIST_EACH(member, &association_at(node)->sessions) {
+			struct session *session = CONTAINER_OF(member, struct session, node);
+
+			if (session->in.held > fullest->in.held)
+				fullest = session;
+		}
+	}
+	return fullest;
 }
 
 bool associations_have_output(void)

@@ -82,11 +82,11 @@ struct backend {
 	void (*shutdown)(struct channel *channel);
 	/* Aborts the association if it has not ended. */
 	void (*close)(struct channel *channel);
-	bool dies_with_process;
 };
 
-extern const struct backend user_backend;
+extern const struct backend kernel_backend, user_backend;
 
+bool kernel_has_sctp(void);
 void user_forget_parent(void);
 
 /* Timers that give up on a silent host after about peer-timeout-ms. */

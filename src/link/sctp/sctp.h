@@ -51,6 +51,11 @@ enum association_state {
 	ASSOCIATION_ENDED,
 };
 
+struct stream_pair {
+	struct session *session;
+	uint32_t unsent_chunks; /* they may outlast their session */
+};
+
 struct association {
 	struct actor actor;
 	struct list node;
@@ -64,7 +69,7 @@ struct association {
 	union address peer;
 
 	struct list sessions;
-	struct session **by_stream;
+	struct stream_pair *streams;
 	uint32_t stream_count, streams_used;
 	uint64_t close_at;
 
@@ -146,6 +151,8 @@ bool port_add_request(struct port *port, struct session *session);
 /* association.c */
 void associations_start(void);
 void associations_leave_port(const struct port *port);
+/* The session that holds most, which may be the one given. */
+struct session *associations_fullest(struct session *fullest);
 bool associations_have_output(void);
 void associations_abort(void);
 /* Gives the session a stream, on a new association if none can be shared. */

@@ -57,8 +57,16 @@ static const char *keep(struct session *session, struct chunk *chunk)
 		return "the peer sent a chunk that is shorter than its header";
 	if (session->in.held + chunk_cost(chunk->length) > SESSION_LIMIT)
 		return "the peer has sent more than 16 MiB that cannot be delivered yet";
-	if (reorder_total() > PROCESS_LIMIT && session->in.span)
-		return "peers have sent more than 512 MiB that cannot be delivered yet";
+	if (reorder_total() > PROCESS_LIMIT && session->in.span) {
+		static const char cause[] =
+			"peers have sent more than 512 MiB that cannot be delivered yet";
+		struct session *fullest = associations_fullest(session);
+
+		reorder_clear(&fullest->in);
+		if (fullest == session)
+			return cause;
+		session_end(fullest, ROI_PROTOCOL_ERROR, FAULT_DDP_LOCAL, "%s", cause);
+	}
 	switch (reorder_insert(&session->in, chunk)) {
 	case REORDER_BAD_NUMBER:
 		return "the peer sent a DDP sequence number twice, or too far ahead";
@@ -212,30 +220,24 @@ static void destroy(struct link *link)
 	sctp_unlock();
 }
 
+#define SESSION_OPS(link_name)                                                                    \
+	{                                                                                         \
+		.name = (link_name), .handshake = start_handshake, .answer = start_answer,        \
+		.receive = segments_receive, .place = place, .offer_early = segments_offer_early, \
+		.send = segments_send, .flush = segments_flush, .set_waiting = set_waiting,       \
+		.tend = tend, .review = review, .finish = finish, .destroy = destroy,             \
+	}
+
 struct session *session_create(void)
 {
-	static const struct link_ops ops = {
-		.name = "usrsctp",
-		.handshake = start_handshake,
-		.answer = start_answer,
-		.receive = segments_receive,
-		.place = place,
-		.offer_early = segments_offer_early,
-		.send = segments_send,
-		.flush = segments_flush,
-		.set_waiting = set_waiting,
-		.tend = tend,
-		.review = review,
-		.finish = finish,
-		.destroy = destroy,
-	};
+	static const struct link_ops native = SESSION_OPS("sctp"), tunnelled = SESSION_OPS("usrsctp");
 	struct session *session = calloc(1, sizeof *session);
 
 	if (!session || !(session->startup = calloc(1, sizeof *session->startup))) {
 		free(session);
 		return NULL;
 	}
-	session->link.ops = &ops;
+	session->link.ops = backend == &kernel_backend ? &native : &tunnelled;
 	session->link.fd = -1;
 	session->link.failure.fault = FAULT_NONE;
 	return session;

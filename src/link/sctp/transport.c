@@ -69,7 +69,14 @@ uint32_t probe_path(roi_zone zone, union address *source, const union address *p
 
 static roi_status choose_backend(void)
 {
-	backend = &user_backend;
+	enum sctp_stack stack = settings()->sctp_stack;
+
+	if (stack != SCTP_STACK_USER && kernel_has_sctp())
+		backend = &kernel_backend;
+	else if (stack == SCTP_STACK_KERNEL)
+		return fail(ROI_NOT_SUPPORTED, "this kernel has no SCTP (see sctp-stack)");
+	else
+		backend = &user_backend;
 	log_info("the sctp link uses %s", backend->name);
 	return ROI_OK;
 }
@@ -244,11 +251,11 @@ static void forget_parent(void)
 	user_forget_parent();
 }
 
-/* A kernel would deliver what was sent and then tell the peers. */
+/* usrsctp ends with the process, and the kernel drops what was sent if any input is unread. */
 __attribute__((destructor)) static void leave_peers(void)
 {
 	uint64_t deadline = clock_now() + LONGEST_EXIT;
-	bool done = !loop || !backend || !backend->dies_with_process;
+	bool done = !loop || !backend;
 
 	/* It only tries the lock, since a signal handler may exit while its thread holds it. */
 	for (unsigned rounds = 0; !done && clock_now() < deadline; back_off(&rounds)) {

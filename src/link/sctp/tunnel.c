@@ -79,7 +79,7 @@ static void free_route(struct route *route)
 
 static void close_if_unused(struct tunnel *tunnel)
 {
-	if (tunnel->is_held || tunnel->routes_in_use)
+	if (tunnel->holders || tunnel->routes_in_use)
 		return;
 	LIST_EACH(node, &idle_routes)
 		if (CONTAINER_OF(node, struct route, idle)->tunnel == tunnel)
@@ -252,9 +252,7 @@ void tunnel_output(uint8_t *packet, size_t length)
 	if (!route || route->tunnel->alias != get_be16(packet + SOURCE_AT))
 		return;
 
-	uint8_t type = packet[SCTP_COMMON_HEADER];
-
-	if (length >= INIT_SIZE && (type == CHUNK_INIT || (type == CHUNK_INIT_ACK && !route->user)))
+	if (length >= INIT_SIZE && packet[SCTP_COMMON_HEADER] == CHUNK_INIT)
 		route->own_tag = get_be32(packet + INIT_TAG_AT);
 	if (asks_for_answer(packet, length))
 		choose_path(route);
@@ -355,7 +353,11 @@ static void take_packet(struct tunnel *tunnel, struct datagram *datagram)
 				     get_be16(packet + SOURCE_AT));
 	if (!route)
 		return;
-	if (!route->user || get_be32(packet + TAG_AT) == route->own_tag)
+	/* Each INIT ACK offers another tag. The packet that brings the association up has the true one.
+	 */
+	if (!route->user)
+		route->own_tag = get_be32(packet + TAG_AT);
+	if (get_be32(packet + TAG_AT) == route->own_tag)
 		take_path(route, path_of(route, &datagram->remote), &datagram->local);
 	put_be16(packet + SOURCE_AT, route->alias);
 	put_be16(packet + DESTINATION_AT, tunnel->alias);
@@ -451,14 +453,17 @@ static int open_socket(struct link_place *place)
 	return -1;
 }
 
-/* A closed listener's socket stays for its associations, and the next listener there takes it over. */
-static struct tunnel *find_left(const struct link_place *place)
+/* A closed listener's socket stays for its associations, and the next listener there takes it over.
+ * Ports that ask to share have one socket too, until one of them listens. */
+static struct tunnel *find_open(const struct link_place *place)
 {
 	LIST_EACH(node, &tunnels) {
 		struct tunnel *tunnel = CONTAINER_OF(node, struct tunnel, node);
 		const struct link_place *old = &tunnel->place;
+		bool is_free =
+			!tunnel->holders || (old->share_port && place->share_port && !tunnel->listener);
 
-		if (!tunnel->is_held && !tunnel->dials && old->zone == place->zone &&
+		if (is_free && !tunnel->dials && old->zone == place->zone &&
 		    old->v6_only == place->v6_only && address_same_host(&old->local, &place->local) &&
 		    address_port(&old->local) == address_port(&place->local))
 			return tunnel;
@@ -493,15 +498,16 @@ static struct tunnel *create(struct link_place *place, bool dials)
 
 roi_status tunnel_open(struct link_place *place, bool dials, struct tunnel **tunnel)
 {
-	if (!(*tunnel = find_left(place)) && !(*tunnel = create(place, dials)))
+	if (!(*tunnel = find_open(place)) && !(*tunnel = create(place, dials)))
 		return fail_errno(errno, "cannot bind %s for SCTP in UDP",
 				  address_text(&place->local).text);
-	(*tunnel)->is_held = true;
+	(*tunnel)->place.share_port = place->share_port;
+	(*tunnel)->holders++;
 	return ROI_OK;
 }
 
 void tunnel_release(struct tunnel *tunnel)
 {
-	tunnel->is_held = false;
+	tunnel->holders--;
 	close_if_unused(tunnel);
 }

@@ -9,13 +9,7 @@
 #include "link/sctp/backend.h"
 
 enum { SCTP_COMMON_HEADER = 12, CHUNK_HEADER = 4 };
-enum {
-	CHUNK_DATA = 0,
-	CHUNK_INIT = 1,
-	CHUNK_INIT_ACK = 2,
-	CHUNK_HEARTBEAT = 4,
-	CHUNK_HEARTBEAT_ACK = 5
-};
+enum { CHUNK_DATA = 0, CHUNK_INIT = 1, CHUNK_HEARTBEAT = 4, CHUNK_HEARTBEAT_ACK = 5 };
 
 /* A UDP socket. It lasts while it has a holder or a route in use. */
 struct tunnel {
@@ -24,9 +18,9 @@ struct tunnel {
 	int fd;
 	struct link_place place;
 	uint16_t alias;
-	bool is_held, dials;
+	bool dials;
 	uint32_t receive_buffer;
-	uint32_t routes_in_use;
+	uint32_t holders, routes_in_use;
 	void *listener;
 };
 

@@ -311,8 +311,12 @@ static roi_status bind_port(struct link_place *place, struct binding **binding)
 static roi_status listen_on(struct binding *binding)
 {
 	struct user_binding *user = CONTAINER_OF(binding, struct user_binding, binding);
-	struct socket *socket = open_socket(user->tunnel, LARGEST_MTU, AF_INET);
+	struct socket *socket = NULL;
 
+	if (user->tunnel->listener)
+		errno = EADDRINUSE;
+	else
+		socket = open_socket(user->tunnel, LARGEST_MTU, AF_INET);
 	if (socket && !usrsctp_listen(socket, BACKLOG)) {
 		user->socket = socket;
 		user->tunnel->listener = user;
@@ -327,9 +331,10 @@ static void unbind(struct binding *binding)
 {
 	struct user_binding *user = CONTAINER_OF(binding, struct user_binding, binding);
 
-	if (user->socket)
+	if (user->socket) {
 		close_socket(user->socket);
-	user->tunnel->listener = NULL;
+		user->tunnel->listener = NULL;
+	}
 	tunnel_release(user->tunnel);
 	free(user);
 }
@@ -493,5 +498,4 @@ const struct backend user_backend = {
 	.add_paths = add_paths,
 	.shutdown = shut_down,
 	.close = close_channel,
-	.dies_with_process = true,
 };

@@ -12,6 +12,11 @@ if(SSL_FOUND)
 	add_dependencies(floor bare_tls) # so that `make bench` builds it where it can
 endif()
 
+pkg_check_modules(USRSCTP REQUIRED IMPORTED_TARGET usrsctp)
+add_executable(bare_sctp EXCLUDE_FROM_ALL bare_sctp.c)
+target_link_libraries(bare_sctp PRIVATE PkgConfig::USRSCTP PkgConfig::ISAL)
+add_dependencies(floor bare_sctp)
+
 foreach(program scale soak)
 	add_executable(${program} ${program}.c twin.c)
 	target_link_libraries(${program} PRIVATE PkgConfig::RDMA_CORE)

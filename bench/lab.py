@@ -33,6 +33,7 @@ class Place:
 TCP = Place("tcp", "TCP on loopback", "tcp", "lo")
 VETH = Place("veth", "TCP across a veth pair at MTU 1500", "tcp", "eth0")
 TLS = Place("tls", "TLS on loopback", "tcp", "lo")
+SCTP = Place("sctp", "usrsctp on loopback", "sctp", "lo")
 FAILOVER = Place("failover", "Failover on against off, on loopback", "tcp", "lo")
 CUT = Place("cut", "The pause when one of two links is cut under load", "tcp", "eth0")
 SHAPED = Place("multipath", "Two links shaped to 1 Gb/s", "tcp", "eth0")

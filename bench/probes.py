@@ -234,6 +234,14 @@ class BareTls(Floor):
 
 
 @dataclass(frozen=True)
+class BareSctp(Floor):
+    """bare_sctp.c: usrsctp alone."""
+
+    def exchange(self, lab: Lab, messages: int) -> Exchange:
+        return Exchange([lab.programs / "bare_sctp", self.size, messages], 18516, {})
+
+
+@dataclass(frozen=True)
 class Idle(Probe):
     """The CPU use of a connected process that waits for an event while its peer is stopped."""
 

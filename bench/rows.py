@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from bench.lab import (CUT, FABRIC, FAILOVER, MANY_SHM, MANY_TCP, REGIONS, SHAPED, SHM, TCP, TLS, VETH,
-                       Place)
-from bench.probes import (BareTls, Floor, Idle, Libfabric, Pause, Perftest, PerftestUnderTls, Printed,
-                          Probe, Ucx, Unit)
+from bench.lab import (CUT, FABRIC, FAILOVER, MANY_SHM, MANY_TCP, REGIONS, SCTP, SHAPED, SHM, TCP, TLS,
+                       VETH, Place)
+from bench.probes import (BareSctp, BareTls, Floor, Idle, Libfabric, Pause, Perftest, PerftestUnderTls,
+                          Printed, Probe, Ucx, Unit)
 
 LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
 MIB = 1 << 20
@@ -63,6 +63,11 @@ def tls_rows(at: Place) -> list[Row]:
         *(Row(f"{operation}-bw", PerftestUnderTls(at, BANDWIDTH, MIB, f"ib_{operation}_bw"), [
             Target(BareTls(at, BANDWIDTH, MIB, "OpenSSL"), at_least=0.8)]) for operation in OPERATIONS),
     ]
+
+
+def sctp_row(at: Place) -> Row:
+    return Row("write-bw", Perftest(at, BANDWIDTH, MIB, "ib_write_bw", "--sctp-stack usrsctp"), [
+        Target(BareSctp(at, BANDWIDTH, MIB, "usrsctp"), at_least=0.8)])
 
 
 def shm_rows(at: Place) -> list[Row]:
@@ -143,6 +148,7 @@ ROWS = [
     idle_row(TCP),
     *map(without_bounds, tcp_rows(VETH)),
     *tls_rows(TLS),
+    sctp_row(SCTP),
     *failover_rows(),
     *shm_rows(SHM),
     idle_row(SHM),

@@ -1,7 +1,9 @@
 #include "manager/etcd.h"
 
 #include "base/error.h"
+#include "base/settings.h"
 
+#include <arpa/inet.h>
 #include <curl/curl.h>
 #include <inttypes.h>
 #include <resolv.h>
@@ -19,14 +21,34 @@ struct etcd {
 	size_t answer_length;
 };
 
-static bool is_url(const char *text)
+static bool is_loopback(const char *host)
 {
-	CURLU *url = curl_url();
-	bool valid = (!strncasecmp(text, "http://", 7) || !strncasecmp(text, "https://", 8)) && url &&
-		     !curl_url_set(url, CURLUPART_URL, text, 0);
+	struct in_addr address;
 
+	return !strcasecmp(host, "localhost") || !strcmp(host, "[::1]") ||
+	       (inet_pton(AF_INET, host, &address) == 1 &&
+		ntohl(address.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET);
+}
+
+static roi_status check_url(const char *text)
+{
+	bool is_clear = !strncasecmp(text, "http://", 7);
+	roi_status status = ROI_OK;
+	CURLU *url = curl_url();
+	char *host = NULL;
+
+	if ((!is_clear && strncasecmp(text, "https://", 8) != 0) || !url ||
+	    curl_url_set(url, CURLUPART_URL, text, 0) || curl_url_get(url, CURLUPART_HOST, &host, 0))
+		status = fail(ROI_INVALID, "--etcd takes URLs such as http://HOST:2379, not \"%s\"",
+			      text);
+	else if (is_clear && settings_want_tls() && !is_loopback(host))
+		status = fail(
+			ROI_INVALID,
+			"under TLS nothing leaves the host in the clear, so reach etcd at %s by https",
+			host);
+	curl_free(host);
 	curl_url_cleanup(url);
-	return valid;
+	return status;
 }
 
 static roi_status add_endpoint(struct etcd *etcd, const char *text, size_t length)
@@ -41,9 +63,7 @@ static roi_status add_endpoint(struct etcd *etcd, const char *text, size_t lengt
 	if (!url)
 		return fail(ROI_NO_RESOURCES, "out of memory");
 	etcd->urls[etcd->count++] = url;
-	return is_url(url) ? ROI_OK
-			   : fail(ROI_INVALID, "--etcd takes URLs such as http://HOST:2379, not \"%s\"",
-				  url);
+	return check_url(url);
 }
 
 static size_t take_answer(char *bytes, size_t size, size_t count, void *user)

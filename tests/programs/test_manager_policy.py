@@ -145,6 +145,15 @@ def test_the_managers_traffic_carries_the_dscp(site):
     assert "tos:0xc0" in site.host.admin("ss", "-tn", "--tos", "sport", f"= :{PORT}")
 
 
+def test_under_tls_etcd_is_in_the_clear_only_on_loopback(site, stage, need):
+    need("openssl")
+    site.host.env.update(site.enter_context(closing(Certificates())).env("a"))
+    manager = site.host.start(stage.roi, "manager", "--etcd", f"http://{site.host.address}:1",
+                              roi=False)
+    assert manager.wait() == 2 and "by https" in manager.output
+    site.manager(etcd="http://127.0.0.1:1,http://[::1]:1").wait_for_role("standby: cannot reach")
+
+
 def test_an_identity_comes_only_from_tls(site, need):
     need("openssl")
     certificates = site.enter_context(closing(Certificates()))

@@ -74,6 +74,7 @@ struct queue_pair {
 	struct list link; /* in books.queue_pairs, which changes under `inspecting` too */
 	roi_qp *handle;
 	bool signals_all;
+	bool forbids_reads; /* the program has set its read depth to 0 */
 	struct work_queue sends, receives;
 	struct shared_queue *shared;
 	uint64_t next_message; /* counts as the driver's `messages_sent` does */
@@ -194,6 +195,7 @@ void stalls_watch(void);
 
 /* limits.c. Without the lock. */
 void limits_check_queue(const struct stack *created, uint32_t sge, uint32_t inline_size);
+void limits_check_route(const roi_route *route);
 void limits_wrap(roi_driver_ops *ops);
 
 /* module.c. Without the lock: an error, if the driver's refusal is one that no program asks for. */

@@ -1,6 +1,8 @@
 /* What roi allows and common adapters do not. */
 #include "check/books.h"
 
+#include <string.h>
+
 enum {
 	/* Those of Intel's E810. */
 	COMMON_INLINE = 101,
@@ -29,6 +31,20 @@ void limits_check_queue(const struct stack *created, uint32_t sge, uint32_t inli
 {
 	check(created, sge, COMMON_SGE, "scatter entries", "some common adapters take");
 	check(created, inline_size, COMMON_INLINE, "bytes of inline data", "some common adapters take");
+}
+
+void limits_check_route(const roi_route *route)
+{
+	if (memcmp(&route->gid, &(roi_gid){0}, sizeof(route->gid)) != 0)
+		return;
+
+	const struct stack *stack = stack_here();
+
+	books_lock();
+	report(WARNING("adapter-limit", {"called", stack}),
+	       "the address has no GID, which roi takes for this host; RoCE needs is_global and the "
+	       "peer's GID");
+	books_unlock();
 }
 
 static void check_private_data(uint32_t length, uint32_t limit)

@@ -98,14 +98,20 @@ PLAIN_OBJECT(ah, "an address handle", (roi_ah *handle, roi_pd *pd, const roi_rou
 PLAIN_OBJECT(mw, "a memory window", (roi_mw *handle, roi_pd *pd, roi_mw_type type, uint32_t *key),
 	     pd, type, key)
 
-static void wrap(roi_driver_ops *ops)
+static roi_status ah_check_and_create(roi_ah *handle, roi_pd *pd, const roi_route *route)
 /* clang-format on */
+{
+	limits_check_route(route);
+	return ah_create(handle, pd, route);
+}
+
+static void wrap(roi_driver_ops *ops)
 {
 	ops->pd_create = pd_create;
 	ops->pd_destroy = pd_destroy;
 	ops->xrcd_create = xrcd_create;
 	ops->xrcd_destroy = xrcd_destroy;
-	ops->ah_create = ah_create;
+	ops->ah_create = ah_check_and_create;
 	ops->ah_destroy = ah_destroy;
 	ops->mw_create = mw_create;
 	ops->mw_destroy = mw_destroy;

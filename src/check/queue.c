@@ -94,7 +94,15 @@ static void note_state(struct queue_pair *qp, roi_qp_state state)
 		work_queue_clear(&qp->sends);
 		work_queue_clear(&qp->receives);
 		qp->next_message = sent;
+		qp->forbids_reads = false;
 	}
+	books_unlock();
+}
+
+static void note_read_depth(struct queue_pair *qp, uint8_t depth)
+{
+	books_lock();
+	qp->forbids_reads = !depth;
 	books_unlock();
 }
 
@@ -103,6 +111,10 @@ static roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_
 	roi_status status = DRIVER(handle)->qp_modify(handle, params, changes);
 	bool sets_state = changes & ROI_QP_SET_STATE;
 
+	if (!status && changes & ROI_QP_SET_ROUTE)
+		limits_check_route(&params->route);
+	if (!status && changes & ROI_QP_SET_READ_DEPTH)
+		note_read_depth(RECORD(handle), params->read_depth);
 	if (!status && sets_state)
 		note_state(RECORD(handle), params->state);
 	/* Code that tears down asks for the error state whatever the state is, and loses nothing. */

@@ -119,6 +119,11 @@ static void enter_send(struct queue_pair *qp, const roi_send *send, const struct
 				.signalled = qp->signals_all || (send->flags & ROI_SEND_SIGNALED)},
 	      send->sge, is_local ? 0 : send->sge_count, send->flags & ROI_SEND_INLINE);
 	qp->next_message += !is_local;
+	if (qp->forbids_reads && send->opcode > ROI_OP_WRITE && !is_local)
+		report(WARNING("adapter-limit", {"posted", stack}),
+		       "a %s is posted on queue pair %#x, whose max_rd_atomic (initiator_depth under "
+		       "rdma_cm) is 0; an adapter may allow none",
+		       opcode_name(send->opcode), qp->name.number);
 }
 
 static struct request *newest(const struct work_queue *queue)

@@ -14,7 +14,7 @@ static bool add_to_checksum(struct range memory, uint32_t *checksum)
 		size_t length = MIN(memory.length - done, sizeof(copy));
 		struct iovec to = {copy, length}, from = {(void *)(memory.start + done), length};
 
-		if (process_vm_readv(getpid(), &to, 1, &from, 1, 0) != (ssize_t)length)
+		if (process_vm_readv(gettid(), &to, 1, &from, 1, 0) != (ssize_t)length)
 			return false;
 		*checksum = crc32c_add(*checksum, copy, length);
 	}

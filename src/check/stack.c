@@ -168,7 +168,7 @@ void stack_print(FILE *out, const struct stack *stack)
 	Dwfl *process = dwfl_begin(&local_files);
 
 	if (process) {
-		dwfl_linux_proc_report(process, getpid());
+		dwfl_linux_proc_report(process, gettid());
 		dwfl_report_end(process, NULL, NULL);
 	}
 	/* A return address is just past its call. AddressSanitizer's backtrace() adds a first frame. */

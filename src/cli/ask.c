@@ -151,7 +151,7 @@ static roi_status next_message(struct fabric_channel *channel, struct fabric_mes
 roi_status ask_listing(struct fabric_channel *channel, enum fabric_kind request,
 		       void (*take)(const struct fabric_message *record, void *user), void *user)
 {
-	struct fabric_message question = {.kind = request, .id = REQUEST_ID + 1}, answer;
+	struct fabric_message question = {.kind = (uint8_t)request, .id = REQUEST_ID + 1}, answer;
 
 	fabric_channel_send(channel, &question);
 	for (int count = 0; count < MAX_RECORDS; count++) {

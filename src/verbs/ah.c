@@ -4,7 +4,6 @@
 #include <endian.h>
 #include <netinet/in.h>
 #include <netinet/ip.h>
-#include <stdlib.h>
 
 /* Programs leave the path's own port number 0 when they name the port elsewhere. */
 int route_from_path(const char *verb, const struct ibv_ah_attr *path, roi_route *route)
@@ -52,11 +51,13 @@ EXPORT int ibv_destroy_ah(struct ibv_ah *ibv)
 {
 	struct ah *ah = FACE(ah, ibv);
 
-	if (object_remove(__func__, &ah->object, roi_ah_destroy(ah->handle)))
+	if (check_alive(__func__, &ah->object) ||
+	    object_remove(__func__, &ah->object, roi_ah_destroy(ah->handle)))
 		return errno;
 	if (!object_is_inherited(&ah->object))
 		RELEASE(FACE(pd, ibv->pd));
-	free(ah);
+	ah->handle = NULL;
+	object_free(&ah->object, ah);
 	return 0;
 }
 

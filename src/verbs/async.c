@@ -163,8 +163,6 @@ static void deliver_locked(const roi_event *event)
 
 void async_deliver(const roi_event *event)
 {
-	if (event->connection)
-		return;
 	pthread_mutex_lock(&face_lock);
 	deliver_locked(event);
 	pthread_mutex_unlock(&face_lock);
@@ -190,13 +188,9 @@ static bool take(struct context *context, struct ibv_async_event *event, bool wi
 	return found;
 }
 
-EXPORT int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *event)
+static int await_event(struct context *context, struct ibv_async_event *event)
 {
-	struct context *context = context_of(ibv);
-
-	if (!context_device(ibv))
-		return -1;
-	bool blocking = !(fcntl(ibv->async_fd, F_GETFL) & O_NONBLOCK);
+	bool blocking = !(fcntl(context->verbs.context.async_fd, F_GETFL) & O_NONBLOCK);
 	while (!take(context, event, blocking)) {
 		if (!blocking) {
 			errno = EAGAIN;
@@ -207,6 +201,21 @@ EXPORT int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *
 			return -1;
 	}
 	return 0;
+}
+
+/* As in the kernel, a wait goes on when another thread closes the context. */
+EXPORT int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *event)
+{
+	struct context *context = context_of(ibv);
+	int result;
+
+	if (!context_device(ibv))
+		return -1;
+	context->holders++;
+	pthread_cleanup_push(context_drop, context);
+	result = await_event(context, event);
+	pthread_cleanup_pop(true);
+	return result;
 }
 
 static struct object *object_of(const struct ibv_async_event *event)

@@ -8,6 +8,8 @@
 struct channel {
 	struct ibv_comp_channel ibv;
 	roi_notifier *handle;
+	unsigned generation;
+	atomic_uint holders; /* the program, and each thread that waits for an event */
 	pthread_mutex_t mutex;
 	void *queues; /* a search tree, by address */
 };
@@ -31,17 +33,42 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
 		return face_discard(channel);
 	channel->ibv.context = context;
 	channel->ibv.fd = roi_notifier_fd(channel->handle);
+	channel->generation = face_generation;
+	channel->holders = 1;
 	pthread_mutex_init(&channel->mutex, NULL);
 	return &channel->ibv;
+}
+
+static void drop(void *argument)
+{
+	struct channel *channel = argument;
+	int error = errno;
+
+	if (--channel->holders)
+		return;
+	face_result("ibv_destroy_comp_channel", roi_notifier_destroy(channel->handle));
+	free(channel);
+	errno = error;
+}
+
+static int count_queues(struct channel *channel)
+{
+	pthread_mutex_lock(&channel->mutex);
+	int count = channel->ibv.refcnt;
+	pthread_mutex_unlock(&channel->mutex);
+	return count;
 }
 
 EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *ibv)
 {
 	struct channel *channel = channel_of(ibv);
+	int queues = channel->generation == face_generation ? count_queues(channel) : 0;
 
-	if (face_result(__func__, roi_notifier_destroy(channel->handle)))
-		return errno;
-	free(channel);
+	if (queues)
+		return face_refuse(__func__, EBUSY,
+				   "the completion channel is still used by %d completion queue%s",
+				   queues, queues == 1 ? "" : "s");
+	drop(channel);
 	return 0;
 }
 
@@ -119,17 +146,30 @@ static int take_notification(struct channel *channel, void **context)
 	return face_result("ibv_get_cq_event", status);
 }
 
-EXPORT int ibv_get_cq_event(struct ibv_comp_channel *channel, struct ibv_cq **result, void **context)
+static int await_event(struct channel *channel, struct ibv_cq **result, void **context)
 {
 	void *cq;
 
 	do {
-		if (take_notification(channel_of(channel), &cq))
+		if (take_notification(channel, &cq))
 			return -1;
-	} while (!claim_event(channel_of(channel), cq));
+	} while (!claim_event(channel, cq));
 	*result = cq;
 	*context = (*result)->cq_context;
 	return 0;
+}
+
+/* As in the kernel, a wait goes on when another thread destroys the channel. */
+EXPORT int ibv_get_cq_event(struct ibv_comp_channel *ibv, struct ibv_cq **cq, void **context)
+{
+	struct channel *channel = channel_of(ibv);
+	int result;
+
+	channel->holders++;
+	pthread_cleanup_push(drop, channel);
+	result = await_event(channel, cq, context);
+	pthread_cleanup_pop(true);
+	return result;
 }
 
 EXPORT void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count)

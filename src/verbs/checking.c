@@ -18,6 +18,19 @@ void checking_join(void)
 		checker = dlsym(module, CHECKER_SYMBOL);
 }
 
+bool checking_note_misuse(const char *verb, const char *cause)
+{
+	bool modifies = !strcmp(verb, "ibv_modify_qp");
+	char text[2 * CAUSE_SIZE];
+
+	if (!checker ||
+	    !(modifies || !strcmp(verb, "ibv_post_send") || !strcmp(verb, "ibv_wr_complete")))
+		return false;
+	snprintf(text, sizeof(text), "%s: %s", verb, cause);
+	checker->found(true, modifies ? "bad-modify" : "bad-request", text);
+	return true;
+}
+
 void await_acknowledgement(struct acknowledgement_wait *wait, unsigned missing)
 {
 	struct timespec deadline;

@@ -18,7 +18,7 @@ static void describe_device(void)
 {
 	const roi_device_attr *attr = face_attr();
 	struct ibv_device *device = &the_device.ibv;
-	bool iwarp = attr->flags & ROI_HCA_IWARP;
+	bool iwarp = face_is_iwarp();
 
 	device->node_type = iwarp ? IBV_NODE_RNIC : IBV_NODE_CA;
 	device->transport_type = iwarp ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
@@ -130,6 +130,7 @@ static int start_locked(struct context *context)
 	for (int kind = 0; kind < KINDS; kind++)
 		list_init(&context->objects[kind]);
 	list_init(&context->events);
+	context->holders = 1;
 	context->event_waiters = 0;
 	sem_init(&context->event_posted, 0, 0);
 	context->generation = face_generation;
@@ -213,6 +214,12 @@ static int destroy_objects(struct context *context)
 	return error;
 }
 
+void context_drop(void *context)
+{
+	if (!--((struct context *)context)->holders)
+		face_discard(context);
+}
+
 EXPORT int ibv_close_device(struct ibv_context *ibv)
 {
 	struct context *context = context_of(ibv);
@@ -228,7 +235,7 @@ EXPORT int ibv_close_device(struct ibv_context *ibv)
 		fd_close(ibv->async_fd);
 		fd_close(ibv->cmd_fd);
 	}
-	free(context);
+	context_drop(context);
 	return 0;
 }
 

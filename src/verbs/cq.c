@@ -1,8 +1,6 @@
 /* Completion queues. */
 #include "verbs/objects.h"
 
-#include <stdlib.h>
-
 enum {
 	TIMESTAMPS =
 		IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
@@ -102,7 +100,9 @@ EXPORT int ibv_destroy_cq(struct ibv_cq *ibv)
 		channel_attach(cq);
 		return errno = error;
 	}
-	free(cq);
+	cq->handle = NULL;
+	ibv->context = &destroyed_context;
+	object_free(&cq->object, cq);
 	return 0;
 }
 

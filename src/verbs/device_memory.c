@@ -105,7 +105,7 @@ int dm_destroy(struct ibv_dm *ibv)
 	if (!object_is_inherited(&dm->object))
 		unreserve(dm->length);
 	free(dm->bytes);
-	free(dm);
+	object_free(&dm->object, dm);
 	return 0;
 }
 

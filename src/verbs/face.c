@@ -42,8 +42,9 @@ static void handle_event(void *context, const roi_event *event)
 	void (*handler)(const roi_event *) = connection_handler;
 
 	(void)context;
-	async_deliver(event);
-	if (handler && !event->qp && !event->cq && !event->srq)
+	if (!event->connection)
+		async_deliver(event);
+	else if (handler && !event->qp)
 		handler(event);
 }
 
@@ -58,6 +59,7 @@ static roi_status open_device(void)
 		list_init(&registry.xrc_files);
 		status = roi_attach(&ROI_CLIENT(.name = "verbs", .handler = handle_event), &client);
 		checking_join();
+		last_thread_note_device();
 	}
 	if (!status)
 		status = roi_device_open(client, NULL, &opened);
@@ -96,9 +98,26 @@ const roi_device_attr *face_attr(void)
 	return &device_attr;
 }
 
-roi_client *face_client(void)
+bool face_is_iwarp(void)
 {
-	return client;
+	return device_attr.flags & ROI_HCA_IWARP;
+}
+
+roi_port_attr face_port(void)
+{
+	roi_port_attr port = ROI_STRUCT(roi_port_attr);
+
+	roi_port_query(face_device(), &port);
+	return port;
+}
+
+enum ibv_mtu face_mtu(const roi_port_attr *port)
+{
+	enum ibv_mtu mtu = IBV_MTU_4096;
+
+	while (mtu > IBV_MTU_256 && 128U << mtu > port->mtu)
+		mtu--;
+	return mtu;
 }
 
 void face_set_connection_handler(void (*handler)(const roi_event *event))
@@ -150,8 +169,12 @@ static int report(bool is_probe, const char *verb, int error, const char *cause)
 int face_failed(const char *verb, roi_status status)
 {
 	bool is_probe = status == ROI_NOT_SUPPORTED || status == ROI_LIMIT || status == ROI_QUEUE_FULL;
+	char cause[2 * CAUSE_SIZE] = "";
 
-	return report(is_probe, verb, face_errno(status), roi_last_error());
+	/* A program may meet a full queue in its fast path. */
+	if (!is_probe || log_enabled(LOG_LEVEL_INFO))
+		in_verbs_terms(cause, sizeof(cause), verb, roi_last_error());
+	return report(is_probe, verb, face_errno(status), cause);
 }
 
 int face_refuse(const char *verb, int error, const char *format, ...)
@@ -162,6 +185,8 @@ int face_refuse(const char *verb, int error, const char *format, ...)
 	va_start(arguments, format);
 	vsnprintf(cause, sizeof(cause), format, arguments);
 	va_end(arguments);
+	if (error == EINVAL && checking_note_misuse(verb, cause))
+		return errno = error;
 	return report(error == EOPNOTSUPP || error == ENODATA, verb, error, cause);
 }
 

@@ -5,23 +5,27 @@
 
 #include "base/util.h"
 
+#include <infiniband/verbs.h>
 #include <roi/roi.h>
 
 #define EXPORT __attribute__((visibility("default")))
+
+enum { ONLY_PORT = 1 };
 
 /* The device, opened on first need and anew in a child of fork(). It stays open. NULL, with errno set
  * and the cause logged, if there is none. */
 roi_device *face_device(void);
 
-/* Its attributes and its client. Call these once face_device() has succeeded. */
+/* What it is like. Call these once face_device() has succeeded. */
 const roi_device_attr *face_attr(void);
-roi_client *face_client(void);
+bool face_is_iwarp(void);
+roi_port_attr face_port(void);
+enum ibv_mtu face_mtu(const roi_port_attr *port);
 
 /* Rises in a child of fork(). What was made under another generation is the parent's. */
 extern unsigned face_generation;
 
-/* Connection events, and those of the device and its port, go to `handler` from now on. It runs on
- * the client's event thread with no lock held. */
+/* Connection events go to `handler` from now on, on the client's event thread with no lock held. */
 void face_set_connection_handler(void (*handler)(const roi_event *event));
 
 /* The queue pair that has this number, or NULL. The program must not be destroying it. */
@@ -36,5 +40,8 @@ int face_failed(const char *verb, roi_status status) COLD;
 
 /* The same for a refusal of the face's own. */
 int face_refuse(const char *verb, int error, const char *format, ...) PRINTF_LIKE(3) COLD;
+
+/* hooks/last_thread.c. roi may have threads in this process from now on. */
+void last_thread_note_device(void);
 
 #endif

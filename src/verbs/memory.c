@@ -141,13 +141,15 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *ibv)
 {
 	struct mr *mr = FACE(mr, ibv);
 
-	if (object_remove(__func__, &mr->object, roi_mr_deregister(mr->handle)))
+	if (check_alive(__func__, &mr->object) ||
+	    object_remove(__func__, &mr->object, roi_mr_deregister(mr->handle)))
 		return errno;
 	if (!object_is_inherited(&mr->object)) {
 		RELEASE(FACE(pd, ibv->pd));
 		RELEASE(mr->dm);
 	}
-	free(mr);
+	mr->handle = NULL;
+	object_free(&mr->object, mr);
 	return 0;
 }
 
@@ -195,10 +197,12 @@ int mw_destroy(struct ibv_mw *ibv)
 {
 	struct mw *mw = FACE(mw, ibv);
 
-	if (object_remove("ibv_dealloc_mw", &mw->object, roi_mw_destroy(mw->handle)))
+	if (check_alive("ibv_dealloc_mw", &mw->object) ||
+	    object_remove("ibv_dealloc_mw", &mw->object, roi_mw_destroy(mw->handle)))
 		return errno;
 	if (!object_is_inherited(&mw->object))
 		RELEASE(FACE(pd, ibv->pd));
-	free(mw);
+	mw->handle = NULL;
+	object_free(&mw->object, mw);
 	return 0;
 }

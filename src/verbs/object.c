@@ -42,6 +42,8 @@ int object_retire(const char *verb, struct object *object)
 {
 	int cancellation;
 
+	if (check_alive(verb, object))
+		return errno;
 	if (object_is_inherited(object))
 		return 0;
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);

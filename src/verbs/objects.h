@@ -18,7 +18,6 @@
 /* For assertions that a value of one interface means the same in the other. */
 #define SAME(a, b) ((int)(a) == (int)(b))
 
-enum { ONLY_PORT = 1 };
 enum { REMOTE_ACCESS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
 enum { DEVICE_MEMORY_SIZE = 4 << 20 };
 
@@ -45,6 +44,7 @@ struct context {
 	struct list link;
 	struct list objects[KINDS];
 	struct list events;
+	atomic_uint holders; /* the program, and each thread that waits for an event */
 	unsigned event_waiters;
 	sem_t event_posted;
 };
@@ -56,7 +56,7 @@ struct object {
 	unsigned users;		 /* objects that stand on this one */
 	unsigned unacknowledged; /* asynchronous events that the program holds */
 	pthread_t event_taker;	 /* of the latest */
-	bool retired;
+	bool retired, destroyed;
 };
 
 struct pd {
@@ -192,6 +192,8 @@ static inline struct context *context_of(struct ibv_context *context)
 
 /* The device under a context. A child of fork() finds an inherited context open and empty. */
 roi_device *context_device(struct ibv_context *context);
+/* Frees it once its last holder has called this. */
+void context_drop(void *context);
 
 /* object.c */
 static inline bool object_is_inherited(const struct object *object)
@@ -221,12 +223,25 @@ int object_retire(const char *verb, struct object *object);
 /* The second, given libroi's verdict: takes the object from its context, or revives it. */
 int object_remove(const char *verb, struct object *object, roi_status status);
 
+/* destroyed.c */
+/* The last step: frees the memory that holds the object. */
+void object_free(struct object *object, void *memory);
+/* Under the check setting, refuses an object that has been through that. */
+int check_alive(const char *verb, const struct object *object);
+/* What a destroyed queue is left with, so that the inline verbs need no test. */
+extern struct ibv_context destroyed_context;
+
+/* vocabulary.c */
+void in_verbs_terms(char *to, size_t size, const char *verb, const char *message);
+
 /* async.c */
 void async_deliver(const roi_event *event);
 void async_drop_locked(struct context *context, const struct object *object);
 
 /* checking.c */
 void checking_join(void);
+/* False if a refusal of the face's own is no error under the check setting. */
+bool checking_note_misuse(const char *verb, const char *cause);
 
 /* A destruction that waits for the program to acknowledge events. */
 struct acknowledgement_wait {

@@ -1,8 +1,6 @@
 /* Protection, thread and parent domains. */
 #include "verbs/objects.h"
 
-#include <stdlib.h>
-
 static int create_handle(const char *verb, struct pd *pd)
 {
 	roi_device *device = context_device(pd->ibv.context);
@@ -29,6 +27,8 @@ roi_pd *pd_handle(struct ibv_pd *ibv)
 {
 	struct pd *pd = FACE(pd, ibv);
 
+	if (check_alive("a verb", &pd->object))
+		return NULL;
 	if (pd->base)
 		pd = pd->base;
 	if (face_generation && renew(pd))
@@ -57,7 +57,7 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 		RELEASE(pd->base);
 		RELEASE(pd->td);
 	}
-	free(pd);
+	object_free(&pd->object, pd);
 	return 0;
 }
 
@@ -84,7 +84,7 @@ int td_destroy(struct ibv_td *ibv)
 	if (object_retire("ibv_dealloc_td", &td->object))
 		return errno;
 	object_remove("ibv_dealloc_td", &td->object, ROI_OK);
-	free(td);
+	object_free(&td->object, td);
 	return 0;
 }
 

@@ -287,6 +287,8 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
 {
 	struct qp *qp = FACE(qp, ibv);
 
+	if (check_alive(__func__, &qp->object))
+		return errno;
 	if (!object_is_inherited(&qp->object)) {
 		if (!list_is_empty(&qp->groups))
 			return face_refuse(__func__, EBUSY, "queue pair %#x is in a multicast group",
@@ -297,6 +299,8 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
 		count_uses(qp, -1);
 	}
 	free(qp->builder);
-	free(qp);
+	qp->handle = NULL;
+	ibv->context = &destroyed_context;
+	object_free(&qp->object, qp);
 	return 0;
 }

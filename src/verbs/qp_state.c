@@ -91,7 +91,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int attr_
 	uint32_t mask = (uint32_t)attr_mask;
 	roi_qp_params params;
 
-	if (translate_params(attr, mask, &params) ||
+	if (check_alive(modify_verb, &qp->object) || translate_params(attr, mask, &params) ||
 	    face_result(modify_verb, roi_qp_modify(qp->handle, &params, mask)))
 		return errno;
 	remember_paths(qp->endpoint, attr, mask);
@@ -133,7 +133,8 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int attr_m
 	roi_qp_attr own = {.size = sizeof(own)};
 	roi_qp_params params = {.size = sizeof(params)};
 
-	if (face_result(__func__, roi_qp_query(qp->handle, &own, &params)))
+	if (check_alive(__func__, &qp->object) ||
+	    face_result(__func__, roi_qp_query(qp->handle, &own, &params)))
 		return errno;
 	*attr = plain_attr(&params);
 	attr->cap = qp_capacity(&own);

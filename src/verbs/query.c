@@ -153,15 +153,6 @@ EXPORT int ibv_query_device(struct ibv_context *context, struct ibv_device_attr 
 	return query_device_ex(context, NULL, (struct ibv_device_attr_ex *)attr, sizeof(*attr));
 }
 
-static enum ibv_mtu mtu_within(uint32_t bytes)
-{
-	enum ibv_mtu mtu = IBV_MTU_4096;
-
-	while (mtu > IBV_MTU_256 && 128U << mtu > bytes)
-		mtu--;
-	return mtu;
-}
-
 int query_port_ex(struct ibv_context *context, uint8_t number, struct ibv_port_attr *result,
 		  size_t size)
 {
@@ -173,7 +164,7 @@ int query_port_ex(struct ibv_context *context, uint8_t number, struct ibv_port_a
 	struct ibv_port_attr attr = {
 		.state = port.active ? IBV_PORT_ACTIVE : IBV_PORT_DOWN,
 		.max_mtu = IBV_MTU_4096,
-		.active_mtu = mtu_within(port.mtu),
+		.active_mtu = face_mtu(&port),
 		.gid_tbl_len = as_int(port.gids),
 		.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
 		.max_msg_sz = face_attr()->max_message_size,
@@ -240,7 +231,7 @@ static int read_gid(const char *verb, struct ibv_context *context, uint32_t port
 	memcpy(entry->gid.raw, own.gid.raw, sizeof(own.gid));
 	entry->gid_index = index;
 	entry->port_num = port;
-	entry->gid_type = face_attr()->flags & ROI_HCA_IWARP ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2;
+	entry->gid_type = face_is_iwarp() ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2;
 	entry->ndev_ifindex = own.interface_index;
 	return 0;
 }

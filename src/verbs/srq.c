@@ -1,8 +1,6 @@
 /* Shared receive queues. */
 #include "verbs/objects.h"
 
-#include <stdlib.h>
-
 static int query(const char *verb, struct ibv_srq *srq, roi_srq_attr *attr)
 {
 	*attr = (roi_srq_attr){.size = sizeof(*attr)};
@@ -87,7 +85,9 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv)
 		RELEASE(srq->xrcd);
 		RELEASE(srq->cq);
 	}
-	free(srq);
+	srq->handle = NULL;
+	ibv->context = &destroyed_context;
+	object_free(&srq->object, srq);
 	return 0;
 }
 

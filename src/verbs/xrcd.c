@@ -130,6 +130,7 @@ int xrcd_close(struct ibv_xrcd *ibv)
 	object_remove("ibv_close_xrcd", &xrcd->object, ROI_OK);
 	if (!object_is_inherited(&xrcd->object))
 		close_file(xrcd->file);
-	free(xrcd);
+	xrcd->handle = NULL;
+	object_free(&xrcd->object, xrcd);
 	return 0;
 }

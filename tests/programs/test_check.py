@@ -42,6 +42,13 @@ CASES = {
     "leak_at_close": [("warning: leak: ibv_close_device finds 1 object",)],
     "large_inline": [("warning: adapter-limit: 512 bytes of inline data",)],
     "many_entries": [("warning: adapter-limit: 20 scatter entries",)],
+    "no_gid": [("warning: adapter-limit: the address has no GID",)],
+    "no_read_depth": [("warning: adapter-limit: a Read .* max_rd_atomic",)],
+    "wrong_port": [("error: bad-modify: ibv_modify_qp: there is no port 0",)],
+    "used_after_destruction": [("error: destroyed: ibv_dereg_mr", "twice called"),
+                               ("error: destroyed: ibv_post_recv",)],
+    "busy_channel": [("warning: refused: .* the completion channel is still used by 1 completion",)],
+    "missing_queue": [("warning: refused: ibv_create_qp: recv_cq is NULL",)],
 }
 HANGS = {
     "completion_event": [("error: unacknowledged: ibv_destroy_cq .* 1 event .* ibv_ack_cq_events",)],

@@ -114,6 +114,12 @@ def test_unconnected_hosts_with_one_address_do_not_meet(host, stage, need):
         assert "RDMA_CM_EVENT_REJECTED, error 8" in client.output
 
 
+def test_short_connections_may_outnumber_the_local_ports(host, stage):
+    host.admin("sh", "-c", "echo 40000 40063 >/proc/sys/net/ipv4/ip_local_port_range")
+    program = compile_program(stage, "short_connections.c", "short_connections", "-lrdmacm")
+    assert host.run("--link", "tcp", program, 200) == ""
+
+
 def test_an_address_with_no_route_is_an_address_error(host, need):
     need("rping")
     client = host.start("rping", "-c", "-a", "198.51.100.1")

@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from stacks import compile_program
+
 PORT = 18515
 
 # With both -e and -t, ibv_rc_pingpong takes a wake-up with no completion for an error.
@@ -87,3 +89,9 @@ def test_perftest(pair, need, mode):
     count = 32 if program.endswith("lat") else 256
     _, client = converse(pair, [program, "-F", "-n", count, *options])
     assert re.search(rf"^ \d+ +({count}|{4 * count}) +\d", client, re.MULTILINE), client
+
+
+@pytest.mark.parametrize("opened", ["early", "late"])
+def test_a_process_ends_with_the_programs_last_thread(host, stage, opened):
+    program = compile_program(stage, "last_thread.c", "last_thread", "-libverbs")
+    assert host.run(program, opened) == "finished\n"

@@ -235,6 +235,64 @@ TEST(waiting_thread_may_be_cancelled)
 	raised(IBV_EVENT_QP_ACCESS_ERR, b->qp);
 }
 
+static _Atomic pid_t waiter;
+
+static void *wait_on_channel(void *channel)
+{
+	struct ibv_cq *cq;
+	void *context;
+	waiter = gettid();
+	ibv_get_cq_event(channel, &cq, &context);
+	return NULL;
+}
+
+static void *wait_on_context(void *context)
+{
+	waiter = gettid();
+	ibv_get_async_event(context, &(struct ibv_async_event){0});
+	return NULL;
+}
+
+static bool is_asleep(pid_t thread)
+{
+	char text[64], state = 0;
+	snprintf(text, sizeof(text), "/proc/self/task/%d/stat", thread);
+	FILE *file = fopen(text, "re");
+	bool asleep = file && fscanf(file, "%*s %*s %c", &state) == 1 && state == 'S';
+	if (file)
+		fclose(file);
+	return asleep;
+}
+
+static pthread_t start_waiter(void *(*wait)(void *), void *object)
+{
+	pthread_t thread;
+	waiter = 0;
+	pthread_create(&thread, NULL, wait, object);
+	for (uint64_t start = now_ms(); !is_asleep(waiter);)
+		check(patient(start), "the thread does not wait");
+	return thread;
+}
+
+/* A cancelled wait writes to what it waited on, which a sanitizer would see if that had been freed. */
+TEST(wait_may_outlast_its_channel_or_context)
+{
+	struct ibv_context *other = ibv_open_device(device->device);
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(other);
+	int fd = channel->fd;
+	pthread_t threads[] = {start_waiter(wait_on_channel, channel),
+			       start_waiter(wait_on_context, other)};
+	assert_int_equal(ibv_destroy_comp_channel(channel), 0);
+	assert_int_equal(ibv_close_device(other), 0);
+	for (size_t i = 0; i < COUNT(threads); i++) {
+		void *result;
+		pthread_cancel(threads[i]);
+		pthread_join(threads[i], &result);
+		assert_ptr_equal(result, PTHREAD_CANCELED);
+	}
+	assert_int_equal(fcntl(fd, F_GETFD), -1);
+}
+
 TEST(device_memory_is_limited_and_comes_back)
 {
 	struct ibv_device_attr_ex attr;
@@ -291,5 +349,6 @@ MAIN(CASE(event_goes_to_the_context_of_its_object), CASE(closing_a_context_takes
      CASE(parent_domain_shares_its_keys_and_holds_its_parts),
      CASE(xrc_receiver_lasts_until_its_last_opener_goes), CASE(refused_batch_posts_nothing),
      CASE(long_lists_are_posted_and_polled_whole), CASE(restarting_signal_does_not_end_a_wait),
-     CASE(waiting_thread_may_be_cancelled), CASE(device_memory_is_limited_and_comes_back),
-     CASE(buffer_is_registered_within_its_bounds), CASE(what_has_no_meaning_is_not_supported))
+     CASE(waiting_thread_may_be_cancelled), CASE(wait_may_outlast_its_channel_or_context),
+     CASE(device_memory_is_limited_and_comes_back), CASE(buffer_is_registered_within_its_bounds),
+     CASE(what_has_no_meaning_is_not_supported))

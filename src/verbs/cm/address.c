@@ -2,9 +2,11 @@
 #include "verbs/cm/internal.h"
 
 #include "base/log.h"
+#include "base/settings.h"
 
 #include <endian.h>
-#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -59,18 +61,10 @@ bool cm_id_has_device(const struct cm_id *id)
 	return id->peer.any.sa_family || !address_is_loopback(&id->local) || device_is_on_loopback();
 }
 
-static roi_port_attr port_attr(void)
-{
-	roi_port_attr port = ROI_STRUCT(roi_port_attr);
-
-	roi_port_query(face_device(), &port);
-	return port;
-}
-
 void cm_id_locate(struct cm_id *id)
 {
 	roi_gid gid = address_gid(&id->local);
-	uint32_t count = address_is_wildcard(&id->local) ? 0 : port_attr().gids;
+	uint32_t count = address_is_wildcard(&id->local) ? 0 : face_port().gids;
 
 	id->gid_index = 0;
 	for (uint32_t index = 0; index < count; index++) {
@@ -91,7 +85,7 @@ struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address
 			.hop_limit = CM_HOP_LIMIT,
 			.traffic_class = id->traffic_class},
 		.is_global = 1,
-		.port_num = CM_PORT,
+		.port_num = ONLY_PORT,
 	};
 
 	memcpy(route.grh.dgid, address_gid(destination).raw, sizeof(route.grh.dgid));
@@ -100,31 +94,39 @@ struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address
 
 enum ibv_mtu cm_path_mtu(void)
 {
-	uint32_t bytes = port_attr().mtu;
-	enum ibv_mtu mtu = IBV_MTU_4096;
+	roi_port_attr port = face_port();
 
-	while (mtu > IBV_MTU_256 && 128U << mtu > bytes)
-		mtu--;
-	return mtu;
+	return face_mtu(&port);
+}
+
+/* The first numbers of a kernel setting, or zeros. It is read as a stream, since the hook on close()
+ * may take the lock that is held here. */
+static void read_sysctl(const char *path, long numbers[2])
+{
+	FILE *file = fopen(path, "re");
+	char line[64] = "", *rest;
+
+	if (file && !fgets(line, sizeof(line), file))
+		line[0] = '\0';
+	if (file)
+		fclose(file);
+	numbers[0] = strtol(line, &rest, 10);
+	numbers[1] = strtol(rest, NULL, 10);
 }
 
 /* The default of RDMA_OPTION_ID_AFONLY is that of IPV6_V6ONLY. */
 static bool v6_only_by_default(void)
 {
-	int fd = open("/proc/sys/net/ipv6/bindv6only", O_RDONLY | O_CLOEXEC);
-	char value = '0';
+	long value[2];
 
-	if (fd < 0)
-		return false;
-	bool on = read(fd, &value, 1) == 1 && value == '1';
-	close(fd);
-	return on;
+	read_sysctl("/proc/sys/net/ipv6/bindv6only", value);
+	return value[0];
 }
 
 static uint32_t connection_flags(const struct cm_id *id, const union address *local)
 {
 	/* On iWARP the kernel moves the queue pair. On InfiniBand and RoCE librdmacm does. */
-	uint32_t flags = cm_is_iwarp() ? 0 : ROI_CONNECTION_MANUAL;
+	uint32_t flags = face_is_iwarp() ? 0 : ROI_CONNECTION_MANUAL;
 
 	if (cm_is_datagram(id))
 		flags |= ROI_CONNECTION_DATAGRAM;
@@ -146,6 +148,35 @@ static void unbind(struct cm_id *id)
 	id->state = CM_IDLE;
 }
 
+/* The kernel picks no port that a closed connection holds in TIME-WAIT, and many short connections
+ * leave it none. It does grant such a port when asked for it by number. */
+static roi_status bind_to_used_port(roi_connection *connection, union address local)
+{
+	roi_status status = ROI_ADDRESS_IN_USE;
+	uint8_t held[CM_PORT_MAP_SIZE] = {0};
+	long range[2];
+
+	/* It would grant one that a live connection dialled from, too. */
+	cm_ids_mark_ports(held);
+
+	read_sysctl("/proc/sys/net/ipv4/ip_local_port_range", range);
+
+	long count = range[0] ? range[1] - range[0] + 1 : 0;
+	static long next; /* in turn, from a different place in each process */
+
+	if (!next)
+		next = getpid();
+	for (long tried = 0; tried < count && status == ROI_ADDRESS_IN_USE; tried++) {
+		long port = range[0] + next++ % count - settings()->port_offset;
+
+		if (port <= 0 || port > UINT16_MAX || held[port / 8] >> port % 8 & 1)
+			continue;
+		address_set_port(&local, (uint16_t)port);
+		status = roi_connection_bind(connection, &local.any);
+	}
+	return status;
+}
+
 static int bind_to(struct cm_id *id, union address local, const char *verb)
 {
 	roi_connection_attr attr = ROI_STRUCT(
@@ -156,6 +187,8 @@ static int bind_to(struct cm_id *id, union address local, const char *verb)
 	roi_status status = roi_connection_create(face_device(), &attr, &id->connection);
 	if (status == ROI_OK)
 		status = roi_connection_bind(id->connection, &local.any);
+	if (status == ROI_ADDRESS_IN_USE && !address_port(&local))
+		status = bind_to_used_port(id->connection, local);
 	if (status == ROI_OK)
 		status = roi_connection_query(id->connection, &info);
 	if (status != ROI_OK) {
@@ -322,13 +355,13 @@ int cm_query_route(struct cm_call *call)
 	if (!cm_id_has_device(id))
 		return 0;
 	out->node_guid = htobe64(face_attr()->guid);
-	out->port_num = CM_PORT;
+	out->port_num = ONLY_PORT;
 	out->ibdev_index = UINT32_MAX; /* none */
 	memcpy(path->sgid, address_gid(&id->local).raw, sizeof(path->sgid));
 	if (id->peer.any.sa_family)
 		memcpy(path->dgid, address_gid(&id->peer).raw, sizeof(path->dgid));
 	path->pkey = htobe16(CM_PKEY);
-	if (id->has_route && !cm_is_iwarp()) {
+	if (id->has_route && !face_is_iwarp()) {
 		out->num_paths = 1;
 		describe_path(id, path);
 	}

@@ -1,11 +1,11 @@
 /* The commands that make and end connections. report.c tells how they turn out. */
 #include "verbs/cm/internal.h"
 
-enum { MAX_RETRIES = 7, REJECT_BY_PROGRAM = 28, REJECT_VENDOR_OPTION = 35 };
+enum { REJECT_BY_PROGRAM = 28, REJECT_VENDOR_OPTION = 35 };
 
 static int check_room(const char *verb, uint32_t length, enum cm_room room)
 {
-	if (cm_is_iwarp() || length <= room)
+	if (face_is_iwarp() || length <= room)
 		return 0;
 	return face_refuse(verb, EINVAL,
 			   "%u bytes of private data are more than the %d that RoCE carries", length,
@@ -36,7 +36,7 @@ static roi_connect_params translate(const struct cm_id *id, const struct rdma_uc
 	params.qp = connected_qp(param->qp_num);
 	params.read_depth = param->initiator_depth;
 	params.peer_read_depth = param->responder_resources;
-	params.peer_rnr_retry = MIN(param->rnr_retry_count, MAX_RETRIES);
+	params.peer_rnr_retry = MIN(param->rnr_retry_count, CM_MAX_RETRIES);
 	return params;
 }
 
@@ -59,7 +59,7 @@ int cm_connect(struct cm_call *call)
 	id->state = CM_DIALLING;
 	id->read_depth = params.read_depth;
 	id->peer_read_depth = params.peer_read_depth;
-	id->retry_count = MIN(param->retry_count, MAX_RETRIES);
+	id->retry_count = MIN(param->retry_count, CM_MAX_RETRIES);
 	return 0;
 }
 
@@ -156,7 +156,7 @@ int cm_notify(struct cm_call *call)
 {
 	enum cm_state state = call->id->state;
 
-	if (cm_is_iwarp())
+	if (face_is_iwarp())
 		return 0;
 	if (call->in.notify.event == IBV_EVENT_COMM_EST && state == CM_ACCEPTING)
 		return 0;

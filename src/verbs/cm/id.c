@@ -34,6 +34,16 @@ struct cm_id *cm_id_find(uint32_t handle)
 	return handles_find(&ids, handle);
 }
 
+void cm_ids_mark_ports(uint8_t map[CM_PORT_MAP_SIZE])
+{
+	for (uint32_t handle = 0; handle < ids.capacity; handle++) {
+		const struct cm_id *id = cm_id_find(handle);
+		uint16_t port = id && id->connection ? address_port(&id->local) : 0;
+
+		map[port / 8] |= (uint8_t)(1 << port % 8);
+	}
+}
+
 void cm_id_adopt(struct cm_id *id, struct cm_channel *channel)
 {
 	list_remove(&id->in_channel);

@@ -36,10 +36,11 @@ enum cm_event_type {
 };
 
 enum {
-	CM_PORT = 1,
+	CM_MAX_RETRIES = 7,
 	CM_PKEY = 0xffff,
 	CM_QKEY = 0x01234567, /* RDMA_UDP_QKEY */
 	CM_HOP_LIMIT = 64,
+	CM_PORT_MAP_SIZE = (UINT16_MAX + 1) / 8,
 	CM_PACKET_LIFETIME = 16, /* 4.096 us << 16, as the kernel assumes of Ethernet */
 };
 
@@ -168,11 +169,6 @@ struct cm_call {
 	} out;
 };
 
-static inline bool cm_is_iwarp(void)
-{
-	return face_attr()->flags & ROI_HCA_IWARP;
-}
-
 static inline bool cm_is_datagram(const struct cm_id *id)
 {
 	return id->qp_type == IBV_QPT_UD;
@@ -221,6 +217,8 @@ void cm_id_unlink(struct cm_id *id, struct list *doomed);
 /* Without the lock. */
 void cm_ids_free(struct list *doomed);
 void cm_ids_after_fork(void);
+/* Sets the bit of each id's local port. */
+void cm_ids_mark_ports(uint8_t map[CM_PORT_MAP_SIZE]);
 int cm_create_id(struct cm_call *call);
 int cm_destroy_id(struct cm_call *call);
 int cm_migrate_id(struct cm_call *call);

@@ -65,8 +65,8 @@ int cm_init_qp_attr(struct cm_call *call)
 	if (state != IBV_QPS_INIT && state != IBV_QPS_RTR && state != IBV_QPS_RTS)
 		return EINVAL;
 	attr->qp_state = state;
-	attr->port_num = CM_PORT;
-	if (cm_is_iwarp())
+	attr->port_num = ONLY_PORT;
+	if (face_is_iwarp())
 		for_iwarp(id, attr);
 	else if (state == IBV_QPS_INIT || cm_is_datagram(id))
 		for_init(id, attr);

@@ -9,8 +9,6 @@
 enum { REJECT_NO_SERVICE = 8, REJECT_BY_PROGRAM = 28 };
 enum { LOOKUP_NO_SERVICE = 1, LOOKUP_REJECTED = 2 };
 
-enum { MAX_RETRIES = 7 };
-
 static uint8_t copy_private_data(uint8_t *to, const roi_connection_info *info, enum cm_room room)
 {
 	uint32_t length = MIN(info->private_data_length, UINT8_MAX);
@@ -19,7 +17,7 @@ static uint8_t copy_private_data(uint8_t *to, const roi_connection_info *info, e
 		log_warn("rdma_cm: the peer sent %u bytes of private data, and an event holds %u",
 			 info->private_data_length, length);
 	memcpy(to, info->private_data, length);
-	return (uint8_t)(cm_is_iwarp() ? length : MAX(length, room));
+	return (uint8_t)(face_is_iwarp() ? length : MAX(length, room));
 }
 
 static void give_private_data(struct cm_event *event, const roi_connection_info *info,
@@ -57,7 +55,7 @@ static struct cm_id *new_request(const struct cm_id *listener, const roi_connect
 	id->has_route = true;
 	id->traffic_class = listener->traffic_class;
 	id->ack_timeout = listener->ack_timeout;
-	id->retry_count = MAX_RETRIES;
+	id->retry_count = CM_MAX_RETRIES;
 	address_from_sockaddr(&id->local, (const struct sockaddr *)&info->local);
 	address_from_sockaddr(&id->peer, (const struct sockaddr *)&info->peer);
 	cm_id_locate(id);
@@ -103,7 +101,7 @@ static void report_lookup(struct cm_id *id, const roi_connection_info *info)
 static void report_reply(struct cm_id *id, const roi_connection_info *info)
 {
 	struct cm_event *event =
-		cm_event_post(id, cm_is_iwarp() ? CM_ESTABLISHED : CM_CONNECT_RESPONSE, 0);
+		cm_event_post(id, face_is_iwarp() ? CM_ESTABLISHED : CM_CONNECT_RESPONSE, 0);
 
 	if (!event)
 		return;
@@ -127,7 +125,7 @@ static struct cm_event *post_refusal(struct cm_id *id, bool by_program)
 	if (cm_is_datagram(id))
 		return cm_event_post(id, CM_UNREACHABLE,
 				     by_program ? LOOKUP_REJECTED : LOOKUP_NO_SERVICE);
-	if (cm_is_iwarp())
+	if (face_is_iwarp())
 		return cm_event_post(id, CM_REJECTED, -ECONNREFUSED);
 	return cm_event_post(id, CM_REJECTED, by_program ? REJECT_BY_PROGRAM : REJECT_NO_SERVICE);
 }
@@ -213,8 +211,6 @@ void cm_report(const roi_event *event)
 {
 	roi_connection_info info = ROI_STRUCT(roi_connection_info);
 
-	if (!event->connection)
-		return;
 	roi_connection_query(event->connection, &info);
 	if (event->code == ROI_CONNECT_REQUEST_EVENT)
 		on_request(event, &info);

@@ -47,7 +47,7 @@ static void *report_exits(void *unused)
 
 void cm_timewait_enter(struct cm_id *id)
 {
-	if (cm_is_iwarp())
+	if (face_is_iwarp())
 		return;
 	id->timewait_end = clock_now() + TIMEWAIT;
 	list_append(&waiting, &id->in_timewait);

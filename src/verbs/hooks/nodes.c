@@ -13,7 +13,7 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
-enum { PORT = 1, MISC_MAJOR = 10, USUAL_CM_MINOR = 58 };
+enum { MISC_MAJOR = 10, USUAL_CM_MINOR = 58 };
 
 #define SAY(text, ...) (snprintf(text, TREE_TEXT_SIZE, __VA_ARGS__) >= 0)
 
@@ -58,26 +58,13 @@ static bool gather(struct facts *facts)
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context = devices && devices[0] ? ibv_open_device(devices[0]) : NULL;
 	bool known = context && ibv_query_device(context, &facts->device) == 0 &&
-		     ibv_query_port(context, PORT, &facts->port) == 0;
+		     ibv_query_port(context, ONLY_PORT, &facts->port) == 0;
 
 	if (context)
 		ibv_close_device(context);
 	if (devices)
 		ibv_free_device_list(devices);
 	return known;
-}
-
-static roi_port_attr port_attr(void)
-{
-	roi_port_attr port = ROI_STRUCT(roi_port_attr);
-
-	roi_port_query(face_device(), &port);
-	return port;
-}
-
-static bool is_iwarp(void)
-{
-	return face_attr()->flags & ROI_HCA_IWARP;
 }
 
 /* Runs of nodes. */
@@ -95,12 +82,12 @@ static bool each_interface(unsigned index, char name[TREE_NAME_SIZE])
 
 static bool each_gid(unsigned index, char name[TREE_NAME_SIZE])
 {
-	return index < port_attr().gids && snprintf(name, TREE_NAME_SIZE, "%u", index) > 0;
+	return index < face_port().gids && snprintf(name, TREE_NAME_SIZE, "%u", index) > 0;
 }
 
 static bool each_pkey(unsigned index, char name[TREE_NAME_SIZE])
 {
-	return index < port_attr().pkeys && snprintf(name, TREE_NAME_SIZE, "%u", index) > 0;
+	return index < face_port().pkeys && snprintf(name, TREE_NAME_SIZE, "%u", index) > 0;
 }
 
 /* Files. Those outside a run have no use for the index. */
@@ -140,7 +127,8 @@ FILE_TEXT(interface_text)
 
 FILE_TEXT(node_type_text)
 {
-	return is_iwarp() ? SAY(text, "%d: RNIC", IBV_NODE_RNIC) : SAY(text, "%d: CA", IBV_NODE_CA);
+	return face_is_iwarp() ? SAY(text, "%d: RNIC", IBV_NODE_RNIC)
+			       : SAY(text, "%d: CA", IBV_NODE_CA);
 }
 
 FILE_TEXT(guid_text)
@@ -159,13 +147,13 @@ FILE_TEXT(firmware_text)
 
 FILE_TEXT(state_text)
 {
-	return port_attr().active ? SAY(text, "%d: ACTIVE", IBV_PORT_ACTIVE)
+	return face_port().active ? SAY(text, "%d: ACTIVE", IBV_PORT_ACTIVE)
 				  : SAY(text, "%d: DOWN", IBV_PORT_DOWN);
 }
 
 FILE_TEXT(physical_state_text)
 {
-	return SAY(text, "%s", port_attr().active ? "5: LinkUp" : "3: Disabled");
+	return SAY(text, "%s", face_port().active ? "5: LinkUp" : "3: Disabled");
 }
 
 FILE_TEXT(capabilities_text)
@@ -216,7 +204,7 @@ FILE_TEXT(gid_type_text)
 {
 	roi_gid_entry entry;
 
-	return query_gid(index, &entry) && SAY(text, "%s", is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
+	return query_gid(index, &entry) && SAY(text, "%s", face_is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
 }
 
 FILE_TEXT(gid_interface_text)

@@ -18,6 +18,7 @@ enum { WRITABLE = LOCAL | IBV_ACCESS_REMOTE_WRITE, READABLE = LOCAL | IBV_ACCESS
 enum { TO_INIT = IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS };
 
 static bool faulty;
+static uint8_t read_depth = 1;
 static struct ibv_context *device;
 static struct ibv_pd *pd;
 static struct ibv_comp_channel *channel;
@@ -46,7 +47,7 @@ static int modify(struct ibv_qp *qp, enum ibv_qp_state state, int mask, uint32_t
 				   .path_mtu = IBV_MTU_1024,
 				   .dest_qp_num = peer,
 				   .ah_attr = {.is_global = 1, .port_num = 1, .grh.hop_limit = 1},
-				   .max_rd_atomic = 1,
+				   .max_rd_atomic = read_depth,
 				   .max_dest_rd_atomic = 1,
 				   .timeout = 14,
 				   .retry_cnt = 7,
@@ -378,6 +379,58 @@ static void many_entries(void)
 	MUST(!ibv_destroy_qp(make_qp(a_cq, faulty ? 20 : 4, 0)));
 }
 
+static void no_gid(void)
+{
+	struct ibv_ah_attr path = {.dlid = 1, .port_num = 1, .is_global = !faulty};
+
+	MUST(!ibv_query_gid(device, 1, 0, &path.grh.dgid));
+	struct ibv_ah *ah = ibv_create_ah(pd, &path);
+	MUST(ah && !ibv_destroy_ah(ah));
+}
+
+static void no_read_depth(void)
+{
+	struct ibv_mr *target = enrol(source, SIZE, READABLE);
+
+	read_depth = !faulty;
+	MUST(!modify(a, IBV_QPS_RESET, IBV_QP_STATE, 0) && !modify(b, IBV_QPS_RESET, IBV_QP_STATE, 0));
+	connect_to(a, b);
+	connect_to(b, a);
+	MUST(!post(IBV_WR_RDMA_READ, to, target, 0, IBV_SEND_SIGNALED));
+	MUST(completes(a_cq) && !ibv_dereg_mr(target));
+}
+
+static void wrong_port(void)
+{
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = !faulty};
+	struct ibv_qp *qp = make_qp(a_cq, 1, 0);
+
+	MUST(!ibv_modify_qp(qp, &attr, TO_INIT) != faulty && !ibv_destroy_qp(qp));
+}
+
+static void used_after_destruction(void)
+{
+	struct ibv_mr *mr = enrol(source, SIZE, 0);
+	struct ibv_qp *qp = make_qp(a_cq, 1, 0);
+	struct ibv_recv_wr *bad, wr = {0};
+
+	MUST(!ibv_dereg_mr(mr) && !ibv_destroy_qp(qp));
+	MUST(!faulty || ibv_dereg_mr(mr) == EINVAL); /* twice called */
+	MUST(!faulty || ibv_post_recv(qp, &wr, &bad) == EINVAL);
+}
+
+static void busy_channel(void)
+{
+	MUST(!faulty || ibv_destroy_comp_channel(channel) == EBUSY);
+}
+
+static void missing_queue(void)
+{
+	struct ibv_qp_init_attr attr = {.send_cq = a_cq, .qp_type = IBV_QPT_RC};
+
+	MUST(!faulty || !ibv_create_qp(pd, &attr));
+}
+
 static void private_data(void)
 {
 	struct sockaddr_in self = {AF_INET, htons(7471), {htonl(INADDR_LOOPBACK)}, {0}};
@@ -429,7 +482,9 @@ static const struct {
 	CASE(never_signalled), CASE(small_cq), CASE(missing_attribute), CASE(illegal_state),
 	CASE(post_too_early), CASE(busy_domain), CASE(completion_event), CASE(async_event),
 	CASE(no_receive), CASE(leak), CASE(leak_at_close), CASE(large_inline), CASE(many_entries),
-	CASE(private_data), CASE(grown_while_registered), CASE(cm_event),
+	CASE(private_data), CASE(grown_while_registered), CASE(cm_event), CASE(no_gid),
+	CASE(no_read_depth), CASE(wrong_port), CASE(used_after_destruction), CASE(busy_channel),
+	CASE(missing_queue),
 };
 /* clang-format on */
 

@@ -69,7 +69,7 @@ static void count_uses(struct qp *qp, int change)
 {
 	struct ibv_qp *ibv = &qp->ibv;
 
-	if (ibv->pd)
+	if (ibv->pd && !qp->xrcd)
 		object_count(&FACE(pd, ibv->pd)->object, change);
 	if (ibv->send_cq)
 		object_count(&FACE(cq, ibv->send_cq)->object, change);
@@ -149,6 +149,15 @@ static int check_init(const struct ibv_qp_init_attr_ex *init)
 	return 0;
 }
 
+/* Adapters put inline data where the scatter list would be, and programs use that without asking. */
+static uint32_t unasked_inline_size(uint32_t entries)
+{
+	enum { MOST_ENTRIES = 4 };
+
+	return MIN(MIN(entries, MOST_ENTRIES) * (uint32_t)sizeof(struct ibv_sge),
+		   face_attr()->max_inline);
+}
+
 /* Members that the type has no use for may hold anything, so each side is taken only if it exists. */
 static void take_send_side(struct qp *qp, const struct ibv_qp_init_attr_ex *init, roi_qp_attr *attr)
 {
@@ -158,7 +167,7 @@ static void take_send_side(struct qp *qp, const struct ibv_qp_init_attr_ex *init
 	attr->flags = init->sq_sig_all ? ROI_QP_SIGNAL_ALL : 0;
 	attr->send_requests = init->cap.max_send_wr;
 	attr->send_sge = init->cap.max_send_sge;
-	attr->inline_size = init->cap.max_inline_data;
+	attr->inline_size = MAX(init->cap.max_inline_data, unasked_inline_size(attr->send_sge));
 }
 
 static void take_receive_side(struct qp *qp, const struct ibv_qp_init_attr_ex *init, roi_qp_attr *attr)
@@ -217,6 +226,9 @@ struct ibv_qp *qp_create_ex(struct ibv_context *context, struct ibv_qp_init_attr
 	}
 	if (create_endpoint(qp, &attr))
 		return face_discard(qp);
+	/* An XRC receiver has no use for it, but librdmacm takes an id's domain from its queue pair. */
+	if (init->comp_mask & IBV_QP_INIT_ATTR_PD)
+		qp->ibv.pd = init->pd;
 	roi_qp_query(qp->handle, &attr, NULL);
 	init->cap = qp_capacity(&attr);
 	if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && builder_create(qp, &init->cap)) {

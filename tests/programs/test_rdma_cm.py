@@ -48,6 +48,16 @@ def test_mckey(network, need):
 
 
 @two_links
+@pytest.mark.parametrize("transport", ["r", "x"])
+def test_rdma_xclient(pair, need, transport):
+    """It sends inline without having asked for room, over RC or XRC, with ids that have no channel."""
+    need("rdma_xclient")
+    server = pair.server.serve("rdma_xserver", "-c", transport, port=EXAMPLES_PORT)
+    client = pair.client.run("rdma_xclient", "-c", transport, "-s", pair.server.address)
+    assert "end 0" in client and "end 0" in server.finish()
+
+
+@two_links
 def test_cmtime(pair, need):
     need("cmtime")
     pair.server.serve("cmtime", port=EXAMPLES_PORT)

@@ -13,9 +13,11 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <netinet/tcp.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
@@ -26,7 +28,7 @@ enum { IPV6_HEADER = 40, TCP_HEADER = 20, WINDOW_SCALE_OPTION = 4, LINKTYPE_RAW 
 
 static struct lock lock;
 static int file = -1;
-static bool is_on;
+static bool is_on, is_pipe;
 
 bool pcap_is_on(void)
 {
@@ -47,13 +49,53 @@ static bool claim(int fd)
 	return flock(fd, LOCK_EX | LOCK_NB) == 0 && fstat(fd, &status) == 0 && !status.st_size;
 }
 
-/* A file that was there already has kept its mode. */
-static void make_private(int fd)
+/* A file that was there already has kept its mode. False, with errno, if others could still read it. */
+static bool make_private(int fd)
 {
 	struct stat status;
 
-	if (fstat(fd, &status) == 0 && S_ISREG(status.st_mode))
-		fchmod(fd, 0600);
+	if (fstat(fd, &status) != 0)
+		return false;
+	is_pipe = S_ISFIFO(status.st_mode);
+	return !S_ISREG(status.st_mode) || fchmod(fd, 0600) == 0 || status.st_uid == geteuid();
+}
+
+/* False with errno. A signal can cut a write to a pipe short. */
+static bool write_parts(struct iovec *parts, int count)
+{
+	while (count) {
+		ssize_t written = writev(file, parts, count);
+		size_t done = (size_t)MAX(written, 0);
+
+		if (written < 0 && errno != EINTR)
+			return false;
+		for (; count && done >= parts->iov_len; count--)
+			done -= parts++->iov_len;
+		if (count)
+			*parts = (struct iovec){(uint8_t *)parts->iov_base + done,
+						parts->iov_len - done};
+	}
+	return true;
+}
+
+/* This runs on the program's threads, which a reader's leaving must not kill. */
+static bool write_whole(struct iovec *parts, int count)
+{
+	sigset_t broken_pipe, before;
+
+	if (!is_pipe)
+		return write_parts(parts, count);
+	sigemptyset(&broken_pipe);
+	sigaddset(&broken_pipe, SIGPIPE);
+	pthread_sigmask(SIG_BLOCK, &broken_pipe, &before);
+
+	bool written = write_parts(parts, count);
+
+	/* libc's call could be cancelled. */
+	if (!written && errno == EPIPE)
+		syscall(SYS_rt_sigtimedwait, &broken_pipe, NULL, &(struct timespec){0}, _NSIG / 8);
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return written;
 }
 
 static void name_with_pid(char *name, size_t size, const char *path)
@@ -87,12 +129,11 @@ roi_status pcap_start(void)
 		file = create(path, O_TRUNC | O_NOFOLLOW);
 	}
 	/* Only opening must not wait: a pipe to Wireshark is written in full. */
-	if (file < 0 || fcntl(file, F_SETFL, O_APPEND) ||
-	    write(file, &header, sizeof header) != sizeof header) {
+	if (file < 0 || fcntl(file, F_SETFL, O_APPEND) || !make_private(file) ||
+	    !write_whole(&(struct iovec){(void *)&header, sizeof header}, 1)) {
 		fd_close(file);
 		return fail(ROI_BAD_SETTING, "cannot write the capture %s: %s", path, strerror(errno));
 	}
-	make_private(file);
 	log_info("capturing to %s", path);
 	is_on = true;
 	return ROI_OK;
@@ -134,9 +175,9 @@ static void write_packet(const uint8_t *headers, size_t header_length, const uin
 	clock_gettime(CLOCK_REALTIME, &now);
 	record[0] = (uint32_t)now.tv_sec;
 	record[1] = (uint32_t)now.tv_nsec;
-	errno = ENOSPC;
-	if (file >= 0 && writev(file, parts, COUNT_OF(parts)) != (ssize_t)(sizeof record + record[2])) {
+	if (file >= 0 && !write_whole(parts, COUNT_OF(parts))) {
 		log_error("the capture stops here: %s", strerror(errno));
+		fd_close(file);
 		file = -1;
 	}
 	lock_release(&lock);

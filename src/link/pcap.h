@@ -6,8 +6,6 @@
 
 #include <roi/status.h>
 
-enum { PCAP_MAX_PAYLOAD = 60000 };
-
 /* End 0 is the one that dialled. */
 struct conversation {
 	union address ends[2];

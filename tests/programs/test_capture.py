@@ -1,7 +1,10 @@
 """The pcap setting, read back by Wireshark's dissectors."""
 
+import os
 from collections import Counter
 from contextlib import closing
+from fcntl import ioctl
+from termios import FIONREAD
 
 import pytest
 
@@ -76,3 +79,16 @@ def test_a_file_that_was_public_becomes_private(host):
     host.run("sh", "-c", "touch run.pcap; chmod 644 run.pcap", roi=False)
     host.run("--pcap", "run.pcap", "ibv_devinfo")
     assert (host.directory / "run.pcap").stat().st_mode & 0o077 == 0
+
+
+def test_a_program_outlives_the_reader_of_its_pipe(host):
+    host.run("mkfifo", "live.pcap", roi=False)
+    command = ["rping", "-C", 200, "-S", 65000, "-a", host.address]
+    server = host.serve(*command, "-s", port=7174)
+    reader = os.open(host.directory / "live.pcap", os.O_RDONLY | os.O_NONBLOCK)
+    client = host.start(*command, "-c", env={"ROI_PCAP": "live.pcap"})
+    client.wait_until(lambda: int.from_bytes(ioctl(reader, FIONREAD, bytes(4)), "little") > 1000,
+                      "nothing was captured")
+    os.close(reader)
+    assert "the capture stops here: Broken pipe" in client.finish()
+    server.finish()

@@ -33,6 +33,9 @@ roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 
+verbs_program(idle idle.c)
+roi_test_every_link(verbs-idle verbs-idle PRELOAD ENVIRONMENT ROI_PEER_TIMEOUT_MS=50)
+
 verbs_program(migration migration.c)
 roi_test(verbs-migration verbs-migration PRELOAD ENVIRONMENT ROI_LINK=tcp)
 foreach(topic errors not_ready transfer unreliable)

@@ -1,7 +1,6 @@
 /* Two processes: targets that make no call, and peers that stop, die, exit or fork. */
 #include "fixture/fixture.h"
 
-#include <dirent.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/resource.h>
@@ -277,17 +276,6 @@ TEST(idle_connection_uses_no_cpu)
 	/* The allowance is for this thread, and for a sanitizer's own. */
 	assert_in_range(context_switches() - switches, 0, 12);
 	assert_in_range(cpu_ms() - used, 0, 50);
-}
-
-static int open_descriptors(void)
-{
-	int count = 0;
-	DIR *directory = opendir("/proc/self/fd");
-	assert_non_null(directory);
-	while (readdir(directory))
-		count++;
-	closedir(directory);
-	return count;
 }
 
 /* How many descriptors `count` new pairs take. */

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
 #include "drivers/soft/linger.h"
@@ -12,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BUCKETS = 1024, DATAGRAMS_PER_VISIT = 32 };
+enum { BUCKETS = 1024, DATAGRAMS_PER_VISIT = 32, IDLE_TIMEOUTS = 6 };
 
 /* A send queue waits this long for a peer that is connecting or full. After that the peer's datagrams
  * are dropped at once, so that it does not hold up those for others. */
@@ -35,12 +36,15 @@ struct peer {
 	bool was_dialled;
 	atomic_bool unflushed;
 	uint64_t stuck_since, forget_at;
+	uint64_t idle_at; /* unless the mover's activity has risen past `idle_activity` by then */
+	unsigned idle_activity;
+	bool has_said_goodbye;
 };
 
 static struct {
 	struct lock lock;
 	struct peer *buckets[BUCKETS];
-	uint32_t count;
+	atomic_uint count;
 	uint32_t users; /* under the control lock */
 } peers;
 
@@ -84,7 +88,8 @@ static void lose(struct peer *peer, const char *cause, uint64_t mourning)
 {
 	union address remote = address_from_gid(&peer->name.remote, (uint16_t)peer->name.port);
 
-	log_info("no datagrams reach %s: %s", address_text(&remote).text, cause);
+	log_info("the datagram connection with %s has ended: %s", address_text(&remote).text,
+		 peer->has_said_goodbye ? "it was idle" : cause);
 	if (peer->mover.link)
 		linger(mover_detach(&peer->mover));
 	peer->unflushed = false;
@@ -119,6 +124,10 @@ static bool take_arrival(struct peer *peer, const struct arrival *arrival)
 {
 	struct datagram datagram;
 
+	if (arrival->segment.queue == QUEUE_CONTROL && arrival->segment.control == CONTROL_GOODBYE) {
+		lose(peer, "it was idle", 0);
+		return false;
+	}
 	if (!datagram_from_segment(&arrival->segment, &datagram) || datagram.length > PORT_MTU ||
 	    (datagram.length && !arrival->payload)) {
 		lose(peer, "it sent something that is not a datagram", 0);
@@ -152,9 +161,50 @@ static void peer_visit(struct mover *mover, bool has_work)
 	mover->unfinished = true;
 }
 
+static void start_idle_time(struct peer *peer, uint64_t now)
+{
+	peer->idle_activity = peer->mover.activity;
+	peer->idle_at = now + settings()->peer_timeout_ms * MILLISECOND * IDLE_TIMEOUTS;
+}
+
+/* The peer is the one to close, so that datagrams which cross the goodbye still arrive. */
+static void say_goodbye(struct peer *peer, uint64_t now)
+{
+	struct link *link = peer->mover.link;
+	struct segment goodbye = {.ulp = RDMAP_VERSION_1 | RDMAP_EXTENSION,
+				  .flags = SEGMENT_LAST,
+				  .queue = QUEUE_CONTROL,
+				  .control = CONTROL_GOODBYE};
+	size_t taken;
+
+	link->ops->send(link, &goodbye, &(struct iovec){0}, 0, LINK_SEND_FORCE, &taken);
+	flush(peer);
+	peer->has_said_goodbye = true;
+	peer->idle_at = now + settings()->peer_timeout_ms * MILLISECOND;
+}
+
+static void review_idleness(struct peer *peer, uint64_t now)
+{
+	/* It knows the peer's other addresses, which a new one would not. */
+	bool is_worth_keeping = peer->mover.link->resumable && peers.count <= MAX_DATAGRAM_PEERS / 2;
+
+	if (peer->has_said_goodbye)
+		lose(peer, "", 0);
+	else if (peer->mover.activity != peer->idle_activity || is_worth_keeping)
+		start_idle_time(peer, now);
+	else
+		say_goodbye(peer, now);
+}
+
 static uint64_t peer_attend(struct mover *mover, uint64_t now)
 {
 	struct peer *peer = CONTAINER_OF(mover, struct peer, mover);
+
+	if (mover->link && peer->idle_at <= now)
+		review_idleness(peer, now);
+	if (mover->link)
+		return peer->idle_at;
+
 	bool is_over = peer->forget_at && peer->forget_at <= now;
 
 	mover->wants_control = peer->dial || is_over;
@@ -169,6 +219,7 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	peer->handshake = NULL;
 	lock_take(&peer->mover.lock);
 	mover_attach(&peer->mover, link);
+	start_idle_time(peer, clock_now());
 	if (!link->extended)
 		lose(peer, "it is not roi, or is in the iwarp profile", MOURNING);
 	mover_settle(&peer->mover);
@@ -223,8 +274,11 @@ static struct peer *add_peer(const struct peer_name *name)
 	struct peer *peer = peers.count < MAX_DATAGRAM_PEERS ? calloc(1, sizeof *peer) : NULL;
 	struct peer **at = bucket_of(name);
 
-	if (!peer)
+	if (!peer) {
+		log_warn("no room for another datagram connection; a process can have %d",
+			 MAX_DATAGRAM_PEERS);
 		return NULL;
+	}
 	mover_init(&peer->mover, &ops, control_loop());
 	peer->name = *name;
 	while (*at)
@@ -361,7 +415,7 @@ static enum peer_result send_locked(struct peer *peer, const struct datagram *da
 	struct iovec iov = {(void *)payload, datagram->length};
 	size_t taken = 0;
 
-	if (!link || peer->mover.output_broken)
+	if (!link || peer->mover.output_broken || peer->has_said_goodbye)
 		return wait_or_drop(peer, PEER_CONNECTING);
 	peer->unflushed = true;
 	if (link->ops->send(link, &segment, &iov, datagram->length != 0, LINK_SEND_COPY, &taken) !=

@@ -160,9 +160,10 @@ void mpa_start_resuming(struct mpa_link *mpa)
 
 	if (startup->successor || !agreement.peer.port) {
 		if (!startup->successor && startup->offer.resume.port && !startup->loop)
-			log_warn("the connection with %s will not survive a lost path: the peer has "
-				 "not asked for failover",
-				 address_text(&mpa->link.peer).text);
+			log_warn("the connection with %s will not survive a lost path: %s",
+				 address_text(&mpa->link.peer).text,
+				 mpa->link.extended ? "the peer has not asked for failover"
+						    : "standard iWARP has no failover");
 		return;
 	}
 

@@ -2,6 +2,7 @@
  * that one that leads nowhere costs only its head start. The holder watches one descriptor at most, so
  * they are looked at by the clock. */
 #include "base/clock.h"
+#include "base/log.h"
 #include "stream/resume_state.h"
 
 #include <errno.h>
@@ -124,6 +125,15 @@ void resume_note_refusal(struct resume *resume)
 	resume->search.refused |= speaks_for_peer(resume, resume->search.chosen);
 }
 
+void resume_note_denial(struct resume *resume, const struct stream *path)
+{
+	if (path->error != EACCES || !path->reason || resume->search.was_denied)
+		return;
+	resume->search.was_denied = true;
+	log_warn("failover cannot use the path to %s: %s", address_text(&path->peer).text,
+		 path->reason);
+}
+
 static struct stream *take_open_dial(struct resume *resume)
 {
 	struct resume_search *search = &resume->search;
@@ -139,6 +149,7 @@ static struct stream *take_open_dial(struct resume *resume)
 			search->chosen = i;
 			return dial;
 		}
+		resume_note_denial(resume, dial);
 		search->refused |= dial->error == ECONNREFUSED && speaks_for_peer(resume, i);
 		if (i + 1 == search->candidate)
 			search->next_at = 0;

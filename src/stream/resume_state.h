@@ -50,6 +50,7 @@ struct resume_search {
 	unsigned candidate;  /* the next to dial, at `next_at` */
 	unsigned chosen;     /* the last that opened */
 	unsigned round, refused_rounds;
+	bool was_denied;	/* by TLS, and the log has said so */
 	bool was_reset;		/* so the lost path itself may well work */
 	bool answered, refused; /* in this round: something took a call, and the peer's host did not */
 	uint64_t started_at, next_at, round_ends_at;
@@ -108,6 +109,9 @@ uint64_t resume_next_glance(const struct resume_search *search, uint64_t now);
 
 /* The dial that was last handed over was turned away. */
 void resume_note_refusal(struct resume *resume);
+
+/* Logs it if TLS would not have this path, which trying again does not cure. */
+void resume_note_denial(struct resume *resume, const struct stream *path);
 void resume_stop_dialling(struct resume_search *search);
 
 /* resume_switch.c */

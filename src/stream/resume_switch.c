@@ -142,6 +142,10 @@ static void answer_call(struct resume *resume)
 static void take_up_path(struct resume *resume, uint32_t epoch, uint32_t received)
 {
 	struct stream *stream = &resume->stream;
+	/* A program with an alternate path gets an event. Otherwise only the log tells that one is used
+	 * up. */
+	bool is_unnoticed = resume->alternate.peer.any.sa_family == AF_UNSPEC &&
+			    !address_same_host(&stream->peer, &resume->lower->peer);
 
 	if (!resume_take_ack(resume, received, resume->out.written))
 		return;
@@ -155,9 +159,10 @@ static void take_up_path(struct resume *resume, uint32_t epoch, uint32_t receive
 	stream->peer = resume->lower->peer;
 	stream->migrations++;
 	resume->alternate = (struct stream_steering){0};
-	log_info("the connection goes on from %s to %s, after %.1f ms",
-		 address_text(&stream->local).text, address_text(&stream->peer).text,
-		 (double)(resume->tick_at - resume->search.started_at) / MILLISECOND);
+	LOG_AT(is_unnoticed ? LOG_LEVEL_WARN : LOG_LEVEL_INFO,
+	       "the connection goes on from %s to %s, %.1f ms after its path was lost",
+	       address_text(&stream->local).text, address_text(&stream->peer).text,
+	       (double)(resume->tick_at - resume->search.started_at) / MILLISECOND);
 }
 
 static void await_switch(struct resume *resume)
@@ -174,6 +179,7 @@ static void await_switch(struct resume *resume)
 	if (got <= 0) {
 		/* It may have preferred another path, which is then on its way. */
 		resume->search.answered = true;
+		resume_note_denial(resume, resume->lower);
 		abandon_attempt(resume);
 		return;
 	}
@@ -210,6 +216,7 @@ static bool step(struct resume *resume)
 		resume_fail(resume, ETIMEDOUT,
 			    "no path to the peer was found within %u ms (see failover-timeout-ms)",
 			    limit_ms);
+		log_warn("lost %s: %s", address_text(&resume->stream.peer).text, resume->reason);
 	} else if (state == PATH_SWITCHING && now >= resume->switch_by) {
 		resume->search.answered = true;
 		abandon_attempt(resume);

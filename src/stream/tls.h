@@ -9,6 +9,12 @@
  * with ROI_BAD_SETTING and a message, the same on every call. */
 roi_status tls_start(void);
 
+/* Warns if peers are likely to refuse this end's certificate. Only a process that will use it calls. */
+void tls_warn_of_doubts(void);
+
+/* Whether a peer that goes by addresses would accept this end at one. True without TLS. */
+bool tls_covers(const union address *address);
+
 /* After tls_start() has succeeded with TLS set. */
 extern const struct tls_module *tls_module;
 extern struct tls_credentials *tls_credentials;

@@ -38,8 +38,11 @@ struct tls_session;
 struct tls_module {
 	const char *version; /* ROI_VERSION */
 
-	/* They last as long as the process, as `settings` must. NULL after writing the reason. */
+	/* They last as long as the process, as `settings` must. NULL after writing the reason;
+	 * otherwise `why` is empty, or says why peers are likely to refuse them. */
 	struct tls_credentials *(*load)(const struct tls_settings *settings, char *why, size_t room);
+	/* Whether this end's certificate holds the address. */
+	bool (*holds_address)(struct tls_credentials *credentials, const union address *address);
 
 	/* NULL if out of memory. */
 	struct tls_session *(*create)(struct tls_credentials *credentials, struct tls_carrier *carrier);

@@ -1,4 +1,5 @@
 /* Finding and loading the TLS module. */
+#include "base/log.h"
 #include "base/settings.h"
 #include "stream/tls.h"
 
@@ -59,6 +60,9 @@ static void load(void)
 		snprintf(complaint, sizeof complaint,
 			 "TLS needs all of tls-ca, tls-cert and tls-key, and tls-%s is not set",
 			 missing);
+	else if (strchr(files.names, '*'))
+		snprintf(complaint, sizeof complaint,
+			 "tls-names takes no wildcard: .example.com stands for every name under it");
 	else if (*all->drivers)
 		snprintf(complaint, sizeof complaint,
 			 "the drivers setting cannot go with TLS: a plug-in sends in the clear");
@@ -79,4 +83,15 @@ roi_status tls_start(void)
 		return ROI_OK;
 	pthread_once(&once, load);
 	return tls_credentials ? ROI_OK : fail(ROI_BAD_SETTING, "%s", complaint);
+}
+
+void tls_warn_of_doubts(void)
+{
+	if (tls_credentials && *complaint)
+		log_warn("%s", complaint);
+}
+
+bool tls_covers(const union address *address)
+{
+	return !tls_credentials || tls_module->holds_address(tls_credentials, address);
 }

@@ -20,6 +20,9 @@ $new -subj /CN=roi-ca -keyout other-ca.key -out other-ca.pem
 ${host//ca./other-ca.} -subj /CN=foreign -addext $both -keyout foreign.key -out foreign.pem
 $host -subj /CN=c -addext subjectAltName=DNS:c.example.com,IP:192.0.2.99 -keyout c.key -out c.pem
 $host -subj /CN=m -addext $both -addext extendedKeyUsage=emailProtection -keyout mail.key -out mail.pem
+$host -subj /CN=w -addext 'subjectAltName=DNS:*.example.com,IP:192.0.2.2' -keyout wild.key -out wild.pem
+$host -subj /CN=w -addext 'subjectAltName=DNS:*.example.com,DNS:w.example.com' \\
+    -keyout mixed.key -out mixed.pem
 openssl pkey -in a.key -aes128 -passout pass:secret -out locked.key
 chmod -R a+rX .
 cp a.key closed.key

@@ -179,10 +179,17 @@ def test_bad_files_are_reported_at_start_up(host, stage, certificates, setting, 
         assert program.wait() != 0 and re.search(cause, program.output), program.output
 
 
-@pytest.mark.parametrize("option, cause", [("--drivers=kernel", "a plug-in sends in the clear")])
+@pytest.mark.parametrize("option, cause", [("--drivers=kernel", "a plug-in sends in the clear"),
+                                           ("--tls-names=*.example.com", "takes no wildcard")])
 def test_what_cannot_be_protected_is_refused(host, certificates, option, cause):
     program = host.start(option, "true", env=certificates.env("a"))
     assert program.wait() == 2 and cause in program.output
+
+
+@pytest.mark.parametrize("name, doubt", [("a", None), ("expired", "certificate has expired")])
+def test_a_doubtful_certificate_of_ones_own_draws_a_warning(host, certificates, name, doubt):
+    output = host.run("ibv_devices", env=certificates.env(name))
+    assert re.findall("will refuse tls-cert .*: (.*)", output) == ([doubt] if doubt else [])
 
 
 def test_the_module_is_loaded_only_when_asked_for(host, certificates):
@@ -209,6 +216,15 @@ def test_names_stand_in_for_addresses(hosts, start, logged):
     assert (near.describe().identity, far.describe().identity) == (b"a.example.com", b"c.example.com")
     assert start(b, "b").dial(a.address, port).wait_ended() == Status.DENIED
     logged("another host's (b.example.com): it has no name in tls-names")
+
+
+def test_a_wildcard_names_nobody(hosts, start):
+    a, b = hosts
+    server = start(a, "a", tls_names=".example.com")
+    port = server.listen(a.address)
+    assert start(b, "wild").dial(a.address, port).wait_ended() == Status.DENIED
+    far = connect(start(b, "mixed"), server, a.address, port)[1]
+    assert far.describe().identity == b"w.example.com"
 
 
 @pytest.mark.parametrize("culprit", ["caller", "listener"])
@@ -354,6 +370,17 @@ def test_failover_to_another_address(hosts, start, logged):
     exchange(near, far, 50000)
     logged(f"goes on from [{a.address6}]")
     assert near.describe().identity == b"a.example.com"
+
+
+def test_failover_says_that_an_address_is_not_certified(hosts, start, logged):
+    a, b = hosts
+    client = start(b, "twin", failover="on", failover_timeout_ms=400)
+    server = start(a, "twin", failover="on", failover_timeout_ms=400)
+    connect(client, server, a.address, server.listen(a.address))
+    logged(f"failover cannot use {a.address6}, which tls-cert does not hold")
+    a.ip(f"address delete {a.address}/24 dev eth0")
+    logged(f"failover cannot use the path to [{b.address6}]")
+    logged("no path to the peer was found")
 
 
 def test_only_the_same_identity_resumes(hosts, start, keep, certificates, logged):

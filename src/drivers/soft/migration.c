@@ -6,6 +6,7 @@
 #include "drivers/soft/numbers.h"
 #include "drivers/soft/peer.h"
 #include "drivers/soft/port.h"
+#include "stream/tls.h"
 
 #include <string.h>
 
@@ -41,11 +42,34 @@ static void list_addresses(struct resume_terms *terms, sa_family_t family)
 	}
 }
 
+/* Otherwise it would show only in an outage. Every connection would say the same. */
+static void warn_of_uncertified(const struct resume_terms *terms)
+{
+	static atomic_bool warned;
+
+	if (*settings()->tls_names || atomic_exchange(&warned, true))
+		return;
+	for (size_t i = 0; i < terms->address_count; i++) {
+		roi_gid gid;
+
+		memcpy(&gid, terms->addresses[i], sizeof gid);
+
+		union address address = address_from_gid(&gid, 0);
+
+		if (!tls_covers(&address))
+			log_warn("failover cannot use %s, which tls-cert does not hold (see tls-names "
+				 "and "
+				 "interface)",
+				 address_text(&address).text);
+	}
+}
+
 static void offer_at(uint32_t number, struct link_offer *offer)
 {
 	offer->resume.port = number_port(number);
 	list_addresses(&offer->resume, AF_INET);
 	list_addresses(&offer->resume, AF_INET6);
+	warn_of_uncertified(&offer->resume);
 }
 
 void migration_offer(const struct qp *qp, struct link_offer *offer)

@@ -63,12 +63,30 @@ static bool load_key(SSL_CTX *context, const struct tls_settings *files, struct 
 	return matches;
 }
 
+/* It is only a doubt: the peers may have another tls-ca, or another clock. */
+static void judge_own_certificate(SSL_CTX *context, const char *path, struct complaint why)
+{
+	X509_STORE_CTX *check = X509_STORE_CTX_new();
+	STACK_OF(X509) *chain = NULL;
+
+	*why.text = '\0';
+	SSL_CTX_get0_chain_certs(context, &chain);
+	if (check &&
+	    X509_STORE_CTX_init(check, SSL_CTX_get_cert_store(context),
+				SSL_CTX_get0_certificate(context), chain) == 1 &&
+	    X509_verify_cert(check) != 1)
+		snprintf(why.text, why.room, "peers with this tls-ca will refuse tls-cert %.256s: %s",
+			 path, X509_verify_cert_error_string(X509_STORE_CTX_get_error(check)));
+	X509_STORE_CTX_free(check);
+}
+
 static bool load_files(SSL_CTX *context, const struct tls_settings *files, struct complaint why)
 {
 	if (SSL_CTX_load_verify_file(context, files->ca) != 1)
 		return refuse_file(why, "tls-ca", files->ca, "it holds no certificate in PEM");
 	if (SSL_CTX_use_certificate_chain_file(context, files->cert) != 1)
 		return refuse_file(why, "tls-cert", files->cert, "it holds no certificate in PEM");
+	judge_own_certificate(context, files->cert, why);
 	return load_key(context, files, why);
 }
 

@@ -28,6 +28,8 @@ struct tls_session {
 
 struct tls_credentials *credentials_load(const struct tls_settings *settings, char *why, size_t room);
 
+bool certificate_has_address(X509 *certificate, const union address *address);
+
 /* In place of OpenSSL's own verification, which it includes. */
 int peer_verify(X509_STORE_CTX *store, void *unused);
 

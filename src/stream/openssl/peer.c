@@ -19,11 +19,12 @@ static PRINTF_LIKE(3) void explain(struct tls_carrier *carrier, int error, const
 	va_end(arguments);
 }
 
-/* False unless it is printable ASCII that fits, so an identity is never cut and is safe to show. */
+/* False unless it is printable ASCII that fits, so an identity is never cut and is safe to show. A
+ * wildcard names no one host. */
 static bool copy_name(char identity[CAUSE_SIZE], const char *name, size_t length)
 {
 	for (size_t i = 0; i < length; i++)
-		if (name[i] <= ' ' || name[i] > '~')
+		if (name[i] <= ' ' || name[i] > '~' || name[i] == '*')
 			return false;
 	if (!length || length >= CAUSE_SIZE)
 		return false;
@@ -56,7 +57,7 @@ static bool write_first(char identity[CAUSE_SIZE], const GENERAL_NAMES *names, i
 	return false;
 }
 
-static bool has_address(X509 *certificate, const union address *address)
+bool certificate_has_address(X509 *certificate, const union address *address)
 {
 	bool is_v4 = address->any.sa_family == AF_INET;
 	const void *bytes = is_v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr;
@@ -82,26 +83,36 @@ static bool shares_an_address(X509 *certificate, const GENERAL_NAMES *names)
 static bool fits_address(const struct tls_session *session, X509 *certificate,
 			 const GENERAL_NAMES *names)
 {
-	return has_address(certificate, session->carrier->peer) ||
+	return certificate_has_address(certificate, session->carrier->peer) ||
 	       (session->carrier->within_host &&
 		shares_an_address(SSL_get_certificate(session->ssl), names));
 }
 
-static bool fits_names(const char *list, X509 *certificate, char identity[CAUSE_SIZE])
+/* Not X509_check_host(), which lets a leading dot match a wildcard, and then looks no further. */
+static bool is_listed(const char *list, const char *name)
 {
-	unsigned flags = X509_CHECK_FLAG_NO_WILDCARDS | X509_CHECK_FLAG_NEVER_CHECK_SUBJECT;
-	bool fits = false;
+	size_t name_length = strlen(name);
 
-	while (*list && !fits) {
-		size_t length = strcspn(list, ",");
-		char *matched = NULL;
-
-		fits = X509_check_host(certificate, list, length, flags, &matched) == 1 && matched &&
-		       copy_name(identity, matched, strlen(matched));
-		OPENSSL_free(matched);
-		list += length + (list[length] == ',');
+	for (size_t length; *list; list += length + (list[length] == ',')) {
+		length = strcspn(list, ",");
+		if ((*list == '.' ? length > 1 && name_length > length : name_length == length) &&
+		    OPENSSL_strncasecmp(name + name_length - length, list, length) == 0)
+			return true;
 	}
-	return fits;
+	return false;
+}
+
+static bool fits_names(const char *list, const GENERAL_NAMES *names, char identity[CAUSE_SIZE])
+{
+	char text[CAUSE_SIZE];
+
+	for (int i = 0; i < sk_GENERAL_NAME_num(names); i++) {
+		const GENERAL_NAME *name = sk_GENERAL_NAME_value(names, i);
+
+		if (name->type == GEN_DNS && write_name(text, name) && is_listed(list, text))
+			return write_name(identity, name);
+	}
+	return false;
 }
 
 /* The identity does not depend on the address, so that it is the same on every path. */
@@ -112,7 +123,7 @@ static bool identify(struct tls_session *session, X509 *certificate)
 	GENERAL_NAMES *names = X509_get_ext_d2i(certificate, NID_subject_alt_name, NULL, NULL);
 	bool is_named = write_first(carrier->identity, names, GEN_DNS) ||
 			write_first(carrier->identity, names, GEN_IPADD);
-	bool fits = is_named && (*wanted ? fits_names(wanted, certificate, carrier->identity)
+	bool fits = is_named && (*wanted ? fits_names(wanted, names, carrier->identity)
 					 : fits_address(session, certificate, names));
 
 	GENERAL_NAMES_free(names);

@@ -80,6 +80,16 @@ static struct tls_credentials *load(const struct tls_settings *settings, char *w
 	return credentials;
 }
 
+static bool holds_address(struct tls_credentials *credentials, const union address *address)
+{
+	enter();
+
+	bool holds = certificate_has_address(SSL_CTX_get0_certificate(credentials->context), address);
+
+	leave();
+	return holds;
+}
+
 static SSL *make_ssl(struct tls_session *session)
 {
 	SSL *ssl = SSL_new(session->credentials->context);
@@ -212,6 +222,7 @@ static int shut(struct tls_session *session)
 __attribute__((visibility("default"))) const struct tls_module roi_tls_module = {
 	.version = ROI_VERSION,
 	.load = load,
+	.holds_address = holds_address,
 	.create = create,
 	.destroy = destroy,
 	.handshake = handshake,

@@ -175,12 +175,21 @@ static roi_status take_value(struct parser *parser, enum key key, struct fault_r
 	}
 }
 
+static bool names_trigger(struct parser parser)
+{
+	unsigned key;
+
+	return take_word(&parser, keys, KEYS, TRIGGERS, &key) == ROI_OK;
+}
+
 static roi_status take_options(struct parser *parser, struct fault_rule *rule)
 {
 	unsigned open = grammar[rule->kind].allows, key = 0;
 	roi_status status = ROI_OK;
 
 	for (char sign = ':'; !status && take_sign(parser, sign); sign = ',') {
+		if (!(open & TRIGGERS) && names_trigger(*parser))
+			return expected(parser, "allowed here: a rule has one trigger");
 		status = open ? take_word(parser, keys, KEYS, open, &key)
 			      : expected(parser,
 					 "an option here; put \";\" before a seed or a new rule");

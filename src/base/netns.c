@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/fd.h"
+#include "base/settings.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -222,4 +223,12 @@ int netns_socket(roi_zone zone, int domain, int type, int protocol)
 	netns_drop(zone);
 	errno = error;
 	return fd;
+}
+
+void netns_keep_to_host(roi_zone zone, int fd)
+{
+	static const char loopback[] = "lo";
+
+	if (!zone && strcmp(settings()->interface, loopback) == 0)
+		setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, loopback, sizeof loopback);
 }

@@ -19,4 +19,9 @@ uint32_t netns_list(roi_zone zones[NETNS_MAX + 1]);
 /* An owned (base/fd.h), non-blocking socket in `zone`, or -1 with errno. */
 int netns_socket(roi_zone zone, int domain, int type, int protocol);
 
+/* Under `--interface lo`, has the kernel give a socket nothing from another interface. That needs
+ * Linux 5.7, or privilege. Another interface's addresses may rightly be reached through any, and its
+ * index may change, so there the receiver checks each connection's address. */
+void netns_keep_to_host(roi_zone zone, int fd);
+
 #endif

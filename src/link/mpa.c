@@ -1,6 +1,7 @@
 #include "link/mpa.h"
 
 #include "base/clock.h"
+#include "base/netns.h"
 #include "base/settings.h"
 #include "link/shm.h"
 #include "link/transport.h"
@@ -360,6 +361,7 @@ static roi_status open_port(struct link_port *port)
 
 static roi_status listen_on_port(struct link_port *port)
 {
+	netns_keep_to_host(port->place.zone, port->fd);
 	return tcp_listen(port->fd, &port->place.local, port->place.traffic_class);
 }
 

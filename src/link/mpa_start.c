@@ -95,8 +95,8 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 	const char *why = mpa->stream->error ? stream_failure_text(mpa->stream) : "closed by the peer";
 
 	if (mpa->stream->error == EACCES)
-		mpa_abandon(mpa, ROI_DENIED, FAULT_NONE, "no TLS with %s: %s", peer_text(mpa).text,
-			    why);
+		mpa_abandon(mpa, ROI_DENIED, FAULT_NONE, "the TLS handshake with %s failed: %s",
+			    peer_text(mpa).text, why);
 	else
 		mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "the connection with %s ended %s: %s",
 			    peer_text(mpa).text, when, why);
@@ -197,7 +197,8 @@ static void abandon_unanswered(struct mpa_link *mpa)
 
 	mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE,
 		    "%s closed the connection without answering%s", peer_text(mpa).text,
-		    is_long ? "; some iWARP devices take no more than 252 bytes of private data" : "");
+		    is_long ? "; some iWARP devices take no more than 252 bytes of private data"
+			    : "; it may be out of descriptors, or not use that interface");
 }
 
 /* A responder just closes if it dislikes a reserved flag, or knows only revision 1. */

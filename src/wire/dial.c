@@ -44,7 +44,7 @@ const char *dial_refusal_text(uint32_t refusal)
 	case DIAL_BUSY:
 		return "it has too many connections";
 	case DIAL_WRONG_PARTITION:
-		return "the two ends share no partition";
+		return "the two ends are in different partitions, or are both limited members";
 	default:
 		return "it gave an unknown reason";
 	}

@@ -61,7 +61,7 @@ def test_rdma_cm_connections_follow_the_policy(pair, stage):
 
     server, client = start_both("-C1")
     assert client.wait() != 0
-    assert "partition key 0x7fff does not match 0x7fff" in client.output
+    assert "both limited members of partition 0x7fff" in client.output
     assert "ping data" not in client.output
 
 

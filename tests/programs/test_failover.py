@@ -269,7 +269,7 @@ def test_a_name_falls_back_to_its_next_address(host, stage, first):
     client.wait_for_output("running")
     client.signal(signal.SIGTERM)
     server.finish()
-    assert f"info: the connection to [{first}]:{MIXED_PORT} failed" in client.finish()
+    assert re.search(rf"info: .*\[{first}\]:{MIXED_PORT}", client.finish())
     assert "error:" not in client.output
 
 

@@ -94,8 +94,10 @@ def test_failover_rides_out_breaks(pair):
     assert len(faults_of(pingpong(pair, "break:every=10", "-c").finish())) == 10
 
 
-def test_a_short_outage_loses_nothing(pair):
-    assert faults_of(pingpong(pair, "port-down:nth=3,for=50ms").finish())[-1] == "the port comes up"
+@pytest.mark.parametrize("nth", [1, 3], ids=["before_dialling", "connected"])
+def test_a_short_outage_loses_nothing(pair, nth):
+    client = pingpong(pair, f"port-down:nth={nth},for=50ms")
+    assert faults_of(client.finish())[-1] == "the port comes up"
 
 
 def test_a_long_outage_fails_the_request_after_its_retries(pair):
@@ -128,7 +130,7 @@ def test_a_dead_device_flushes(pair, options):
     ("delay:for=5", '"5" is not a time of up to an hour, such as 500us'),
     ("delay:share=5%", "the delay rule needs for="),
     ("verb:name=", "at its end, one of: open_device"),
-    ("request:nth=1,every=2", '"every" is not one of: op status'),
+    ("request:nth=1,every=2", '"every" is not allowed here: a rule has one trigger'),
     ("seed=99999999999999999999", "is not a whole number"),
     ("drop;" * 17, "more than 16 rules"),
 ])

@@ -4,14 +4,16 @@ import contextlib
 import random
 import resource
 import select
+import socket
 import struct
+import time
 
 import pytest
 
 from iwarp import CRC, ENHANCED, REJECTED, REQUEST, ROI_OFFER, TERMINATE, WRITE, Segment, Start
 from lab import LOOPBACK
-from sockets import TIMEOUT
-from target import Event, Status, connect, eventually, exchange, noise
+from sockets import TIMEOUT, Sockets
+from target import Done, Event, Op, Status, Target, connect, eventually, exchange, noise
 
 CONNECTIONS, WAVES = 5000, 5
 MAX_HANDSHAKES = BACKLOG = 1024
@@ -194,6 +196,70 @@ def test_a_listener_outlives_running_out_of_descriptors(lab):
     server.limit_descriptors(server.descriptors() + 20)
     lab.keep(Crowd(lab, server.port)).grow(200)
     exchange(*connect(client, server, LOOPBACK, server.port), 1000)
+
+
+def test_a_call_to_a_process_with_no_descriptors_fails_soon(lab, capfd):
+    server, client = lab.target(), lab.target()
+    near, _ = connect_by_hand(client, server)
+    server.limit_descriptors(server.descriptors())
+    began = time.monotonic()
+    assert near.run(Op.WRITE) != Done.OK
+    assert time.monotonic() - began < 10
+    log = capfd.readouterr().err
+    assert "Too many open files" in log and "it may be out of descriptors" in log
+
+
+def test_the_last_descriptor_serves_a_caller(lab):
+    server, client = lab.target(), lab.target()
+    ends = connect_by_hand(client, server)
+    server.limit_descriptors(server.descriptors() + 1)
+    exchange(*ends, 1000)
+
+
+def test_requests_that_have_ended_unanswered_are_bounded(lab, descriptors):
+    server = lab.target(log="off")
+    for _ in range(BACKLOG):
+        with contextlib.closing(lab.peer(server.port)) as peer:
+            peer.request(Start())
+            peer.socket.shutdown(socket.SHUT_WR)
+            assert peer.socket.recv(1) == b""
+    peer = lab.peer(server.port)
+    peer.request(Start())
+    assert peer.read_reply().flags & REJECTED
+    server.next_request().destroy()
+    peer = lab.peer(server.port)
+    peer.request(Start())
+    assert not select.select([peer.socket], [], [], 0.05)[0]
+
+
+def test_interface_lo_keeps_a_program_to_its_host(network, stage, capfd):
+    a, b = network.add_host(), network.add_host()
+    with contextlib.ExitStack() as stack:
+        target = stack.enter_context(contextlib.closing(
+            Target.start(a, stage.add("tests/target"), interface="lo", link="tcp")))
+        here, there = (stack.enter_context(contextlib.closing(Sockets(host))) for host in (a, b))
+        end = target.queue_pair()
+        for port in end.number >> 8, target.listen("0.0.0.0"):
+            here.connect(LOOPBACK, port).close()
+            with there.socket() as outsider, pytest.raises(ConnectionRefusedError):
+                outsider.connect((a.address, port))
+
+        listener = stack.enter_context(there.listen(b.address))
+        end.ready(b.address, listener.getsockname()[1] << 8)
+        assert end.run(Op.WRITE) != Done.OK
+        assert f"the interface setting excludes {a.address}" in capfd.readouterr().err
+        assert not select.select([listener], [], [], 0)[0]
+
+
+def test_a_port_that_does_not_answer_is_named(network, stage, capfd):
+    a, b = network.add_host(), network.add_host()
+    b.ip(f"route add blackhole {a.address}/32")
+    target = Target.start(a, stage.add("tests/target"), connect_timeout_ms=100)
+    with contextlib.closing(target):
+        end = target.queue_pair()
+        end.ready(b.address, 40000 << 8)
+        assert end.run(Op.WRITE) != Done.OK
+    assert f"{b.address}:40000 did not answer within 100 ms; a firewall" in capfd.readouterr().err
 
 
 def flood(peer, region):

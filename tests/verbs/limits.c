@@ -94,6 +94,19 @@ TEST(reads_in_flight)
 	}
 }
 
+TEST(read_depth_of_0_counts_as_1)
+{
+	a = make_end();
+	b = make_end();
+	a->shape.read_depth = b->shape.read_depth = 0;
+	join(a, b);
+	post(a, IBV_WR_RDMA_READ, .id = 1, .length = 8);
+	post(a, IBV_WR_RDMA_READ, .id = 2, .at = 8, .remote_at = 8, .length = 8);
+	done(a, 1);
+	done(a, 2);
+	landed(a, 0, b, 0, 16);
+}
+
 TEST(completion_queue_entries)
 {
 	assert_true(!ibv_create_cq(device, limits().max_cqe + 1, NULL, NULL, 0) && errno == EINVAL);
@@ -172,5 +185,6 @@ TEST(thousands_of_queue_pairs_leave_the_program_its_descriptors)
 }
 
 MAIN(CASE(queue_depth), CASE(scatter_entries), CASE(inline_size_is_found_by_trying),
-     CASE(reads_in_flight), CASE(completion_queue_entries), CASE(shared_queue_depth_and_entries),
-     CASE(message_size), CASE(thousands_of_queue_pairs_leave_the_program_its_descriptors))
+     CASE(reads_in_flight), CASE(read_depth_of_0_counts_as_1), CASE(completion_queue_entries),
+     CASE(shared_queue_depth_and_entries), CASE(message_size),
+     CASE(thousands_of_queue_pairs_leave_the_program_its_descriptors))

@@ -107,20 +107,29 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	by_hand_review(qp);
 }
 
+/* Whether the cause may pass within the time that hardware would spend retrying. */
+static bool may_pass(roi_status status)
+{
+	return status == ROI_REJECTED || status == ROI_CONNECTION_LOST || status == ROI_UNREACHABLE ||
+	       status == ROI_NO_RESOURCES;
+}
+
 /* With the queue pair's lock held. */
-static void note_failed_dial(struct qp *qp, const char *cause, bool try_again)
+static void note_failed_dial(struct qp *qp, roi_status status, const char *cause)
 {
 	struct linkage *linkage = &qp->linkage;
 	union address peer = address_from_gid(&qp->params.route.gid, 0);
 
 	if (!linkage->wants_dial)
 		return;
-	snprintf(linkage->trouble, sizeof linkage->trouble, "cannot reach queue pair %#x at %s: %.140s",
+	snprintf(linkage->trouble, sizeof linkage->trouble, "cannot reach queue pair %#x at %s: %.150s",
 		 qp->params.peer_qp_number,
-		 gid_is_zero(&qp->params.route.gid) ? "this host" : address_text(&peer).text, cause);
+		 gid_is_zero(&qp->params.route.gid) ? "this host (to reach another, give its GID)"
+						    : address_text(&peer).text,
+		 cause);
 	linkage->wants_dial = false;
 	linkage_give_up_soon(qp);
-	if (try_again) {
+	if (may_pass(status)) {
 		linkage->redial_at = clock_now() + REDIAL_PAUSE;
 		actor_wake_by(&qp->mover.actor, linkage->redial_at);
 	}
@@ -144,13 +153,15 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 {
 	struct qp *qp = owner;
 	bool was_dialled = handshake == qp->linkage.dialled;
+	bool is_unanswered = link->failure.status == ROI_TIMEOUT && !address_port(&link->local);
+	char cause[CAUSE_SIZE];
 
+	snprintf(cause, sizeof cause, "%.200s%s", by_hand_failure(link),
+		 is_unanswered ? "; a firewall must let its port-range through" : "");
 	forget(&qp->linkage, handshake);
 	lock_take(&qp->mover.lock);
 	if (was_dialled && !dials_again(qp, link))
-		note_failed_dial(qp, by_hand_failure(link),
-				 link->failure.status == ROI_REJECTED ||
-					 link->failure.status == ROI_CONNECTION_LOST);
+		note_failed_dial(qp, link->failure.status, cause);
 	lock_release(&qp->mover.lock);
 	by_hand_review(qp);
 }
@@ -185,8 +196,8 @@ static void start_dialling(struct qp *qp)
 	migration_offer(qp, &dial.offer);
 	if (message.target == qp->number && is_this_host(&params->route.gid))
 		dial.peer = (union address){0};
-	if (status || handshake_dial(&dial, &handshake_ops, qp, &qp->linkage.dialled))
-		note_failed_dial(qp, error_message(), false);
+	if (status || (status = handshake_dial(&dial, &handshake_ops, qp, &qp->linkage.dialled)))
+		note_failed_dial(qp, status, error_message());
 }
 
 static struct dial_message request_of(const struct handshake *handshake)

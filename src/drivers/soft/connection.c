@@ -186,7 +186,6 @@ static void give_back_qp(struct connection *connection, const char *cause)
 
 void connection_fail(struct connection *connection, roi_status status, const char *cause)
 {
-	listener_leave(connection);
 	give_back_qp(connection, cause);
 	conclude(connection, connection->state, ROI_CONNECT_FAILED_EVENT, status, cause);
 }
@@ -231,8 +230,14 @@ static bool refuses_partition(struct connection *connection, struct link *link)
 
 	if (port_pkey_matches(connection->pkey, peers))
 		return false;
-	snprintf(cause, sizeof cause, "this end's partition key %#x does not match %#x, that of %s",
-		 connection->pkey, peers, address_text(&link->peer).text);
+	if (connection->pkey == peers)
+		snprintf(cause, sizeof cause,
+			 "this end and %s are both limited members of partition %#x",
+			 address_text(&link->peer).text, peers);
+	else
+		snprintf(cause, sizeof cause,
+			 "this end's partition key %#x does not match %#x, that of %s",
+			 connection->pkey, peers, address_text(&link->peer).text);
 	log_error("a connection failed: %s", cause);
 	connection->handshake = NULL;
 	linger(link);
@@ -308,10 +313,9 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 	if (status == ROI_REJECTED)
 		connection_note_peer(connection, link, 0);
 	/* A rejection is the programs' own business, and so is a peer that gives up. */
-	LOG_AT(connection->dialled && status != ROI_REJECTED ? failure_level(connection)
-							     : LOG_LEVEL_INFO,
-	       "the connection %s %s failed: %s", connection->dialled ? "to" : "from",
-	       address_text(&link->peer).text, failure->cause);
+	handshake_log_failure(connection->dialled && status != ROI_REJECTED ? failure_level(connection)
+									    : LOG_LEVEL_INFO,
+			      link, connection->dialled);
 	connection_fail(connection, status, failure->cause);
 }
 

@@ -28,7 +28,8 @@ struct connection {
 	struct list requests; /* unanswered */
 	uint32_t request_count, backlog;
 
-	struct connection *listener; /* of an unanswered request */
+	/* Of an unanswered request. One that has ended still costs memory, and so keeps its place. */
+	struct connection *listener;
 	struct list in_listener;
 	struct handshake *handshake;
 	struct qp *qp;

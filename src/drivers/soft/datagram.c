@@ -170,11 +170,24 @@ static roi_wc_status place(const struct qp *qp, const struct delivery *delivery,
 	return ROI_WC_LOCAL_PROTECTION_ERR;
 }
 
-static bool accepts(const struct qp *qp, const struct datagram *datagram)
+/* Why the queue pair takes no such datagram, or NULL. */
+static const char *objection(const struct qp *qp, const struct datagram *datagram)
 {
-	return !injected_outage && qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR &&
-	       datagram->qkey == qp->params.qkey &&
-	       port_pkey_matches(datagram->pkey, port_pkey(qp->params.pkey_index));
+	if (injected_outage)
+		return "the fault setting has taken the port down";
+	if (qp->state < ROI_QP_RTR || qp->state == ROI_QP_ERROR)
+		return "it is not in a state that receives";
+	if (datagram->qkey != qp->params.qkey)
+		return "it has another Q_Key";
+	if (!port_pkey_matches(datagram->pkey, port_pkey(qp->params.pkey_index)))
+		return "it is in another partition";
+	return NULL;
+}
+
+static void log_drop(const struct datagram *datagram, uint32_t target, const char *cause)
+{
+	log_debug("dropped a datagram from queue pair %#x to %#x: %s", datagram->source_qp, target,
+		  cause);
 }
 
 void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
@@ -190,7 +203,10 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 	};
 
 	lock_take(qp->receive_lock);
-	if (accepts(qp, datagram) && receive_take(qp, qp->srq, 0, false)) {
+
+	const char *cause = objection(qp, datagram);
+
+	if (!cause && receive_take(qp, qp->srq, 0, false)) {
 		completion.status = place(qp, delivery, &completion.flags);
 		completion.pkey_index = qp->params.pkey_index;
 		qp->counters.messages_received++;
@@ -200,6 +216,7 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 			delivery->on_queue(delivery->context, qp->receive_cq);
 	} else {
 		qp->counters.dropped++;
+		log_drop(datagram, qp->number, cause ? cause : "it has no receive posted");
 	}
 	lock_release(qp->receive_lock);
 }
@@ -229,9 +246,11 @@ void datagram_deliver(const struct delivery *delivery)
 		}
 		actor_drop(&first->mover.actor);
 	}
-	if (!qp)
-		return;
-	if (qp->attr.type == ROI_QP_UD)
+	if (qp && qp->attr.type == ROI_QP_UD)
 		datagram_deliver_to(qp, delivery);
-	actor_drop(&qp->mover.actor);
+	else
+		log_drop(delivery->datagram, delivery->datagram->target_qp,
+			 "no datagram queue pair has that number");
+	if (qp)
+		actor_drop(&qp->mover.actor);
 }

@@ -7,6 +7,7 @@
 #include "drivers/soft/connection.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
+#include "drivers/soft/handshake.h"
 #include "drivers/soft/inject.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/migration.h"
@@ -18,6 +19,7 @@
 #include "drivers/soft/transmit.h"
 #include "link/pcap.h"
 #include "link/tap.h"
+#include "stream/tls.h"
 
 #include <inttypes.h>
 
@@ -146,11 +148,19 @@ static const roi_driver_ops plain_ops = {
 	.connection_query = connection_query,
 };
 
+static void warn_of_settings(void)
+{
+	tls_warn_of_doubts();
+	if (settings()->multipath && settings()->link == LINK_SCTP)
+		log_warn("multipath does nothing on the sctp link: it needs TCP");
+}
+
 static roi_status start(const roi_driver *driver)
 {
 	fd_follow_forks();
 	control_start();
 	cqs_start();
+	handshakes_start();
 	lessors_start();
 	linger_start();
 	numbers_start();
@@ -161,6 +171,7 @@ static roi_status start(const roi_driver *driver)
 	multicast_start();
 	taps_start();
 	inject_start();
+	warn_of_settings();
 	ops = plain_ops;
 	if (injecting)
 		inject_into_ops(&ops);

@@ -1,7 +1,9 @@
 #include "drivers/soft/handshake.h"
 
 #include "base/clock.h"
+#include "base/fd.h"
 #include "base/log.h"
+#include "base/netlink.h"
 #include "base/settings.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/inject.h"
@@ -11,13 +13,19 @@
 #include "link/tap.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-enum { ACCEPTS_PER_RUN = 32 };
+enum { ACCEPTS_PER_RUN = 32, DESCRIPTORS_FOR_PROGRAM = 8 };
 
 #define OUT_OF_DESCRIPTORS_PAUSE (100 * MILLISECOND)
+/* Callers wait this long for a descriptor to come free, and are then turned away. */
+#define OUT_OF_DESCRIPTORS_PATIENCE (300 * MILLISECOND)
 
 struct acceptor {
 	struct actor actor;
@@ -28,7 +36,22 @@ struct acceptor {
 	void *owner;
 	struct list pending; /* oldest first */
 	uint32_t pending_count;
+	uint64_t starved_since; /* or 0 */
 };
+
+/* It makes room to accept a connection that can then only be closed. */
+static int spare_fd;
+
+void handshakes_start(void)
+{
+	spare_fd = -1;
+}
+
+static void keep_spare_fd(void)
+{
+	if (spare_fd < 0)
+		spare_fd = FD_OWN(eventfd(0, EFD_CLOEXEC));
+}
 
 static void leave_acceptor(struct handshake *handshake)
 {
@@ -70,6 +93,18 @@ void handshake_reject(struct handshake *handshake, const void *private_data, siz
 	actor_drop(&handshake->actor);
 }
 
+void handshake_log_failure(enum log_level level, const struct link *link, bool dialled)
+{
+	struct address_text peer = address_text(&link->peer);
+
+	if (strstr(link->failure.cause, peer.text))
+		LOG_AT(level, "an %s connection failed: %s", dialled ? "outgoing" : "incoming",
+		       link->failure.cause);
+	else
+		LOG_AT(level, "the connection %s %s failed: %s", dialled ? "to" : "from", peer.text,
+		       link->failure.cause);
+}
+
 static void report_failure(struct handshake *handshake)
 {
 	struct link *link = end(handshake);
@@ -77,11 +112,9 @@ static void report_failure(struct handshake *handshake)
 	if (handshake->ops)
 		handshake->ops->failed(handshake->owner, handshake, link);
 	else if (link->failure.status == ROI_PROTOCOL_ERROR || link->failure.status == ROI_DENIED)
-		log_warn("dropped a connection from %s: %s", address_text(&link->peer).text,
-			 link->failure.cause);
+		handshake_log_failure(LOG_LEVEL_WARN, link, false);
 	else if (link->failure.status)
-		log_info("dropped a connection from %s: %s", address_text(&link->peer).text,
-			 link->failure.cause);
+		handshake_log_failure(LOG_LEVEL_INFO, link, false);
 	link->ops->destroy(link);
 	actor_drop(&handshake->actor);
 }
@@ -104,7 +137,9 @@ static void await(struct handshake *handshake)
 	if (error) {
 		give_up(handshake, status_from_errno(error), strerror(error));
 	} else if (clock_now() >= handshake->deadline) {
-		snprintf(cause, sizeof cause, "start-up did not finish within %u ms",
+		snprintf(cause, sizeof cause, "%s did not %s within %u ms",
+			 address_text(&link->peer).text,
+			 address_port(&link->local) ? "finish start-up" : "answer",
 			 handshake->timeout_ms);
 		give_up(handshake, ROI_TIMEOUT, cause);
 	} else {
@@ -189,16 +224,30 @@ static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms
 	return handshake;
 }
 
+/* With no source address, the routing table picks the interface. */
+static roi_status check_interface(const struct dial *dial)
+{
+	const union address *local = dial->port ? link_port_address(dial->port) : &dial->place.local;
+	struct net_route route;
+
+	if (!*settings()->interface || dial->place.zone || !address_is_wildcard(local) ||
+	    address_is_wildcard(&dial->peer) || port_is_local(&dial->peer) ||
+	    route_find(0, &dial->peer, 0, &route) || port_allows(&route.source))
+		return ROI_OK;
+	return fail(ROI_ADDRESS_NOT_LOCAL, "the interface setting excludes %s, where the route starts",
+		    address_text(&route.source).text);
+}
+
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
 			  struct handshake **handshake)
 {
 	struct link *link;
 	roi_status status = injecting ? inject_dial() : ROI_OK;
 
-	if (status && dial->port)
+	if (status || (status = check_interface(dial))) {
 		link_port_close(dial->port);
-	if (status)
 		return status;
+	}
 	status = dial->peer.any.sa_family == AF_UNSPEC
 			 ? link_open_loop(&link)
 			 : link_dial(&dial->place, dial->port, &dial->peer, &dial->offer,
@@ -244,7 +293,7 @@ static bool drop_oldest(struct acceptor *acceptor, const char *cause)
 static void admit(struct acceptor *acceptor, struct link *link)
 {
 	if (!acceptor->zone && !port_allows(&link->local)) {
-		log_info("dropped a connection from %s: the interface setting excludes %s",
+		log_warn("dropped a connection from %s: the interface setting excludes %s",
 			 address_text(&link->peer).text, address_text(&link->local).text);
 		link->ops->destroy(link);
 		return;
@@ -261,20 +310,66 @@ static void admit(struct acceptor *acceptor, struct link *link)
 	acceptor->pending_count++;
 }
 
+/* With no descriptor free, accepting fails even if nobody calls. Not through libc, which may be a
+ * preloaded library's. */
+static bool has_caller(const struct acceptor *acceptor)
+{
+	struct pollfd listener = {.fd = acceptor->fd, .events = POLLIN};
+
+	return syscall(SYS_ppoll, &listener, 1, &(struct timespec){0}, NULL, 0) != 0;
+}
+
+/* The program needs some descriptors too, to serve the newest caller. False if none was freed. */
+static bool thin_out(struct acceptor *acceptor, int error)
+{
+	uint32_t count = MIN(acceptor->pending_count / 2, (uint32_t)DESCRIPTORS_FOR_PROGRAM);
+
+	for (uint32_t i = 0; i < count; i++)
+		drop_oldest(acceptor, strerror(error));
+	return count;
+}
+
+/* False if the caller has to wait. */
+static bool turn_away_starved(struct acceptor *acceptor, int error)
+{
+	uint64_t now = clock_now();
+
+	if (!acceptor->starved_since)
+		acceptor->starved_since = now;
+	if (now - acceptor->starved_since < OUT_OF_DESCRIPTORS_PATIENCE)
+		return false;
+	fd_close(spare_fd);
+	spare_fd = -1;
+
+	struct link *link = link_port_accept(acceptor->port);
+
+	log_error("cannot accept a connection on %s: %s%s",
+		  address_text(link_port_address(acceptor->port)).text, strerror(error),
+		  error == EMFILE ? " (see ulimit -Hn)" : "");
+	if (link)
+		link->ops->destroy(link);
+	keep_spare_fd();
+	return link != NULL;
+}
+
 static void accept_some(struct acceptor *acceptor)
 {
+	keep_spare_fd();
 	for (int i = 0; i < ACCEPTS_PER_RUN; i++) {
 		struct link *link = link_port_accept(acceptor->port);
 		int error = link ? 0 : errno;
 
 		if (link) {
+			acceptor->starved_since = 0;
 			admit(acceptor, link);
 		} else if (error == EAGAIN) {
 			break;
-		} else if (status_from_errno(error) == ROI_NO_RESOURCES &&
-			   !drop_oldest(acceptor, strerror(error))) {
-			log_warn("cannot accept on %s: %s",
-				 address_text(link_port_address(acceptor->port)).text, strerror(error));
+		} else if (status_from_errno(error) != ROI_NO_RESOURCES || thin_out(acceptor, error)) {
+			continue;
+		} else if (!has_caller(acceptor)) {
+			break;
+		} else if (!drop_oldest(acceptor, strerror(error)) &&
+			   !turn_away_starved(acceptor, error)) {
 			actor_watch(&acceptor->actor, -1, 0);
 			actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
 			return;
@@ -325,6 +420,7 @@ roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler 
 		free(made);
 		return fail_errno(error, "cannot watch a listener");
 	}
+	keep_spare_fd();
 	*acceptor = made;
 	return ROI_OK;
 }

@@ -3,6 +3,7 @@
 #ifndef ROI_SOFT_HANDSHAKE_H
 #define ROI_SOFT_HANDSHAKE_H
 
+#include "base/log.h"
 #include "link/link.h"
 
 struct acceptor;
@@ -29,6 +30,8 @@ struct handshake {
 	bool dialled;
 };
 
+void handshakes_start(void);
+
 /* Starts dialling. See link_dial(), which takes over `port`. */
 struct dial {
 	struct link_place place;
@@ -51,6 +54,8 @@ void handshake_accept(struct handshake *handshake, const struct link_offer *offe
 /* These two end the handshake with no callback. */
 void handshake_reject(struct handshake *handshake, const void *private_data, size_t length);
 void handshake_cancel(struct handshake *handshake);
+
+void handshake_log_failure(enum log_level level, const struct link *link, bool dialled);
 
 /* Must claim or reject the request in `handshake->link`. */
 typedef void request_handler(void *owner, struct handshake *handshake);

@@ -256,6 +256,13 @@ static void explain_bounds(char *text, size_t size, const struct key *key, uint6
 	bool before = address < key->iova;
 	uint64_t excess = before ? key->iova - address : address - key->iova + length - key->length;
 
+	if (excess > length) {
+		snprintf(text, size,
+			 "%" PRIu64 " bytes at %#" PRIx64 " lie outside key %#x (%" PRIu64
+			 " bytes at %#" PRIx64 ")",
+			 length, address, key->name, key->length, key->iova);
+		return;
+	}
 	snprintf(text, size,
 		 "%" PRIu64 " bytes at %#" PRIx64 " %s %" PRIu64 " byte%s %s key %#x (%" PRIu64
 		 " bytes at %#" PRIx64 ")",

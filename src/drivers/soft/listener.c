@@ -129,8 +129,10 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 	return status;
 }
 
-static roi_status check_unanswered(const struct connection *request)
+static roi_status check_unanswered(struct connection *request)
 {
+	if (request->state == CONNECTION_ENDED)
+		listener_leave(request);
 	if (request->state == CONNECTION_ENDED && request->info.cause[0])
 		return fail(ROI_CONNECTION_LOST, "the request has ended: %s", request->info.cause);
 	if (request->state != CONNECTION_REQUESTED)

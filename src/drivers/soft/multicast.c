@@ -10,6 +10,7 @@
 #include "drivers/soft/port.h"
 
 #include <errno.h>
+#include <linux/sock_diag.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,6 +26,7 @@ struct ear {
 	struct actor actor;
 	struct group *group; /* NULL once closed */
 	int fd;
+	uint32_t lost; /* packets, as far as the log has said */
 };
 
 /* Under the control lock. */
@@ -102,14 +104,29 @@ static void take_packet(const struct group *group, const uint8_t *packet, size_t
 						       &gid, NULL, NULL});
 }
 
+/* A program that counts on every datagram just stalls, and nothing else would say why. */
+static void log_losses(struct ear *ear)
+{
+	uint32_t counts[SK_MEMINFO_VARS] = {0};
+
+	if (getsockopt(ear->fd, SOL_SOCKET, SO_MEMINFO, counts, &(socklen_t){sizeof counts}) ||
+	    counts[SK_MEMINFO_DROPS] == ear->lost)
+		return;
+	log_warn("%u multicast datagrams came faster than they were taken, and are lost: raise the "
+		 "sysctl net.core.rmem_max, or lower the senders' multicast-rate",
+		 counts[SK_MEMINFO_DROPS] - ear->lost);
+	ear->lost = counts[SK_MEMINFO_DROPS];
+}
+
 static void ear_run(struct actor *actor, uint32_t events)
 {
 	struct ear *ear = CONTAINER_OF(actor, struct ear, actor);
 	uint8_t packet[MULTICAST_HEADER + PORT_MTU + 1];
+	int count = 0;
 
 	(void)events;
 	control_lock();
-	for (int i = 0; ear->group && i < PACKETS_PER_RUN; i++) {
+	for (; ear->group && count < PACKETS_PER_RUN; count++) {
 		union address from;
 		socklen_t from_length = sizeof from;
 		ssize_t length = recvfrom(ear->fd, packet, sizeof packet, 0, &from.any, &from_length);
@@ -118,6 +135,8 @@ static void ear_run(struct actor *actor, uint32_t events)
 			break;
 		take_packet(ear->group, packet, (size_t)length, &from);
 	}
+	if (count > 1)
+		log_losses(ear);
 	control_unlock();
 }
 
@@ -153,6 +172,9 @@ static struct ear *open_ear(struct group *group, const union address *address)
 	if (fd >= 0) {
 		setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
 		setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof size);
+		/* Or it would hear the group wherever another socket has joined it. */
+		setsockopt(fd, IPPROTO_IP, IP_MULTICAST_ALL, &(int){0}, sizeof(int));
+		netns_keep_to_host(0, fd);
 		actor_init(&ear->actor, &ops, control_loop());
 		ear->group = group;
 		ear->fd = fd;

@@ -70,8 +70,8 @@ bool pages_usable(void *memory, size_t length, bool for_writing)
 static bool copy_through_kernel(void *plain, void *guarded, size_t length, bool to_guarded)
 {
 	struct iovec local = {plain, length}, remote = {guarded, length};
-	ssize_t copied = to_guarded ? process_vm_writev(getpid(), &local, 1, &remote, 1, 0)
-				    : process_vm_readv(getpid(), &local, 1, &remote, 1, 0);
+	ssize_t copied = to_guarded ? process_vm_writev(gettid(), &local, 1, &remote, 1, 0)
+				    : process_vm_readv(gettid(), &local, 1, &remote, 1, 0);
 
 	if (copied >= 0 || errno == EFAULT)
 		return copied == (ssize_t)length;

@@ -85,7 +85,7 @@ def test_every_command_has_help(roi):
     (["run", "--link"], "--link needs a value: auto, tcp"),
     (["run", "--lnik", "tcp", "true"], "did you mean --link?"),
     (["run", "--peer-timeout", "5", "true"], "did you mean --peer-timeout-ms?"),
-    (["run", "--colour", "true"], "--link, --profile"),
+    (["run", "--colour", "true"], "takes --help, --link, "),
     (["run", "--json", "true"], "unknown option --json"),
     (["devices", "--json=yes"], "--json takes no value"),
     (["settings", "link"], 'unexpected "link"'),

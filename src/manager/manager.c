@@ -274,6 +274,7 @@ static int start(struct manager *manager, const struct manager_options *options)
 	if ((status = tls_start()) || (status = fabric_resolve(options->listen, &endpoints)) ||
 	    (options->etcd && (status = etcd_open(options->etcd, &manager->cluster.etcd))))
 		return give_up(status);
+	tls_warn_of_doubts();
 	if (!read_first_policy(manager))
 		return EXIT_FAILURE;
 	manager->address = endpoints.addresses[0];

@@ -274,7 +274,18 @@ static pthread_t start_waiter(void *(*wait)(void *), void *object)
 	return thread;
 }
 
-/* A cancelled wait writes to what it waited on, which a sanitizer would see if that had been freed. */
+static void end_wait(pthread_t thread)
+{
+#ifdef __SANITIZE_THREAD__ /* It stops following a thread that is cancelled in sem_wait(). */
+	sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL);
+	pthread_kill(thread, SIGUSR1);
+#else
+	pthread_cancel(thread);
+#endif
+	pthread_join(thread, NULL);
+}
+
+/* A wait that ends writes to what it waited on. Had that been freed, one of the blocks would be it. */
 TEST(wait_may_outlast_its_channel_or_context)
 {
 	struct ibv_context *other = ibv_open_device(device->device);
@@ -284,11 +295,16 @@ TEST(wait_may_outlast_its_channel_or_context)
 			       start_waiter(wait_on_context, other)};
 	assert_int_equal(ibv_destroy_comp_channel(channel), 0);
 	assert_int_equal(ibv_close_device(other), 0);
-	for (size_t i = 0; i < COUNT(threads); i++) {
-		void *result;
-		pthread_cancel(threads[i]);
-		pthread_join(threads[i], &result);
-		assert_ptr_equal(result, PTHREAD_CANCELED);
+	enum { STEP = 16, SIZES = 128 };
+	static const char zeros[STEP * SIZES];
+	char *blocks[SIZES];
+	for (size_t i = 0; i < SIZES; i++)
+		explicit_bzero(blocks[i] = malloc(STEP * i + 8), STEP * i + 8);
+	for (size_t i = 0; i < COUNT(threads); i++)
+		end_wait(threads[i]);
+	for (size_t i = 0; i < SIZES; i++) {
+		assert_memory_equal(blocks[i], zeros, STEP * i + 8);
+		free(blocks[i]);
 	}
 	assert_int_equal(fcntl(fd, F_GETFD), -1);
 }

@@ -1,6 +1,7 @@
 """rdma-core's pingpongs and perftest, through every transport and mode of the verbs interface."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -86,6 +87,10 @@ def test_newest_rping(pair, conda):
 def test_perftest(pair, need, mode):
     program, *options = f"ib_{mode}".split()
     need(program)
+    # perftest names its XRC domains by fixed files, which only the user who first ran it can open.
+    domain = Path("/tmp/xrc_domain_client")
+    if "XRC" in options and domain.exists():
+        pair.server.user = pair.client.user = domain.stat().st_uid
     count = 32 if program.endswith("lat") else 256
     _, client = converse(pair, [program, "-F", "-n", count, *options])
     assert re.search(rf"^ \d+ +({count}|{4 * count}) +\d", client, re.MULTILINE), client

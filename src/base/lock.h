@@ -62,13 +62,13 @@ static inline bool lock_grab(struct lock *lock)
 
 ALWAYS_INLINE bool lock_try(struct lock *lock)
 {
-	return lock_enter_as_favourite(lock) ||
+	return LIKELY(lock_enter_as_favourite(lock)) ||
 	       (lock_grab(lock) && (!lock->may_favour || lock_settle_favour(lock, false)));
 }
 
 ALWAYS_INLINE void lock_take(struct lock *lock)
 {
-	if (lock_enter_as_favourite(lock))
+	if (LIKELY(lock_enter_as_favourite(lock)))
 		return;
 	if (!lock_grab(lock))
 		lock_wait(lock);
@@ -82,8 +82,8 @@ ALWAYS_INLINE void lock_release(struct lock *lock)
 	 * wakes by its timeout. */
 	unsigned sleepers = atomic_load_explicit(&lock->sleepers, memory_order_relaxed);
 
-	if (lock_is_favourite(lock) &&
-	    atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed))
+	if (LIKELY(lock_is_favourite(lock) &&
+		   atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed)))
 		atomic_store_explicit(&lock->favourite_inside, false, memory_order_release);
 	else
 		atomic_store_explicit(&lock->held, 0, memory_order_release);

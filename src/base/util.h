@@ -13,6 +13,7 @@
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define PRINTF_LIKE(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
+#define NEVER_INLINE static __attribute__((noinline))
 #define COLD __attribute__((cold, noinline))
 
 /* The smallest power of two that is at least `value`, which is at most 2^31. */

@@ -17,7 +17,7 @@ enum {
 	SHM_PUBLISH_STEP = 1024,  /* the reader says where it is after this many bytes */
 	/* Each line comes from the other core, so both ends ask for it early. */
 	SHM_WRITE_AHEAD = 16 * SHM_LINE,
-	SHM_READ_AHEAD = 8 * SHM_LINE,
+	SHM_READ_AHEAD = 16 * SHM_LINE,
 };
 
 enum shm_outcome { SHM_OK, SHM_WAIT, SHM_CORRUPT };
@@ -124,7 +124,8 @@ static inline void shm_writer_put(struct shm_writer *writer, const struct segmen
 	record->segment = *segment;
 	atomic_store_explicit(&record->stamp, position + SHM_RECORD_SEGMENT, memory_order_release);
 	writer->tail = end;
-	shm_prefetch_to_write((uint8_t *)next + SHM_WRITE_AHEAD);
+	for (uint64_t at = 0; at < MIN(end - position, SHM_WRITE_AHEAD); at += SHM_LINE)
+		shm_prefetch_to_write((uint8_t *)next + SHM_WRITE_AHEAD - at);
 }
 
 /* An enum shm_record_kind, or anything else if nothing has come. */
@@ -176,7 +177,9 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 		return SHM_CORRUPT;
 	*payload = (const uint8_t *)record + shm_payload_start(segment->length);
 	reader->head += shm_record_size(segment->length);
-	__builtin_prefetch((const uint8_t *)record + SHM_READ_AHEAD);
+	for (uint32_t at = SHM_LINE; at < MIN(shm_record_size(segment->length), SHM_READ_AHEAD);
+	     at += SHM_LINE)
+		__builtin_prefetch((const uint8_t *)record + at);
 	return SHM_OK;
 }
 

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "link/pcap.h"
 #include "stream/cursor.h"
+#include "wire/bundle.h"
 #include "wire/bytes.h"
 #include "wire/ddp.h"
 #include "wire/fpdu.h"
@@ -134,6 +135,24 @@ static void begin(struct crossing *crossing, const struct segment *segment)
 	crossing->done = 0;
 }
 
+/* A bundle is shown as the requests in it. False for any other segment. */
+static bool write_bundle(const struct link *link, unsigned from, const struct segment *segment,
+			 const uint8_t *at)
+{
+	if (!link->in_memory || !is_bundle(segment))
+		return false;
+
+	const uint8_t *end = at + segment->length, *payload;
+	struct segment request;
+
+	while ((payload = bundle_take(&at, end, &request))) {
+		begin(&tap_of(link)->crossings[from], &request);
+		write_part(link, from, &(struct iovec){(void *)payload, request.length},
+			   request.length);
+	}
+	return true;
+}
+
 static enum link_result tap_send(struct link *link, const struct segment *segment,
 				 const struct iovec *iov, int count, unsigned flags, size_t *taken)
 {
@@ -142,6 +161,8 @@ static enum link_result tap_send(struct link *link, const struct segment *segmen
 	enum link_result result = tap->real->send(link, segment, iov, count, flags, taken);
 
 	if (result != LINK_DONE && !link->mid_segment)
+		return result;
+	if (!continues && count && write_bundle(link, tap->own, segment, iov->iov_base))
 		return result;
 	if (!continues)
 		begin(&tap->crossings[tap->own], segment);
@@ -155,7 +176,8 @@ static enum link_result tap_receive(struct link *link, struct arrival *arrival)
 	enum link_result result = tap->real->receive(link, arrival);
 	struct iovec payload = {(void *)arrival->payload, arrival->segment.length};
 
-	if (result != LINK_DONE || tap->is_loop)
+	if (result != LINK_DONE || tap->is_loop ||
+	    write_bundle(link, !tap->own, &arrival->segment, arrival->payload))
 		return result;
 	begin(&tap->crossings[!tap->own], &arrival->segment);
 	if (payload.iov_base || !payload.iov_len)

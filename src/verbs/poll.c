@@ -75,7 +75,7 @@ static inline void translate(const roi_completion *from, struct ibv_wc *wc)
 		translate_flags(from, wc);
 }
 
-int cq_poll(struct ibv_cq *cq, int room, struct ibv_wc *wc)
+NEVER_INLINE int poll_several(struct ibv_cq *cq, int room, struct ibv_wc *wc)
 {
 	roi_completion batch[BATCH];
 	int total = 0;
@@ -93,6 +93,22 @@ int cq_poll(struct ibv_cq *cq, int room, struct ibv_wc *wc)
 			break;
 	}
 	return total;
+}
+
+int cq_poll(struct ibv_cq *cq, int room, struct ibv_wc *wc)
+{
+	if (room != 1)
+		return poll_several(cq, room, wc);
+
+	roi_completion completion;
+	uint32_t count;
+	roi_status status = roi_cq_poll(FACE(cq, cq)->handle, &completion, 1, &count);
+
+	if (UNLIKELY(status))
+		return -face_failed("ibv_poll_cq", status);
+	if (count)
+		translate(&completion, wc);
+	return (int)count;
 }
 
 static struct cq *reader_of(struct ibv_cq_ex *cq)

@@ -86,7 +86,7 @@ static COLD int send_failed(roi_status status, struct ibv_send_wr *wr, uint32_t 
 	return face_failed("ibv_post_send", status);
 }
 
-int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+NEVER_INLINE int post_send_list(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
 {
 	roi_send batch[BATCH];
 
@@ -104,6 +104,20 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
 			return send_failed(status, first, posted, bad);
 	}
 	return 0;
+}
+
+int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+	roi_send request;
+	uint32_t posted;
+
+	if (!wr || wr->next || wr->opcode > IBV_WR_RDMA_READ || qp->qp_type != IBV_QPT_RC)
+		return post_send_list(qp, wr, bad);
+	translate_send(IBV_QPT_RC, wr, &request);
+
+	roi_status status = roi_post_send(FACE(qp, qp)->handle, &request, 1, &posted);
+
+	return UNLIKELY(status) ? send_failed(status, wr, 0, bad) : 0;
 }
 
 int post_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind)
@@ -129,9 +143,16 @@ static COLD int receive_failed(const char *verb, roi_status status, struct ibv_r
 	return face_failed(verb, status);
 }
 
+static inline roi_receive translate_receive(const struct ibv_recv_wr *wr)
+{
+	return (roi_receive){.id = wr->wr_id,
+			     .sge = (const roi_sge *)wr->sg_list,
+			     .sge_count = (uint32_t)wr->num_sge};
+}
+
 /* To `qp`, or if that is NULL to `srq`. */
-static inline int post_receives(roi_qp *qp, roi_srq *srq, struct ibv_recv_wr *wr,
-				struct ibv_recv_wr **bad)
+NEVER_INLINE int post_receives(roi_qp *qp, roi_srq *srq, struct ibv_recv_wr *wr,
+			       struct ibv_recv_wr **bad)
 {
 	roi_receive batch[BATCH];
 
@@ -140,9 +161,7 @@ static inline int post_receives(roi_qp *qp, roi_srq *srq, struct ibv_recv_wr *wr
 		uint32_t count = 0, posted = 0;
 
 		for (; wr && count < BATCH; wr = wr->next)
-			batch[count++] = (roi_receive){.id = wr->wr_id,
-						       .sge = (const roi_sge *)wr->sg_list,
-						       .sge_count = (uint32_t)wr->num_sge};
+			batch[count++] = translate_receive(wr);
 
 		roi_status status = qp ? roi_post_receive(qp, batch, count, &posted)
 				       : roi_srq_post(srq, batch, count, &posted);
@@ -155,7 +174,14 @@ static inline int post_receives(roi_qp *qp, roi_srq *srq, struct ibv_recv_wr *wr
 
 int post_receive(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)
 {
-	return post_receives(FACE(qp, qp)->handle, NULL, wr, bad);
+	if (!wr || wr->next)
+		return post_receives(FACE(qp, qp)->handle, NULL, wr, bad);
+
+	roi_receive request = translate_receive(wr);
+	uint32_t posted;
+	roi_status status = roi_post_receive(FACE(qp, qp)->handle, &request, 1, &posted);
+
+	return UNLIKELY(status) ? receive_failed("ibv_post_recv", status, wr, 0, bad) : 0;
 }
 
 int post_shared_receive(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad)

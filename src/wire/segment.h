@@ -56,6 +56,7 @@ enum control_message {
 	CONTROL_READY = 3,   /* a receive has been posted since */
 	CONTROL_GOODBYE = 4, /* the program has disconnected */
 	CONTROL_DATAGRAM = 5, /* see wire/datagram.h */
+	CONTROL_BUNDLE = 6,   /* see wire/bundle.h */
 };
 
 #endif

@@ -50,6 +50,14 @@ def test_queue_pairs_that_share_an_association_are_kept_apart(host, stage, messa
     assert messages(path) == {SEND: 3, READ_REQUEST: 3, READ_RESPONSE: 3, WRITE: 3}
 
 
+def test_a_stream_of_short_writes_is_shown_one_by_one(pair, messages):
+    common = ["ib_write_bw", "-F", "-s", 8, "-n", 2000]
+    server = pair.server.serve("--pcap", "server.pcap", *common, port=18515)
+    pair.client.run("--pcap", "client.pcap", *common, pair.server.address)
+    server.finish()
+    assert messages(pair.client.directory / "client.pcap") == {WRITE: 2000}
+
+
 def test_a_second_process_adds_its_pid_and_a_new_run_starts_afresh(host, messages):
     common = ["--pcap", "run.pcap", "ibv_ud_pingpong", "-g", 0, "-s", 100]
     for count in 9, 4:

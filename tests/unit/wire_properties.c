@@ -1,6 +1,7 @@
 /* What holds for any input to the codecs. */
 #include "seeded.h"
 
+#include "wire/bundle.h"
 #include "wire/bytes.h"
 #include "wire/ddp.h"
 #include "wire/fpdu.h"
@@ -232,6 +233,40 @@ static void masked_addition_drops_each_fields_carry(void **state)
 	}
 }
 
+static void a_cut_bundle_gives_its_whole_requests(void **state)
+{
+	enum { REQUESTS = 12, LONGEST = 40 };
+	uint64_t seed = 9, bundle[REQUESTS * (2 + LONGEST / 8)];
+	uint8_t payloads[REQUESTS][LONGEST], *start = (uint8_t *)bundle;
+	struct bundled put[REQUESTS];
+	size_t ends[REQUESTS], size = 0;
+
+	(void)state;
+	for (size_t i = 0; i < REQUESTS; i++) {
+		put[i] = (struct bundled){draw(&seed), (uint32_t)draw(&seed), 1 + draw(&seed) % LONGEST,
+					  (uint8_t)draw(&seed),
+					  i % 2 ? SEGMENT_TAGGED : SEGMENT_IMMEDIATE};
+		draw_bytes(&seed, payloads[i], LONGEST);
+		ends[i] = size += bundle_put(start + size, &put[i], payloads[i]);
+	}
+	for (size_t cut = 0; cut <= size; cut++) {
+		const uint8_t *at = start;
+		struct segment got;
+
+		for (size_t i = 0; i < REQUESTS && ends[i] <= cut; i++) {
+			const uint8_t *payload = bundle_take(&at, start + cut, &got);
+
+			assert_non_null(payload);
+			assert_int_equal(got.length, put[i].length);
+			assert_memory_equal(payload, payloads[i], got.length);
+			assert_int_equal(i % 2 ? got.tagged_offset : got.immediate, put[i].word);
+			assert_true(got.stag == put[i].stag && got.ulp == put[i].ulp);
+			assert_int_equal(got.flags, put[i].flags | SEGMENT_LAST);
+		}
+		assert_null(bundle_take(&at, start + cut, &got));
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -241,6 +276,7 @@ int main(void)
 		cmocka_unit_test(wide_headers_carry_every_field),
 		cmocka_unit_test(a_start_up_frame_is_partial_until_its_last_byte),
 		cmocka_unit_test(a_cut_terminate_keeps_its_whole_parts),
+		cmocka_unit_test(a_cut_bundle_gives_its_whole_requests),
 		cmocka_unit_test(masked_addition_drops_each_fields_carry),
 	};
 

@@ -1,7 +1,7 @@
 /* Streams of short posts from a program that polls, which the device may gather. */
 #include "fixture/fixture.h"
 
-enum { POSTS = 27, SIZE = 8 };
+enum { POSTS = 59, SIZE = 8 };
 
 /* Both ends poll, so nothing is acknowledged until the receiving one polls again. */
 static void start_polling(void)
@@ -70,5 +70,52 @@ TEST(each_post_is_checked_against_its_own_key)
 	landed(b, 0, a, 0, (size_t)GOOD * SIZE);
 }
 
-MAIN(CASE(posts_arrive_with_no_further_call), CASE(posts_arrive_though_the_sender_is_destroyed_at_once),
+TEST(a_refused_write_ends_a_stream_at_its_own_place)
+{
+	enum { GOOD = 20 };
+
+	start_polling();
+	struct ibv_mr *narrow = region(b, 0, (size_t)GOOD * SIZE + SIZE - 1, ALL_RIGHTS);
+	for (uint32_t i = 0; i < POSTS; i++) {
+		size_t at = (size_t)i * SIZE;
+
+		post(a, IBV_WR_RDMA_WRITE, .id = i, .at = at, .remote_at = at, .length = SIZE,
+		     .rkey = i > GOOD ? 0 : narrow->rkey, .unsignalled = true);
+	}
+	failed(a, GOOD, IBV_WC_REM_ACCESS_ERR);
+	for (uint32_t i = GOOD + 1; i < POSTS; i++)
+		failed(a, i, IBV_WC_WR_FLUSH_ERR);
+	landed(b, 0, a, 0, (size_t)GOOD * SIZE);
+}
+
+/* Sends of every short length, with Writes between them, run out of receives part of the way. */
+TEST(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive)
+{
+	enum { READY = 9, SENDS = POSTS / 2, STEP = 11, ROOM = 512, WRITES_AT = SENDS * ROOM };
+
+	start_polling();
+	for (uint32_t i = 0; i < READY; i++)
+		receive(b, .id = i, .at = (size_t)i * ROOM, .length = ROOM);
+	for (uint32_t i = 0; i < SENDS; i++) {
+		post(a, IBV_WR_RDMA_WRITE, .at = i, .remote_at = WRITES_AT + i, .length = 1,
+		     .unsignalled = true);
+		post(a, i % 2 ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM, .at = i, .length = 1 + i * STEP,
+		     .immediate = i, .unsignalled = true);
+	}
+	for (uint32_t i = 0; i < SENDS; i++) {
+		if (i >= READY)
+			receive(b, .id = i, .at = (size_t)i * ROOM, .length = ROOM);
+
+		struct ibv_wc wc = received(b, i, 1 + i * STEP);
+
+		assert_int_equal(wc.wc_flags, i % 2 ? 0 : IBV_WC_WITH_IMM);
+		assert_true(i % 2 || be32toh(wc.imm_data) == i);
+		landed(b, (size_t)i * ROOM, a, i, 1 + i * STEP);
+	}
+	landed(b, WRITES_AT, a, 0, SENDS);
+}
+
+MAIN(CASE(a_refused_write_ends_a_stream_at_its_own_place),
+     CASE(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive),
+     CASE(posts_arrive_with_no_further_call), CASE(posts_arrive_though_the_sender_is_destroyed_at_once),
      CASE(each_post_is_checked_against_its_own_key))

@@ -13,13 +13,19 @@ enum {
 #define QUICK_ANSWER (100 * MICROSECOND)
 #define RIDE_TIME (200 * MICROSECOND)
 
+/* Each record in a ring costs its reader a cache miss. The thread sends one when it stops looking. */
+static bool can_wait_for_stream(const struct qp *qp)
+{
+	return qp->mover.link->in_memory && qp->mover.spin_until && !qp->in.ack.is_urgent;
+}
+
 bool ack_can_wait(struct qp *qp)
 {
 	const struct mover *mover = &qp->mover;
 	struct ack *ack = &qp->in.ack;
 
 	/* The poller's next visit sends it, or else the end of the lease. */
-	if (mover->leased && !mover->on_thread)
+	if (mover->on_thread ? can_wait_for_stream(qp) : mover->leased)
 		return true;
 	if (mover->link->in_memory || ack->ride_by)
 		return false;
@@ -43,7 +49,7 @@ bool ack_is_overdue(struct qp *qp)
 	if (!mover->on_thread)
 		return !mover->leased || ack->is_urgent || ++ack->age > LAZY_VISITS;
 	if (!ack->ride_by)
-		return true;
+		return !can_wait_for_stream(qp);
 	if (clock_now() < ack->ride_by)
 		return false;
 	ack->ride_by = 0;

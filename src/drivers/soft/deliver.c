@@ -4,8 +4,9 @@
 #include "drivers/soft/failure.h"
 #include "drivers/soft/placement.h"
 #include "drivers/soft/requester.h"
-#include "drivers/soft/responder.h"
+#include "drivers/soft/shortcut.h"
 #include "drivers/soft/transmit.h"
+#include "wire/bundle.h"
 
 #include <string.h>
 
@@ -226,33 +227,13 @@ static inline enum link_result place(struct qp *qp, const struct segment *segmen
 	}
 }
 
-static inline enum link_result fetch(struct qp *qp)
-{
-	struct link *link = qp->mover.link;
-	struct inbound *in = &qp->in;
-	enum link_result result = link->ops->receive(link, &in->arrival);
-
-	if (result != LINK_DONE)
-		return result;
-	in->has_arrival = true;
-	in->sink = SINK_UNDECIDED;
-	in->placed = 0;
-	if (in->arrival.segment.ack != qp->out.acked && qp_uses_acks(qp))
-		requester_take_ack(qp, in->arrival.segment.ack);
-	return LINK_DONE;
-}
-
-/* Works on one segment. Any step may fail the queue pair, which takes its link away. */
-static inline enum link_result take_segment(struct qp *qp)
+/* Any step may fail the queue pair, which takes its link away. */
+NEVER_INLINE enum link_result admit_and_place(struct qp *qp)
 {
 	struct inbound *in = &qp->in;
-	const struct segment *segment = &in->arrival.segment;
-	enum link_result result = in->has_arrival ? LINK_DONE : fetch(qp);
 
-	if (result != LINK_DONE || !qp->mover.link)
-		return result;
 	if (in->sink == SINK_UNDECIDED) {
-		enum sink sink = admit(qp, segment);
+		enum sink sink = admit(qp, &in->arrival.segment);
 
 		if (!qp->mover.link)
 			return LINK_DONE;
@@ -261,10 +242,72 @@ static inline enum link_result take_segment(struct qp *qp)
 		if (qp->mover.input_paused)
 			return LINK_AGAIN;
 	}
-	result = place(qp, segment);
+
+	enum link_result result = place(qp, &in->arrival.segment);
+
 	if (result == LINK_DONE)
 		in->has_arrival = false;
 	return result;
+}
+
+/* Between roi ends a whole segment never has to wait, so nothing of a bundle is left over. */
+NEVER_INLINE void unbundle(struct qp *qp)
+{
+	struct arrival *arrival = &qp->in.arrival;
+	const uint8_t *at = arrival->payload, *end = at + arrival->segment.length;
+	bool is_open = shortcut_is_open(qp);
+
+	while (at != end) {
+		struct segment segment;
+		const uint8_t *payload = bundle_take(&at, end, &segment);
+
+		if (UNLIKELY(!payload)) {
+			qp_reject(qp, FAULT_RDMAP_STREAM, ROI_WC_FLUSHED,
+				  "the peer sent a bundle that ends inside a request");
+			return;
+		}
+		qp->mover.segments++;
+		if (LIKELY(is_open && shortcut_take(qp, &segment, payload)))
+			continue;
+		arrival->segment = segment;
+		arrival->payload = payload;
+		qp->in.sink = SINK_UNDECIDED;
+		admit_and_place(qp);
+		if (!qp->mover.link)
+			return;
+		is_open = shortcut_is_open(qp);
+	}
+}
+
+/* Starts on a segment that the link has just given. */
+static inline enum link_result take_new(struct qp *qp)
+{
+	const struct mover *mover = &qp->mover;
+	struct inbound *in = &qp->in;
+	const struct segment *segment = &in->arrival.segment;
+
+	if (segment->ack != qp->out.acked && qp_uses_acks(qp)) {
+		requester_take_ack(qp, segment->ack);
+		if (UNLIKELY(!mover->link))
+			return LINK_DONE;
+	}
+	in->sink = SINK_UNDECIDED;
+	in->placed = 0;
+	/* A lone Write that woke the thread goes the long way, where it earns a grant. */
+	if (in->arrival.payload && (!mover->on_thread || mover->spin_until) && shortcut_is_open(qp) &&
+	    shortcut_take(qp, segment, in->arrival.payload))
+		return LINK_DONE;
+	if (is_bundle(segment) && mover->link->in_memory) {
+		unbundle(qp);
+		return LINK_DONE;
+	}
+	in->has_arrival = true;
+	return admit_and_place(qp);
+}
+
+static inline enum link_result receive(struct qp *qp)
+{
+	return qp->mover.link->ops->receive(qp->mover.link, &qp->in.arrival);
 }
 
 /* In memory, looking for the next segment costs a cache miss, and coming back costs nothing. So a
@@ -278,19 +321,22 @@ static inline bool should_look_up(const struct qp *qp, bool was_quiet)
 							   : mover->leased && was_quiet);
 }
 
-bool deliver(struct qp *qp)
+/* `result` is the link's first, unless a segment was in progress. */
+NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 {
 	struct mover *mover = &qp->mover;
 	struct inbound *in = &qp->in;
 	int64_t budget = mover->on_thread ? THREAD_BUDGET : POLLER_BUDGET;
 	uint32_t placed = in->has_arrival ? in->placed : 0;
-	enum link_result result;
 	bool moved = false, was_quiet = in->was_quiet;
 
 	in->was_quiet = false;
-	while ((result = take_segment(qp)) == LINK_DONE && mover->link) {
+	for (; result == LINK_DONE; result = receive(qp)) {
 		const struct segment *segment = &in->arrival.segment;
 
+		result = in->has_arrival ? admit_and_place(qp) : take_new(qp);
+		if (result != LINK_DONE || !mover->link)
+			break;
 		moved = true;
 		if (in->sink != SINK_DISCARD || segment->queue != QUEUE_CONTROL)
 			mover->segments += 1 + segment->length / BYTES_OF_A_BURST;
@@ -314,4 +360,14 @@ bool deliver(struct qp *qp)
 	}
 	in->was_quiet = !moved;
 	return moved;
+}
+
+bool deliver(struct qp *qp)
+{
+	enum link_result result = qp->in.has_arrival ? LINK_DONE : receive(qp);
+
+	if (result != LINK_AGAIN || UNLIKELY(qp->mover.link->has_early))
+		return take_segments(qp, result);
+	qp->in.was_quiet = true;
+	return false;
 }

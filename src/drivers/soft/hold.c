@@ -14,9 +14,9 @@ static void release(struct qp *qp, size_t place)
 	if (!key)
 		return;
 	if (hold->granted)
-		link->ops->revoke(link, qp->holds.names[place]);
+		link->ops->revoke(link, qp->holds.keys[place].name);
 	hold->key = NULL;
-	qp->holds.names[place] = 0;
+	qp->holds.keys[place] = (struct held_key){0};
 	lock_take(&key->holds_lock);
 	list_remove(&hold->node);
 	lock_release(&key->holds_lock);
@@ -42,7 +42,8 @@ static size_t take(struct qp *qp, struct key *key)
 		place = holds->next++ % HOLDS_PER_QP;
 	release(qp, place);
 	holds->entries[place] = (struct hold){.key = key, .qp = qp};
-	holds->names[place] = key->name;
+	holds->keys[place] =
+		(struct held_key){key->name, key->access, key->pd, key->iova, key->length, key->memory};
 	lock_take(&key->holds_lock);
 	list_append(&key->holds, &holds->entries[place].node);
 	lock_release(&key->holds_lock);
@@ -54,19 +55,27 @@ static bool is_ordinary(const struct key *key)
 	return key->kind == KEY_REGION && !key->guarded;
 }
 
-struct key *holds_miss(struct holds *holds, uint32_t name)
+COLD static const struct held_key *miss(struct holds *holds, uint32_t name)
 {
 	if (place_of(holds, NULL) == HOLDS_PER_QP && ++holds->misses % MISSES_PER_REPLACEMENT)
 		return NULL;
 
 	struct key *key = key_pin_unchecked(name);
-	bool holds_it = key && is_ordinary(key);
+	const struct held_key *held = NULL;
 
-	if (holds_it)
-		take(CONTAINER_OF(holds, struct qp, holds), key);
+	if (key && is_ordinary(key))
+		held = &holds->keys[take(CONTAINER_OF(holds, struct qp, holds), key)];
 	if (key)
 		key_unpin(key);
-	return holds_it ? key : NULL;
+	return held;
+}
+
+const struct held_key *holds_find(struct holds *holds, uint32_t name)
+{
+	for (size_t place = 0; place < HOLDS_PER_QP; place++)
+		if (holds->keys[place].name == name)
+			return &holds->keys[place];
+	return miss(holds, name);
 }
 
 void holds_grant(struct qp *qp, struct key *key)

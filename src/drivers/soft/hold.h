@@ -20,31 +20,35 @@ struct hold {
 	struct list node; /* in its key's list, under the key's `holds_lock` */
 };
 
+/* What an access is checked against. It cannot change while the key is held. */
+struct held_key {
+	uint32_t name, access; /* 0 when unused */
+	const roi_pd *pd;
+	uint64_t iova, length;
+	uint8_t *memory;
+};
+
 struct holds {
-	uint32_t names[HOLDS_PER_QP];
+	struct held_key keys[HOLDS_PER_QP];
 	unsigned misses, next; /* to be replaced */
 	struct hold entries[HOLDS_PER_QP];
 };
 
 /* All but the last are called with the queue pair's lock held, and while it has a link. */
 
-/* The key, if it is worth holding from now on, or NULL. */
-struct key *holds_miss(struct holds *holds, uint32_t name);
+/* The key, if it is held or worth holding from now on, or NULL. */
+const struct held_key *holds_find(struct holds *holds, uint32_t name);
 
 /* The memory for an access through a key that is held. NULL says nothing of the access: pin the key.
  * The pointer lasts until the lock is released, or the next call here. */
 static inline uint8_t *holds_memory(const struct key_scope *scope, uint32_t right, const roi_sge *sge)
 {
-	struct holds *holds = scope->holds;
-	size_t i = 0;
+	const struct held_key *key = scope->holds->keys;
 
-	while (i < HOLDS_PER_QP && holds->names[i] != sge->key)
-		i++;
-
-	const struct key *key = i < HOLDS_PER_QP ? holds->entries[i].key : holds_miss(holds, sge->key);
-
-	if (!key || key->pd != scope->pd || (key->access & right) != right ||
-	    !key_covers(key, sge->address, sge->length))
+	if (key->name != sge->key && (++key)->name != sge->key)
+		key = holds_find(scope->holds, sge->key);
+	if (UNLIKELY(!key || key->pd != scope->pd || (key->access & right) != right ||
+		     !range_covers(key->iova, key->length, sge->address, sge->length)))
 		return NULL;
 	return key->memory + (sge->address - key->iova);
 }

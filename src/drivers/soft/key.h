@@ -88,10 +88,14 @@ enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t righ
 /* The same with no check of the access. NULL if the key is not valid. */
 struct key *key_pin_unchecked(uint32_t name);
 
+static inline bool range_covers(uint64_t start, uint64_t size, uint64_t address, uint64_t length)
+{
+	return address >= start && length <= size && address - start <= size - length;
+}
+
 static inline bool key_covers(const struct key *key, uint64_t address, uint64_t length)
 {
-	return address >= key->iova && length <= key->length &&
-	       address - key->iova <= key->length - length;
+	return range_covers(key->iova, key->length, address, length);
 }
 
 static inline void key_unpin(struct key *key)

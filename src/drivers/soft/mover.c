@@ -118,6 +118,12 @@ static void watch_link(struct mover *mover, bool waiting)
 		mover->unfinished = true;
 }
 
+/* One at a time: a joint load of flags just written waits for every earlier store, the ring's too. */
+static inline bool has_left_work(const volatile struct mover *mover)
+{
+	return mover->unfinished || mover->holding || mover->owes_ack || mover->blocked;
+}
+
 void mover_settle(struct mover *mover)
 {
 	struct link *link = mover->link;
@@ -135,8 +141,7 @@ void mover_settle(struct mover *mover)
 		atomic_store_explicit(&mover->poll_fd, link->in_memory ? -1 : link->fd,
 				      memory_order_relaxed);
 	}
-	if (mover->unfinished || mover->holding || mover->owes_ack || mover->blocked ||
-	    (link && link->has_input))
+	if (has_left_work(mover) || (link && link->has_input))
 		atomic_store_explicit(&mover->has_work, true, memory_order_relaxed);
 	if (UNLIKELY(mover->wants_control) || (!leased && mover->unfinished))
 		actor_kick(&mover->actor);
@@ -246,6 +251,7 @@ static void visit_on_thread(struct mover *mover, uint64_t now)
 		ban_leases(mover, now);
 
 	unsigned moved = mover->segments - segments;
+	bool was_spinning = mover->spin_until;
 
 	if (is_leased(mover) || mover->polled || !mover->link)
 		mover->spin_until = 0;
@@ -253,6 +259,7 @@ static void visit_on_thread(struct mover *mover, uint64_t now)
 		mover->spin_until = clock_now() + SPIN_TIME;
 	else if (now >= mover->spin_until)
 		mover->spin_until = 0;
+	mover->unfinished |= was_spinning && !mover->spin_until && mover->owes_ack;
 	if (!is_leased(mover))
 		atomic_store_explicit(&mover->polled, false, memory_order_relaxed);
 }

@@ -5,7 +5,7 @@
 #include "drivers/soft/inject.h"
 #include "wire/bytes.h"
 
-enum { MAX_DIRECT_COPY = 4 << 20, LONGEST_BURST = 32 };
+enum { MAX_DIRECT_COPY = 4 << 20 };
 
 /* Posts closer together than this are a stream, which the ring carries faster than system calls. */
 #define LONE_POST_GAP (MICROSECOND / 2)
@@ -20,7 +20,7 @@ static uint32_t read_depth(const struct qp *qp)
 	return link->extended ? MAX(qp->params.read_depth, 1U) : link->ord;
 }
 
-struct request *requester_next(struct qp *qp)
+struct request *requester_choose(struct qp *qp)
 {
 	struct request *request = send_queue_next(qp);
 	const struct outbound *out = &qp->out;
@@ -313,33 +313,6 @@ enum progress requester_step(struct qp *qp, struct request *request, unsigned fl
 		return progress;
 	note_sent(qp, request);
 	return PROGRESS_FINISHED;
-}
-
-/* An atomic instruction after a store into the ring waits for the line to come from the reader. A burst
- * has none, so its messages' waits overlap. */
-bool requester_burst(struct qp *qp)
-{
-	const struct outbound *out = &qp->out;
-	struct request *request;
-	unsigned count = 0;
-
-	if (!qp->mover.link->extended || out->offset || qp->mover.link->mid_segment ||
-	    out->must_rewind || out->replay)
-		return false;
-	while (count < LONGEST_BURST && (request = requester_next(qp)) && request_is_short(request) &&
-	       !request->status && !request->injection) {
-		const void *bytes = request->flags & ROI_SEND_INLINE
-					    ? (const void *)request->sge
-					    : holds_memory(&qp->scope, 0, request->sge);
-		struct segment header = {0};
-
-		fill_data_header(&header, qp, request);
-		if (!bytes || !segmenter_send_short(qp, &header, bytes, request->length))
-			break;
-		note_sent(qp, request);
-		count++;
-	}
-	return count;
 }
 
 void requester_rewind(struct qp *qp)

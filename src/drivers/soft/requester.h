@@ -5,24 +5,16 @@
 
 #include "drivers/soft/segmenter.h"
 
+struct request *requester_choose(struct qp *qp);
+
 /* The request that can be worked on now, or NULL. */
-struct request *requester_next(struct qp *qp);
+static inline struct request *requester_next(struct qp *qp)
+{
+	return qp->sq.sent == qp->sq.ring.end ? NULL : requester_choose(qp);
+}
 
 /* Does one step of that request: a segment, a direct copy or a local operation. */
 enum progress requester_step(struct qp *qp, struct request *request, unsigned flags);
-
-/* Whether it is a Send or Write that requester_burst() can take. */
-static inline bool request_is_short(const struct request *request)
-{
-	enum { SHORT_LENGTH = 512 };
-
-	return request->opcode <= ROI_OP_WRITE && request->length && request->length <= SHORT_LENGTH &&
-	       ((request->flags & ROI_SEND_INLINE) || request->sge_count == 1);
-}
-
-/* Sends the run of short requests that is next, between roi ends, and says whether there was one. It
- * fails nothing: whatever is out of the ordinary is left for requester_step(). */
-bool requester_burst(struct qp *qp);
 
 /* Goes back to the first request that the peer has not carried out. Between segments. */
 void requester_rewind(struct qp *qp);

@@ -147,23 +147,6 @@ COLD static enum sink starve(struct qp *qp)
 	return SINK_DISCARD;
 }
 
-static inline bool need_receive(struct qp *qp, uint8_t queue)
-{
-	struct inbound *in = &qp->in;
-
-	if (in->has_receive)
-		return true;
-	/* Cleared first, so that a post to a shared queue right after the attempt is not missed. */
-	atomic_store_explicit(&in->receive_posted, false, memory_order_relaxed);
-	if (!receive_take(qp, qp->srq, queue, qp_is_reliable(qp)))
-		return false;
-	in->receive_queue = queue;
-	in->send_length = 0;
-	in->starved = false;
-	in->deadline = 0;
-	return true;
-}
-
 COLD static enum sink refuse_too_long(struct qp *qp, const struct segment *segment, uint64_t length)
 {
 	bool starts_outside = segment->message_offset > qp->in.receive.length;
@@ -228,23 +211,6 @@ enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 	if (access.length == segment->length && (!qp->mover.on_thread || qp->mover.spin_until))
 		return SINK_WRITE;
 	return check_access(qp, &access) ? SINK_WRITE : SINK_DISCARD;
-}
-
-static inline void count_request(struct qp *qp, const struct segment *segment, uint32_t length)
-{
-	qp->in.executed++;
-	qp->in.ack.is_urgent |= (segment->flags & SEGMENT_WANTS_ACK) != 0;
-	qp->counters.messages_received++;
-	qp->counters.bytes_received += length;
-}
-
-static inline void note_immediate(roi_completion *completion, const struct segment *segment)
-{
-	if (segment->flags & SEGMENT_IMMEDIATE) {
-		completion->flags |=
-			ROI_WC_IMMEDIATE | (segment->flags & SEGMENT_SOLICITED ? ROI_WC_SOLICITED : 0);
-		completion->immediate = segment->immediate;
-	}
 }
 
 /* False if the Send's invalidation was refused. */

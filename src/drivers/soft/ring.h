@@ -2,7 +2,7 @@
 #ifndef ROI_SOFT_RING_H
 #define ROI_SOFT_RING_H
 
-#include <roi/status.h>
+#include <roi/work.h>
 
 struct ring {
 	uint8_t *slots;
@@ -18,6 +18,14 @@ void ring_free(struct ring *ring);
 static inline void *ring_at(const struct ring *ring, uint32_t index)
 {
 	return ring->slots + (size_t)(index & ring->mask) * ring->stride;
+}
+
+/* By members: the program has just written one, and a wide load would stall. */
+static inline void copy_sge(roi_sge *to, const roi_sge *from)
+{
+	to->address = from->address;
+	to->length = from->length;
+	to->key = from->key;
 }
 
 static inline uint32_t ring_count(const struct ring *ring)

@@ -90,7 +90,7 @@ static inline roi_status copy_list(const struct qp *qp, struct request *request,
 		return fail(ROI_LIMIT, "the Read has %u scatter entries, and a Read takes %d",
 			    send->sge_count, MAX_READ_SGE);
 	for (uint32_t i = 0; i < send->sge_count; i++) {
-		request->sge[i] = send->sge[i];
+		copy_sge(&request->sge[i], &send->sge[i]);
 		length += send->sge[i].length;
 	}
 	request->sge_count = send->sge_count;
@@ -177,17 +177,8 @@ static inline roi_status copy_operands(const struct qp *qp, struct request *requ
 	return send->opcode > ROI_OP_READ ? copy_atomic(request, send) : ROI_OK;
 }
 
-static inline roi_status enqueue(struct qp *qp, const roi_send *send)
+static inline void copy_head(const struct qp *qp, struct request *request, const roi_send *send)
 {
-	struct ring *ring = &qp->sq.ring;
-
-	if (UNLIKELY(qp->state < ROI_QP_RTS || send->opcode >= COUNT_OF(opcode_names) ||
-		     !(opcodes_of_type[qp->attr.type] >> send->opcode & 1) ||
-		     (send->flags & ~(uint32_t)KNOWN_FLAGS) || ring_is_full(ring)))
-		return explain_refusal(qp, send);
-
-	struct request *request = ring_at(ring, ring->end);
-
 	request->id = send->id;
 	request->opcode = (uint8_t)send->opcode;
 	request->flags =
@@ -199,6 +190,20 @@ static inline roi_status enqueue(struct qp *qp, const roi_send *send)
 	request->remote_address = send->remote_address;
 	request->immediate = send->immediate;
 	request->remote_srq = send->remote_srq;
+}
+
+static inline roi_status enqueue(struct qp *qp, const roi_send *send)
+{
+	struct ring *ring = &qp->sq.ring;
+
+	if (UNLIKELY(qp->state < ROI_QP_RTS || send->opcode >= COUNT_OF(opcode_names) ||
+		     !(opcodes_of_type[qp->attr.type] >> send->opcode & 1) ||
+		     (send->flags & ~(uint32_t)KNOWN_FLAGS) || ring_is_full(ring)))
+		return explain_refusal(qp, send);
+
+	struct request *request = ring_at(ring, ring->end);
+
+	copy_head(qp, request, send);
 
 	roi_status status = copy_operands(qp, request, send);
 
@@ -219,13 +224,13 @@ COLD static void drop_from(struct send_queue *queue, uint32_t index)
 	}
 }
 
-roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted)
+/* It releases the lock. */
+NEVER_INLINE roi_status post_any(struct qp *qp, const roi_send *requests, uint32_t count,
+				 uint32_t *posted)
 {
-	struct qp *qp = roi_driver_get(handle);
 	roi_status status = ROI_OK;
 	uint32_t taken = 0;
 
-	lock_take(&qp->mover.lock);
 	while (taken < count && !(status = enqueue(qp, &requests[taken])))
 		taken++;
 	if (UNLIKELY(status) && (requests[0].flags & ROI_SEND_ALL_OR_NONE)) {
@@ -238,11 +243,49 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	else if (qp->attr.type == ROI_QP_UD)
 		datagram_transmit(qp);
 	else if (taken)
-		transmit_posted(qp, taken);
+		transmit_posted(qp);
 	mover_settle(&qp->mover);
 	lock_release(&qp->mover.lock);
 	*posted = taken;
 	return status;
+}
+
+/* A Send or Write of one piece on a working connection, which nothing in enqueue() would refuse. */
+static inline bool is_usual(const struct qp *qp, const roi_send *send)
+{
+	return send->opcode <= ROI_OP_WRITE && send->sge_count == 1 &&
+	       !(send->flags & ~(uint32_t)KNOWN_FLAGS) && qp->attr.type <= ROI_QP_UC &&
+	       atomic_load_explicit(&qp->state, memory_order_relaxed) == ROI_QP_RTS &&
+	       !ring_is_full(&qp->sq.ring) && !injecting &&
+	       (send->flags & ROI_SEND_INLINE ? send->sge->length - 1 < qp->attr.inline_size
+					      : qp->attr.send_sge != 0);
+}
+
+roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted)
+{
+	struct qp *qp = roi_driver_get(handle);
+
+	lock_take(&qp->mover.lock);
+	if (UNLIKELY(count != 1 || !is_usual(qp, requests)))
+		return post_any(qp, requests, count, posted);
+
+	struct request *request = ring_at(&qp->sq.ring, qp->sq.ring.end++);
+	const roi_sge *sge = requests->sge;
+
+	*posted = 1;
+	copy_head(qp, request, requests);
+	request->length = sge->length;
+	request->sge_count = 1;
+	if (request->flags & ROI_SEND_INLINE)
+		memcpy(request->sge, (const void *)(uintptr_t)sge->address, sge->length);
+	else
+		copy_sge(request->sge, sge);
+	if (!transmit_defer(qp, request)) {
+		transmit_posted(qp);
+		mover_settle(&qp->mover);
+	}
+	lock_release(&qp->mover.lock);
+	return ROI_OK;
 }
 
 struct request *send_queue_next(struct qp *qp)
@@ -277,17 +320,8 @@ void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause)
 	qp->out.immediate_is_next = false;
 }
 
-static inline void complete_first(struct qp *qp, roi_wc_status status)
+static inline void complete(struct qp *qp, const struct request *request, roi_wc_status status)
 {
-	const struct request *request = send_queue_at(&qp->sq, qp->sq.completed++);
-
-	if (!status && !request_is_local(request)) {
-		qp->counters.messages_sent++;
-		*(request->opcode == ROI_OP_READ ? &qp->counters.bytes_read
-						 : &qp->counters.bytes_sent) += request->length;
-	}
-	if (!status && !(request->flags & ROI_SEND_SIGNALED))
-		return;
 	qp->sq.ring.first = qp->sq.completed;
 	qp_complete(qp, qp->send_cq,
 		    &(roi_completion){
@@ -312,7 +346,14 @@ static inline roi_wc_status complete_finished(struct qp *qp)
 		if (!request->done && (request_has_response(request) ||
 				       (int32_t)(qp->out.acked - request->sequence) <= 0))
 			break;
-		complete_first(qp, ROI_WC_OK);
+		queue->completed++;
+		if (LIKELY(!request_is_local(request))) {
+			qp->counters.messages_sent++;
+			*(request->opcode == ROI_OP_READ ? &qp->counters.bytes_read
+							 : &qp->counters.bytes_sent) += request->length;
+		}
+		if (request->flags & ROI_SEND_SIGNALED)
+			complete(qp, request, ROI_WC_OK);
 	}
 	return ROI_WC_OK;
 }
@@ -339,9 +380,9 @@ void send_queue_flush(struct qp *qp, roi_wc_status status)
 	     status = ROI_WC_FLUSHED) {
 		bool has_failed = queue->halted && queue->completed + 1 == queue->sent &&
 				  status == ROI_WC_FLUSHED;
+		const struct request *request = send_queue_at(queue, queue->completed++);
 
-		complete_first(qp,
-			       has_failed ? send_queue_at(queue, queue->completed)->status : status);
+		complete(qp, request, has_failed ? request->status : status);
 	}
 	send_queue_drop_all(queue);
 }

@@ -1,6 +1,7 @@
 #include "drivers/soft/transmit.h"
 
 #include "drivers/soft/ack.h"
+#include "drivers/soft/burst.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/inject.h"
 #include "drivers/soft/linkage.h"
@@ -9,9 +10,6 @@
 
 /* One call's share, so that a long message does not keep the lock, or the thread, to itself. */
 enum { STEP_COST = 4096, BUDGET = 4 << 20 };
-
-/* With this many requests unacknowledged, posts are a stream; and this many make a burst. */
-enum { STREAM_DEPTH = 4, BURST = 16 };
 
 static bool send_control(struct qp *qp, enum control_message control, uint64_t value, unsigned flags)
 {
@@ -88,7 +86,7 @@ static inline bool step(struct qp *qp, enum progress *progress)
 	qp->out.segment_is_response = response_is_next(qp, request);
 	if (qp->out.segment_is_response)
 		*progress = responder_step(qp, 0);
-	else if (request && !may_copy_directly(qp, request) && requester_burst(qp))
+	else if (request && !may_copy_directly(qp, request) && burst_send(qp))
 		*progress = PROGRESS_FINISHED;
 	else if (request)
 		*progress = requester_step(qp, request, 0);
@@ -177,26 +175,13 @@ void transmit(struct qp *qp, bool acknowledge)
 		transmit_unlinked(qp);
 }
 
-/* In a stream of short posts to a link in memory, several wait to go as one burst. Like anything that
- * is gathered, they go at the next poll or when the lease ends. */
-static inline bool awaits_burst(const struct qp *qp)
-{
-	const struct send_queue *queue = &qp->sq;
-	const struct request *last = send_queue_at(queue, queue->ring.end - 1);
-
-	/* The program's next posts may depend on a signalled one's completion. */
-	return !(last->flags & ROI_SEND_SIGNALED) && qp->mover.holding && qp->mover.leased &&
-	       qp->mover.link->in_memory && qp->out.sequence - qp->out.acked >= STREAM_DEPTH &&
-	       queue->ring.end - queue->sent < BURST && request_is_short(last);
-}
-
 void transmit_deferred(struct qp *qp)
 {
 	if (qp->mover.link && qp->mover.holding)
-		requester_burst(qp);
+		burst_send(qp);
 }
 
-void transmit_posted(struct qp *qp, uint32_t count)
+void transmit_posted(struct qp *qp)
 {
 	struct mover *mover = &qp->mover;
 
@@ -204,13 +189,18 @@ void transmit_posted(struct qp *qp, uint32_t count)
 		transmit_unlinked(qp);
 		return;
 	}
-	if (count == 1 && awaits_burst(qp))
-		return;
+
+	bool gather = mover->leased && qp->out.acked != qp->out.sequence;
+
+	/* First, so that the rest is done while the requests travel. */
+	if (LIKELY(!mover->blocked && !mover->output_broken && !qp->in.starved &&
+		   !may_copy_directly(qp, send_queue_at(&qp->sq, qp->sq.sent))))
+		burst_send(qp);
 	qp_warm(qp);
 	if (UNLIKELY(qp->in.ack.bare_at))
 		ack_note_post(qp);
 	if (!mover->blocked)
-		transmit_linked(qp, false, mover->leased && qp->out.acked != qp->out.sequence);
+		transmit_linked(qp, false, gather);
 }
 
 void transmit_responses(struct qp *qp)

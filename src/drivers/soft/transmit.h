@@ -2,14 +2,35 @@
 #ifndef ROI_SOFT_TRANSMIT_H
 #define ROI_SOFT_TRANSMIT_H
 
-#include "drivers/soft/qp.h"
+#include "drivers/soft/burst.h"
 
 /* Sends what it can, within a budget, and an acknowledgement that is owed if `acknowledge`. */
 void transmit(struct qp *qp, bool acknowledge);
 
 /* The same after a post. While earlier requests are unacknowledged and a poll is sure to come, it lets
  * the new ones gather in the link. */
-void transmit_posted(struct qp *qp, uint32_t count);
+void transmit_posted(struct qp *qp);
+
+/* In a stream of short posts to a link in memory, several wait to go as one burst. Like anything that
+ * is gathered, they go at the next poll or when the lease ends. False if `last` must go now. */
+static inline bool transmit_defer(struct qp *qp, const struct request *last)
+{
+	/* With this many requests unacknowledged, posts are a stream; and this many make a burst. */
+	enum { STREAM_DEPTH = 4, BURST = 32 };
+	struct mover *mover = &qp->mover;
+
+	/* The program's next posts may depend on a signalled one's completion. */
+	if ((last->flags & (ROI_SEND_SIGNALED | ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) ||
+	    qp->out.sequence - qp->out.acked < STREAM_DEPTH || qp->sq.ring.end - qp->sq.sent >= BURST ||
+	    last->length - 1 >= BUNDLED_LENGTH ||
+	    !atomic_load_explicit(&mover->leased, memory_order_relaxed) || !mover->link->in_memory)
+		return false;
+	if (UNLIKELY(!mover->holding)) {
+		mover->holding = qp->out.unflushed = true;
+		atomic_store_explicit(&mover->has_work, true, memory_order_relaxed);
+	}
+	return true;
+}
 
 /* Gives the link the posts that were waiting for a burst, before sending stops. */
 void transmit_deferred(struct qp *qp);

@@ -1,0 +1,138 @@
+#include "drivers/soft/burst.h"
+
+#include "drivers/soft/segmenter.h"
+#include "wire/bundle.h"
+
+enum { LONGEST_BURST = 64, BUNDLE_SIZE = 2048 };
+
+static inline bool can_start(const struct qp *qp)
+{
+	const struct outbound *out = &qp->out;
+
+	return qp->mover.link->extended && !qp->mover.link->mid_segment && !out->offset &&
+	       !(out->must_rewind | out->awaits_receive | out->replay) && !qp->in.rejected &&
+	       !qp->sq.halted && atomic_load_explicit(&qp->state, memory_order_relaxed) == ROI_QP_RTS;
+}
+
+/* The payload of a Send or Write of one piece and at most `longest` bytes, or NULL. */
+ALWAYS_INLINE const void *payload_of(struct qp *qp, const struct request *request, uint32_t longest)
+{
+	if (UNLIKELY(request->opcode > ROI_OP_WRITE || request->length - 1 >= longest ||
+		     (request->flags & (ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) || request->status ||
+		     request->injection))
+		return NULL;
+	if (request->flags & ROI_SEND_INLINE)
+		return request->sge;
+	return request->sge_count == 1 ? holds_memory(&qp->scope, 0, request->sge) : NULL;
+}
+
+static inline uint8_t ulp_of(const struct request *request)
+{
+	if (request->opcode == ROI_OP_WRITE)
+		return RDMAP_VERSION_1 | RDMAP_WRITE;
+	return RDMAP_VERSION_1 |
+	       (request->flags & ROI_SEND_SOLICITED ? RDMAP_SEND_SOLICITED : RDMAP_SEND);
+}
+
+static inline uint8_t flags_of(const struct request *request)
+{
+	unsigned flags = (request->opcode == ROI_OP_WRITE ? SEGMENT_TAGGED : 0) |
+			 (request->flags & ROI_SEND_SIGNALED ? SEGMENT_WANTS_ACK : 0);
+
+	if (UNLIKELY(request->flags & ROI_SEND_IMMEDIATE))
+		flags |= SEGMENT_IMMEDIATE |
+			 (request->flags & ROI_SEND_SOLICITED ? SEGMENT_SOLICITED : 0);
+	return (uint8_t)flags;
+}
+
+static inline bool send_alone(struct qp *qp)
+{
+	struct request *request = send_queue_at(&qp->sq, qp->sq.sent);
+	const void *payload =
+		payload_of(qp, request, MIN(qp->mover.link->max_payload, (uint32_t)LINK_WHOLE_PAYLOAD));
+
+	if (!payload)
+		return false;
+
+	bool is_send = request->opcode == ROI_OP_SEND;
+	struct segment header = {
+		.ulp = ulp_of(request),
+		.flags = flags_of(request),
+		.immediate = request->flags & ROI_SEND_IMMEDIATE ? request->immediate : 0,
+		.message_length = request->length,
+		.target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0,
+	};
+
+	if (is_send) {
+		header.msn = qp->out.msn[QUEUE_SEND];
+	} else {
+		header.tagged_offset = request->remote_address;
+		header.stag = request->remote_key;
+	}
+	if (!segmenter_send_short(qp, &header, payload, request->length))
+		return false;
+	qp->out.msn[QUEUE_SEND] += is_send;
+	request->sequence = qp->out.sequence++;
+	qp->sq.sent++;
+	return true;
+}
+
+/* Fewer lines cross between the cores, and the link is called once. */
+static bool send_bundle(struct qp *qp)
+{
+	uint64_t bundle[BUNDLE_SIZE / sizeof(uint64_t)];
+	const struct ring ring = qp->sq.ring;
+	uint32_t next = qp->sq.sent, sequence = qp->out.sequence, sends = 0;
+	size_t size = 0;
+
+	for (; next != ring.end && size + bundled_size(BUNDLED_LENGTH) <= sizeof bundle; next++) {
+		struct request *request = ring_at(&ring, next);
+		const void *payload = payload_of(qp, request, BUNDLED_LENGTH);
+		bool is_send = request->opcode == ROI_OP_SEND;
+
+		if (!payload || (!is_send && (request->flags & ROI_SEND_IMMEDIATE)))
+			break;
+		size += bundle_put(
+			(uint8_t *)bundle + size,
+			&(struct bundled){
+				.word = is_send ? request->immediate : request->remote_address,
+				.stag = is_send ? 0 : request->remote_key,
+				.length = (uint16_t)request->length,
+				.ulp = ulp_of(request),
+				.flags = flags_of(request),
+			},
+			payload);
+		request->sequence = sequence++;
+		sends += is_send;
+	}
+
+	struct segment header = {.ulp = RDMAP_VERSION_1 | RDMAP_EXTENSION,
+				 .queue = QUEUE_CONTROL,
+				 .control = CONTROL_BUNDLE,
+				 .message_length = (uint32_t)size};
+
+	if (!size || !segmenter_send_short(qp, &header, bundle, (uint32_t)size))
+		return false;
+	qp->out.msn[QUEUE_SEND] += sends;
+	qp->out.sequence = sequence;
+	qp->sq.sent = next;
+	return true;
+}
+
+NEVER_INLINE bool send_several(struct qp *qp)
+{
+	bool bundles = qp->mover.link->in_memory && qp->attr.type != ROI_QP_XRC_SEND;
+	unsigned count = 0;
+
+	while (count < LONGEST_BURST && qp->sq.sent != qp->sq.ring.end &&
+	       ((bundles && send_bundle(qp)) || send_alone(qp)))
+		count++;
+	return count;
+}
+
+bool burst_send(struct qp *qp)
+{
+	if (UNLIKELY(!can_start(qp)))
+		return false;
+	return qp->sq.ring.end - qp->sq.sent == 1 ? send_alone(qp) : send_several(qp);
+}

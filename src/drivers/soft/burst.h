@@ -1,0 +1,14 @@
+/* The quick way out for short Sends and Writes between roi ends. It fails nothing: whatever is out of
+ * the ordinary is left for requester_step(). With the queue pair's lock held. */
+#ifndef ROI_SOFT_BURST_H
+#define ROI_SOFT_BURST_H
+
+#include "drivers/soft/qp.h"
+
+/* Up to this length, a request can share a segment with others on a link in memory. */
+enum { BUNDLED_LENGTH = 256 };
+
+/* Sends the run of short requests that is next, and says whether there was one. */
+bool burst_send(struct qp *qp);
+
+#endif

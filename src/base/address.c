@@ -85,6 +85,11 @@ bool address_is_loopback(const union address *address)
 	return IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr);
 }
 
+bool address_is_link_local(const union address *address)
+{
+	return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
+}
+
 bool address_same_host(const union address *a, const union address *b)
 {
 	roi_gid first = address_gid(a), second = address_gid(b);

@@ -36,8 +36,6 @@ struct roi_loop {
 	uint64_t served_until; /* deadlines up to this time have been, or are being, served */
 };
 
-static _Thread_local const struct roi_loop *current_loop;
-
 struct roi_loop *loop_create(const char *thread_name, const cpu_set_t *cpus)
 {
 	struct roi_loop *loop = calloc(1, sizeof *loop);
@@ -52,11 +50,6 @@ struct roi_loop *loop_create(const char *thread_name, const cpu_set_t *cpus)
 	loop->epoll_fd = loop->wake_fd = -1;
 	list_init(&loop->kicked);
 	return loop;
-}
-
-bool loop_is_current(const struct roi_loop *loop)
-{
-	return current_loop == loop;
 }
 
 pid_t loop_thread_id(const struct roi_loop *loop)
@@ -187,7 +180,6 @@ static void *loop_main(void *argument)
 {
 	struct roi_loop *loop = argument;
 
-	current_loop = loop;
 	lock_thread_is_ours = true;
 	if (loop->pinned)
 		sched_setaffinity(0, sizeof loop->cpus, &loop->cpus);

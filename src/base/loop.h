@@ -48,7 +48,6 @@ struct roi_loop *loop_create(const char *thread_name, const cpu_set_t *cpus);
  */
 int loop_start(struct roi_loop *loop);
 
-bool loop_is_current(const struct roi_loop *loop);
 pid_t loop_thread_id(const struct roi_loop *loop);
 
 /* The eventfd that wakes the thread. */

@@ -41,11 +41,6 @@ static int fail_with(struct stream *stream, int error)
 	return STREAM_FAILED;
 }
 
-static void set_option(int fd, int level, int name, int value)
-{
-	setsockopt(fd, level, name, &value, sizeof value);
-}
-
 /* Probes an idle connection during the second half of the peer timeout. Where the kernel allows, it
  * also keeps retransmissions and probes of a closed window from backing off to two minutes. */
 static void keep_alive(int fd)
@@ -53,11 +48,11 @@ static void keep_alive(int fd)
 	int timeout = (int)MIN(settings()->peer_timeout_ms / 1000, MAX_KEEPALIVE_SECONDS);
 	int idle = MAX(timeout / 2, 1), interval = MAX(timeout / 10, 1);
 
-	set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-	set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, MAX((timeout - idle) / interval, 1));
-	set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-	set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, MAX(timeout * 1000 / 4, SHORTEST_RTO_MAX_MS));
+	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
+	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, MAX((timeout - idle) / interval, 1));
+	tcp_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+	tcp_set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, MAX(timeout * 1000 / 4, SHORTEST_RTO_MAX_MS));
 }
 
 /* Inside one host nothing is congested, and an algorithm that paces, as BBR, only slows the sender.
@@ -132,7 +127,7 @@ static int tcp_open(struct stream *stream)
 			getsockopt(stream->fd, SOL_SOCKET, SO_ERROR, &error, &length);
 		return error ? fail_with(stream, error) : STREAM_AGAIN;
 	}
-	set_option(stream->fd, IPPROTO_TCP, TCP_NODELAY, 1);
+	tcp_set_option(stream->fd, IPPROTO_TCP, TCP_NODELAY, 1);
 	if (stream->within_host)
 		stop_pacing(stream->fd);
 	else

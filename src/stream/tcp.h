@@ -30,4 +30,10 @@ roi_status tcp_dial_self(struct stream **stream);
  * NULL if out of memory, and then the socket is closed. */
 struct stream *tcp_stream_create(int fd, int error);
 
+/* For an option that is an int, and that the kernel may refuse with no harm. */
+static inline void tcp_set_option(int fd, int level, int name, int value)
+{
+	setsockopt(fd, level, name, &value, sizeof value);
+}
+
 #endif

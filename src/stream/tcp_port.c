@@ -10,14 +10,9 @@
 #include <limits.h>
 #include <sys/socket.h>
 
-static void set_option(int fd, int level, int name, int value)
-{
-	setsockopt(fd, level, name, &value, sizeof value);
-}
-
 static void set_reuse(int fd, bool reuse)
 {
-	set_option(fd, SOL_SOCKET, SO_REUSEADDR, reuse);
+	tcp_set_option(fd, SOL_SOCKET, SO_REUSEADDR, reuse);
 }
 
 static void set_traffic_class(int fd, const union address *address, uint8_t traffic_class)
@@ -25,9 +20,9 @@ static void set_traffic_class(int fd, const union address *address, uint8_t traf
 	if (!traffic_class)
 		return;
 	/* An IPv6 listener may take IPv4 peers. */
-	set_option(fd, IPPROTO_IP, IP_TOS, traffic_class);
+	tcp_set_option(fd, IPPROTO_IP, IP_TOS, traffic_class);
 	if (address->any.sa_family == AF_INET6)
-		set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, traffic_class);
+		tcp_set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, traffic_class);
 }
 
 static int bind_to(int fd, const union address *address)
@@ -72,7 +67,7 @@ roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *
 	if (bound < 0)
 		return fail_errno(errno, "cannot open a socket for %s", address_text(address).text);
 	if (address->any.sa_family == AF_INET6)
-		set_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, !!(flags & TCP_BIND_V6_ONLY));
+		tcp_set_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, !!(flags & TCP_BIND_V6_ONLY));
 	if (flags & TCP_BIND_SHARED)
 		set_reuse(bound, true);
 	if ((flags & TCP_BIND_SHARED ? bind_to : bind_exclusively)(bound, address) != 0 ||
@@ -134,7 +129,7 @@ static int bind_source(int fd, const union address *source)
 	else if (address_is_wildcard(source))
 		return 0;
 	else /* so that one local port can serve many peers */
-		set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
+		tcp_set_option(fd, IPPROTO_IP, IP_BIND_ADDRESS_NO_PORT, 1);
 	return bind_to(fd, source);
 }
 

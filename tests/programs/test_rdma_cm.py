@@ -2,6 +2,8 @@
 
 import random
 import re
+import signal
+import socket
 import sysconfig
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from hosts import Network
+from sockets import Sockets
 from stacks import COUNTING, bytes_moved, compile_program
 
 EXAMPLES_PORT = 7471
@@ -45,6 +48,21 @@ def test_mckey(network, need):
         receiver.wait_for_output("joined dgid")
     for program in start(sender, "-s") + receivers:
         assert "data transfers complete" in program.finish()
+
+
+def test_lost_multicast_is_reported(host, need):
+    """The receiver's socket holds 8 MiB at most."""
+    need("mckey")
+    receiver = host.start("stdbuf", "-oL", "mckey", "-m", "239.1.2.3", "-b", host.address)
+    receiver.wait_for_output("joined dgid")
+    with closing(Sockets(host)) as sockets, sockets.socket(kind=socket.SOCK_DGRAM) as sender:
+        sender.bind((host.address, 0))
+        sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, 0)
+        receiver.signal(signal.SIGSTOP)
+        for _ in range(400):
+            sender.sendto(bytes(60000), ("239.1.2.3", 14791))
+    receiver.signal(signal.SIGCONT)
+    receiver.wait_for_output("came faster than they were taken", timeout=10)
 
 
 @two_links

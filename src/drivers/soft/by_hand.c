@@ -47,7 +47,7 @@ roi_status by_hand_prepare(struct dial *dial, const roi_gid *gid, uint32_t sourc
 			  .private_length = DIAL_SIZE},
 	};
 	address_set_port(&dial->peer, number_port(message->target));
-	if (dial->peer.any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&dial->peer.v6.sin6_addr))
+	if (address_is_link_local(&dial->peer))
 		dial->peer.v6.sin6_scope_id = interface;
 	/* The peer knows this end by that address, so the connection must come from it if it can. */
 	if (source.any.sa_family == dial->peer.any.sa_family &&

@@ -31,8 +31,7 @@ static void list_addresses(struct resume_terms *terms, sa_family_t family)
 	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < RESUME_MAX_ADDRESSES;
 	     index++) {
 		if (!port_source(index, &address, NULL) || address.any.sa_family != family ||
-		    address_is_loopback(&address) ||
-		    (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr)))
+		    address_is_loopback(&address) || address_is_link_local(&address))
 			continue;
 
 		roi_gid gid = address_gid(&address);

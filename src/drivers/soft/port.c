@@ -43,11 +43,6 @@ static bool is_set(const struct net_address *entry)
 	return entry->address.any.sa_family != AF_UNSPEC;
 }
 
-static bool is_link_local(const union address *address)
-{
-	return address->any.sa_family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
-}
-
 static bool same_entry(const struct net_address *a, const struct net_address *b)
 {
 	return is_set(a) && is_set(b) && a->interface_index == b->interface_index &&
@@ -89,7 +84,7 @@ static unsigned merit(const struct net_address *entry, const struct net_interfac
 {
 	if (address_is_loopback(&entry->address))
 		return 2;
-	if (is_link_local(&entry->address))
+	if (address_is_link_local(&entry->address))
 		return 1;
 	if (!interface->running)
 		return 3;

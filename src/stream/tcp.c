@@ -188,7 +188,8 @@ static bool tcp_delivered(struct stream *stream)
 }
 
 /* A host whose program has stopped reading still answers probes and retransmissions, however seldom
- * they are sent. TCP_USER_TIMEOUT would give up on it. One probe may just have been lost. */
+ * they are sent. TCP_USER_TIMEOUT would give up on it. One unanswered probe means nothing: Linux
+ * answers at most one in 500 ms. */
 static bool awaits_answer(const struct tcp_info *info)
 {
 	return info->tcpi_probes > 1 ||
@@ -226,7 +227,7 @@ static bool tcp_is_silent(struct stream *stream, uint32_t ms)
 {
 	struct tcp_info info;
 
-	return read_info(stream, &info) && (info.tcpi_probes || awaits_answer(&info)) &&
+	return read_info(stream, &info) && awaits_answer(&info) &&
 	       info.tcpi_last_ack_recv >= ms + 2 * info.tcpi_rtt / 1000;
 }
 

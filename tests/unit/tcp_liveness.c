@@ -107,6 +107,21 @@ static void a_closed_window_is_not_death_until_probes_go_unanswered(void **state
 	expect_death();
 }
 
+/* Linux answers at most one window probe in 500 ms, and so skips the second. */
+static void a_skipped_window_probe_is_not_silence(void **state)
+{
+	unsigned silent = 0;
+
+	(void)state;
+	for (int ms = 0; ms < 1300; ms += REVIEW_MS) {
+		while (write_block())
+			continue;
+		silent = near->ops->is_silent(near, 100) ? silent + REVIEW_MS : 0;
+		assert_true(silent < 300);
+		poll(NULL, 0, REVIEW_MS);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -114,6 +129,8 @@ int main(void)
 						close_ends),
 		cmocka_unit_test_setup_teardown(a_closed_window_is_not_death_until_probes_go_unanswered,
 						connect_ends, close_ends),
+		cmocka_unit_test_setup_teardown(a_skipped_window_probe_is_not_silence, connect_ends,
+						close_ends),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -61,20 +61,6 @@ static void lose(struct association *association, int error)
 
 /* Output. */
 
-static struct chunk *copy_chunk(struct chunk *start, const uint8_t *bytes, size_t length)
-{
-	size_t have = start ? start->length : 0;
-	struct chunk *chunk = realloc(start, sizeof *chunk + have + length);
-
-	if (!chunk)
-		return NULL;
-	/* An assignment could also write the structure's padding, where the first bytes lie. */
-	memset(chunk, 0, offsetof(struct chunk, bytes));
-	chunk->length = (uint32_t)(have + length);
-	memcpy(chunk->bytes + have, bytes, length);
-	return chunk;
-}
-
 /* False if there is no room. After any other failure, reading finds that the association has ended. */
 static bool give(struct association *association, uint16_t stream, uint32_t protocol,
 		 const uint8_t *bytes, size_t length)
@@ -95,18 +81,20 @@ static void watch(struct association *association)
 }
 
 /* Once one chunk waits, all do, so that sessions take turns. */
-bool association_send(struct session *session, enum protocol protocol, const uint8_t *bytes,
-		      size_t length)
+void association_send(struct session *session, enum protocol protocol, size_t length)
 {
 	struct association *association = session->association;
 
-	if (!association->first_unsent && give(association, session->stream, protocol, bytes, length))
-		return true;
+	if (!association->first_unsent &&
+	    give(association, session->stream, protocol, chunk_draft(), length))
+		return;
 
-	struct chunk *chunk = copy_chunk(NULL, bytes, length);
+	struct chunk *chunk = chunk_from_draft(NULL, length);
 
-	if (!chunk)
-		return false;
+	if (!chunk) {
+		session_end(session, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a chunk");
+		return;
+	}
 	chunk->stream = session->stream;
 	chunk->protocol = protocol;
 	*association->last_unsent = chunk;
@@ -114,7 +102,6 @@ bool association_send(struct session *session, enum protocol protocol, const uin
 	session->unsent += chunk_cost(length);
 	association->streams[session->stream].unsent_chunks++;
 	watch(association);
-	return true;
 }
 
 static void drop_first_unsent(struct association *association)
@@ -133,7 +120,7 @@ static void drop_first_unsent(struct association *association)
 		if (session->has_room)
 			session_wake(session);
 	}
-	free(chunk);
+	chunk_free(chunk);
 }
 
 static void send_unsent(struct association *association)
@@ -216,7 +203,7 @@ static void dispatch(struct association *association, struct chunk *chunk)
 	}
 	/* What was in flight when a session ended is dropped. */
 	if (!session) {
-		free(chunk);
+		chunk_free(chunk);
 		return;
 	}
 	session_take(session, chunk);
@@ -224,10 +211,9 @@ static void dispatch(struct association *association, struct chunk *chunk)
 		association->full = session;
 }
 
-static void take_data(struct association *association, const struct notice *notice,
-		      const uint8_t *bytes)
+static void take_data(struct association *association, const struct notice *notice)
 {
-	struct chunk *chunk = copy_chunk(association->partial, bytes, notice->length);
+	struct chunk *chunk = chunk_from_draft(association->partial, notice->length);
 
 	if (!chunk) {
 		end(association, ROI_NO_RESOURCES, "out of memory for a chunk");
@@ -257,8 +243,7 @@ static void prove(struct association *association, const struct notice *notice)
 		session_wake(CONTAINER_OF(node, struct session, node));
 }
 
-static void take_notice(struct association *association, const struct notice *notice,
-			const uint8_t *bytes)
+static void take_notice(struct association *association, const struct notice *notice)
 {
 	if (notice->kind == NOTICE_END) {
 		lose(association, (int)notice->value);
@@ -268,7 +253,7 @@ static void take_notice(struct association *association, const struct notice *no
 	} else if (association->state == ASSOCIATION_UNPROVEN) {
 		prove(association, notice);
 	} else if (notice->kind == NOTICE_DATA && association->state == ASSOCIATION_UP) {
-		take_data(association, notice, bytes);
+		take_data(association, notice);
 	}
 }
 
@@ -283,18 +268,16 @@ static bool may_read(struct association *association)
 
 void association_serve(struct association *association)
 {
-	static uint8_t buffer[MAX_MESSAGE];
-
 	for (int turn = 0; may_read(association); turn++) {
 		if (turn == NOTICES_PER_TURN) {
 			actor_kick(&association->actor);
 			break;
 		}
 
-		struct notice notice = backend->receive(association->channel, buffer);
+		struct notice notice = backend->receive(association->channel, chunk_draft());
 
 		if (notice.kind != NOTICE_OTHER)
-			take_notice(association, &notice, buffer);
+			take_notice(association, &notice);
 		if (notice.kind == NOTICE_NONE)
 			break;
 	}
@@ -310,9 +293,11 @@ static void close_channel(struct association *association)
 {
 	backend->close(association->channel);
 	association->channel = NULL;
+	chunk_free(association->partial);
 	while (association->first_unsent)
 		drop_first_unsent(association);
 	list_remove(&association->node);
+	chunks_trim();
 	actor_stop(&association->actor);
 	actor_drop(&association->actor);
 }
@@ -374,7 +359,6 @@ static void release(struct actor *actor)
 {
 	struct association *association = CONTAINER_OF(actor, struct association, actor);
 
-	free(association->partial);
 	free(association->streams);
 	free(association);
 }

@@ -4,11 +4,11 @@
 #define ROI_LINK_SCTP_BACKEND_H
 
 #include "link/link.h"
+#include "link/sctp/chunk.h"
 
 enum {
 	DDP_ADAPTATION = 1,
-	STREAMS = 2048,	       /* each way */
-	MAX_MESSAGE = 1 << 16, /* that is taken from a peer */
+	STREAMS = 2048, /* each way */
 	SACK_DELAY_MS = 10,
 	SHORTEST_RTO_MS = 100,
 };
@@ -72,6 +72,8 @@ struct backend {
 	struct notice (*receive)(struct channel *channel, uint8_t *buffer);
 	/* Takes in what the network has, without waiting for the thread. */
 	void (*poll)(struct channel *channel);
+	/* Optional: an owner that has polled now relies on the thread. */
+	void (*stop_polling)(struct channel *channel);
 	/* Says which of input and room should lead to association_serve(). It may come anyway. */
 	void (*watch)(struct channel *channel, bool input, bool room);
 	/* The longest message that is not fragmented. */

@@ -65,7 +65,7 @@ struct chunk *reorder_pop(struct reorder *reorder)
 void reorder_clear(struct reorder *reorder)
 {
 	for (uint32_t distance = 0; distance < reorder->span; distance++)
-		free(reorder_at(reorder, distance));
+		chunk_free(reorder_at(reorder, distance));
 	free(reorder->slots);
 	set_held(reorder, 0);
 	*reorder = (struct reorder){.next = reorder->next};

@@ -2,29 +2,9 @@
 #ifndef ROI_LINK_SCTP_REORDER_H
 #define ROI_LINK_SCTP_REORDER_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "link/sctp/chunk.h"
 
-enum {
-	SSN_SIZE = 2,
-	REORDER_SPAN = 1 << 15,
-	CHUNK_OVERHEAD = 512, /* so that limits in bytes also limit the number of chunks */
-};
-
-struct chunk {
-	struct chunk *next; /* while it waits to be sent */
-	uint32_t protocol;
-	uint32_t length;
-	uint16_t stream;
-	bool offered, placed; /* ahead of its turn */
-	uint8_t bytes[];      /* from the sequence number on */
-};
-
-static inline uint32_t chunk_cost(size_t length)
-{
-	return (uint32_t)length + CHUNK_OVERHEAD;
-}
+enum { REORDER_SPAN = 1 << 15 };
 
 /* All zeros is empty, and expects number 0. */
 struct reorder {

@@ -158,9 +158,8 @@ void associations_abort(void);
 /* Gives the session a stream, on a new association if none can be shared. */
 roi_status association_join(struct session *session);
 void association_leave(struct session *session);
-/* Sends the chunk, or keeps a copy until there is room. False if out of memory. */
-bool association_send(struct session *session, enum protocol protocol, const uint8_t *bytes,
-		      size_t length);
+/* Sends the draft, or keeps it until there is room. It ends the session if out of memory. */
+void association_send(struct session *session, enum protocol protocol, size_t length);
 bool association_is_acknowledged(const struct association *association);
 
 /* session.c */

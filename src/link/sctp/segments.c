@@ -4,8 +4,6 @@
 #include "wire/ddp.h"
 #include "wire/wide.h"
 
-#include <stdlib.h>
-
 enum {
 	SMALLEST_SEGMENT = 516,
 	LARGEST_CHUNK = MAX_MESSAGE - 1024,
@@ -64,11 +62,10 @@ static size_t put_header(struct session *session, uint8_t *bytes, const struct s
 void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov,
 		  int count)
 {
-	static uint8_t bytes[MAX_MESSAGE];
-
 	if (!session->association)
 		return;
 
+	uint8_t *bytes = chunk_draft();
 	size_t length = put_header(session, bytes, segment);
 
 	for (int i = 0; i < count; i++) {
@@ -76,8 +73,7 @@ void segments_put(struct session *session, const struct segment *segment, const 
 			memcpy(bytes + length, iov[i].iov_base, iov[i].iov_len);
 		length += iov[i].iov_len;
 	}
-	if (!association_send(session, PROTOCOL_SEGMENT, bytes, length))
-		session_end(session, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a chunk");
+	association_send(session, PROTOCOL_SEGMENT, length);
 }
 
 static enum link_result report_trouble(struct session *session)
@@ -250,7 +246,7 @@ enum link_result segments_next(struct session *session, struct arrival *arrival)
 
 	arrival->raw_header = NULL;
 	while (result == LINK_AGAIN) {
-		free(session->lent);
+		chunk_free(session->lent);
 		session->lent = NULL;
 		if (!reorder_at(&session->in, 0))
 			return report_trouble(session);

@@ -88,7 +88,7 @@ void session_take(struct session *session, struct chunk *chunk)
 	if (session->closing || session->trouble.cause[0] || (objection = keep(session, chunk))) {
 		if (objection)
 			session_end(session, ROI_PROTOCOL_ERROR, FAULT_DDP_LOCAL, "%s", objection);
-		free(chunk);
+		chunk_free(chunk);
 		return;
 	}
 	session->offered_to =
@@ -110,17 +110,17 @@ bool session_is_full(struct session *session)
 void session_send_control(struct session *session, uint16_t function, const uint8_t *data,
 			  size_t length)
 {
-	uint8_t bytes[CONTROL_HEADER + LINK_MAX_PRIVATE_DATA];
-
 	if (!session->association)
 		return;
+
+	uint8_t *bytes = chunk_draft();
+
 	put_be16(bytes, session->next_number++);
 	put_be16(bytes + SSN_SIZE, function);
 	if (length)
 		memcpy(bytes + CONTROL_HEADER, data, length);
 	session->opened = true;
-	if (!association_send(session, PROTOCOL_CONTROL, bytes, CONTROL_HEADER + length))
-		session_end(session, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a chunk");
+	association_send(session, PROTOCOL_CONTROL, CONTROL_HEADER + length);
 }
 
 bool session_terminate(struct session *session)
@@ -146,7 +146,7 @@ void session_free(struct session *session)
 	reorder_clear(&session->in);
 	if (session->waker)
 		actor_drop(session->waker);
-	free(session->lent);
+	chunk_free(session->lent);
 	free(session->startup);
 	free(session);
 }
@@ -164,6 +164,8 @@ static bool set_waiting(struct link *link, bool waiting)
 	struct session *session = session_enter(link);
 	bool has_work = session->has_room || reorder_at(&session->in, 0) || session->trouble.cause[0];
 
+	if (waiting && !session->waiting && session->association && backend->stop_polling)
+		backend->stop_polling(session->association->channel);
 	session->waiting = waiting;
 	if (session->has_room)
 		session->has_room = session->wants_room = false;
@@ -186,6 +188,7 @@ static bool review(struct link *link, uint64_t now)
 	(void)now;
 	if (!session->in.span)
 		reorder_clear(&session->in);
+	chunks_trim();
 	segments_measure(session);
 	sctp_unlock();
 	return false;

@@ -84,7 +84,7 @@ static uint16_t take_offer(struct session *session)
 	if (!function || function > FUNCTION_REJECT + FUNCTION_ENHANCED ||
 	    frame.private_length > LINK_MAX_PRIVATE_DATA ||
 	    (enhanced && frame.private_length < MPA_ENHANCED_SIZE)) {
-		free(chunk);
+		chunk_free(chunk);
 		return 0;
 	}
 	if (enhanced)
@@ -92,7 +92,7 @@ static uint16_t take_offer(struct session *session)
 	startup_take_offer(&session->link, &frame, enhanced);
 	session->startup->peer_to_peer = frame.peer_to_peer;
 	session->startup->rtr = frame.rtr;
-	free(chunk);
+	chunk_free(chunk);
 	return (uint16_t)(enhanced ? function - FUNCTION_ENHANCED : function);
 }
 

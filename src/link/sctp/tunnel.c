@@ -15,7 +15,9 @@
 
 enum { SOURCE_AT = 0, DESTINATION_AT = 2, TAG_AT = 4, CRC_AT = 8, INIT_TAG_AT = 16, INIT_SIZE = 32 };
 enum { ALIASES = 1 << 16, BUCKETS = 1024, MAX_IDLE_ROUTES = 4096 };
-enum { BUFFER_BYTES = 4 << 20, PACKETS_PER_TURN = 64 };
+enum { BUFFER_BYTES = 4 << 20, PACKETS_PER_TURN = 16 };
+
+#define POLLING_PAUSE MILLISECOND
 
 /* How long a path may leave a packet unanswered before the next is tried. */
 #define PATH_PATIENCE (250 * MILLISECOND)
@@ -383,8 +385,8 @@ static void take_error(const struct tunnel *tunnel, struct datagram *datagram)
 	}
 }
 
-/* What the peer sent before it went is read first. */
-static void take_input(struct tunnel *tunnel, bool has_errors)
+/* What the peer sent before it went is read first. True if it has taken all. */
+static bool take_input(struct tunnel *tunnel, bool has_errors)
 {
 	static struct datagram datagram;
 
@@ -396,13 +398,27 @@ static void take_input(struct tunnel *tunnel, bool has_errors)
 		else if (has_errors && read_datagram(tunnel, &datagram, MSG_ERRQUEUE))
 			take_error(tunnel, &datagram);
 		else
-			break;
+			return true;
 	}
+	return false;
 }
 
 void tunnel_poll(struct tunnel *tunnel)
 {
-	take_input(tunnel, false);
+	tunnel->polled |= take_input(tunnel, false);
+}
+
+static void watch(struct tunnel *tunnel)
+{
+	if (actor_watch(&tunnel->actor, tunnel->fd, tunnel->polled ? 0 : EPOLLIN) || tunnel->polled)
+		actor_wake_by(&tunnel->actor, clock_now() + POLLING_PAUSE);
+	tunnel->polled = false;
+}
+
+void tunnel_stop_polling(struct tunnel *tunnel)
+{
+	tunnel->polled = false;
+	watch(tunnel);
 }
 
 /* Sockets. */
@@ -412,8 +428,10 @@ static void run(struct actor *actor, uint32_t events)
 	struct tunnel *tunnel = CONTAINER_OF(actor, struct tunnel, actor);
 
 	sctp_lock();
-	if (tunnel->fd >= 0)
+	if (tunnel->fd >= 0 && !tunnel->polled)
 		take_input(tunnel, events & EPOLLERR);
+	if (tunnel->fd >= 0)
+		watch(tunnel);
 	sctp_unlock();
 }
 

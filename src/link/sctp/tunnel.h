@@ -19,6 +19,7 @@ struct tunnel {
 	struct link_place place;
 	uint16_t alias;
 	bool dials;
+	bool polled; /* a poller has emptied it since the thread last looked */
 	uint32_t receive_buffer;
 	uint32_t holders, routes_in_use;
 	void *listener;
@@ -44,7 +45,9 @@ struct route {
 /* Sets the port's number in `place`. */
 roi_status tunnel_open(struct link_place *place, bool dials, struct tunnel **tunnel);
 void tunnel_release(struct tunnel *tunnel);
+/* The thread leaves the socket to those who poll it, until they stop or fall behind. */
 void tunnel_poll(struct tunnel *tunnel);
+void tunnel_stop_polling(struct tunnel *tunnel);
 void tunnels_forget_parent(void);
 
 /* NULL if out of memory. A route without a user may be dropped for a newer one. */

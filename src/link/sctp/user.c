@@ -456,6 +456,11 @@ static void poll_channel(struct channel *channel)
 	tunnel_poll(channel_of(channel)->route->tunnel);
 }
 
+static void stop_polling(struct channel *channel)
+{
+	tunnel_stop_polling(channel_of(channel)->route->tunnel);
+}
+
 /* Input and room come only with packets, and each packet serves its association. */
 static void watch(struct channel *channel, bool input, bool room)
 {
@@ -492,6 +497,7 @@ const struct backend user_backend = {
 	.send = send_message,
 	.receive = receive,
 	.poll = poll_channel,
+	.stop_polling = stop_polling,
 	.watch = watch,
 	.fragment_size = fragment_size,
 	.is_acknowledged = is_acknowledged,

@@ -298,5 +298,6 @@ void check_network(void)
 	check_ports();
 	check_buffers();
 	check_protocol("mptcp", IPPROTO_MPTCP, NULL);
-	check_protocol("sctp", IPPROTO_SCTP, NULL);
+	check_protocol("sctp", IPPROTO_SCTP,
+		       "only --link sctp would use it, and that runs on usrsctp without it");
 }

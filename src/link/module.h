@@ -9,26 +9,27 @@
 #include "link/transport.h"
 
 /* The calls that have state in libroi, which exports none of them. */
-#define LINK_SERVICES(X) \
-	X(actor_drop)    \
-	X(actor_hold)    \
-	X(actor_init)    \
-	X(actor_kick)    \
-	X(actor_stop)    \
-	X(actor_wake_by) \
-	X(actor_watch)   \
-	X(error_message) \
-	X(fail)          \
-	X(fail_errno)    \
-	X(fd_close)      \
-	X(fd_own_begin)  \
-	X(fd_own_end)    \
-	X(log_enabled)   \
-	X(log_write)     \
-	X(loop_create)   \
-	X(loop_start)    \
-	X(netns_socket)  \
-	X(settings)      \
+#define LINK_SERVICES(X)      \
+	X(actor_drop)         \
+	X(actor_hold)         \
+	X(actor_init)         \
+	X(actor_kick)         \
+	X(actor_stop)         \
+	X(actor_wake_by)      \
+	X(actor_watch)        \
+	X(error_message)      \
+	X(fail)               \
+	X(fail_errno)         \
+	X(fd_close)           \
+	X(fd_own_begin)       \
+	X(fd_own_end)         \
+	X(log_enabled)        \
+	X(log_write)          \
+	X(loop_create)        \
+	X(loop_start)         \
+	X(netns_keep_to_host) \
+	X(netns_socket)       \
+	X(settings)           \
 	X(status_from_errno)
 
 struct link_services {

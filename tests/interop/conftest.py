@@ -49,8 +49,8 @@ def pytest_collection_modifyitems(config, items):
 def stage():
     with closing(Stage(BUILD)) as copy:
         # The guest caches the folder, so all must be there before it boots.
-        for program in (BUILD / "tests/target", *BUILD.glob("tests/native_*"),
-                        *BUILD.glob("tests/verbs-*")):
+        for program in (BUILD / "tests/target", BUILD / "tests/cm-suite",
+                        *BUILD.glob("tests/native_*"), *BUILD.glob("tests/verbs-*")):
             copy.add(program)
         yield copy
 

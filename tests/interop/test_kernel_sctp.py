@@ -255,3 +255,13 @@ def test_the_verbs_suite(machines, prepared, topic, protection):
         machines.stage.add(f"tests/verbs-{topic}"), timeout=600).finish(600)
     assert "over sctp" in output and "[  PASSED  ]" in output
     assert bool(re.search(r"lifetime current:\s+[1-9]", output)) == (protection == "ipsec")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("program", ["cm-suite", "native_connections", "native_datagrams", "native_ddp",
+                                     "native_zones"])
+def test_the_other_suites(machines, prepared, program):
+    script = 'ip link set lo up; exec "$@"'
+    output = machines.in_guest("unshare", "--net", "bash", "-c", script, "-", machines.stage.roi, "run",
+                               *KERNEL.settings, machines.stage.add(f"tests/{program}")).finish()
+    assert "uses the kernel's SCTP" in output and "[  PASSED  ]" in output

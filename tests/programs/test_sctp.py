@@ -344,6 +344,15 @@ def test_a_silent_host_ends_the_connection(network, hosts, start):
     assert "stopped answering" in near.describe().cause
 
 
+def test_interface_lo_closes_the_port_to_other_hosts(hosts, start):
+    client, server = start(hosts[0]), start(hosts[1], interface="lo")
+    port = server.listen("0.0.0.0")
+    outsider = client.dial(hosts[1].address, port)
+    outsider.wait_ended()
+    assert "nothing listens there" in outsider.describe().cause
+    exchange(*connect(server, server, "127.0.0.1", port), 100)
+
+
 def test_tls_is_refused_with_the_reason(host):
     process = host.start("--link", "sctp", "--tls-ca", "a", "--tls-cert", "b", "--tls-key", "c",
                          "ibv_devinfo")

@@ -54,7 +54,7 @@ static void lose(struct association *association, int error)
 	else if (association->state != ASSOCIATION_OPENING)
 		end(association, ROI_CONNECTION_LOST, "the peer has ended the SCTP association");
 	else if (!error || error == ECONNREFUSED || error == ECONNRESET || error == ENOPROTOOPT)
-		end(association, ROI_REFUSED, "nothing listens there");
+		end(association, ROI_REFUSED, backend->refusal);
 	else
 		end(association, status_from_errno(error), strerror(error));
 }
@@ -81,12 +81,12 @@ static void watch(struct association *association)
 }
 
 /* Once one chunk waits, all do, so that sessions take turns. */
-void association_send(struct session *session, enum protocol protocol, size_t length)
+void association_send(struct session *session, enum protocol protocol, const uint8_t *draft,
+		      size_t length)
 {
 	struct association *association = session->association;
 
-	if (!association->first_unsent &&
-	    give(association, session->stream, protocol, chunk_draft(), length))
+	if (!association->first_unsent && give(association, session->stream, protocol, draft, length))
 		return;
 
 	struct chunk *chunk = chunk_from_draft(NULL, length);

@@ -56,6 +56,7 @@ struct message {
 
 struct backend {
 	const char *name;
+	const char *refusal; /* what to say when nothing listens */
 
 	/* Sets the port's number in `place`. */
 	roi_status (*bind)(struct link_place *place, struct binding **binding);

@@ -83,6 +83,7 @@ static int open_socket(const struct link_place *place)
 
 	if (fd < 0)
 		return -1;
+	netns_keep_to_host(place->zone, fd);
 	tune(fd, place->traffic_class);
 	SET(fd, IPPROTO_IPV6, IPV6_V6ONLY, int, place->v6_only);
 	if (SET(fd, IPPROTO_SCTP, SCTP_ADAPTATION_LAYER, struct sctp_setadaptation, DDP_ADAPTATION) ||
@@ -410,6 +411,7 @@ static void close_channel(struct channel *channel)
 
 const struct backend kernel_backend = {
 	.name = "the kernel's SCTP",
+	.refusal = "nothing listens there for the kernel's SCTP (see link and sctp-stack at that end)",
 	.bind = bind_port,
 	.listen = listen_on,
 	.unbind = unbind,

@@ -159,7 +159,8 @@ void associations_abort(void);
 roi_status association_join(struct session *session);
 void association_leave(struct session *session);
 /* Sends the draft, or keeps it until there is room. It ends the session if out of memory. */
-void association_send(struct session *session, enum protocol protocol, size_t length);
+void association_send(struct session *session, enum protocol protocol, const uint8_t *draft,
+		      size_t length);
 bool association_is_acknowledged(const struct association *association);
 
 /* session.c */

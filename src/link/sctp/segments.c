@@ -73,7 +73,7 @@ void segments_put(struct session *session, const struct segment *segment, const 
 			memcpy(bytes + length, iov[i].iov_base, iov[i].iov_len);
 		length += iov[i].iov_len;
 	}
-	association_send(session, PROTOCOL_SEGMENT, length);
+	association_send(session, PROTOCOL_SEGMENT, bytes, length);
 }
 
 static enum link_result report_trouble(struct session *session)

@@ -25,6 +25,7 @@ bool log_enabled(enum log_level level) { return libroi->log_enabled(level); }
 struct roi_loop *loop_create(const char *thread_name, const cpu_set_t *cpus)
 	{ return libroi->loop_create(thread_name, cpus); }
 int loop_start(struct roi_loop *loop) { return libroi->loop_start(loop); }
+void netns_keep_to_host(roi_zone zone, int fd) { libroi->netns_keep_to_host(zone, fd); }
 int netns_socket(roi_zone zone, int domain, int type, int protocol)
 	{ return libroi->netns_socket(zone, domain, type, protocol); }
 const struct settings *settings(void) { return libroi->settings(); }

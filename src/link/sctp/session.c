@@ -120,7 +120,7 @@ void session_send_control(struct session *session, uint16_t function, const uint
 	if (length)
 		memcpy(bytes + CONTROL_HEADER, data, length);
 	session->opened = true;
-	association_send(session, PROTOCOL_CONTROL, CONTROL_HEADER + length);
+	association_send(session, PROTOCOL_CONTROL, bytes, CONTROL_HEADER + length);
 }
 
 bool session_terminate(struct session *session)
@@ -223,24 +223,30 @@ static void destroy(struct link *link)
 	sctp_unlock();
 }
 
-#define SESSION_OPS(link_name)                                                                    \
-	{                                                                                         \
-		.name = (link_name), .handshake = start_handshake, .answer = start_answer,        \
-		.receive = segments_receive, .place = place, .offer_early = segments_offer_early, \
-		.send = segments_send, .flush = segments_flush, .set_waiting = set_waiting,       \
-		.tend = tend, .review = review, .finish = finish, .destroy = destroy,             \
-	}
-
 struct session *session_create(void)
 {
-	static const struct link_ops native = SESSION_OPS("sctp"), tunnelled = SESSION_OPS("usrsctp");
+	static const struct link_ops ops = {
+		.name = "sctp",
+		.handshake = start_handshake,
+		.answer = start_answer,
+		.receive = segments_receive,
+		.place = place,
+		.offer_early = segments_offer_early,
+		.send = segments_send,
+		.flush = segments_flush,
+		.set_waiting = set_waiting,
+		.tend = tend,
+		.review = review,
+		.finish = finish,
+		.destroy = destroy,
+	};
 	struct session *session = calloc(1, sizeof *session);
 
 	if (!session || !(session->startup = calloc(1, sizeof *session->startup))) {
 		free(session);
 		return NULL;
 	}
-	session->link.ops = backend == &kernel_backend ? &native : &tunnelled;
+	session->link.ops = &ops;
 	session->link.fd = -1;
 	session->link.failure.fault = FAULT_NONE;
 	return session;

@@ -15,9 +15,10 @@
 
 enum { SOURCE_AT = 0, DESTINATION_AT = 2, TAG_AT = 4, CRC_AT = 8, INIT_TAG_AT = 16, INIT_SIZE = 32 };
 enum { ALIASES = 1 << 16, BUCKETS = 1024, MAX_IDLE_ROUTES = 4096 };
-enum { BUFFER_BYTES = 4 << 20, PACKETS_PER_TURN = 16 };
+enum { BUFFER_BYTES = 4 << 20, PACKETS_PER_TURN = 16, PACKETS_PER_POLL = 4 };
 
-#define POLLING_PAUSE MILLISECOND
+/* How often the thread sees whether pollers still keep up. */
+#define POLLING_REVIEW (2 * MILLISECOND)
 
 /* How long a path may leave a packet unanswered before the next is tried. */
 #define PATH_PATIENCE (250 * MILLISECOND)
@@ -386,11 +387,11 @@ static void take_error(const struct tunnel *tunnel, struct datagram *datagram)
 }
 
 /* What the peer sent before it went is read first. True if it has taken all. */
-static bool take_input(struct tunnel *tunnel, bool has_errors)
+static bool take_input(struct tunnel *tunnel, int packets, bool has_errors)
 {
 	static struct datagram datagram;
 
-	for (int turn = 0; turn < PACKETS_PER_TURN; turn++) {
+	for (int turn = 0; turn < packets; turn++) {
 		if (read_datagram(tunnel, &datagram, 0))
 			take_packet(tunnel, &datagram);
 		else if (errno != EAGAIN)
@@ -403,16 +404,22 @@ static bool take_input(struct tunnel *tunnel, bool has_errors)
 	return false;
 }
 
+/* Pollers keep up if they empty the socket, or spend a fair part of their time on it. */
 void tunnel_poll(struct tunnel *tunnel)
 {
-	tunnel->polled |= take_input(tunnel, false);
+	uint64_t start = clock_now();
+
+	if (take_input(tunnel, PACKETS_PER_POLL, false) ||
+	    (tunnel->time_polled += clock_now() - start) >= POLLING_REVIEW / 8)
+		tunnel->polled = true;
 }
 
 static void watch(struct tunnel *tunnel)
 {
 	if (actor_watch(&tunnel->actor, tunnel->fd, tunnel->polled ? 0 : EPOLLIN) || tunnel->polled)
-		actor_wake_by(&tunnel->actor, clock_now() + POLLING_PAUSE);
+		actor_wake_by(&tunnel->actor, clock_now() + POLLING_REVIEW);
 	tunnel->polled = false;
+	tunnel->time_polled = 0;
 }
 
 void tunnel_stop_polling(struct tunnel *tunnel)
@@ -429,7 +436,7 @@ static void run(struct actor *actor, uint32_t events)
 
 	sctp_lock();
 	if (tunnel->fd >= 0 && !tunnel->polled)
-		take_input(tunnel, events & EPOLLERR);
+		take_input(tunnel, PACKETS_PER_TURN, events & EPOLLERR);
 	if (tunnel->fd >= 0)
 		watch(tunnel);
 	sctp_unlock();
@@ -452,6 +459,7 @@ static int open_socket(struct link_place *place)
 
 	if (fd < 0)
 		return -1;
+	netns_keep_to_host(place->zone, fd);
 	set_option(fd, SOL_SOCKET, SO_SNDBUF, BUFFER_BYTES);
 	set_option(fd, SOL_SOCKET, SO_RCVBUF, BUFFER_BYTES);
 	set_option(fd, IPPROTO_IP, IP_TOS, place->traffic_class);

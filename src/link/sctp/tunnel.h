@@ -19,10 +19,13 @@ struct tunnel {
 	struct link_place place;
 	uint16_t alias;
 	bool dials;
-	bool polled; /* a poller has emptied it since the thread last looked */
 	uint32_t receive_buffer;
 	uint32_t holders, routes_in_use;
 	void *listener;
+
+	/* Since the thread last looked. */
+	bool polled;
+	uint64_t time_polled;
 };
 
 /* The way to one SCTP port of one peer. */

@@ -490,6 +490,7 @@ static void shut_down(struct channel *channel)
 
 const struct backend user_backend = {
 	.name = "usrsctp over UDP",
+	.refusal = "nothing listens there for SCTP in UDP (see link and sctp-stack at that end)",
 	.bind = bind_port,
 	.listen = listen_on,
 	.unbind = unbind,

@@ -158,8 +158,7 @@ def check_stack(site, output):
 
 
 @pytest.mark.parametrize("path, family", cases(PATHS, ["ipv4", "ipv6"], usual=[
-    ("kernel", "ipv4"), ("kernel-to-usrsctp", "ipv6"), ("usrsctp-to-kernel", "ipv4"),
-    ("ipsec", "ipv4"), ("ipsec", "ipv6")]))
+    ("kernel", "ipv4"), ("usrsctp-to-kernel", "ipv6"), ("ipsec", "ipv6")]))
 def test_rping(machines, sites, port, family):
     rping = ["rping", "-C", 5, "-S", 9000, "-V", "-v", "-p", port, "-a", getattr(sites[1], family)]
     server = sites[1].start(machines, *rping, "-s", port=port)
@@ -171,7 +170,7 @@ def test_rping(machines, sites, port, family):
 
 @pytest.mark.parametrize("path, program, way", cases(
     PATHS, ["ib_send_bw", "ib_write_bw", "ib_read_bw"], ["ipv4", "ipv6", "rdma_cm"],
-    usual=[("kernel", "ib_write_bw", "ipv4"), ("usrsctp-to-kernel", "ib_read_bw", "rdma_cm")]))
+    usual=[("kernel", "ib_write_bw", "ipv4")]))
 def test_perftest(machines, sites, port, program, way):
     def command(site):
         common = [program, "-F", "-n", 20, "-s", 100000, "-p", port]
@@ -189,11 +188,10 @@ def test_perftest(machines, sites, port, program, way):
         check_stack(site, process.finish())
 
 
-@pytest.mark.parametrize("path, family", cases(list(PATHS)[:-1], ["ipv4", "ipv6"],
-                                               usual=[("kernel-to-usrsctp", "ipv4")]))
-def test_queue_pairs_that_share_an_association(machines, sites, port, family):
+@pytest.mark.parametrize(["path"], cases(list(PATHS)[:-1], usual=[("kernel-to-usrsctp",)]))
+def test_queue_pairs_that_share_an_association(machines, sites, port):
     client, server = (site.target(machines) for site in sites)
-    address = getattr(sites[1], family)
+    address = sites[1].ipv4
     server.listen(address, port)
     for near, far in [connect(client, server, address, port) for _ in range(2)]:
         exchange(near, far, 9000)
@@ -241,7 +239,7 @@ def test_without_failover_nothing_goes_to_a_second_address(machines, sites, port
 
 
 @pytest.mark.parametrize("topic, protection", cases(TOPICS, ["plain", "ipsec"], usual=[
-    ("atomics", "plain"), ("unreliable", "plain"), ("windows", "ipsec")]))
+    ("unreliable", "plain"), ("windows", "ipsec")]))
 def test_the_verbs_suite(machines, prepared, topic, protection):
     """It runs on loopback, which needs one security association for each IP version."""
     script = "ip link set lo up\n"

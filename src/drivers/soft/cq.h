@@ -54,13 +54,19 @@ static inline bool cq_is_armed(const struct cq *cq)
 	return atomic_load_explicit(&cq->armed, memory_order_relaxed) != ARMED_NOT;
 }
 
-/* Has the queue's polls visit the mover, if there is room. With the mover's lock held. */
-static inline void cq_warm(struct cq *cq, struct mover *mover)
+static inline bool cq_visits(const struct cq *cq, const struct mover *mover)
 {
 	for (size_t i = 0; i < MOVER_QUEUES; i++)
 		if (atomic_load_explicit(&mover->hot_in[i], memory_order_relaxed) == cq)
-			return;
-	hot_set_offer(cq, mover);
+			return true;
+	return false;
+}
+
+/* Has the queue's polls visit the mover, if there is room. With the mover's lock held. */
+static inline void cq_warm(struct cq *cq, struct mover *mover)
+{
+	if (!cq_visits(cq, mover))
+		hot_set_offer(cq, mover);
 }
 
 #endif

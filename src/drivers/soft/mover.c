@@ -73,13 +73,20 @@ void lessors_start(void)
 	lessors = NULL;
 }
 
-struct lessor *lessor_of(struct roi_loop *loop)
+static struct lessor *find_lessor(const struct roi_loop *loop)
 {
-	static const struct actor_ops ops = {.run = lessor_run};
 	struct lessor *lessor = lessors;
 
 	while (lessor && lessor->actor.loop != loop)
 		lessor = lessor->next;
+	return lessor;
+}
+
+struct lessor *lessor_of(struct roi_loop *loop)
+{
+	static const struct actor_ops ops = {.run = lessor_run};
+	struct lessor *lessor = find_lessor(loop);
+
 	if (lessor || !(lessor = calloc(1, sizeof *lessor)))
 		return lessor;
 	actor_init(&lessor->actor, &ops, loop);
@@ -183,6 +190,19 @@ void mover_lease(struct mover *mover, struct lessor *lessor)
 	list_append(&lessor->leases, &mover->lease);
 	actor_wake_by(&lessor->actor, now + LEASE_TICK);
 	lock_release(&lessor->lock);
+}
+
+void mover_stand_in_for_poll(struct mover *mover)
+{
+	struct lessor *lessor = is_leased(mover) ? NULL : find_lessor(mover->actor.loop);
+
+	if (lessor)
+		mover_lease(mover, lessor);
+	if (!is_leased(mover))
+		return;
+	atomic_store_explicit(&mover->polled, true, memory_order_relaxed);
+	atomic_store_explicit(&mover->polled_lately, true, memory_order_relaxed);
+	mover->ops->visit(mover, false);
 }
 
 static void drop_lease(struct mover *mover)

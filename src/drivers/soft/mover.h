@@ -106,6 +106,10 @@ void mover_prod(struct mover *mover);
 /* Gives the lease to a poller, unless the thread is needed. */
 void mover_lease(struct mover *mover, struct lessor *lessor);
 
+/* Takes or renews the lease and takes input, for a caller that is too busy posting to poll. The mover
+ * must be in its queues' hot sets, so that arming them ends the lease. */
+void mover_stand_in_for_poll(struct mover *mover);
+
 /* Gives the mover back to the thread, and sends what was held. */
 void mover_end_lease(struct mover *mover);
 

@@ -11,6 +11,8 @@
 /* One call's share, so that a long message does not keep the lock, or the thread, to itself. */
 enum { STEP_COST = 4096, BUDGET = 4 << 20 };
 
+enum { BULK_LENGTH = 32 << 10, BULK_DEPTH = 2 };
+
 static bool send_control(struct qp *qp, enum control_message control, uint64_t value, unsigned flags)
 {
 	struct segment header = {
@@ -181,6 +183,15 @@ void transmit_deferred(struct qp *qp)
 		burst_send(qp);
 }
 
+/* A program that streams long messages is in its posts nearly all the time. Its acknowledgements would
+ * each wake the thread, only for it to wait for the lock. */
+static inline bool is_bulk_stream(const struct qp *qp)
+{
+	return send_queue_at(&qp->sq, qp->sq.ring.end - 1)->length >= BULK_LENGTH &&
+	       qp->sq.ring.end - qp->sq.ring.first >= BULK_DEPTH && qp->mover.link &&
+	       cq_visits(qp->send_cq, &qp->mover) && (!qp->receive_cq || cq_visits(qp->receive_cq, &qp->mover));
+}
+
 void transmit_posted(struct qp *qp)
 {
 	struct mover *mover = &qp->mover;
@@ -201,6 +212,8 @@ void transmit_posted(struct qp *qp)
 		ack_note_post(qp);
 	if (!mover->blocked)
 		transmit_linked(qp, false, gather);
+	if (UNLIKELY(is_bulk_stream(qp)))
+		mover_stand_in_for_poll(mover);
 }
 
 void transmit_responses(struct qp *qp)

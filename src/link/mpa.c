@@ -14,8 +14,6 @@
 #include <stdlib.h>
 
 enum {
-	/* A CRC is computed while its payload is in the cache. */
-	CHECKSUMMED_PAYLOAD = 256 * 1024,
 	COPIED_PAYLOAD = 120 * 1024,
 	/* Two of these, framed, make one batch. */
 	STANDARD_PAYLOAD = 62 * 1024,
@@ -121,7 +119,7 @@ void mpa_become_ready(struct mpa_link *mpa)
 	mpa->wide = link->extended;
 	link->checksummed = mpa->out.flow.crc;
 	if (mpa->wide) {
-		link->max_payload = link->checksummed ? CHECKSUMMED_PAYLOAD : WIDE_MAX_PAYLOAD;
+		link->max_payload = WIDE_MAX_PAYLOAD;
 		link->max_copied = COPIED_PAYLOAD;
 	} else {
 		link->max_payload = link->max_copied = STANDARD_PAYLOAD;

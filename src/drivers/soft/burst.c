@@ -10,8 +10,9 @@ static inline bool can_start(const struct qp *qp)
 	const struct outbound *out = &qp->out;
 
 	return qp->mover.link->extended && !qp->mover.link->mid_segment && !out->offset &&
-	       !(out->must_rewind | out->awaits_receive | out->replay) && !qp->in.rejected &&
-	       !qp->sq.halted && atomic_load_explicit(&qp->state, memory_order_relaxed) == ROI_QP_RTS;
+	       !out->window && !(out->must_rewind | out->awaits_receive | out->replay) &&
+	       !qp->in.rejected && !qp->sq.halted &&
+	       atomic_load_explicit(&qp->state, memory_order_relaxed) == ROI_QP_RTS;
 }
 
 /* The payload of a Send or Write of one piece and at most `longest` bytes, or NULL. */

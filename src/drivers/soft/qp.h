@@ -34,6 +34,9 @@ struct outbound {
 	/* The peer had no receive: go back to `acked`, wait until it has one, and mark the replay. */
 	bool must_rewind, awaits_receive, replay;
 	uint64_t receive_deadline;
+	/* Unless 0, the most requests in flight. It keeps a slow receiver from having a long queue
+	 * replayed for each receive, and grows with acknowledgements until it is lifted. */
+	uint32_t window;
 
 	uint32_t migrations; /* of the link, as far as the program has been told */
 	unsigned polls_at_direct;

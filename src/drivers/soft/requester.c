@@ -5,7 +5,7 @@
 #include "drivers/soft/inject.h"
 #include "wire/bytes.h"
 
-enum { MAX_DIRECT_COPY = 4 << 20 };
+enum { MAX_DIRECT_COPY = 4 << 20, FIRST_WINDOW = 32, LAST_WINDOW = 1024 };
 
 /* Posts closer together than this are a stream, which the ring carries faster than system calls. */
 #define LONE_POST_GAP (MICROSECOND / 2)
@@ -26,6 +26,8 @@ struct request *requester_choose(struct qp *qp)
 	const struct outbound *out = &qp->out;
 
 	if (!request || UNLIKELY(out->awaits_receive || qp->in.rejected))
+		return NULL;
+	if (UNLIKELY(out->window) && out->sequence - out->acked >= out->window)
 		return NULL;
 	if ((request->flags & ROI_SEND_FENCE) && out->reads)
 		return NULL;
@@ -334,6 +336,7 @@ void requester_rewind(struct qp *qp)
 	out->offset = 0;
 	out->must_rewind = false;
 	out->replay = true;
+	out->window = FIRST_WINDOW;
 }
 
 void requester_take_ack(struct qp *qp, uint32_t ack)
@@ -345,6 +348,8 @@ void requester_take_ack(struct qp *qp, uint32_t ack)
 				   "the peer acknowledged a request that was not sent");
 		return;
 	}
+	if (UNLIKELY(out->window) && (out->window += ack - out->acked) > LAST_WINDOW)
+		out->window = 0;
 	out->acked = ack;
 	out->receive_deadline = 0;
 	send_queue_retire(qp);

@@ -22,6 +22,8 @@
 
 enum { DEFAULT_SEGMENT_SIZE = 1460, SHORTEST_RTO_MAX_MS = 1000, MAX_KEEPALIVE_SECONDS = 32767 };
 
+enum { MULTIPATH_FIRST_BUFFER = 1 << 20 };
+
 struct tcp_stream {
 	struct stream stream;
 	bool open, shut, multipath;
@@ -83,10 +85,21 @@ static bool learn_addresses(struct stream *stream)
 	return true;
 }
 
+/* With its first small buffer, MPTCP may not announce that a full window has been read, and the sender
+ * then waits 200 ms for its timer. A low-water mark enlarges the buffer and, unlike SO_RCVBUF, leaves
+ * the kernel free to tune it. */
+static void enlarge_receive_buffer(int fd)
+{
+	tcp_set_option(fd, SOL_SOCKET, SO_RCVLOWAT, MULTIPATH_FIRST_BUFFER);
+	tcp_set_option(fd, SOL_SOCKET, SO_RCVLOWAT, 1);
+}
+
 static void check_multipath(struct stream *stream)
 {
 	tcp_of(stream)->multipath = multipath_is_on(stream->fd);
-	if (!tcp_of(stream)->multipath && !stream->within_host)
+	if (tcp_of(stream)->multipath)
+		enlarge_receive_buffer(stream->fd);
+	else if (!stream->within_host)
 		multipath_explain_absence(&stream->peer);
 }
 

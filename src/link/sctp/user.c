@@ -14,6 +14,8 @@ enum {
 	IPV4_AND_UDP = 20 + 8,
 	IPV6_AND_UDP = 40 + 8,
 	SEND_BUFFER = 2 << 20,
+	/* Loopback has no delay to fill, and a queue this short stays in the cache. */
+	LOOPBACK_SEND_BUFFER = 384 << 10,
 	SMALLEST_WINDOW = 2 * MAX_MESSAGE,
 	MOST_CHUNKS_QUEUED = 8192, /* well within half of the sequence numbers */
 	BACKLOG = 128,
@@ -174,6 +176,14 @@ static void set_mtu(struct socket *socket, uint32_t mtu, sa_family_t family)
 	    .spp_pathmtu = (MIN(MAX(mtu, 576U), (uint32_t)LARGEST_MTU) - headers) & ~3U);
 }
 
+static void fit_to_path(struct socket *socket, uint32_t mtu, const union address *local,
+			const union address *peer)
+{
+	set_mtu(socket, mtu, peer->any.sa_family);
+	if (address_is_loopback(peer) || address_same_host(local, peer))
+		SET(socket, SOL_SOCKET, SO_SNDBUF, int, LOOPBACK_SEND_BUFFER);
+}
+
 /* Accepted sockets inherit these. The window is what the UDP socket can hold. */
 static void tune(struct socket *socket, const struct tunnel *tunnel)
 {
@@ -270,8 +280,8 @@ static void accept_all(const struct user_binding *listener)
 		union address source = channel->local;
 
 		usrsctp_set_non_blocking(socket, 1);
-		set_mtu(socket, probe_path(listener->tunnel->place.zone, &source, &channel->peer),
-			channel->peer.any.sa_family);
+		fit_to_path(socket, probe_path(listener->tunnel->place.zone, &source, &channel->peer),
+			    &channel->local, &channel->peer);
 		association_accept(listener->binding.port, channel);
 	}
 }
@@ -362,6 +372,7 @@ static struct channel *open_channel(struct tunnel *tunnel, const union address *
 
 	struct sockaddr_conn address = alias_address(channel_of(channel)->route->alias);
 
+	fit_to_path(socket, mtu, source, peer);
 	if (!usrsctp_connect(socket, (struct sockaddr *)&address, sizeof address) ||
 	    errno == EINPROGRESS)
 		return channel;

@@ -46,6 +46,11 @@ static inline uint8_t flags_of(const struct request *request)
 	return (uint8_t)flags;
 }
 
+static inline uint64_t immediate_of(const struct request *request)
+{
+	return request->flags & ROI_SEND_IMMEDIATE ? request->immediate : 0;
+}
+
 static inline bool send_alone(struct qp *qp)
 {
 	struct request *request = send_queue_at(&qp->sq, qp->sq.sent);
@@ -59,7 +64,7 @@ static inline bool send_alone(struct qp *qp)
 	struct segment header = {
 		.ulp = ulp_of(request),
 		.flags = flags_of(request),
-		.immediate = request->flags & ROI_SEND_IMMEDIATE ? request->immediate : 0,
+		.immediate = immediate_of(request),
 		.message_length = request->length,
 		.target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0,
 	};
@@ -96,7 +101,7 @@ static bool send_bundle(struct qp *qp)
 		size += bundle_put(
 			(uint8_t *)bundle + size,
 			&(struct bundled){
-				.word = is_send ? request->immediate : request->remote_address,
+				.word = is_send ? immediate_of(request) : request->remote_address,
 				.stag = is_send ? 0 : request->remote_key,
 				.length = (uint16_t)request->length,
 				.ulp = ulp_of(request),

@@ -272,6 +272,7 @@ NEVER_INLINE void unbundle(struct qp *qp)
 		arrival->segment = segment;
 		arrival->payload = payload;
 		qp->in.sink = SINK_UNDECIDED;
+		qp->in.has_arrival = true;
 		admit_and_place(qp);
 		if (!qp->mover.link)
 			return;

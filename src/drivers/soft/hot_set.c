@@ -106,6 +106,7 @@ static inline void visit(struct hot_set *hot, struct mover *mover)
 	if (LIKELY(!mover->closed)) {
 		if (UNLIKELY(!mover->leased) && hot->polls_since_arming >= POLLS_BEFORE_LEASE)
 			mover_lease(mover, hot->lessor);
+		mover->may_gather = atomic_load_explicit(&mover->leased, memory_order_relaxed);
 		mover_visit(mover);
 		mover_settle(mover);
 	}

@@ -198,11 +198,14 @@ void mover_stand_in_for_poll(struct mover *mover)
 
 	if (lessor)
 		mover_lease(mover, lessor);
+	/* Arming does not wait for a post, so it may have missed the lease. */
+	if (any_queue_is_armed(mover))
+		mover_end_lease(mover);
 	if (!is_leased(mover))
 		return;
 	atomic_store_explicit(&mover->polled, true, memory_order_relaxed);
 	atomic_store_explicit(&mover->polled_lately, true, memory_order_relaxed);
-	mover->ops->visit(mover, false);
+	mover->ops->visit(mover, mover->blocked || mover->owes_ack);
 }
 
 static void drop_lease(struct mover *mover)
@@ -210,6 +213,7 @@ static void drop_lease(struct mover *mover)
 	if (!is_leased(mover))
 		return;
 	mover->leased = false;
+	mover->may_gather = false;
 	lock_take(&mover->lessor->lock);
 	list_remove(&mover->lease);
 	lock_release(&mover->lessor->lock);

@@ -55,6 +55,7 @@ struct mover {
 	unsigned served;   /* Writes, Reads and atomics carried out for the peer */
 	unsigned segments; /* of data that came in; a long one counts as several */
 
+	bool may_gather;   /* it is leased to a program that polls, and not only posts */
 	bool on_thread;	   /* during a visit by the vector's thread */
 	bool hung_up;	   /* the peer closed while input was paused */
 	bool link_waiting; /* what the link was last told */

@@ -187,9 +187,12 @@ void transmit_deferred(struct qp *qp)
  * each wake the thread, only for it to wait for the lock. */
 static inline bool is_bulk_stream(const struct qp *qp)
 {
-	return send_queue_at(&qp->sq, qp->sq.ring.end - 1)->length >= BULK_LENGTH &&
+	const struct request *last = send_queue_at(&qp->sq, qp->sq.ring.end - 1);
+
+	return last->length >= BULK_LENGTH && last->opcode <= ROI_OP_WRITE &&
 	       qp->sq.ring.end - qp->sq.ring.first >= BULK_DEPTH && qp->mover.link &&
-	       cq_visits(qp->send_cq, &qp->mover) && (!qp->receive_cq || cq_visits(qp->receive_cq, &qp->mover));
+	       cq_visits(qp->send_cq, &qp->mover) &&
+	       (!qp->receive_cq || cq_visits(qp->receive_cq, &qp->mover));
 }
 
 void transmit_posted(struct qp *qp)
@@ -201,7 +204,7 @@ void transmit_posted(struct qp *qp)
 		return;
 	}
 
-	bool gather = mover->leased && qp->out.acked != qp->out.sequence;
+	bool gather = mover->may_gather && qp->out.acked != qp->out.sequence;
 
 	/* First, so that the rest is done while the requests travel. */
 	if (LIKELY(!mover->blocked && !mover->output_broken && !qp->in.starved &&

@@ -22,8 +22,7 @@ static inline bool transmit_defer(struct qp *qp, const struct request *last)
 	/* The program's next posts may depend on a signalled one's completion. */
 	if ((last->flags & (ROI_SEND_SIGNALED | ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) ||
 	    qp->out.sequence - qp->out.acked < STREAM_DEPTH || qp->sq.ring.end - qp->sq.sent >= BURST ||
-	    last->length - 1 >= BUNDLED_LENGTH ||
-	    !atomic_load_explicit(&mover->leased, memory_order_relaxed) || !mover->link->in_memory ||
+	    last->length - 1 >= BUNDLED_LENGTH || !mover->may_gather || !mover->link->in_memory ||
 	    qp->out.window)
 		return false;
 	if (UNLIKELY(!mover->holding)) {

@@ -38,6 +38,9 @@ FAILOVER = Place("failover", "Failover on against off, on loopback", "tcp", "lo"
 CUT = Place("cut", "The pause when one of two links is cut under load", "tcp", "eth0")
 SHAPED = Place("multipath", "Two links shaped to 1 Gb/s", "tcp", "eth0")
 SHM = Place("shm", "Shared memory", "shm", "lo")
+NATIVE_TCP = Place("native-tcp", "The native interface against the verbs face, over TCP", "tcp", "lo")
+NATIVE_SHM = Place("native-shm", "The native interface against the verbs face, in shared memory", "shm",
+                   "lo")
 MANY_TCP = Place("many-tcp", "10,000 queue pairs over TCP, in one run", "tcp", "lo")
 MANY_SHM = Place("many-shm", "10,000 queue pairs in shared memory, in one run", "shm", "lo")
 FABRIC = Place("fabric", "One fabric manager and 5,000 nodes, in one run", "tcp", "lo")
@@ -59,6 +62,8 @@ class Exchange:
     port: int
     env: Mapping[str, str]
     launcher: Sequence[Word] = ()
+    serving: Sequence[Word] = ()  # arguments for the server alone
+    calling: Sequence[Word] = ()
 
 
 def installed(program: str) -> str:
@@ -154,8 +159,10 @@ class Lab(ExitStack):
         serve: list[Word] = ["taskset", "-c", self.cpus[0], *exchange.launcher, *exchange.command]
         call: list[Word] = ["taskset", "-c", self.cpus[1], *exchange.launcher, *exchange.command]
         try:
-            server = ends.server.serve(*serve, port=exchange.port, roi=False, env=exchange.env)
-            yield server, ends.client.start(*call, ends.address, roi=False, env=exchange.env)
+            server = ends.server.serve(*serve, *exchange.serving, port=exchange.port, roi=False,
+                                       env=exchange.env)
+            yield server, ends.client.start(*call, *exchange.calling, ends.address, roi=False,
+                                            env=exchange.env)
         finally:
             ends.server.end_processes()
             ends.client.end_processes()

@@ -1,5 +1,6 @@
 """The things that can be measured: roi under stock programs, its peers, and the bare machine."""
 
+import json
 import math
 import re
 import signal
@@ -10,6 +11,7 @@ from enum import Enum
 from functools import cache
 
 from bench.lab import Exchange, Lab, Place, installed
+from tests.programs.hosts import Word
 
 GIGA = 1e9
 PERFTEST_PORT = 18515
@@ -163,6 +165,31 @@ class PerftestUnderTls(Perftest):
 
 
 @dataclass(frozen=True)
+class RoiBench(Probe):
+    """`roi bench`, on the native interface."""
+
+    size: int
+    operation: str
+
+    @property
+    def label(self) -> str:
+        return f"roi bench, {self.operation} of {self.size} bytes"
+
+    def sample(self, lab: Lab) -> Sample:
+        test = "latency" if self.unit is Unit.LATENCY else "bandwidth"
+        calling: list[Word] = ["--json", "--test", test, "--operation", self.operation, "--size",
+                               self.size, "--time-ms", int(lab.seconds * 1000)]
+        exchange = Exchange([lab.roi, "bench", "--link", self.place.link], 7480, {}, calling=calling)
+        with lab.started(self.place, exchange) as (_, client):
+            figures = json.loads(client.finish())[0]
+        if self.unit is Unit.LATENCY:
+            return Sample(figures["median_us"], figures["p99_us"])
+        if self.unit is Unit.RATE:
+            return Sample(figures["messages_per_second"] / 1e6)
+        return Sample(figures["messages_per_second"] * self.size / GIGA)
+
+
+@dataclass(frozen=True)
 class Ucx(Traffic):
     with_p99: bool = True
 
@@ -199,8 +226,8 @@ class Libfabric(Traffic):
     def exchange(self, lab: Lab, messages: int) -> Exchange:
         endpoint = "rdm" if self.test == "shm" else "msg"
         return Exchange([installed("fi_pingpong"), "-p", self.test, "-e", endpoint, "-S", self.size,
-                         "-I", messages, "-B", FABRIC_PORT, "-P", FABRIC_PORT], FABRIC_PORT,
-                        {"FI_TCP_IFACE": self.place.interface})
+                         "-I", messages], FABRIC_PORT, {"FI_TCP_IFACE": self.place.interface},
+                        serving=["-B", FABRIC_PORT], calling=["-P", FABRIC_PORT])
 
     def parse(self, output: str) -> Timing:
         return Timing(float(output.split()[-2]) / 1e6)

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from bench.lab import (CUT, FABRIC, FAILOVER, MANY_SHM, MANY_TCP, REGIONS, SCTP, SHAPED, SHM, TCP, TLS,
-                       VETH, Place)
+from bench.lab import (CUT, FABRIC, FAILOVER, MANY_SHM, MANY_TCP, NATIVE_SHM, NATIVE_TCP, REGIONS, SCTP,
+                       SHAPED, SHM, TCP, TLS, VETH, Place)
 from bench.probes import (BareSctp, BareTls, Floor, Idle, Libfabric, Pause, Perftest, PerftestUnderTls,
-                          Printed, Probe, Ucx, Unit)
+                          Printed, Probe, RoiBench, Ucx, Unit)
 
 LATENCY, RATE, BANDWIDTH = Unit.LATENCY, Unit.RATE, Unit.BANDWIDTH
 MIB = 1 << 20
@@ -99,6 +99,18 @@ def failover_rows() -> list[Row]:
     ]
 
 
+def native_rows(at: Place) -> list[Row]:
+    return [
+        Row("send-lat", RoiBench(at, LATENCY, 8, "send"), [
+            Target(Perftest(at, LATENCY, 8, "ib_send_lat"), at_most=1)]),
+        Row("write-rate", RoiBench(at, RATE, 8, "write"), [
+            Target(Perftest(at, RATE, 8, "ib_write_bw"), at_least=1)]),
+        *(Row(f"{operation}-bw", RoiBench(at, BANDWIDTH, MIB, operation), [
+            Target(Perftest(at, BANDWIDTH, MIB, f"ib_{operation}_bw"), at_least=1)])
+          for operation in OPERATIONS),
+    ]
+
+
 def idle_row(at: Place) -> Row:
     return Row("idle", Idle(at, Unit.LOAD), [Target(None, at_most=0.1)])
 
@@ -152,6 +164,8 @@ ROWS = [
     *failover_rows(),
     *shm_rows(SHM),
     idle_row(SHM),
+    *native_rows(NATIVE_TCP),
+    *native_rows(NATIVE_SHM),
     *scale_rows(MANY_TCP),
     *scale_rows(MANY_SHM),
     regions_row(REGIONS),

@@ -42,7 +42,7 @@ static inline bool lock_is_favourite(const struct lock *lock)
 	return atomic_load_explicit(&lock->favourite, memory_order_relaxed) == &lock_thread_is_ours;
 }
 
-static inline bool lock_enter_as_favourite(struct lock *lock)
+ALWAYS_INLINE bool lock_enter_as_favourite(struct lock *lock)
 {
 	if (!lock_is_favourite(lock) ||
 	    atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed))

@@ -16,6 +16,16 @@
 #define NEVER_INLINE static __attribute__((noinline))
 #define COLD __attribute__((cold, noinline))
 
+static inline void prefetch_to_write(const void *line)
+{
+#if defined(__x86_64__)
+	/* The builtin fetches only to read unless the whole build targets newer processors. */
+	__asm__("prefetchw (%0)" : : "r"(line));
+#else
+	__builtin_prefetch(line, 1);
+#endif
+}
+
 /* The smallest power of two that is at least `value`, which is at most 2^31. */
 static inline uint32_t round_up_power_of_two(uint32_t value)
 {

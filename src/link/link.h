@@ -179,6 +179,8 @@ struct link {
 	/* MSNs that ready-to-receive messages used, on QUEUE_SEND and QUEUE_READ: 0 or 1. */
 	uint8_t msns_sent[2], msns_received[2];
 
+	const void *next_line; /* where the next segment will be written, if in memory; only a hint */
+
 	bool resumable;
 	uint32_t migrations; /* how often it has changed its path, and so its addresses */
 

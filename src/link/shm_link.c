@@ -252,6 +252,7 @@ static enum link_result shm_send(struct link *link, const struct segment *segmen
 	else if (result == LINK_AGAIN && (flags & LINK_SEND_FORCE))
 		result = hold(shm, segment, iov, count);
 	*taken = result == LINK_DONE ? segment->length : 0;
+	link->next_line = shm_record_at(shm->writer.lane, shm->writer.tail);
 	return result;
 }
 

@@ -83,16 +83,6 @@ static inline bool shm_record_fits(uint64_t position, uint32_t length)
 	       shm_offset(position) + shm_record_size(length) + SHM_LINE <= SHM_RING_SIZE;
 }
 
-static inline void shm_prefetch_to_write(const void *line)
-{
-#if defined(__x86_64__)
-	/* The builtin fetches only to read unless the whole build targets newer processors. */
-	__asm__("prefetchw (%0)" : : "r"(line));
-#else
-	__builtin_prefetch(line, 1);
-#endif
-}
-
 static inline enum shm_outcome shm_writer_reserve(struct shm_writer *writer, uint32_t length)
 {
 	uint32_t size = shm_record_size(length);
@@ -100,6 +90,25 @@ static inline enum shm_outcome shm_writer_reserve(struct shm_writer *writer, uin
 	if (LIKELY(writer->tail + size <= writer->limit))
 		return SHM_OK;
 	return shm_writer_make_room(writer, size);
+}
+
+/* By members: a wide load of what has just been written in pieces would stall. */
+static inline void shm_copy_header(struct segment *to, const volatile struct segment *from)
+{
+	*to = (struct segment){
+		.ulp = from->ulp,
+		.flags = from->flags,
+		.queue = from->queue,
+		.control = from->control,
+		.length = from->length,
+		.msn = from->msn,
+		.message_offset = from->message_offset,
+		.stag = from->stag,
+		.ack = from->ack,
+		.immediate = from->immediate,
+		.message_length = from->message_length,
+		.target = from->target,
+	};
 }
 
 /* Writes a record for which there is room. `iov` holds `segment->length` bytes. */
@@ -121,11 +130,11 @@ static inline void shm_writer_put(struct shm_writer *writer, const struct segmen
 			memcpy(payload, iov[i].iov_base, iov[i].iov_len);
 		payload += iov[i].iov_len;
 	}
-	record->segment = *segment;
+	shm_copy_header(&record->segment, segment);
 	atomic_store_explicit(&record->stamp, position + SHM_RECORD_SEGMENT, memory_order_release);
 	writer->tail = end;
 	for (uint64_t at = 0; at < MIN(end - position, SHM_WRITE_AHEAD); at += SHM_LINE)
-		shm_prefetch_to_write((uint8_t *)next + SHM_WRITE_AHEAD - at);
+		prefetch_to_write((uint8_t *)next + SHM_WRITE_AHEAD - at);
 }
 
 /* An enum shm_record_kind, or anything else if nothing has come. */

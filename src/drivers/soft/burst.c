@@ -27,17 +27,17 @@ ALWAYS_INLINE const void *payload_of(struct qp *qp, const struct request *reques
 	return request->sge_count == 1 ? holds_memory(&qp->scope, 0, request->sge) : NULL;
 }
 
-static inline uint8_t ulp_of(const struct request *request)
+static inline uint8_t ulp_of(const struct request *request, bool is_send)
 {
-	if (request->opcode == ROI_OP_WRITE)
+	if (!is_send)
 		return RDMAP_VERSION_1 | RDMAP_WRITE;
 	return RDMAP_VERSION_1 |
 	       (request->flags & ROI_SEND_SOLICITED ? RDMAP_SEND_SOLICITED : RDMAP_SEND);
 }
 
-static inline uint8_t flags_of(const struct request *request)
+static inline uint8_t flags_of(const struct request *request, bool is_send)
 {
-	unsigned flags = (request->opcode == ROI_OP_WRITE ? SEGMENT_TAGGED : 0) |
+	unsigned flags = (is_send ? 0 : SEGMENT_TAGGED) |
 			 (request->flags & ROI_SEND_SIGNALED ? SEGMENT_WANTS_ACK : 0);
 
 	if (UNLIKELY(request->flags & ROI_SEND_IMMEDIATE))
@@ -62,8 +62,8 @@ static inline bool send_alone(struct qp *qp)
 
 	bool is_send = request->opcode == ROI_OP_SEND;
 	struct segment header = {
-		.ulp = ulp_of(request),
-		.flags = flags_of(request),
+		.ulp = ulp_of(request, is_send),
+		.flags = flags_of(request, is_send),
 		.immediate = immediate_of(request),
 		.message_length = request->length,
 		.target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0,
@@ -83,35 +83,46 @@ static inline bool send_alone(struct qp *qp)
 	return true;
 }
 
+ALWAYS_INLINE size_t put_request(uint8_t *at, const struct request *request, const void *payload,
+				 bool is_send)
+{
+	return bundle_put(at,
+			  &(struct bundled){
+				  .word = is_send ? immediate_of(request) : request->remote_address,
+				  .stag = is_send ? 0 : request->remote_key,
+				  .length = (uint16_t)request->length,
+				  .ulp = ulp_of(request, is_send),
+				  .flags = flags_of(request, is_send),
+			  },
+			  payload);
+}
+
 /* Fewer lines cross between the cores, and the link is called once. */
 static bool send_bundle(struct qp *qp)
 {
 	uint64_t bundle[BUNDLE_SIZE / sizeof(uint64_t)];
-	const struct ring ring = qp->sq.ring;
-	uint32_t next = qp->sq.sent, sequence = qp->out.sequence, sends = 0;
-	size_t size = 0;
+	uint8_t *start = (uint8_t *)bundle, *at = start;
+	uint32_t next = qp->sq.sent, lead = qp->out.sequence - next, sends = 0;
 
-	for (; next != ring.end && size + bundled_size(BUNDLED_LENGTH) <= sizeof bundle; next++) {
-		struct request *request = ring_at(&ring, next);
+	for (; next != qp->sq.ring.end && at <= start + BUNDLE_SIZE - bundled_size(BUNDLED_LENGTH);
+	     next++) {
+		struct request *request = send_queue_at(&qp->sq, next);
 		const void *payload = payload_of(qp, request, BUNDLED_LENGTH);
-		bool is_send = request->opcode == ROI_OP_SEND;
 
-		if (!payload || (!is_send && (request->flags & ROI_SEND_IMMEDIATE)))
+		if (UNLIKELY(!payload))
 			break;
-		size += bundle_put(
-			(uint8_t *)bundle + size,
-			&(struct bundled){
-				.word = is_send ? immediate_of(request) : request->remote_address,
-				.stag = is_send ? 0 : request->remote_key,
-				.length = (uint16_t)request->length,
-				.ulp = ulp_of(request),
-				.flags = flags_of(request),
-			},
-			payload);
-		request->sequence = sequence++;
-		sends += is_send;
+		if (request->opcode == ROI_OP_SEND) {
+			at += put_request(at, request, payload, true);
+			sends++;
+		} else if (!(request->flags & ROI_SEND_IMMEDIATE)) {
+			at += put_request(at, request, payload, false);
+		} else {
+			break;
+		}
+		request->sequence = next + lead;
 	}
 
+	size_t size = (size_t)(at - start);
 	struct segment header = {.ulp = RDMAP_VERSION_1 | RDMAP_EXTENSION,
 				 .queue = QUEUE_CONTROL,
 				 .control = CONTROL_BUNDLE,
@@ -120,7 +131,7 @@ static bool send_bundle(struct qp *qp)
 	if (!size || !segmenter_send_short(qp, &header, bundle, (uint32_t)size))
 		return false;
 	qp->out.msn[QUEUE_SEND] += sends;
-	qp->out.sequence = sequence;
+	qp->out.sequence = next + lead;
 	qp->sq.sent = next;
 	return true;
 }

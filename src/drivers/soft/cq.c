@@ -252,41 +252,24 @@ COLD static void overflow(struct cq *cq)
 	roi_driver_event(cq->handle, ROI_CQ_ERROR_EVENT, ROI_CQ_OVERRUN);
 }
 
-bool cq_push(struct cq *cq, const roi_completion *completion)
+bool cq_refuse_push(struct cq *cq)
 {
-	lock_take(&cq->fill_lock);
+	overflow(cq);
+	lock_release(&cq->fill_lock);
+	return false;
+}
 
-	uint32_t tail = atomic_load_explicit(&cq->tail, memory_order_relaxed);
-
-	if (UNLIKELY(tail - atomic_load_explicit(&cq->head, memory_order_acquire) >= cq->entries ||
-		     cq->overrun)) {
-		overflow(cq);
-		lock_release(&cq->fill_lock);
-		return false;
-	}
-	/* By members: a wide load of what has just been written in pieces would stall. */
-	cq->ring[tail & cq->mask] = (roi_completion){
-		.id = completion->id,
-		.status = completion->status,
-		.opcode = completion->opcode,
-		.length = completion->length,
-		.flags = completion->flags,
-		.immediate = completion->immediate,
-		.qp_number = completion->qp_number,
-		.source_qp = completion->source_qp,
-		.invalidated_key = completion->invalidated_key,
-		.pkey_index = completion->pkey_index,
-		.timestamp = UNLIKELY(cq->timestamps) ? clock_now() : 0,
-		.qp_context = completion->qp_context,
-	};
-	atomic_store_explicit(&cq->tail, tail + 1, memory_order_release);
+void cq_finish_push(struct cq *cq, roi_completion *completion)
+{
+	if (cq->timestamps)
+		completion->timestamp = clock_now();
 
 	bool notify = cq_is_armed(cq) && fires(cq, completion);
 
+	cq_publish(cq);
 	lock_release(&cq->fill_lock);
 	if (notify)
 		roi_driver_notify(cq->handle);
-	return true;
 }
 
 void cq_purge(struct cq *cq, uint32_t qp_number)

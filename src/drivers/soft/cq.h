@@ -37,8 +37,9 @@ roi_status cq_modify(roi_cq *handle, const roi_cq_attr *attr, uint32_t changes);
 roi_status cq_poll(roi_cq *handle, roi_completion *completions, uint32_t room, uint32_t *count);
 roi_status cq_arm(roi_cq *handle, bool solicited_only);
 
-/* False if the queue has overflowed. */
-bool cq_push(struct cq *cq, const roi_completion *completion);
+/* The unusual endings of cq_push(). They release the fill lock. */
+bool cq_refuse_push(struct cq *cq);
+void cq_finish_push(struct cq *cq, roi_completion *completion);
 
 /* Removes a queue pair's completions. No mover's lock may be held. */
 void cq_purge(struct cq *cq, uint32_t qp_number);
@@ -52,6 +53,34 @@ void cqs_start(void);
 static inline bool cq_is_armed(const struct cq *cq)
 {
 	return atomic_load_explicit(&cq->armed, memory_order_relaxed) != ARMED_NOT;
+}
+
+static inline void cq_publish(struct cq *cq)
+{
+	atomic_store_explicit(&cq->tail, atomic_load_explicit(&cq->tail, memory_order_relaxed) + 1,
+			      memory_order_release);
+}
+
+/* False if the queue has overflowed. Inlined, the completion is built in its place: copying one that
+ * has just been written in pieces would stall. */
+ALWAYS_INLINE bool cq_push(struct cq *cq, roi_completion completion)
+{
+	lock_take(&cq->fill_lock);
+
+	uint32_t tail = atomic_load_explicit(&cq->tail, memory_order_relaxed);
+	roi_completion *place = &cq->ring[tail & cq->mask];
+
+	if (UNLIKELY(tail - atomic_load_explicit(&cq->head, memory_order_acquire) >= cq->entries ||
+		     cq->overrun))
+		return cq_refuse_push(cq);
+	*place = completion;
+	if (UNLIKELY(cq->timestamps || cq_is_armed(cq))) {
+		cq_finish_push(cq, place);
+	} else {
+		cq_publish(cq);
+		lock_release(&cq->fill_lock);
+	}
+	return true;
 }
 
 static inline bool cq_visits(const struct cq *cq, const struct mover *mover)

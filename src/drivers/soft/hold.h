@@ -41,7 +41,7 @@ const struct held_key *holds_find(struct holds *holds, uint32_t name);
 
 /* The memory for an access through a key that is held. NULL says nothing of the access: pin the key.
  * The pointer lasts until the lock is released, or the next call here. */
-static inline uint8_t *holds_memory(const struct key_scope *scope, uint32_t right, const roi_sge *sge)
+ALWAYS_INLINE uint8_t *holds_memory(const struct key_scope *scope, uint32_t right, const roi_sge *sge)
 {
 	const struct held_key *key = scope->holds->keys;
 

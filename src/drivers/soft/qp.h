@@ -203,12 +203,22 @@ static inline bool qp_uses_acks(const struct qp *qp)
 	return qp->mover.link->extended && qp->attr.type != ROI_QP_UC;
 }
 
-static inline void qp_complete(struct qp *qp, struct cq *cq, roi_completion *completion)
+ALWAYS_INLINE void qp_complete(struct qp *qp, struct cq *cq, roi_completion *completion)
 {
 	completion->qp_number = qp->number;
 	completion->qp_context = qp->attr.context;
-	if (UNLIKELY(!cq_push(cq, completion)) && !atomic_exchange(&qp->overflowed, true))
+	if (UNLIKELY(!cq_push(cq, *completion)) && !atomic_exchange(&qp->overflowed, true))
 		actor_kick(&qp->mover.actor);
+}
+
+/* Completes the receive that was taken. It fills in what identifies it. */
+ALWAYS_INLINE void receive_complete(struct qp *qp, roi_completion *completion)
+{
+	const struct srq *srq = qp->in.receive_srq;
+
+	completion->id = qp->in.receive.id;
+	qp->in.has_receive = false;
+	qp_complete(qp, srq && srq->cq ? srq->cq : qp->receive_cq, completion);
 }
 
 /* Notes traffic, and has both of its queues' polls move it. */

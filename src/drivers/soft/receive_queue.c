@@ -32,7 +32,7 @@ static inline roi_status enqueue(struct ring *queue, uint32_t max_sge, const roi
 	uint64_t length = 0;
 
 	for (uint32_t i = 0; i < request->sge_count; i++) {
-		slot->sge[i] = request->sge[i];
+		copy_sge(&slot->sge[i], &request->sge[i]);
 		length += request->sge[i].length;
 	}
 	slot->id = request->id;
@@ -52,7 +52,7 @@ static inline bool dequeue(struct ring *queue, struct receive *receive)
 	receive->length = slot->length;
 	receive->sge_count = slot->sge_count;
 	for (uint32_t i = 0; i < slot->sge_count; i++)
-		receive->sge[i] = slot->sge[i];
+		copy_sge(&receive->sge[i], &slot->sge[i]);
 	return true;
 }
 
@@ -67,13 +67,13 @@ static roi_status post_one(struct qp *qp, const roi_receive *request)
 	return enqueue(&qp->receives[request->queue], qp->attr.receive_sge, request);
 }
 
-roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted)
+/* It releases the lock. */
+NEVER_INLINE roi_status post_any(struct qp *qp, const roi_receive *requests, uint32_t count,
+				 uint32_t *posted)
 {
-	struct qp *qp = roi_driver_get(handle);
 	roi_status status = ROI_OK;
 	uint32_t taken = 0;
 
-	lock_take(qp->receive_lock);
 	while (taken < count && !(status = post_one(qp, &requests[taken])))
 		taken++;
 	if (UNLIKELY(qp->state == ROI_QP_ERROR)) {
@@ -87,7 +87,24 @@ roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t co
 	return status;
 }
 
-static bool take_shared(struct qp *qp, struct srq *srq, bool wait)
+roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted)
+{
+	struct qp *qp = roi_driver_get(handle);
+	struct ring *queue = qp->receives;
+
+	lock_take(qp->receive_lock);
+	/* A queue pair with no queue of its own has one that is always full. */
+	if (UNLIKELY(count != 1 || requests->sge_count != 1 || requests->queue ||
+		     !qp->attr.receive_sge || ring_is_full(queue) || qp->in.starved ||
+		     atomic_load_explicit(&qp->state, memory_order_relaxed) != ROI_QP_RTS))
+		return post_any(qp, requests, count, posted);
+	enqueue(queue, 1, requests);
+	*posted = 1;
+	lock_release(qp->receive_lock);
+	return ROI_OK;
+}
+
+NEVER_INLINE bool take_shared(struct qp *qp, struct srq *srq, bool wait)
 {
 	lock_take(&srq->lock);
 
@@ -114,15 +131,6 @@ bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait)
 		    : queue < qp->receive_queue_count && dequeue(&qp->receives[queue], &qp->in.receive);
 	qp->in.receive_srq = srq;
 	return qp->in.has_receive;
-}
-
-void receive_complete(struct qp *qp, roi_completion *completion)
-{
-	const struct srq *srq = qp->in.receive_srq;
-
-	completion->id = qp->in.receive.id;
-	qp->in.has_receive = false;
-	qp_complete(qp, srq && srq->cq ? srq->cq : qp->receive_cq, completion);
 }
 
 void receive_stop_waiting(struct qp *qp)

@@ -47,9 +47,6 @@ roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t co
  * If a shared queue has none and `wait`, the queue pair is prodded when one is posted. */
 bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait);
 
-/* Completes the receive that was taken. It fills in what identifies it. */
-void receive_complete(struct qp *qp, roi_completion *completion);
-
 void receive_stop_waiting(struct qp *qp);
 
 /* Completes all of a queue pair's own receives as flushed, or drops them. */

@@ -269,6 +269,10 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	if (UNLIKELY(count != 1 || !is_usual(qp, requests)))
 		return post_any(qp, requests, count, posted);
 
+	/* The reader has that line, and fetching it takes as long as the rest of the post. */
+	if (qp->mover.link && qp->out.acked == qp->out.sequence)
+		prefetch_to_write(qp->mover.link->next_line);
+
 	struct request *request = ring_at(&qp->sq.ring, qp->sq.ring.end++);
 	const roi_sge *sge = requests->sge;
 
@@ -320,7 +324,7 @@ void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause)
 	qp->out.immediate_is_next = false;
 }
 
-static inline void complete(struct qp *qp, const struct request *request, roi_wc_status status)
+ALWAYS_INLINE void complete(struct qp *qp, const struct request *request, roi_wc_status status)
 {
 	qp->sq.ring.first = qp->sq.completed;
 	qp_complete(qp, qp->send_cq,
@@ -331,6 +335,26 @@ static inline void complete(struct qp *qp, const struct request *request, roi_wc
 			    .length = request->length,
 			    .flags = request->flags & ROI_SEND_IMMEDIATE ? ROI_WC_IMMEDIATE : 0,
 		    });
+}
+
+/* Passes over acknowledged Sends and Writes that give no completion, which make up most of a stream. */
+static inline void pass_unsignalled(struct qp *qp)
+{
+	const struct ring ring = qp->sq.ring;
+	uint32_t at = qp->sq.completed, sent = qp->sq.sent, acked = qp->out.acked;
+	uint64_t bytes = 0;
+
+	for (; at != sent; at++) {
+		const struct request *request = ring_at(&ring, at);
+
+		if (request->opcode > ROI_OP_WRITE || (request->flags & ROI_SEND_SIGNALED) ||
+		    request->status || request->done || (int32_t)(acked - request->sequence) <= 0)
+			break;
+		bytes += request->length;
+	}
+	qp->counters.messages_sent += at - qp->sq.completed;
+	qp->counters.bytes_sent += bytes;
+	qp->sq.completed = at;
 }
 
 /* Gives the status of a failed request that is next to complete. */
@@ -354,6 +378,8 @@ static inline roi_wc_status complete_finished(struct qp *qp)
 		}
 		if (request->flags & ROI_SEND_SIGNALED)
 			complete(qp, request, ROI_WC_OK);
+		else
+			pass_unsignalled(qp);
 	}
 	return ROI_WC_OK;
 }

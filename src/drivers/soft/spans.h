@@ -37,7 +37,7 @@ static inline void spans_unpin(struct spans *spans)
 enum refusal spans_check(const struct buffer_list *list, uint32_t length);
 
 /* Programs spin on a message's last byte or word, and memcpy promises no order. */
-static inline void memory_write_ending(uint8_t *to, const uint8_t *from, size_t length)
+ALWAYS_INLINE void memory_write_ending(uint8_t *to, const uint8_t *from, size_t length)
 {
 	uintptr_t end = (uintptr_t)to + length;
 	size_t unit = length >= 8 && end % 8 == 0 ? 8 : length >= 4 && end % 4 == 0 ? 4 : 1;

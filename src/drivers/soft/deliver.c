@@ -343,8 +343,12 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 			mover->segments += 1 + segment->length / BYTES_OF_A_BURST;
 		/* A Read is answered before later Writes can change what it asked for, if there is
 		 * room. */
-		if (ring_count(&qp->responses) && !mover->blocked)
+		if (ring_count(&qp->responses) && !mover->blocked) {
+			uint64_t served = qp->counters.bytes_served;
+
 			transmit_responses(qp);
+			budget -= (int64_t)(qp->counters.bytes_served - served);
+		}
 		budget -= SEGMENT_COST + segment->length;
 		if (budget <= 0 || !mover->link || should_look_up(qp, was_quiet)) {
 			mover->unfinished = mover->link && (budget <= 0 || mover->on_thread);

@@ -109,6 +109,8 @@ static inline void visit(struct hot_set *hot, struct mover *mover)
 		mover->may_gather = atomic_load_explicit(&mover->leased, memory_order_relaxed);
 		mover_visit(mover);
 		mover_settle(mover);
+		/* Again, since a visit that moves bulk can outlast a tick of the lease. */
+		atomic_store_explicit(&mover->polled, true, memory_order_relaxed);
 	}
 	lock_release(&mover->lock);
 }

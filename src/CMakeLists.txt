@@ -6,7 +6,5 @@ roi_layer(roi_link link roi_stream roi_wire)
 roi_layer(roi_soft drivers/soft roi_link)
 
 foreach(part link/sctp stream/openssl framework check verbs manager cli drivers/kernel)
-	if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-		add_subdirectory(${part})
-	endif()
+	add_subdirectory(${part})
 endforeach()

@@ -82,7 +82,7 @@ void mpa_fail_by_stream(struct mpa_link *mpa)
 		 "the connection failed: %s", stream_failure_text(mpa->stream));
 }
 
-void mpa_end_startup(struct mpa_link *mpa)
+static void mpa_end_startup(struct mpa_link *mpa)
 {
 	struct mpa_startup *startup = mpa->startup;
 

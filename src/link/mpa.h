@@ -128,7 +128,6 @@ void mpa_fail_by_stream(struct mpa_link *mpa) COLD;
 
 /* Ends start-up, and starts what is due toward a standard peer. */
 void mpa_become_ready(struct mpa_link *mpa);
-void mpa_end_startup(struct mpa_link *mpa);
 
 /* The peer's first FPDU has been validated. */
 void mpa_note_heard(struct mpa_link *mpa);

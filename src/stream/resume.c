@@ -41,7 +41,8 @@ static uint64_t next_deadline(struct resume *resume)
 	return resume->tick_at;
 }
 
-void resume_publish(struct resume *resume)
+/* Tells the holder what to wait for. */
+static void resume_publish(struct resume *resume)
 {
 	struct stream *stream = &resume->stream, *lower = resume->lower;
 	struct actor *holder = stream->watcher ? *stream->watcher : NULL;

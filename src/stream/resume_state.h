@@ -90,9 +90,6 @@ static inline bool resume_is_same_peer(const struct resume *resume, const struct
 
 /* resume.c */
 
-/* Tells the holder what to wait for. */
-void resume_publish(struct resume *resume);
-
 /* Sends what is due of its own. True if nothing is left. */
 bool resume_pump(struct resume *resume);
 

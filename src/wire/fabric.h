@@ -42,7 +42,6 @@ enum {
 
 	FABRIC_PAGE = 64,	     /* records in one answer */
 	FABRIC_FULL_MEMBER = 0x8000, /* in a partition key */
-	FABRIC_DEFAULT_PKEY = 0xffff,
 };
 
 enum fabric_kind {

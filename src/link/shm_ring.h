@@ -6,6 +6,7 @@
 #define ROI_LINK_SHM_RING_H
 
 #include "base/util.h"
+#include "link/shm_bulk.h"
 #include "link/shm_layout.h"
 
 #include <stdbool.h>
@@ -30,6 +31,7 @@ struct shm_writer {
 	uint64_t reviewed; /* the tail at the last trim */
 	uint32_t extent;   /* bytes of the lane in use, a power of two */
 	uint32_t touched;  /* bytes of the lane that may be resident */
+	struct shm_bulk bulk;
 };
 
 struct shm_reader {
@@ -126,6 +128,9 @@ static inline void shm_writer_put(struct shm_writer *writer, const struct segmen
 	for (int i = 0; i < count; i++) {
 		if (iov[i].iov_len == sizeof(uint64_t))
 			memcpy(payload, iov[i].iov_base, sizeof(uint64_t)); /* with no call */
+		else if (UNLIKELY(iov[i].iov_len == SHM_MAX_PAYLOAD &&
+				  segment->message_length >= SHM_BULK_MESSAGE))
+			shm_bulk_copy(&writer->bulk, payload, iov[i].iov_base, SHM_MAX_PAYLOAD);
 		else if (iov[i].iov_len)
 			memcpy(payload, iov[i].iov_base, iov[i].iov_len);
 		payload += iov[i].iov_len;

@@ -184,7 +184,7 @@ static void give_back_qp(struct connection *connection, const char *cause)
 	qp_unlock(qp);
 }
 
-void connection_fail(struct connection *connection, roi_status status, const char *cause)
+static void connection_fail(struct connection *connection, roi_status status, const char *cause)
 {
 	give_back_qp(connection, cause);
 	conclude(connection, connection->state, ROI_CONNECT_FAILED_EVENT, status, cause);

@@ -52,9 +52,6 @@ roi_status connection_make_offer(const struct connection *connection, const roi_
 roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
 			      struct link_offer *offer);
 
-/* The attempt has failed. */
-void connection_fail(struct connection *connection, roi_status status, const char *cause);
-
 /* For a dialled or accepted link. */
 extern const struct handshake_ops connection_handshake_ops;
 

@@ -243,8 +243,6 @@ def test_without_failover_nothing_goes_to_a_second_address(machines, sites, port
 def test_the_verbs_suite(machines, prepared, topic, protection):
     """It runs on loopback, which needs one security association for each IP version."""
     script = "ip link set lo up\n"
-    # Its 32,768 Sends precede their receives. An emulated cipher is too slow for all the replays.
-    left_out = ["!queue_depth"] if (topic, protection) == ("limits", "ipsec") else []
     if protection == "ipsec":
         script += "sysctl -qw net.ipv4.conf.lo.disable_xfrm=0 net.ipv4.conf.lo.disable_policy=0\n"
         commands = documented("Under IPsec", "ip xfrm").split("\n", 1)[1]
@@ -252,7 +250,7 @@ def test_the_verbs_suite(machines, prepared, topic, protection):
     output = machines.in_guest(
         "unshare", "--net", "bash", "-ec", script + '"$@"; ip -s xfrm state', "-", machines.stage.roi,
         "run", *KERNEL.settings, *SHORT_WAITS.get(topic, []),
-        machines.stage.add(f"tests/verbs-{topic}"), *left_out, timeout=600).finish(600)
+        machines.stage.add(f"tests/verbs-{topic}"), timeout=600).finish(600)
     assert "over sctp" in output and "[  PASSED  ]" in output
     assert bool(re.search(r"lifetime current:\s+[1-9]", output)) == (protection == "ipsec")
 

@@ -44,6 +44,16 @@ def test_one_user_on_one_host_gets_it_unasked_and_leaves_no_file(host):
     assert not list(host.directory.iterdir())
 
 
+@pytest.mark.parametrize("setting", ["on", "off"])
+def test_reads_do_not_wait_for_a_target_that_is_not_polling(host, setting):
+    command = ["--log", "info", "--direct-copy", setting, "ib_read_lat", "-F", "-n", 200]
+    server = host.serve(*command, port=PORT)
+    output = host.run(*command, host.address)
+    server.finish()
+    is_allowed = setting == "on" and "no direct copies to process" not in output
+    assert (int(re.search(r"(\d+) copied directly", output)[1]) > 0) == is_allowed
+
+
 @pytest.fixture(params=["user", "namespace"])
 def strangers(request, network):
     """Starts a server and a client that differ in one way."""

@@ -225,9 +225,9 @@ __attribute__((destructor)) static void before_exit(void)
 
 			log_info("totals: sent %" PRIu64 " messages and %" PRIu64
 				 " bytes, received %" PRIu64 " messages and %" PRIu64 " bytes, %" PRIu64
-				 " errors, %" PRIu64 " dropped",
+				 " errors, %" PRIu64 " dropped, %" PRIu64 " copied directly",
 				 total.messages_sent, total.bytes_sent, total.messages_received,
-				 total.bytes_received, total.errors, total.dropped);
+				 total.bytes_received, total.errors, total.dropped, total.direct);
 		}
 		control_unlock();
 	}

@@ -251,7 +251,7 @@ static void a_cut_bundle_gives_its_whole_requests(void **state)
 	}
 	for (size_t cut = 0; cut <= size; cut++) {
 		const uint8_t *at = start;
-		struct segment got;
+		struct segment got = {0};
 
 		for (size_t i = 0; i < REQUESTS && ends[i] <= cut; i++) {
 			const uint8_t *payload = bundle_take(&at, start + cut, &got);

@@ -1,6 +1,6 @@
 """Measures roi in turn with UCX, libfabric and the bare machine, and prints the median ratios.
 
-Everything takes about four minutes, and one row a few seconds. A missed target is marked, and only a
+Everything takes about eight minutes, and one row a few seconds. A missed target is marked, and only a
 program that fails makes the exit status 1.
 """
 
@@ -35,8 +35,8 @@ def parse_arguments() -> argparse.Namespace:
                                      epilog="The rows are: " + " ".join(NAMES))
     parser.add_argument("rows", nargs="*", type=matching, default=[NAMES], metavar="ROW",
                         help="a row, either half of its name, or a shell pattern (default: all)")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each program (default: 3)")
-    parser.add_argument("--seconds", type=float, default=0.5, help="length of a run (default: 0.5)")
+    parser.add_argument("--rounds", type=int, default=5, help="runs of each program (default: 5)")
+    parser.add_argument("--seconds", type=float, default=0.3, help="length of a run (default: 0.3)")
     parser.add_argument("--cpus", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2],
                         metavar=("SERVER", "CLIENT"), help="the cores to use (default: the first two)")
     parser.add_argument("--build", type=Path, default=Path("build"), help="the build directory")

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 enum {
@@ -30,6 +31,10 @@ static struct ibv_cq *cq;
 static struct ibv_mr *mr;
 static struct ibv_qp **qps;
 static long qp_count;
+/* Two more processes hold one pair alone. Their trials alternate with ours, since a host may move the
+ * cores between one measurement and the next. */
+static bool is_control;
+static int control_socket;
 
 static void report(const char *name, double value)
 {
@@ -109,14 +114,19 @@ static int by_value(const void *a, const void *b)
 	return (x > y) - (x < y);
 }
 
+static double median(double *figures)
+{
+	qsort(figures, TRIALS, sizeof(*figures), by_value);
+	return figures[TRIALS / 2];
+}
+
 static double median_of_trials(double (*trial)(void))
 {
 	double figures[TRIALS];
 
 	for (int i = 0; i < TRIALS; i++)
 		figures[i] = trial();
-	qsort(figures, TRIALS, sizeof(*figures), by_value);
-	return figures[TRIALS / 2];
+	return median(figures);
 }
 
 /* Microseconds one way, on the first queue pair. All share its completion queue. */
@@ -142,14 +152,48 @@ static double ping_pong(void)
 	return start * 1e6 / (2 * ROUNDS);
 }
 
-static double latency(void)
+static void serve_as_control(long total)
 {
-	double figure;
+	(void)total;
+	connect_up_to(1);
+	twin_pin(true);
+	for (int i = 0; i < TRIALS; i++) {
+		double figure;
+
+		CHECK(!twin_leads || read(control_socket, &figure, sizeof(figure)) == sizeof(figure));
+		figure = ping_pong();
+		CHECK(!twin_leads || write(control_socket, &figure, sizeof(figure)) == sizeof(figure));
+	}
+}
+
+static void compare_latency(void)
+{
+	double among[TRIALS], alone[TRIALS] = {0};
 
 	twin_pin(true);
-	figure = median_of_trials(ping_pong);
+	for (int i = 0; i < TRIALS; i++) {
+		among[i] = ping_pong();
+		CHECK(!twin_leads ||
+		      (write(control_socket, among, sizeof(double)) == sizeof(double) &&
+		       read(control_socket, alone + i, sizeof(double)) == sizeof(double)));
+	}
 	twin_pin(false);
-	return figure;
+	report("latency_alone_us", median(alone));
+	report("latency_among_idle_us", median(among));
+}
+
+static void start_control(void)
+{
+	int sockets[2];
+
+	CHECK(!socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets));
+
+	pid_t control = fork();
+
+	CHECK(control >= 0);
+	is_control = !control;
+	control_socket = sockets[is_control];
+	close(sockets[!is_control]);
 }
 
 /* The larger of the two processes' figures. It includes the queues that the program asked for. */
@@ -167,7 +211,7 @@ static void measure_pairs(long total)
 	double seconds;
 
 	connect_up_to(1);
-	report("latency_alone_us", latency());
+	ping_pong(); /* so that what the first use costs is not counted */
 	before = twin_footprint();
 	seconds = connect_up_to(total / 10);
 	report("setup_at_tenth_us", seconds * 1e6 / (double)qp_count);
@@ -178,7 +222,7 @@ static void measure_pairs(long total)
 	send_bulk_on_all();
 	sleep(SETTLE_SECONDS);
 	report("memory_after_bulk_kib", kib_per_pair(&before));
-	report("latency_among_idle_us", latency());
+	compare_latency();
 }
 
 /* Every connection is used again once all exist. */
@@ -214,7 +258,7 @@ static void run_pairs(long total, void (*work)(long total))
 	qps = calloc((size_t)total, sizeof(struct ibv_qp *));
 	CHECK(cq && qps);
 	work(total);
-	if (twin_leads)
+	if (twin_leads && !is_control)
 		printf("pairs %ld\n", qp_count);
 	twin_meet();
 	while (qp_count)
@@ -264,6 +308,8 @@ int main(int argc, char **argv)
 		return 2;
 	}
 	lower_descriptor_limit();
+	if (!strcmp(argv[1], "pairs"))
+		start_control();
 	if (!regions)
 		twin_start();
 	context = twin_open_device();
@@ -271,6 +317,8 @@ int main(int argc, char **argv)
 	CHECK(pd);
 	if (regions)
 		measure_regions(count);
+	else if (is_control)
+		run_pairs(1, serve_as_control);
 	else
 		run_pairs(count, strcmp(argv[1], "pairs") ? check_pairs : measure_pairs);
 	CHECK(!ibv_dealloc_pd(pd) && !ibv_close_device(context));

@@ -5,7 +5,10 @@ target_link_libraries(cm-suite PRIVATE PkgConfig::CMOCKA rdmacm ibverbs Threads:
 add_dependencies(cm-suite roi-cli roi-verbs)
 
 roi_test_every_link(cm cm-suite PRELOAD)
-roi_test_over_sctp(cm cm-suite PRELOAD)
+# It forks after usrsctp has started its lasting thread, which ThreadSanitizer cannot follow.
+if(NOT ROI_SANITIZE MATCHES thread)
+	roi_test_over_sctp(cm cm-suite PRELOAD)
+endif()
 roi_test(cm.iwarp cm-suite PRELOAD ENVIRONMENT ROI_PROFILE=iwarp)
 
 # pytest builds these itself, against each MPI. The target gives clang-tidy their flags.

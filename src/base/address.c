@@ -1,6 +1,7 @@
 #include "base/address.h"
 
 #include <arpa/inet.h>
+#include <netdb.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -112,4 +113,14 @@ struct address_text address_text(const union address *address)
 	else
 		snprintf(result.text, sizeof result.text, v4 ? "%s:%u" : "[%s]:%u", host, port);
 	return result;
+}
+
+int address_look_up(const char *host, const char *service, const struct addrinfo *hints,
+		    struct addrinfo **found)
+{
+	int error = getaddrinfo(host, service, hints, found);
+
+	return error && host && !strcmp(host, "localhost")
+		       ? getaddrinfo("127.0.0.1", service, hints, found)
+		       : error;
 }

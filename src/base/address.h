@@ -32,4 +32,10 @@ bool address_same_host(const union address *a, const union address *b);
 /* "192.0.2.1:7471" or "[2001:db8::1]:7471"; with port 0, the address alone. */
 struct address_text address_text(const union address *address);
 
+struct addrinfo;
+
+/* getaddrinfo(), but "localhost" is known even on a system with no /etc/hosts, as RFC 6761 asks. */
+int address_look_up(const char *host, const char *service, const struct addrinfo *hints,
+		    struct addrinfo **found);
+
 #endif

@@ -58,7 +58,7 @@ static roi_status resolve_one(const char *item, size_t length, struct fabric_end
 	if (endpoints->count == FABRIC_MAX_MANAGERS)
 		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);
 
-	int error = getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+	int error = address_look_up(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
 
 	if (error)
 		return fail(ROI_NOT_FOUND, "cannot resolve \"%s\": %s", host, gai_strerror(error));

@@ -1,4 +1,5 @@
 /* Listening and connecting by host name, each in one call. */
+#include "base/address.h"
 #include "base/clock.h"
 #include "base/settings.h"
 #include "framework/handles.h"
@@ -14,7 +15,7 @@ static roi_status resolve(const char *host, uint16_t port, struct addrinfo **add
 	char service[sizeof("65535")];
 
 	snprintf(service, sizeof(service), "%u", port);
-	int error = getaddrinfo(host, service, &hints, addresses);
+	int error = address_look_up(host, service, &hints, addresses);
 	if (error == EAI_SYSTEM)
 		return fail_errno(errno, "cannot look up \"%.128s\"", host);
 	if (error)

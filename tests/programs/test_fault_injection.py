@@ -83,8 +83,10 @@ def test_a_refused_connection(pair):
 def test_a_timed_break_disconnects_both_ends(pair):
     server = pair.server.serve("rping", "-s", port=7174)
     client = pair.client.start("--fault", "break:after=1s", "rping", "-c", "-a", pair.server.address)
+    # If the break catches a request in flight, rping may exit on that before it reads the event.
     for end in client, server:
-        end.wait_for_output("DISCONNECT EVENT")
+        end.wait_until(lambda: "DISCONNECT EVENT" in end.output or "failed status 12" in end.output,
+                       "learn of the break")
 
 
 @pytest.mark.links("tcp")

@@ -17,6 +17,8 @@
 
 enum { PORT = 18516, MTU = 32768 - 40, CHUNK = MTU - 64, BUFFER = 4 << 20, TICK_MS = 5 };
 
+enum { SEND_BUFFER = 384 << 10 }; /* as roi has within a host */
+
 static int udp;
 
 static double now(void)
@@ -100,7 +102,7 @@ static struct socket *associate(const char *address)
 	struct socket *first = usrsctp_socket(AF_CONN, SOCK_STREAM, IPPROTO_SCTP, NULL, NULL, 0, NULL);
 	struct socket *joined = address ? first : NULL;
 
-	SET(first, SOL_SOCKET, SO_SNDBUF, int, BUFFER / 2);
+	SET(first, SOL_SOCKET, SO_SNDBUF, int, SEND_BUFFER);
 	SET(first, SOL_SOCKET, SO_RCVBUF, int, window);
 	SET(first, IPPROTO_SCTP, SCTP_NODELAY, int, 1);
 	SET(first, IPPROTO_SCTP, SCTP_RTOINFO, struct sctp_rtoinfo, .srto_initial = 500,

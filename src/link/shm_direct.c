@@ -186,6 +186,14 @@ void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant)
 
 /* The requester's side. */
 
+void shm_direct_check_peer(struct shm_direct *direct)
+{
+	if (direct->pid)
+		return;
+	log_info("no direct copies to a peer in another pid namespace, so all goes through the ring");
+	direct->reach = SHM_REACH_REFUSED;
+}
+
 static COLD bool give_up(struct shm_direct *direct, const char *reason)
 {
 	log_info("no direct copies to process %d (%s), so all goes through the ring", direct->pid,
@@ -201,8 +209,6 @@ static COLD bool prove_reach(struct shm_direct *direct)
 	/* NOLINTNEXTLINE(performance-no-int-to-ptr) */
 	struct iovec remote = {(void *)(uintptr_t)direct->peer->challenge_address, sizeof(answer)};
 
-	if (!direct->pid)
-		return give_up(direct, "it is in another pid namespace");
 	random_fill(&challenge, sizeof(challenge));
 	atomic_store(&direct->peer->challenge, challenge);
 	if (fcntl(direct->socket, F_SETOWN, direct->pid) ||

@@ -25,6 +25,9 @@ struct shm_direct {
 	bool distrusted; /* a copy outlasted a revocation, so nothing more is granted */
 };
 
+/* Once `pid` is set, and before any copy. */
+void shm_direct_check_peer(struct shm_direct *direct);
+
 /* As in struct link_ops. */
 void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant);
 void shm_direct_revoke(struct shm_direct *direct, uint32_t stag);

@@ -436,6 +436,8 @@ roi_status shm_link_open(int memory, int socket, pid_t peer, bool initiator, str
 	shm->waiting = true;
 	shm->direct = (struct shm_direct){
 		.own = shm->writer.lane, .peer = shm->reader.lane, .socket = socket, .pid = peer};
+	if (settings()->direct_copy)
+		shm_direct_check_peer(&shm->direct);
 	shm->link = (struct link){
 		.ops = settings()->direct_copy ? &direct_ops : &ring_ops,
 		.fd = socket,

@@ -85,7 +85,8 @@ def test_separate_pid_namespaces_use_the_ring(host, stage, program):
                "--log", "info", program, "-F", "-n", 200]
     server = host.serve(*command, port=PORT, roi=False)
     output = host.run(*command, host.address, roi=False)
-    assert "another pid namespace" in output + server.finish()
+    for said in output, server.finish():
+        assert "another pid namespace" in said and " 0 copied directly" in said
 
 
 def test_a_killed_peer_fails_the_requests(host):

@@ -12,6 +12,16 @@ function(verbs_program name)
 	add_dependencies(verbs-suite verbs-${name})
 endfunction()
 
+# `register` is a roi_test function. The sanitizers, which are slow, get only IPv4.
+function(on_both_ip_versions register topic)
+	cmake_language(CALL ${register} verbs-${topic} verbs-${topic} PRELOAD ${ARGN}
+		ENVIRONMENT ${settings_${topic}})
+	if(NOT ROI_SANITIZE)
+		cmake_language(CALL ${register} verbs-${topic}.ipv6 verbs-${topic} PRELOAD ${ARGN}
+			ENVIRONMENT ${settings_${topic}} SUITE_ADDRESS=::1)
+	endif()
+endfunction()
+
 # Short, so that the tests which wait for them are.
 set(settings_connecting ROI_CONNECT_TIMEOUT_MS=1500)
 set(settings_processes ROI_PEER_TIMEOUT_MS=1000)
@@ -20,14 +30,13 @@ foreach(topic atomics bursts completion_queues connecting errors limits not_read
 		shared_queues states transfer unreliable windows)
 	verbs_program(${topic} ${topic}.c)
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
-	roi_test_under_tls(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
+	on_both_ip_versions(roi_test_under_tls ${topic})
 	# These fork after usrsctp has started its lasting thread, which ThreadSanitizer cannot follow.
 	if(ROI_SANITIZE MATCHES thread AND topic MATCHES "not_ready|processes|regions|unreliable")
 		continue()
 	endif()
 	# usrsctp stops with its process, which then looks like a dead host.
-	roi_test_over_sctp(verbs-${topic} verbs-${topic} PRELOAD ARGS !stopped_peer_is_not_dead
-		ENVIRONMENT ${settings_${topic}})
+	on_both_ip_versions(roi_test_over_sctp ${topic} ARGS !stopped_peer_is_not_dead)
 endforeach()
 roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
@@ -44,8 +53,8 @@ endforeach()
 
 verbs_program(random random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
-roi_test_under_tls(verbs-random verbs-random PRELOAD)
-roi_test_over_sctp(verbs-random verbs-random PRELOAD)
+on_both_ip_versions(roi_test_under_tls random)
+on_both_ip_versions(roi_test_over_sctp random)
 
 verbs_program(largest largest.c)
 verbs_program(counts counts.c)

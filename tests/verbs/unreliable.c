@@ -45,7 +45,7 @@ static struct ibv_wc send_datagram(void)
 
 TEST(ipv4_header_fills_the_last_20_bytes)
 {
-	pair(.type = IBV_QPT_UD);
+	pair(.type = IBV_QPT_UD, .address = "127.0.0.1");
 	assert_int_equal(send_datagram().sl, 2);
 	const struct iphdr *header = (const void *)(b->model + 20);
 	assert_true(header->version == 4 && header->ihl == 5);

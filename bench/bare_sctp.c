@@ -3,31 +3,19 @@
  *
  *   bare_sctp SIZE ROUNDS            the server
  *   bare_sctp SIZE ROUNDS ADDRESS    the client, which prints how often a second it moves SIZE bytes */
+#include "bare.h"
+
 #include <arpa/inet.h>
-#include <err.h>
 #include <errno.h>
 #include <isa-l/crc.h>
 #include <poll.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <time.h>
 #include <usrsctp.h>
 
-enum { PORT = 18516, MTU = 32768 - 40, CHUNK = MTU - 64, BUFFER = 4 << 20, TICK_MS = 5 };
+enum { MTU = 32768 - 40, CHUNK = MTU - 64, BUFFER = 4 << 20, TICK_MS = 5 };
 
 enum { SEND_BUFFER = 384 << 10 }; /* as roi has within a host */
 
 static int udp;
-
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
 
 static uint32_t checksum(struct sctp_common_header *packet, size_t length)
 {
@@ -142,27 +130,16 @@ static void move(struct socket *socket, bool sending, char *bytes, size_t size)
 	}
 }
 
-int main(int argc, char **argv)
+int main(int count, char **arguments)
 {
-	if (argc < 3)
-		errx(2, "usage: bare_sctp SIZE ROUNDS [ADDRESS]");
-
-	size_t size = strtoul(argv[1], NULL, 10), rounds = strtoul(argv[2], NULL, 10);
-	bool is_client = argc > 3;
-	char *bytes = malloc(size);
-
-	if (!bytes)
-		err(1, "malloc");
-	memset(bytes, 1, size);
-
-	struct socket *socket = associate(is_client ? argv[3] : NULL);
+	struct run run = start_run(count - 1, arguments + 1, "bare_sctp");
+	struct socket *socket = associate(run.address);
 	double start = now();
 
-	for (size_t round = 0; round < rounds; round++)
-		move(socket, is_client, bytes, size);
-	move(socket, !is_client, bytes, 1);
-	if (is_client)
-		printf("%.3f\n", (double)rounds / (now() - start));
-	free(bytes);
-	return 0;
+	for (size_t round = 0; round < run.rounds; round++)
+		move(socket, run.address, run.buffer, run.size);
+	move(socket, !run.address, run.buffer, 1);
+	report_rate(&run, start);
+	free(run.buffer);
+	return EXIT_SUCCESS;
 }

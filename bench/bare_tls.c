@@ -2,23 +2,13 @@
  *
  *   bare_tls PEM SIZE ROUNDS            the server; PEM holds a certificate and its key
  *   bare_tls PEM SIZE ROUNDS ADDRESS    the client, which prints messages a second */
+#include "bare.h"
+
 #include <arpa/inet.h>
-#include <err.h>
 #include <netinet/tcp.h>
 #include <openssl/ssl.h>
-#include <stdbool.h>
-#include <string.h>
-#include <time.h>
 
-enum { PORT = 18516, READ_AHEAD = 128 * 1024 };
-
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
+enum { READ_AHEAD = 128 * 1024 };
 
 static int open_socket(const char *address)
 {
@@ -66,24 +56,15 @@ static void move(SSL *ssl, bool sends, char *bytes, size_t length)
 
 int main(int count, char **arguments)
 {
-	bool is_client = count == 5;
-	size_t size = count == 4 || is_client ? strtoul(arguments[2], NULL, 10) : 0;
-	size_t rounds = size ? strtoul(arguments[3], NULL, 10) : 0;
-	char *buffer = rounds ? malloc(size) : NULL;
-
-	if (!buffer)
-		errx(2, "usage: bare_tls PEM SIZE ROUNDS [ADDRESS]");
-	memset(buffer, 1, size);
-
-	SSL *ssl = open_tls(arguments[1], arguments[4]);
+	struct run run = start_run(count - 2, arguments + 2, "bare_tls PEM");
+	SSL *ssl = open_tls(arguments[1], run.address);
 	double start = now();
 
-	for (size_t round = 0; round < rounds; round++)
-		move(ssl, is_client, buffer, size);
-	move(ssl, !is_client, buffer, 1);
-	if (is_client)
-		printf("%.3f\n", (double)rounds / (now() - start));
+	for (size_t round = 0; round < run.rounds; round++)
+		move(ssl, run.address, run.buffer, run.size);
+	move(ssl, !run.address, run.buffer, 1);
+	report_rate(&run, start);
 	SSL_free(ssl);
-	free(buffer);
+	free(run.buffer);
 	return EXIT_SUCCESS;
 }

@@ -5,52 +5,26 @@
  *
  * A latency is printed as the median and the 99th percentile of one-way microseconds, and a bandwidth
  * as messages a second. The tests that spin on memory move one word, whatever SIZE is. */
+#include "bare.h"
+
 #include <arpa/inet.h>
-#include <err.h>
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
-#include <time.h>
-#include <unistd.h>
 
-enum { PORT = 18516 };
-
-static bool is_client;
+static struct run run;
 static int stream;
-static size_t size, rounds;
-static char *buffer;
 static _Atomic uint64_t landed;
 
 static struct whereabouts {
 	pid_t pid;
 	void *buffer, *landed;
 } peer;
-
-static double now(void)
-{
-	struct timespec time;
-
-	clock_gettime(CLOCK_MONOTONIC, &time);
-	return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
-static void *allocate(size_t bytes)
-{
-	void *memory;
-
-	if (posix_memalign(&memory, (size_t)getpagesize(), bytes))
-		errx(EXIT_FAILURE, "out of memory");
-	return memset(memory, 1, bytes);
-}
 
 static void send_all(const void *bytes, size_t length)
 {
@@ -107,7 +81,7 @@ static void meet(void)
 
 static void share_memory(void)
 {
-	struct whereabouts self = {getpid(), buffer, (void *)&landed};
+	struct whereabouts self = {getpid(), run.buffer, (void *)&landed};
 
 	send_all(&self, sizeof(self));
 	spin_for(&peer, sizeof(peer));
@@ -129,7 +103,7 @@ static void *place_words(void *unused)
 	int poller = epoll_create1(0);
 
 	epoll_ctl(poller, EPOLL_CTL_ADD, stream, &event);
-	for (uint64_t word = 0; word < rounds; landed = word) {
+	for (uint64_t word = 0; word < run.rounds; landed = word) {
 		epoll_wait(poller, &event, 1, -1);
 		spin_for(&word, sizeof(word));
 	}
@@ -139,19 +113,19 @@ static void *place_words(void *unused)
 static void send_buffer(uint64_t round)
 {
 	(void)round;
-	send_all(buffer, size);
+	send_all(run.buffer, run.size);
 }
 
 static void receive_buffer(uint64_t round)
 {
 	(void)round;
-	spin_for(buffer, size);
+	spin_for(run.buffer, run.size);
 }
 
 static void copy_buffer(uint64_t round)
 {
 	(void)round;
-	copy_to_peer(peer.buffer, buffer, size);
+	copy_to_peer(peer.buffer, run.buffer, run.size);
 }
 
 static void send_word(uint64_t round)
@@ -187,23 +161,23 @@ static int by_value(const void *a, const void *b)
 
 static void ping(const struct test *test)
 {
-	double *took = allocate(rounds * sizeof(*took)), start = now();
+	double *took = allocate(run.rounds * sizeof(*took)), start = now();
 
-	for (uint64_t round = 1; round <= rounds; round++) {
+	for (uint64_t round = 1; round <= run.rounds; round++) {
 		test->put(round);
 		test->take(round);
 		double end = now();
 		took[round - 1] = (end - start) * 1e6 / 2;
 		start = end;
 	}
-	qsort(took, rounds, sizeof(*took), by_value);
-	printf("%.3f %.3f\n", took[rounds / 2], took[rounds * 99 / 100]);
+	qsort(took, run.rounds, sizeof(*took), by_value);
+	printf("%.3f %.3f\n", took[run.rounds / 2], took[run.rounds * 99 / 100]);
 	free(took);
 }
 
 static void pong(const struct test *test)
 {
-	for (uint64_t round = 1; round <= rounds; round++) {
+	for (uint64_t round = 1; round <= run.rounds; round++) {
 		test->take(round);
 		test->put(round);
 	}
@@ -211,7 +185,7 @@ static void pong(const struct test *test)
 
 static void ping_pong(const struct test *test)
 {
-	(is_client ? ping : pong)(test);
+	(run.address ? ping : pong)(test);
 }
 
 static void ping_pong_through_thread(const struct test *test)
@@ -226,14 +200,13 @@ static void ping_pong_through_thread(const struct test *test)
 
 static void flood(const struct test *test)
 {
-	void (*step)(uint64_t round) = is_client ? test->put : test->take;
+	void (*step)(uint64_t round) = run.address ? test->put : test->take;
 	double start = now();
 
-	for (uint64_t round = 1; step && round <= rounds; round++)
+	for (uint64_t round = 1; step && round <= run.rounds; round++)
 		step(round);
 	meet();
-	if (is_client)
-		printf("%.3f\n", (double)rounds / (now() - start));
+	report_rate(&run, start);
 }
 
 static const struct test tests[] = {
@@ -254,15 +227,11 @@ static const struct test *test_named(const char *name)
 
 int main(int count, char **arguments)
 {
-	const struct test *test = count == 4 || count == 5 ? test_named(arguments[1]) : NULL;
+	const struct test *test = count > 1 ? test_named(arguments[1]) : NULL;
 
-	if (!test || !(size = strtoul(arguments[2], NULL, 10)) ||
-	    !(rounds = strtoul(arguments[3], NULL, 10)))
-		errx(2,
-		     "usage: floor tcp-lat|tcp-thread-lat|cma-lat|tcp-bw|cma-bw SIZE ROUNDS [ADDRESS]");
-	is_client = count == 5;
-	buffer = allocate(size);
-	open_stream(arguments[4]);
+	run = start_run(test ? count - 2 : 0, arguments + 2,
+			"floor tcp-lat|tcp-thread-lat|cma-lat|tcp-bw|cma-bw");
+	open_stream(run.address);
 	if (test->shares_memory)
 		share_memory();
 	meet();

@@ -1,5 +1,6 @@
 #include "drivers/soft/burst.h"
 
+#include "drivers/soft/request_header.h"
 #include "drivers/soft/segmenter.h"
 #include "wire/bundle.h"
 
@@ -29,21 +30,12 @@ ALWAYS_INLINE const void *payload_of(struct qp *qp, const struct request *reques
 
 static inline uint8_t ulp_of(const struct request *request, bool is_send)
 {
-	if (!is_send)
-		return RDMAP_VERSION_1 | RDMAP_WRITE;
-	return RDMAP_VERSION_1 |
-	       (request->flags & ROI_SEND_SOLICITED ? RDMAP_SEND_SOLICITED : RDMAP_SEND);
+	return (uint8_t)(RDMAP_VERSION_1 | (is_send ? send_opcode(request, false) : RDMAP_WRITE));
 }
 
 static inline uint8_t flags_of(const struct request *request, bool is_send)
 {
-	unsigned flags = (is_send ? 0 : SEGMENT_TAGGED) |
-			 (request->flags & ROI_SEND_SIGNALED ? SEGMENT_WANTS_ACK : 0);
-
-	if (UNLIKELY(request->flags & ROI_SEND_IMMEDIATE))
-		flags |= SEGMENT_IMMEDIATE |
-			 (request->flags & ROI_SEND_SOLICITED ? SEGMENT_SOLICITED : 0);
-	return (uint8_t)flags;
+	return (uint8_t)((is_send ? 0 : SEGMENT_TAGGED) | ack_flag(request) | immediate_flags(request));
 }
 
 static inline uint64_t immediate_of(const struct request *request)

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/inject.h"
+#include "drivers/soft/request_header.h"
 #include "wire/bytes.h"
 
 enum { MAX_DIRECT_COPY = 4 << 20, FIRST_WINDOW = 32, LAST_WINDOW = 1024 };
@@ -144,22 +145,17 @@ static inline void fill_header(struct segment *header, const struct qp *qp,
 	}
 	if (qp->mover.link->extended) {
 		header->target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0;
-		header->flags |= (request->flags & ROI_SEND_SIGNALED ? SEGMENT_WANTS_ACK : 0) |
-				 (qp->out.replay ? SEGMENT_REPLAY : 0);
+		header->flags |= ack_flag(request) | (qp->out.replay ? SEGMENT_REPLAY : 0);
 	}
 }
 
 static inline void fill_data_header(struct segment *header, const struct qp *qp,
 				    const struct request *request)
 {
-	static const enum rdmap_opcode sends[2][2] = {
-		{RDMAP_SEND, RDMAP_SEND_INVALIDATE},
-		{RDMAP_SEND_SOLICITED, RDMAP_SEND_SOLICITED_INVALIDATE},
-	};
-	bool is_send = request->opcode == ROI_OP_SEND, solicited = request->flags & ROI_SEND_SOLICITED;
+	bool is_send = request->opcode == ROI_OP_SEND;
 	bool invalidates = is_send && (request->flags & ROI_SEND_INVALIDATE);
 
-	fill_header(header, qp, request, is_send ? sends[solicited][invalidates] : RDMAP_WRITE);
+	fill_header(header, qp, request, is_send ? send_opcode(request, invalidates) : RDMAP_WRITE);
 	if (UNLIKELY(qp->attr.type == ROI_QP_DDP)) {
 		header->ulp = (uint8_t)(request->immediate >> 32);
 		header->stag = is_send ? (uint32_t)request->immediate : header->stag;
@@ -168,7 +164,7 @@ static inline void fill_data_header(struct segment *header, const struct qp *qp,
 	if (invalidates)
 		header->stag = request->remote_key;
 	if ((request->flags & ROI_SEND_IMMEDIATE) && qp->mover.link->extended) {
-		header->flags |= SEGMENT_IMMEDIATE | (solicited ? SEGMENT_SOLICITED : 0);
+		header->flags |= immediate_flags(request);
 		header->immediate = request->immediate;
 	}
 }

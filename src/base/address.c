@@ -1,7 +1,6 @@
 #include "base/address.h"
 
 #include <arpa/inet.h>
-#include <netdb.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -113,6 +112,20 @@ struct address_text address_text(const union address *address)
 	else
 		snprintf(result.text, sizeof result.text, v4 ? "%s:%u" : "[%s]:%u", host, port);
 	return result;
+}
+
+bool address_split(const char *text, char host[NI_MAXHOST], const char **port)
+{
+	bool bracketed = *text == '[', is_bare_ipv6 = strchr(text, ':') != strrchr(text, ':');
+	const char *start = text + bracketed;
+	size_t length = strcspn(start, bracketed ? "]" : is_bare_ipv6 ? "" : ":");
+	const char *rest = start + length;
+
+	if (!length || length >= NI_MAXHOST || (bracketed && *rest++ != ']') || (*rest && *rest != ':'))
+		return false;
+	snprintf(host, NI_MAXHOST, "%.*s", (int)length, start);
+	*port = *rest ? rest + 1 : NULL;
+	return true;
 }
 
 int address_look_up(const char *host, const char *service, const struct addrinfo *hints,

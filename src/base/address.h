@@ -2,6 +2,7 @@
 #ifndef ROI_BASE_ADDRESS_H
 #define ROI_BASE_ADDRESS_H
 
+#include <netdb.h>
 #include <netinet/in.h>
 #include <roi/types.h>
 
@@ -32,7 +33,8 @@ bool address_same_host(const union address *a, const union address *b);
 /* "192.0.2.1:7471" or "[2001:db8::1]:7471"; with port 0, the address alone. */
 struct address_text address_text(const union address *address);
 
-struct addrinfo;
+/* Takes HOST, HOST:PORT, IPV6, [IPV6] or [IPV6]:PORT. `port` points into `text`, or is NULL. */
+bool address_split(const char *text, char host[NI_MAXHOST], const char **port);
 
 /* getaddrinfo(), but "localhost" is known even on a system with no /etc/hosts, as RFC 6761 asks. */
 int address_look_up(const char *host, const char *service, const struct addrinfo *hints,

@@ -1,5 +1,6 @@
 #include "cli/values.h"
 
+#include "base/address.h"
 #include "cli/command.h"
 #include "cli/output.h"
 
@@ -58,20 +59,6 @@ bool read_size(const char *label, const char *text, uint32_t max, uint32_t *size
 	return false;
 }
 
-static bool split(const char *text, char host[NI_MAXHOST], const char **port)
-{
-	bool bracketed = *text == '[', is_bare_ipv6 = strchr(text, ':') != strrchr(text, ':');
-	const char *start = text + bracketed;
-	size_t length = strcspn(start, bracketed ? "]" : is_bare_ipv6 ? "" : ":");
-	const char *rest = start + length;
-
-	if (!length || length >= NI_MAXHOST || (bracketed && *rest++ != ']') || (*rest && *rest != ':'))
-		return false;
-	snprintf(host, NI_MAXHOST, "%.*s", (int)length, start);
-	*port = *rest ? rest + 1 : NULL;
-	return true;
-}
-
 bool read_host_port(const char *text, const char *port_option, uint16_t least_port,
 		    struct host_port *result)
 {
@@ -79,7 +66,7 @@ bool read_host_port(const char *text, const char *port_option, uint16_t least_po
 	const char *port = NULL;
 	uint32_t number = result->port;
 
-	if (text && !split(text, result->host, &port))
+	if (text && !address_split(text, result->host, &port))
 		return !complain(EXIT_USAGE, "\"%s\" is not HOST:PORT, [IPV6]:PORT or HOST", text);
 	if (port && port_option)
 		return !complain(EXIT_USAGE, "%s has a port already, so leave out --port", text);

@@ -17,24 +17,6 @@ static bool read_port(const char *text, uint16_t *port)
 	return *text && !text[strspn(text, "0123456789")] && value <= UINT16_MAX;
 }
 
-/* Cuts `text` in place. Returns the host, or NULL. */
-static char *split(char *text, uint16_t *port)
-{
-	char *end = strchr(text, *text == '[' ? ']' : ':');
-
-	*port = FABRIC_PORT;
-	if (*text == '[') {
-		if (!end)
-			return NULL;
-		*end++ = '\0';
-		return !*end || (*end == ':' && read_port(end + 1, port)) ? text + 1 : NULL;
-	}
-	if (!end || strchr(end + 1, ':'))
-		return text;
-	*end = '\0';
-	return read_port(end + 1, port) ? text : NULL;
-}
-
 /* The C library would take a port given alone, 7470, for the address 0.0.29.46. */
 static bool is_short_number(const char *host)
 {
@@ -45,15 +27,14 @@ static bool is_short_number(const char *host)
 
 static roi_status resolve_one(const char *item, size_t length, struct fabric_endpoints *endpoints)
 {
-	char text[NI_MAXHOST];
-	uint16_t port;
+	char text[NI_MAXHOST], host[NI_MAXHOST];
+	const char *digits;
+	uint16_t port = FABRIC_PORT;
 	struct addrinfo *found;
 
 	snprintf(text, sizeof text, "%.*s", (int)length, item);
-
-	const char *host = length < sizeof text ? split(text, &port) : NULL;
-
-	if (!host || !*host || strchr(host, ' ') || is_short_number(host))
+	if (length >= sizeof text || !address_split(text, host, &digits) ||
+	    (digits && !read_port(digits, &port)) || strchr(host, ' ') || is_short_number(host))
 		return fail(ROI_INVALID, "\"%.*s\" is not HOST:PORT", (int)length, item);
 	if (endpoints->count == FABRIC_MAX_MANAGERS)
 		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);

@@ -99,6 +99,11 @@ class Process:
     def signal(self, number: int) -> None:
         os.kill(self.pid, number)
 
+    def stop(self) -> None:
+        """Returns once every thread has stopped, which may be well after the signal is sent."""
+        self.signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
     def close(self) -> None:
         """Kills it and its process group."""
         if self._log.closed:
@@ -348,6 +353,11 @@ def shape(host: Host, rate: str) -> None:
     for interface in "eth0", "eth1":
         host.admin("tc", "qdisc", "add", "dev", interface, "root", "tbf", "rate", rate,
                    "burst", "512k", "latency", "10ms")
+
+
+def unshape(host: Host) -> None:
+    for interface in "eth0", "eth1":
+        host.admin("tc", "qdisc", "del", "dev", interface, "root")
 
 
 @functools.cache

@@ -8,16 +8,19 @@ import signal
 import struct
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
 from cutter import CALL_SIZE, SWITCH_SIZE, Cutter
-from hosts import CUTS, Rails, address_on, allow_multipath, rail_of
+from hosts import CUTS, Rails, address_on, allow_multipath, rail_of, shape, unshape
 from sockets import Sockets
 from target import Buffer, Done, Op, Status, Target, connect, exchange, noise
 
 PORT, MIXED_PORT, CLIENT_PORT, SERVER_PORT = 7174, 7472, 40000, 41000
 SEEDS = 4
+# At this rate a stock program needs over 15 s, and so is still running when its path is cut.
+CRAWL = "1mbit"
 
 
 @pytest.fixture
@@ -170,6 +173,12 @@ def test_a_slow_receiver_is_not_a_dead_path(rails, stage):
     assert "migration" not in load.finish()
 
 
+def resets_sent(host):
+    rows = [line.split() for line in Path(f"/proc/{host.pid}/net/snmp").read_text().splitlines()]
+    names, counts = (row for row in rows if row[0] == "Tcp:")
+    return int(counts[names.index("OutRsts")])
+
+
 def test_an_only_path_may_come_back(rails, stage):
     """Meanwhile the peer's other address leads to a stranger, whose refusals prove nothing."""
     server, client, stranger = rails.add_host(), rails.add_host(), rails.add_host()
@@ -177,7 +186,8 @@ def test_an_only_path_may_come_back(rails, stage):
     load = Load(stage, server, client)
     with rails.cut("black-hole", server, 1):
         with rails.cut("link-down", client, 0):
-            time.sleep(1)
+            # Three from the peer itself would mean that it has ended.
+            load.client.wait_until(lambda: resets_sent(stranger) >= 6, "go on calling the stranger")
         load.client.wait_until(lambda: load.moves, "migrate")
         load.finish()
 
@@ -187,12 +197,12 @@ def test_rping_across_a_cut(rails, need, how):
     need("rping")
     server, client = rails.add_host(), rails.add_host()
     rping = ["--failover", "on", "--log", "info", "rping", "-C", 2000, "-S", 1000, "-V"]
+    shape(client, CRAWL)
     serving = server.serve(*rping, "-s", port=PORT)
     pinging = client.start(*rping, "-c", "-a", server.address)
     pinging.wait_for_output("is connected")
-    serving.signal(signal.SIGSTOP)  # so that it cannot finish before the cut
     with rails.cut(how, client, 0):
-        serving.signal(signal.SIGCONT)
+        unshape(client)
         assert "the connection goes on" in pinging.finish()
         serving.finish()
 
@@ -202,10 +212,12 @@ def test_datagrams_across_a_cut(rails, need):
     need("ibv_ud_pingpong")
     server, client = rails.add_host(), rails.add_host()
     command = ["--failover", "on", "--log", "info", "ibv_ud_pingpong", "-g", 0, "-e", "-n", 20000]
+    shape(client, CRAWL)
     serving = server.serve(*command, port=18515)
     pinging = client.start(*command, server.address)
     pinging.wait_until(lambda: re.search(r"data_segs_in:\d{3}", client.admin("ss", "-ti")), "start")
     with rails.cut("link-down", client, 0):
+        unshape(client)
         assert "the connection goes on" in pinging.finish()
         serving.finish()
 
@@ -265,7 +277,7 @@ def test_a_name_falls_back_to_its_next_address(host, stage, first):
     server = host.serve(program, port=MIXED_PORT, roi=False)
     client = host.start("unshare", "--mount", "sh", "-c",
                         f"mount --bind {names} /etc/hosts && exec {program} twofold", roi=False,
-                        env={"ROI_LOG": "info", "ROI_CONNECT_TIMEOUT_MS": "2000"})
+                        env={"ROI_LOG": "info", "ROI_CONNECT_TIMEOUT_MS": "5000"})
     client.wait_for_output("running")
     client.signal(signal.SIGTERM)
     server.finish()
@@ -295,12 +307,13 @@ def test_multipath_uses_and_names_both_paths(rails, multipath, stage):
 
 
 def test_multipath_outlives_its_first_path(rails, multipath, stage):
+    """It outlasts the peer timeout and the review that enforces it, which comes once a second."""
     for host in multipath:
-        host.env["ROI_PEER_TIMEOUT_MS"] = "1000"
+        host.env["ROI_PEER_TIMEOUT_MS"] = "2500"
     load = Load(stage, *multipath)
     load.client.wait_for_output("uses 2 paths")
     with rails.cut("black-hole", multipath[0], 0):
-        time.sleep(2.5)
+        time.sleep(4.5)
         load.finish()
 
 

@@ -111,11 +111,12 @@ def test_a_long_outage_fails_the_request_after_its_retries(pair):
 
 
 def test_the_port_and_the_device_raise_their_events(host):
-    spec = "port-down:after=0.5s,for=0.2s; kill:after=1s"
-    watcher = host.start("--fault", spec, "stdbuf", "-oL", "ibv_asyncwatch")
-    watcher.wait_for_output("IBV_EVENT_DEVICE_FATAL")
-    events = re.findall(r"IBV_EVENT_(\w+)", watcher.output)
-    assert events[:3] == ["PORT_ERR", "PORT_ACTIVE", "DEVICE_FATAL"]
+    """In two programs, since timers that are both overdue fire together."""
+    port, device = (host.start("--fault", spec, "stdbuf", "-oL", "ibv_asyncwatch")
+                    for spec in ("port-down:after=0.5s,for=0.2s", "kill:after=0.5s"))
+    for watcher, events in (port, ["PORT_ERR", "PORT_ACTIVE"]), (device, ["DEVICE_FATAL"]):
+        watcher.wait_for_output(events[-1])
+        assert re.findall(r"IBV_EVENT_(\w+)", watcher.output)[:len(events)] == events
 
 
 @pytest.mark.parametrize("options", [[], ["-e"]], ids=["polling", "events"])

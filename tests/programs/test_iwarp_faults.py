@@ -279,6 +279,7 @@ def test_any_corrupted_byte_places_nothing(lab, opcode, size):
         peer.socket.sendall(flip(peer.frame(message), index))
         peer.expect_terminate(0x2002)
         assert end.poll().status == Done.FLUSHED
+        assert end.wait_ended() == Status.PROTOCOL_ERROR
         assert "CRC" in end.describe().cause
 
 

@@ -253,7 +253,8 @@ def test_a_bad_reply_fails_the_attempt(lab, name):
 
 
 def test_a_silent_responder_is_timed_out(lab):
-    end, *_ = dial(lab, lab.target(connect_timeout_ms=100))
+    _, place = lab.listener()
+    end = lab.target(connect_timeout_ms=100).dial(*place)
     assert end.wait_ended() == Status.TIMEOUT
 
 

@@ -29,6 +29,15 @@ def is_master(site, address):
         return False
 
 
+def call_etcd(site, method, request):
+    with closing(http.client.HTTPConnection(site.host.address)) as gateway:
+        gateway.sock = site.sockets.connect(site.host.address, ETCD_CLIENTS)
+        gateway.request("POST", f"/v3/{method}", json.dumps(request))
+        answer = gateway.getresponse()
+        assert answer.status == 200
+        return json.load(answer)
+
+
 class Cluster:
     """One manager and one etcd member on each site's host."""
 
@@ -56,6 +65,12 @@ class Cluster:
             assert time.monotonic() < deadline, "no master took over"
             time.sleep(0.01)
         return master
+
+    def give_etcds_lead_to(self, number):
+        statuses = [call_etcd(site, "maintenance/status", {}) for site in self.sites]
+        members = [status["header"]["member_id"] for status in statuses]
+        call_etcd(self.sites[members.index(statuses[0]["leader"])], "maintenance/transfer-leadership",
+                  {"targetID": members[number]})
 
     def cut_off(self, number):
         self.network.switch.ip(f"link set port{number + 1} nomaster")
@@ -105,6 +120,8 @@ class Programs(ExitStack):
 @pytest.mark.parametrize("fault", ["master killed", "master cut off", "etcd member killed"])
 def test_one_master_at_a_time_and_programs_heal(cluster, network, stage, fault):
     old = cluster.wait_for_master()
+    # Cutting off etcd's leader too would be two faults: its successor starts every lease afresh.
+    cluster.give_etcds_lead_to(old if fault == "etcd member killed" else old - 1)
     with Programs(network.add_host(), stage, cluster.addresses) as programs:
         since = time.monotonic()
         if fault == "master killed":
@@ -169,15 +186,6 @@ def test_a_manager_without_etcd_stands_by_and_says_why(site):
     manager = site.manager(etcd="http://127.0.0.1:1")
     manager.wait_for_role("standby: cannot reach etcd at http://127.0.0.1:1")
     assert not is_master(site, "127.0.0.1")
-
-
-def call_etcd(site, method, request):
-    with closing(http.client.HTTPConnection(site.host.address)) as gateway:
-        gateway.sock = site.sockets.connect(site.host.address, ETCD_CLIENTS)
-        gateway.request("POST", f"/v3/{method}", json.dumps(request))
-        answer = gateway.getresponse()
-        assert answer.status == 200
-        return json.load(answer)
 
 
 def test_a_full_etcd_delays_a_new_policy_and_keeps_the_master(site, need):

@@ -58,7 +58,7 @@ def test_lost_multicast_is_reported(host, need):
     with closing(Sockets(host)) as sockets, sockets.socket(kind=socket.SOCK_DGRAM) as sender:
         sender.bind((host.address, 0))
         sender.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, 0)
-        receiver.signal(signal.SIGSTOP)
+        receiver.stop()
         for _ in range(400):
             sender.sendto(bytes(60000), ("239.1.2.3", 14791))
     receiver.signal(signal.SIGCONT)

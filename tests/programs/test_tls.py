@@ -1,6 +1,7 @@
 """Mutual TLS: stock programs, refusals, the wire, failover and the manager."""
 
 import contextlib
+import os
 import re
 import shlex
 import socket
@@ -24,6 +25,7 @@ from test_wide_frames import CONTROL_QUEUE, EXTENSION, HELLO
 
 PORT, PERFTEST_PORT = 7174, 18515
 ROI_RESUME = 0x04
+STDERR = 2
 SOURCES = Path(__file__).with_name("sources")
 
 
@@ -59,11 +61,9 @@ def start(keep, stage, certificates):
 @pytest.fixture
 def logged(capfd):
     """Waits until a native program has logged this."""
-    seen = []
-
     def has(text):
-        seen.append(capfd.readouterr().err)
-        return text in "".join(seen)
+        # readouterr() would empty the file, and lose what is written meanwhile.
+        return text.encode() in os.pread(STDERR, os.fstat(STDERR).st_size, 0)
     return lambda text: eventually(lambda: has(text), f"nobody logged {text!r}")
 
 

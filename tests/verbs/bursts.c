@@ -54,6 +54,25 @@ TEST(posts_arrive_though_the_sender_is_destroyed_at_once)
 	expect_all();
 }
 
+TEST(posts_under_many_keys_arrive_though_the_sender_is_destroyed_at_once)
+{
+	enum { KEYS = 8, SENDS = 3 * KEYS };
+	struct ibv_mr *regions[KEYS];
+
+	start_polling();
+	for (int i = 0; i < KEYS; i++)
+		regions[i] = region(a, 0, (size_t)SENDS * SIZE, 0);
+	for (uint32_t i = 0; i < SENDS; i++)
+		receive(b, .id = i, .at = (size_t)i * SIZE, .length = SIZE);
+	for (uint32_t i = 0; i < SENDS; i++)
+		post(a, IBV_WR_SEND, .at = (size_t)i * SIZE, .length = SIZE, .unsignalled = true,
+		     .local = regions[i % KEYS]);
+	destroy_qp(a);
+	for (uint32_t i = 0; i < SENDS; i++)
+		received(b, i, SIZE);
+	landed(b, 0, a, 0, (size_t)SENDS * SIZE);
+}
+
 TEST(each_post_is_checked_against_its_own_key)
 {
 	enum { GOOD = 12 };
@@ -118,4 +137,5 @@ TEST(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive)
 MAIN(CASE(a_refused_write_ends_a_stream_at_its_own_place),
      CASE(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive),
      CASE(posts_arrive_with_no_further_call), CASE(posts_arrive_though_the_sender_is_destroyed_at_once),
+     CASE(posts_under_many_keys_arrive_though_the_sender_is_destroyed_at_once),
      CASE(each_post_is_checked_against_its_own_key))

@@ -41,6 +41,7 @@ struct outbound {
 	uint32_t migrations; /* of the link, as far as the program has been told */
 	unsigned polls_at_direct;
 	uint64_t direct_at;
+	uint64_t bulk_posted_at;
 };
 
 /* What is to be done with a segment's payload. */

@@ -1,5 +1,6 @@
 #include "drivers/soft/transmit.h"
 
+#include "base/clock.h"
 #include "drivers/soft/ack.h"
 #include "drivers/soft/burst.h"
 #include "drivers/soft/failure.h"
@@ -12,6 +13,9 @@
 enum { STEP_COST = 4096, BUDGET = 4 << 20 };
 
 enum { BULK_LENGTH = 32 << 10, BULK_DEPTH = 2 };
+
+/* The longest pause between two posts of a stream. */
+#define BULK_GAP (50 * MICROSECOND)
 
 static bool send_control(struct qp *qp, enum control_message control, uint64_t value, unsigned flags)
 {
@@ -179,31 +183,21 @@ void transmit(struct qp *qp, bool acknowledge)
 
 void transmit_deferred(struct qp *qp)
 {
-	if (qp->mover.link && qp->mover.holding)
-		burst_send(qp);
+	const struct link *link = qp->mover.link;
+	struct request *request;
+
+	if (!link || !link->in_memory || !qp->mover.holding || qp->out.must_rewind)
+		return;
+	/* A burst stops at a key that is not held. */
+	while ((request = requester_next(qp)) && request->opcode <= ROI_OP_WRITE &&
+	       request->length <= BUNDLED_LENGTH &&
+	       (burst_send(qp) || requester_step(qp, request, 0) == PROGRESS_FINISHED))
+		continue;
 }
 
-/* A program that streams long messages is in its posts nearly all the time. Its acknowledgements would
- * each wake the thread, only for it to wait for the lock. */
-static inline bool is_bulk_stream(const struct qp *qp)
-{
-	const struct request *last = send_queue_at(&qp->sq, qp->sq.ring.end - 1);
-
-	return last->length >= BULK_LENGTH && last->opcode <= ROI_OP_WRITE &&
-	       qp->sq.ring.end - qp->sq.ring.first >= BULK_DEPTH && qp->mover.link &&
-	       cq_visits(qp->send_cq, &qp->mover) &&
-	       (!qp->receive_cq || cq_visits(qp->receive_cq, &qp->mover));
-}
-
-void transmit_posted(struct qp *qp)
+static inline void send_posted(struct qp *qp)
 {
 	struct mover *mover = &qp->mover;
-
-	if (UNLIKELY(!mover->link)) {
-		transmit_unlinked(qp);
-		return;
-	}
-
 	bool gather = mover->may_gather && qp->out.acked != qp->out.sequence;
 
 	/* First, so that the rest is done while the requests travel. */
@@ -215,8 +209,39 @@ void transmit_posted(struct qp *qp)
 		ack_note_post(qp);
 	if (!mover->blocked)
 		transmit_linked(qp, false, gather);
-	if (UNLIKELY(is_bulk_stream(qp)))
+}
+
+static inline bool is_bulk(const struct qp *qp)
+{
+	const struct request *last = send_queue_at(&qp->sq, qp->sq.ring.end - 1);
+
+	return last->length >= BULK_LENGTH && last->opcode <= ROI_OP_WRITE &&
+	       qp->sq.ring.end - qp->sq.ring.first >= BULK_DEPTH;
+}
+
+/* A program that streams long messages is in its posts nearly all the time. Its acknowledgements would
+ * each wake the thread, only for it to wait for the lock. One that pauses between posts needs the
+ * thread, to serve its peer meanwhile. */
+NEVER_INLINE void send_bulk(struct qp *qp)
+{
+	struct mover *mover = &qp->mover;
+	bool streams = clock_now() - qp->out.bulk_posted_at < BULK_GAP;
+
+	send_posted(qp);
+	if (streams && mover->link && cq_visits(qp->send_cq, mover) &&
+	    (!qp->receive_cq || cq_visits(qp->receive_cq, mover)))
 		mover_stand_in_for_poll(mover);
+	qp->out.bulk_posted_at = clock_now();
+}
+
+void transmit_posted(struct qp *qp)
+{
+	if (UNLIKELY(!qp->mover.link))
+		transmit_unlinked(qp);
+	else if (UNLIKELY(is_bulk(qp)))
+		send_bulk(qp);
+	else
+		send_posted(qp);
 }
 
 void transmit_responses(struct qp *qp)

@@ -45,6 +45,9 @@ roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT
 verbs_program(idle idle.c)
 roi_test_every_link(verbs-idle verbs-idle PRELOAD ENVIRONMENT ROI_PEER_TIMEOUT_MS=50)
 
+verbs_program(slow_reader slow_reader.c)
+roi_test(verbs-slow_reader verbs-slow_reader PRELOAD ENVIRONMENT ROI_LINK=tcp)
+
 verbs_program(migration migration.c)
 roi_test(verbs-migration verbs-migration PRELOAD ENVIRONMENT ROI_LINK=tcp)
 foreach(topic errors not_ready transfer unreliable)

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "drivers/soft/linkage.h"
 #include "drivers/soft/transmit.h"
 #include "wire/ddp.h"
@@ -10,9 +11,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-
-/* How long a Terminate waits behind responses that the peer does not read. */
-#define TERMINATE_PATIENCE SECOND
 
 void qp_report(struct qp *qp, const char *format, ...)
 {
@@ -174,8 +172,13 @@ void qp_reject(struct qp *qp, enum fault fault, roi_wc_status receive_status, co
 		return;
 	}
 	in->rejected = true;
-	in->deadline = clock_now() + TERMINATE_PATIENCE;
+	qp_put_off_terminate(qp);
 	actor_wake_by(&qp->mover.actor, in->deadline);
+}
+
+void qp_put_off_terminate(struct qp *qp)
+{
+	qp->in.deadline = clock_now() + settings()->peer_timeout_ms * MILLISECOND;
 }
 
 static bool has_pending_send(const struct qp *qp)

@@ -26,6 +26,9 @@ void qp_enter_send_error(struct qp *qp) COLD;
 void qp_reject(struct qp *qp, enum fault fault, roi_wc_status receive_status, const char *format, ...)
 	PRINTF_LIKE(4) COLD;
 
+/* The Terminate waits behind those responses for as long as the peer goes on taking them. */
+void qp_put_off_terminate(struct qp *qp) COLD;
+
 /* What has just arrived makes no sense as an answer to our requests. */
 void qp_reject_response(struct qp *qp, enum fault fault, const char *cause) COLD;
 

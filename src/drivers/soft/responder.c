@@ -504,9 +504,13 @@ static enum progress send_read_response(struct qp *qp, const struct response *re
 enum progress responder_step(struct qp *qp, unsigned flags)
 {
 	const struct response *response = ring_at(&qp->responses, qp->responses.first);
+	uint32_t sent_before = qp->out.response_offset;
 	enum progress progress = response->is_atomic ? send_atomic_response(qp, response, flags)
 						     : send_read_response(qp, response, flags);
 
+	if (UNLIKELY(qp->in.rejected) &&
+	    (progress == PROGRESS_FINISHED || qp->out.response_offset != sent_before))
+		qp_put_off_terminate(qp);
 	if (progress == PROGRESS_FINISHED) {
 		qp->responses.first++;
 		qp->out.response_offset = 0;

@@ -15,6 +15,9 @@
 
 #define START_PATIENCE SECOND
 #define GREETING_PATIENCE (2 * SECOND)
+/* For a master that was lost lately, so that a dead address does not delay finding its successor. */
+#define SUSPECT_PATIENCE (SECOND / 2)
+#define SUSPECT_TIME (10 * SECOND)
 #define FIRST_PAUSE (50 * MILLISECOND)
 #define LONGEST_PAUSE SECOND
 #define LONGEST_JITTER SECOND
@@ -39,6 +42,7 @@ static struct {
 	uint64_t due;	    /* the phase's next step: dialling, registering or a heartbeat */
 	uint64_t silent_at; /* the connection is given up then */
 	uint64_t lease, pause;
+	uint64_t round_began, suspect_until;
 	uint64_t master;
 	uint8_t dscp;
 
@@ -197,7 +201,8 @@ static void end_round(uint64_t now)
 			 is_open_to_all ? ", and until then is a full member of the default partition"
 					: "");
 	manager.is_missed = manager.has_outcome = true;
-	manager.due = now + manager.pause / 2 + random_below(manager.pause / 2);
+	manager.due =
+		MAX(now, manager.round_began + manager.pause / 2 + random_below(manager.pause / 2));
 	manager.pause = MIN(2 * manager.pause, LONGEST_PAUSE);
 	manager_wake();
 }
@@ -220,6 +225,7 @@ static void give_up(const char *reason, uint64_t now)
 		/* Every node has lost it at this moment. */
 		manager.due += random_below(2 * FIRST_PAUSE);
 		manager.untried = 0;
+		manager.suspect_until = now + SUSPECT_TIME;
 		notices_spread(&(struct fabric_notice){.topic = ROI_NOTICE_MANAGER_LOST});
 	} else if (!manager.untried) {
 		end_round(now);
@@ -236,6 +242,7 @@ static void start_round(void)
 	manager_lock();
 	if (manager.phase != PAUSED)
 		return;
+	manager.round_began = clock_now();
 	if (!status)
 		manager.endpoints = endpoints;
 	manager.bad_setting = status == ROI_INVALID;
@@ -244,6 +251,13 @@ static void start_round(void)
 		snprintf(manager.trouble, sizeof(manager.trouble), "%s", error_message());
 		end_round(clock_now());
 	}
+}
+
+static bool dials_suspect(uint64_t now)
+{
+	return now < manager.suspect_until && manager.endpoints.count > 1 &&
+	       address_same_host(&manager.peer, &manager.master_address) &&
+	       address_port(&manager.peer) == address_port(&manager.master_address);
 }
 
 static void dial_next(uint64_t now)
@@ -266,7 +280,7 @@ static void dial_next(uint64_t now)
 						     .hello = {FABRIC_MAGIC, FABRIC_VERSION}});
 	manager.phase = GREETING;
 	manager.due = 0;
-	manager.silent_at = now + GREETING_PATIENCE;
+	manager.silent_at = now + (dials_suspect(now) ? SUSPECT_PATIENCE : GREETING_PATIENCE);
 }
 
 /* Serving it. */

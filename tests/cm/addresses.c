@@ -164,17 +164,27 @@ static void afonly_acts_as_ipv6_v6only(void **state)
 {
 	union ip anywhere = ip("::", 0);
 	struct pair pair = {0};
+	struct end holder;
 
 	(void)state;
 	for (int only = 0; only <= 1; only++) {
+		/* A port that is chosen for IPv6 alone may be another program's over IPv4. */
 		end_open(&pair.listener, RDMA_PS_TCP);
-		/* The option may still change after the bind. */
-		set_flag(&pair.listener, RDMA_OPTION_ID_AFONLY, 1);
+		set_flag(&pair.listener, RDMA_OPTION_ID_AFONLY, 0);
 		assert_ok(rdma_bind_addr(pair.listener.id, &anywhere.any));
+		union ip over_ipv4 = ip("127.0.0.1", port_of(&pair.listener));
+
+		/* The option may still change after the bind. The holder takes what it frees. */
+		end_open(&holder, RDMA_PS_TCP);
+		set_flag(&pair.listener, RDMA_OPTION_ID_AFONLY, 1);
+		assert_ok(rdma_bind_addr(holder.id, &over_ipv4.any));
+		if (!only)
+			end_close(&holder);
 		set_flag(&pair.listener, RDMA_OPTION_ID_AFONLY, only);
 		assert_ok(rdma_listen(pair.listener.id, 0));
 		call_listener(&pair, "::1", true);
 		call_listener(&pair, "127.0.0.1", !only);
+		end_close(&holder);
 		end_close(&pair.listener);
 	}
 }

@@ -42,6 +42,13 @@ static int connected_socket(int family)
 	return -1;
 }
 
+/* The device closes in its own time what it has left, and a slow end may yet try the old path. */
+static void await_no_connection(int family)
+{
+	for (uint64_t start = now_ms(); connected_socket(family) >= 0;)
+		check(patient(start), "a connection of family %d stayed", family);
+}
+
 static void arm_both(const char *address)
 {
 	load_alternate(a, address);
@@ -72,8 +79,8 @@ static void both_migrate_to(const char *address, int family)
 		assert_int_equal(attr.path_mig_state, IBV_MIG_MIGRATED);
 		assert_memory_equal(&attr.ah_attr.grh.dgid, &gid, sizeof(gid));
 	}
+	await_no_connection(family == AF_INET ? AF_INET6 : AF_INET);
 	assert_true(connected_socket(family) >= 0);
-	assert_int_equal(connected_socket(family == AF_INET ? AF_INET6 : AF_INET), -1);
 	no_event();
 }
 
@@ -81,6 +88,7 @@ static void pair_with_ipv6(void)
 {
 	if (gid_index("::1") < 0)
 		skip_because("loopback has no IPv6 address");
+	await_no_connection(AF_INET);
 	pair(.size = LONG);
 }
 

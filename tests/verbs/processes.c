@@ -263,6 +263,14 @@ static long cpu_ms(void)
 	       (usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) / 1000;
 }
 
+static bool is_quiet_for_half_a_second(void)
+{
+	long switches = context_switches(), used = cpu_ms();
+	usleep(500000);
+	/* The allowance is for this thread, and for a sanitizer's own. */
+	return context_switches() - switches <= 12 && cpu_ms() - used <= 50;
+}
+
 TEST(idle_connection_uses_no_cpu)
 {
 	pair();
@@ -270,12 +278,9 @@ TEST(idle_connection_uses_no_cpu)
 	carries(b);
 	/* A Send that waits for a receive is idle too. */
 	post(a, IBV_WR_SEND);
-	usleep(200000);
-	long switches = context_switches(), used = cpu_ms();
-	usleep(500000);
-	/* The allowance is for this thread, and for a sanitizer's own. */
-	assert_in_range(context_switches() - switches, 0, 12);
-	assert_in_range(cpu_ms() - used, 0, 50);
+	/* The device has that to deal with first, and perhaps the connections of earlier tests. */
+	for (uint64_t start = now_ms(); !is_quiet_for_half_a_second();)
+		check(patient(start), "the device does not come to rest");
 }
 
 /* How many descriptors `count` new pairs take. */

@@ -7,7 +7,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { SHORT_MS = 50, LATE_MS = 2000 };
+/* Being late means having waited for something else, as the default deadline of 5 s. */
+enum { SHORT_MS = 50, LATE_MS = 4500 };
 
 #define assert_gid(gid, text) assert_memory_equal((gid).raw, gid_of(text).raw, sizeof(roi_gid))
 

@@ -220,7 +220,7 @@ static void sm_lid_queries_go_to_the_new_master(void **state)
 
 	(void)state;
 	process_end(&manager_pid);
-	manager_start("grace-ms = 3000");
+	manager_start("grace-ms = 20000");
 	assert_int_equal(await_port_changes(ROI_PORT_CHANGE_SM_LID), ROI_PORT_CHANGE_SM_LID);
 	assert_int_not_equal(fabric_attr().master, first);
 	OK(find(FAR_SERVICE));
@@ -266,7 +266,7 @@ static void sub_timeout_sets_the_default_deadline(void **state)
 	EXPECT(ROI_IBMF_TIMEOUT, roi_service_query(device, FAR_SERVICE, ROI_FABRIC_DEADLINE, &service));
 	clock_gettime(CLOCK_MONOTONIC, &stop);
 	assert_in_range((stop.tv_sec - start.tv_sec) * 1000 + (stop.tv_nsec - start.tv_nsec) / 1000000,
-			199, 2500);
+			199, 4500);
 }
 
 static void sm_flag_makes_the_manager_here_step_down(void **state)

@@ -22,8 +22,7 @@ function(on_both_ip_versions register topic)
 	endif()
 endfunction()
 
-# Short, so that the tests which wait for them are.
-set(settings_connecting ROI_CONNECT_TIMEOUT_MS=1500)
+# Short, so that the tests which wait for it are.
 set(settings_processes ROI_PEER_TIMEOUT_MS=1000)
 
 foreach(topic atomics bursts completion_queues connecting errors limits not_ready ordering processes regions
@@ -41,6 +40,12 @@ endforeach()
 roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
+
+verbs_program(connect_timeout connect_timeout.c)
+set(short_timeout PRELOAD ENVIRONMENT ROI_CONNECT_TIMEOUT_MS=1500)
+roi_test_every_link(verbs-connect_timeout verbs-connect_timeout ${short_timeout})
+roi_test_under_tls(verbs-connect_timeout verbs-connect_timeout ${short_timeout})
+roi_test_over_sctp(verbs-connect_timeout verbs-connect_timeout ${short_timeout})
 
 verbs_program(idle idle.c)
 roi_test_every_link(verbs-idle verbs-idle PRELOAD ENVIRONMENT ROI_PEER_TIMEOUT_MS=50)

@@ -165,16 +165,6 @@ TEST(number_of_no_process_fails_then_flushes)
 	close(fd);
 }
 
-TEST(peer_that_never_reaches_rtr_fails_at_the_connect_timeout)
-{
-	a = make_end();
-	b = make_end();
-	connect_to(a, b);
-	uint64_t start = now_ms();
-	cannot_reach_its_peer(a);
-	assert_true(now_ms() - start >= 1000);
-}
-
 TEST(queue_pair_serves_only_the_peer_that_it_names)
 {
 	pair();
@@ -226,7 +216,6 @@ MAIN(CASE(ipv6_carries_every_operation), CASE(no_gid_means_this_host),
      CASE(either_end_may_send_first), CASE(data_is_held_until_the_peer_reaches_rtr),
      CASE(responder_in_rtr_serves_reads_and_is_told_once), CASE(both_ends_dial_at_once),
      CASE(number_that_does_not_exist_fails_then_flushes), CASE(number_of_no_process_fails_then_flushes),
-     CASE(peer_that_never_reaches_rtr_fails_at_the_connect_timeout),
      CASE(queue_pair_serves_only_the_peer_that_it_names), CASE(wrong_starting_psn_is_not_served),
      CASE(end_stays_ready_when_its_peer_goes),
      CASE(receiver_that_is_destroyed_at_once_still_acknowledges))

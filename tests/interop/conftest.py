@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(config, items):
 def stage():
     with closing(Stage(BUILD)) as copy:
         # The guest caches the folder, so all must be there before it boots.
-        for program in (BUILD / "tests/target", BUILD / "tests/cm-suite",
+        for program in (BUILD / "tests/target", BUILD / "tests/cm-suite", BUILD / "tests/two-stacks.so",
                         *BUILD.glob("tests/native_*"), *BUILD.glob("tests/verbs-*")):
             copy.add(program)
         yield copy

@@ -4,7 +4,7 @@ import itertools
 import re
 import subprocess
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +17,19 @@ TOPICS = ("atomics bursts completion_queues connecting errors limits not_ready o
           "regions shared_queues states transfer unreliable windows random").split()
 # As in tests/verbs/CMakeLists.txt.
 SHORT_WAITS = {"connecting": ["--connect-timeout-ms", 1500], "processes": ["--peer-timeout-ms", 1000]}
+# usrsctp stops with its process, which then looks like a dead host.
+WITHOUT_STOPS = {"processes": ["!stopped_peer_is_not_dead"]}
+LOOPBACK = {"ipv4": "127.0.0.1", "ipv6": "::1"}
+
+# The kernel has one UDP port for all SCTP, where usrsctp gives each listener its own. The suite has
+# several listeners, so these rules translate, for the stack that listens.
+SUITE_PORTS = "7000-7099"
+PORT_MAPPING = {
+    "kernel": f"""table inet ports {{ chain out {{ type nat hook output priority -100;
+        udp dport {SUITE_PORTS} dnat to :9899; }}; }}""",
+    "usrsctp": """table inet ports { chain out { type filter hook output priority -300;
+        udp sport 9899 udp dport 9899 udp dport set @th,80,16; }; }""",
+}
 
 
 def cases(*values, usual):
@@ -238,21 +251,51 @@ def test_without_failover_nothing_goes_to_a_second_address(machines, sites, port
     assert not sites[0].admin(machines, "ip neighbour show dev eth1")
 
 
-@pytest.mark.parametrize("topic, protection", cases(TOPICS, ["plain", "ipsec"], usual=[
-    ("unreliable", "plain"), ("windows", "ipsec")]))
-def test_the_verbs_suite(machines, prepared, topic, protection):
-    """It runs on loopback, which needs one security association for each IP version."""
-    script = "ip link set lo up\n"
+def run_suite(machines, topic, family, *settings, before, after, arguments=()):
+    """It runs on the loopback of a new namespace, between two scripts."""
+    script = f"""ip link set lo up\n{before}
+        SUITE_ADDRESS={LOOPBACK[family]} "$@"\n{after}"""
+    output = machines.in_guest(
+        "unshare", "--net", "--mount", "bash", "-ec", script, "-", machines.stage.roi, "run", *settings,
+        *SHORT_WAITS.get(topic, []), machines.stage.add(f"tests/verbs-{topic}"), *arguments,
+        timeout=600).finish(600)
+    assert "over sctp" in output and "[  PASSED  ]" in output
+    return output
+
+
+@pytest.mark.parametrize("topic, protection, family", cases(
+    TOPICS, ["plain", "ipsec"], LOOPBACK,
+    usual=[("unreliable", "plain", "ipv4"), ("windows", "ipsec", "ipv6")]))
+def test_the_verbs_suite(machines, prepared, topic, protection, family):
+    """Loopback needs one security association for each IP version."""
+    script = ""
     if protection == "ipsec":
         script += "sysctl -qw net.ipv4.conf.lo.disable_xfrm=0 net.ipv4.conf.lo.disable_policy=0\n"
         commands = documented("Under IPsec", "ip xfrm").split("\n", 1)[1]
-        script += f"for here in 127.0.0.1 ::1; do there=$here in_key=0x{'5a' * 20}\n{commands}done\n"
-    output = machines.in_guest(
-        "unshare", "--net", "bash", "-ec", script + '"$@"; ip -s xfrm state', "-", machines.stage.roi,
-        "run", *KERNEL.settings, *SHORT_WAITS.get(topic, []),
-        machines.stage.add(f"tests/verbs-{topic}"), timeout=600).finish(600)
-    assert "over sctp" in output and "[  PASSED  ]" in output
+        script += f"for here in 127.0.0.1 ::1; do there=$here in_key=0x{'5a' * 20}\n{commands}done"
+    output = run_suite(machines, topic, family, *KERNEL.settings, before=script,
+                       after="ip -s xfrm state")
     assert bool(re.search(r"lifetime current:\s+[1-9]", output)) == (protection == "ipsec")
+
+
+@pytest.mark.parametrize("topic, listener, family", cases(
+    TOPICS, ["kernel", "usrsctp"], LOOPBACK,
+    usual=[("atomics", "kernel", "ipv4"), ("errors", "usrsctp", "ipv6")]))
+def test_the_verbs_suite_between_the_stacks(machines, prepared, topic, listener, family):
+    """The dialling end of each connection is on the other stack: see two_stacks.c."""
+    module = machines.stage.add("lib/roi/libroi-link-sctp.so")
+    script = f"""export TWO_STACKS=$(mktemp -d)
+        cp {module} $TWO_STACKS/listener.so; cp {module} $TWO_STACKS/dialler.so
+        mount --bind {machines.stage.add("tests/two-stacks.so")} {module}
+        sysctl -qw net.sctp.udp_port=9899 net.sctp.encap_port=9899
+        nft '{PORT_MAPPING[listener]}'"""
+    settings = [*replace(KERNEL, stack=listener).settings, "--port-range", SUITE_PORTS]
+    output = run_suite(machines, topic, family, *settings, before=script,
+                       after="cat /proc/net/sctp/snmp", arguments=WITHOUT_STOPS.get(topic, []))
+    assert "uses the kernel's SCTP" in output and "uses usrsctp" in output
+    dialled, accepted = (int(re.search(rf"Sctp{role}Estabs\s+(\d+)", output)[1])
+                         for role in ("Active", "Passive"))
+    assert (dialled > 0, accepted > 0) == (listener != "kernel", listener == "kernel")
 
 
 @pytest.mark.thorough

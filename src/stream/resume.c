@@ -347,15 +347,21 @@ static ssize_t resume_read(struct stream *stream, const struct iovec *iov, int c
 	return resume->state == PATH_FAILED ? STREAM_FAILED : STREAM_AGAIN;
 }
 
+static bool is_silent_for(const struct resume *resume, uint64_t time)
+{
+	return resume->lower->ops->is_silent(resume->lower, (uint32_t)(time / MILLISECOND));
+}
+
 static void tick(struct resume *resume, uint64_t now)
 {
 	resume->tick_at = 0;
 	acknowledge(resume);
-	if (!resume->lower->ops->is_silent(resume->lower, (uint32_t)(TICK / MILLISECOND))) {
+	if (!is_silent_for(resume, TICK)) {
 		resume->silent_since = 0;
 		return;
 	}
-	if (!resume->silent_since)
+	/* If this process was held up, an answer may have come since the last tick. */
+	if (!resume->silent_since || !is_silent_for(resume, now - resume->silent_since))
 		resume->silent_since = now;
 	resume->tick_at = now + TICK;
 	if (now - resume->silent_since >= SILENCE)

@@ -114,6 +114,14 @@ struct address_text address_text(const union address *address)
 	return result;
 }
 
+/* The C library would take a port given alone, 7470, for the address 0.0.29.46. */
+static bool is_short_number(const char *host)
+{
+	struct in_addr address;
+
+	return inet_aton(host, &address) && inet_pton(AF_INET, host, &address) != 1;
+}
+
 bool address_split(const char *text, char host[NI_MAXHOST], const char **port)
 {
 	bool bracketed = *text == '[', is_bare_ipv6 = strchr(text, ':') != strrchr(text, ':');
@@ -125,7 +133,7 @@ bool address_split(const char *text, char host[NI_MAXHOST], const char **port)
 		return false;
 	snprintf(host, NI_MAXHOST, "%.*s", (int)length, start);
 	*port = *rest ? rest + 1 : NULL;
-	return true;
+	return !is_short_number(host);
 }
 
 int address_look_up(const char *host, const char *service, const struct addrinfo *hints,

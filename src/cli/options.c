@@ -86,7 +86,8 @@ static int refuse_option(const struct command *command, const char *option)
 
 static int take_setting(const struct setting *setting, const char *value)
 {
-	if (!value)
+	/* Empty means unset, so a script's unset variable would leave the traffic in the clear. */
+	if (!value || (!*value && !strncmp(setting->name, "tls-", strlen("tls-"))))
 		return complain(EXIT_USAGE, "--%s needs a value: %s", setting->name,
 				setting_accepted(setting).text);
 
@@ -167,9 +168,12 @@ static bool managers_are_well_formed(void)
 	struct host_port manager = {0};
 	char item[2 * NI_MAXHOST];
 
-	for (const char *list = settings()->manager; take_item(&list, item, sizeof(item));)
-		if (!read_host_port(item, NULL, 0, &manager))
+	for (const char *list = settings()->manager; take_item(&list, item, sizeof(item));) {
+		for (size_t length = strlen(item); length && item[length - 1] == ' ';)
+			item[--length] = '\0';
+		if (!read_host_port(item + strspn(item, " "), NULL, 1, &manager))
 			return false;
+	}
 	return true;
 }
 

@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "wire/fabric.h"
 
-#include <arpa/inet.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,14 +16,6 @@ static bool read_port(const char *text, uint16_t *port)
 	return *text && !text[strspn(text, "0123456789")] && value <= UINT16_MAX;
 }
 
-/* The C library would take a port given alone, 7470, for the address 0.0.29.46. */
-static bool is_short_number(const char *host)
-{
-	struct in_addr address;
-
-	return inet_aton(host, &address) && inet_pton(AF_INET, host, &address) != 1;
-}
-
 static roi_status resolve_one(const char *item, size_t length, struct fabric_endpoints *endpoints)
 {
 	char text[NI_MAXHOST], host[NI_MAXHOST];
@@ -34,7 +25,7 @@ static roi_status resolve_one(const char *item, size_t length, struct fabric_end
 
 	snprintf(text, sizeof text, "%.*s", (int)length, item);
 	if (length >= sizeof text || !address_split(text, host, &digits) ||
-	    (digits && !read_port(digits, &port)) || strchr(host, ' ') || is_short_number(host))
+	    (digits && !read_port(digits, &port)) || strchr(host, ' '))
 		return fail(ROI_INVALID, "\"%.*s\" is not HOST:PORT", (int)length, item);
 	if (endpoints->count == FABRIC_MAX_MANAGERS)
 		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);

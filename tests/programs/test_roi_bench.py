@@ -94,6 +94,7 @@ def test_the_server_survives_a_stranger_and_a_killed_client(host, stage, need):
     (["--size", "1X", "127.0.0.1"], 2, "from 1 byte to 64M"),
     (["127.0.0.1:http"], 2, "the port of 127.0.0.1"),
     (["[::1"], 2, "is not HOST"),
+    (["--listen", "7500"], 2, "is not HOST"),
     (["--port", "7", "127.0.0.1:7"], 2, "has a port already"),
 ])
 def test_mistakes_are_explained(host, stage, arguments, status, named):

@@ -206,10 +206,10 @@ static struct side *make_side(struct ibv_cq *cq)
 {
 	struct side *side = make_pages(sizeof(*side), PROT_READ | PROT_WRITE);
 	side->buffers = make_pages(sizeof(*side->buffers), PROT_READ | PROT_WRITE);
-	side->end =
-		(struct end){.shape = {.type = IBV_QPT_RC, .address = usual_address(), .inline_size = 64},
-			     .send_cq = cq,
-			     .memory = side->buffers->target};
+	side->end = (struct end){
+		.shape = {.type = IBV_QPT_RC, .address = usual_address(), .inline_size = 64},
+		.send_cq = cq,
+		.memory = side->buffers->target};
 	side->end.peer = &side->end;
 	create_qp(side);
 	return side;

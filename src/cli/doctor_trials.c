@@ -197,8 +197,8 @@ void check_links(void)
 		snprintf(check, sizeof(check), "link-%.*s", (int)length, at);
 		if (strcmp(link, "auto") != 0)
 			try_loopback(check, TRIAL_PLAIN, link, VERDICT_FAILED,
-				     "Loopback must be up: ip link set lo up. `roi bench --log debug` "
-				     "shows more.");
+				     "If loopback is down, `ip link set lo up` mends it. `roi bench "
+				     "--log debug` shows more.");
 		at += length;
 	}
 	check_tls();

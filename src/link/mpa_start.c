@@ -228,7 +228,8 @@ static void take_refusal(struct mpa_link *mpa)
 	if (startup->fell_back) {
 		abandon_unanswered(mpa);
 	} else if (now >= startup->patient_until) {
-		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "nothing listens at %s", peer_text(mpa).text);
+		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "nothing listens for TCP at %s",
+			    peer_text(mpa).text);
 	} else {
 		startup->redial_pause = startup_next_pause(startup->redial_pause);
 		redial_after(mpa, MIN(startup->redial_pause, startup->patient_until - now));

@@ -1,4 +1,6 @@
 /* Multicast groups. A queue pair's are remembered so that a closing context can leave them. */
+#include "base/log.h"
+#include "base/settings.h"
 #include "verbs/objects.h"
 
 #include <stdlib.h>
@@ -37,6 +39,9 @@ EXPORT int ibv_attach_mcast(struct ibv_qp *ibv, const union ibv_gid *gid, uint16
 	if (!group)
 		return errno;
 	group->gid = own_gid(gid);
+	/* Other missing features are refused quietly, since programs probe for them. */
+	if (settings_want_tls())
+		log_warn("%s: there is no multicast under TLS, which cannot protect it", __func__);
 	if (face_result(__func__, roi_multicast_attach(qp->handle, &group->gid))) {
 		face_discard(group);
 		return errno;

@@ -77,7 +77,8 @@ def test_the_manuals_commands(network, certificates, stage, need):
             (host.directory / file.name).symlink_to(file)
     serve, call = (shlex.split(line, comments=True)[2:] for line in commands_on_page(1).splitlines())
     server = a.serve(*serve, port=PORT)
-    assert b.run(*call).count("rdma-ping-") == 3
+    output = b.run(*call, env={"ROI_LOG": "info"})
+    assert output.count("rdma-ping-") == 3 and "TLS has proved it to be a.example.com" in output
     server.finish()
 
 
@@ -139,6 +140,15 @@ def test_multicast_is_refused_and_not_advertised(hosts, need):
     assert joiner.wait() != 0 and "no multicast, as under TLS" in joiner.output
 
 
+def test_a_datagram_sender_says_why_it_is_refused(hosts, certificates):
+    a, b = hosts
+    command = ["ibv_ud_pingpong", "-g", 0]
+    a.serve(*command, port=PERFTEST_PORT)
+    sender = b.start(*command, a.address, env=certificates.env("expired"))
+    sender.wait_for_output("are dropped: ")
+    assert re.search("are dropped: .*as expired", sender.output)
+
+
 def test_a_program_that_exports_another_openssl(hosts, stage, certificates, tmp_path):
     program = tmp_path / "own_openssl"
     subprocess.check_call(["cc", "-rdynamic", SOURCES / "own_openssl.c", "-o", program, "-lrdmacm"])
@@ -184,6 +194,11 @@ def test_bad_files_are_reported_at_start_up(host, stage, certificates, setting, 
 def test_what_cannot_be_protected_is_refused(host, certificates, option, cause):
     program = host.start(option, "true", env=certificates.env("a"))
     assert program.wait() == 2 and cause in program.output
+
+
+def test_empty_options_do_not_mean_no_tls(host):
+    program = host.start("--tls-ca=", "--tls-cert", "", "--tls-key", "", "true")
+    assert program.wait() == 2 and "--tls-ca needs a value" in program.output
 
 
 @pytest.mark.parametrize("name, doubt", [("a", None), ("expired", "certificate has expired")])

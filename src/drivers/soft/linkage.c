@@ -29,9 +29,11 @@ void linkage_adopt(struct qp *qp, struct link *link)
 	mover_attach(&qp->mover, link);
 	qp_warm(qp);
 	migration_arm(qp);
-	log_info("queue pair %#x is connected to %s over %s%s", qp->number,
+	log_info("queue pair %#x is connected to %s over %s%s%s%s", qp->number,
 		 address_text(&link->peer).text, link->ops->name,
-		 link->extended ? "" : ", in standard iWARP");
+		 link->extended ? "" : ", in standard iWARP",
+		 link->peer_identity ? ", and TLS has proved it to be " : "",
+		 link->peer_identity ? link->peer_identity : "");
 	mover_visit(&qp->mover);
 	mover_settle(&qp->mover);
 }

@@ -211,11 +211,16 @@ static uint64_t peer_attend(struct mover *mover, uint64_t now)
 	return is_over ? 0 : peer->forget_at;
 }
 
+/* Peers come and go, and datagrams to them are lost in silence. But if the very first cannot be
+ * reached, the cause is likely a setting. */
+static atomic_bool has_had_outcome;
+
 static void on_ready(void *owner, struct handshake *handshake, struct link *link)
 {
 	struct peer *peer = owner;
 
 	(void)handshake;
+	has_had_outcome = true;
 	peer->handshake = NULL;
 	lock_take(&peer->mover.lock);
 	mover_attach(&peer->mover, link);
@@ -232,6 +237,9 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 
 	(void)handshake;
 	peer->handshake = NULL;
+	if (peer->was_dialled && !atomic_exchange(&has_had_outcome, true))
+		log_warn("datagrams to %s are dropped: %s", address_text(&link->peer).text,
+			 by_hand_failure(link));
 	lock_take(&peer->mover.lock);
 	lose(peer, by_hand_failure(link), peer->was_dialled ? MOURNING : 0);
 	lock_release(&peer->mover.lock);

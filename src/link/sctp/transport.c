@@ -70,13 +70,11 @@ uint32_t probe_path(roi_zone zone, union address *source, const union address *p
 static roi_status choose_backend(void)
 {
 	enum sctp_stack stack = settings()->sctp_stack;
+	bool takes_kernel = stack != SCTP_STACK_USER && kernel_has_sctp();
 
-	if (stack != SCTP_STACK_USER && kernel_has_sctp())
-		backend = &kernel_backend;
-	else if (stack == SCTP_STACK_KERNEL)
-		return fail(ROI_NOT_SUPPORTED, "this kernel has no SCTP (see sctp-stack)");
-	else
-		backend = &user_backend;
+	if (stack == SCTP_STACK_KERNEL && !takes_kernel)
+		return fail(ROI_BAD_SETTING, "this kernel has no SCTP (see sctp-stack)");
+	backend = takes_kernel ? &kernel_backend : &user_backend;
 	log_info("the sctp link uses %s", backend->name);
 	return ROI_OK;
 }

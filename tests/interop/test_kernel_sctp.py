@@ -255,12 +255,13 @@ def run_suite(machines, topic, family, *settings, before, after, arguments=()):
     """It runs on the loopback of a new namespace, between two scripts."""
     script = f"""ip link set lo up\n{before}
         SUITE_ADDRESS={LOOPBACK[family]} "$@"\n{after}"""
-    output = machines.in_guest(
+    suite = machines.in_guest(
         "unshare", "--net", "--mount", "bash", "-ec", script, "-", machines.stage.roi, "run", *settings,
         *SHORT_WAITS.get(topic, []), machines.stage.add(f"tests/verbs-{topic}"), *arguments,
-        timeout=600).finish(600)
-    assert "over sctp" in output and "[  PASSED  ]" in output
-    return output
+        timeout=600)
+    assert suite.wait(600) == 0, re.sub(".*: info: .*\n", "", suite.output)
+    assert "over sctp" in suite.output and "[  PASSED  ]" in suite.output
+    return suite.output
 
 
 @pytest.mark.parametrize("topic, protection, family", cases(

@@ -47,7 +47,9 @@ TEST(poster_that_makes_no_further_call_still_sends)
 	done(a, 0);
 	for (size_t i = 0; i < 50; i++)
 		post(a, IBV_WR_RDMA_WRITE, .at = 8 * i, .remote_at = 8 * i, .length = 8);
-	for (uint64_t start = now_ms(); memcmp(b->memory, a->model, 8 * 50) != 0;)
+	/* Not by memcmp(), which reads a differing byte twice, and so can return 0 too soon. */
+	uint64_t last = peek_word(a, 8 * 49);
+	for (uint64_t start = now_ms(); peek_word(b, 8 * 49) != last;)
 		check(patient(start), "the Writes were held back");
 	landed(b, 0, a, 0, 8 * 50);
 }

@@ -195,14 +195,14 @@ void manager_tell(struct fabric_message request)
 static void end_round(uint64_t now)
 {
 	bool is_open_to_all = !manager.master_address.any.sa_family && !settings()->manager_required;
+	uint64_t pause = manager.pause / 2 + random_below(manager.pause / 2);
 
 	if (!manager.is_missed && !manager.bad_setting)
 		log_warn("no fabric manager answers (%s); roi will keep trying%s", manager.trouble,
 			 is_open_to_all ? ", and until then is a full member of the default partition"
 					: "");
 	manager.is_missed = manager.has_outcome = true;
-	manager.due =
-		MAX(now, manager.round_began + manager.pause / 2 + random_below(manager.pause / 2));
+	manager.due = MAX(now, manager.round_began + pause);
 	manager.pause = MIN(2 * manager.pause, LONGEST_PAUSE);
 	manager_wake();
 }

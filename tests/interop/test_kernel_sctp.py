@@ -16,7 +16,7 @@ TESTS = Path(__file__).parents[1]
 TOPICS = ("atomics bursts completion_queues connecting errors limits not_ready ordering processes "
           "regions shared_queues states transfer unreliable windows random").split()
 # As in tests/verbs/CMakeLists.txt.
-SHORT_WAITS = {"connecting": ["--connect-timeout-ms", 1500], "processes": ["--peer-timeout-ms", 1000]}
+SHORT_WAITS = {"processes": ["--peer-timeout-ms", 1000]}
 # usrsctp stops with its process, which then looks like a dead host.
 WITHOUT_STOPS = {"processes": ["!stopped_peer_is_not_dead"]}
 LOOPBACK = {"ipv4": "127.0.0.1", "ipv6": "::1"}

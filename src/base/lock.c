@@ -14,6 +14,8 @@ enum { FIRST_RUN = 256, MOST_DOUBLINGS = 8, DRAIN_NS = 10000000 };
 
 _Thread_local bool lock_thread_is_ours;
 
+static atomic_bool has_membarrier;
+
 void back_off(unsigned *rounds)
 {
 	if (*rounds >= YIELD_ROUNDS) {
@@ -56,12 +58,29 @@ void lock_wait(struct lock *lock)
 		await_release(lock, &rounds);
 }
 
-static bool can_fence_others(void)
+void locks_start(void)
+{
+	has_membarrier = syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+}
+
+void fence_other_threads(void)
+{
+	int saved = errno;
+	struct timespec left = {.tv_nsec = DRAIN_NS};
+
+	/* Where a sandbox has taken the call away, time alone drains the others' stores. */
+	if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) != 0)
+		while (nanosleep(&left, &left) != 0 && errno == EINTR)
+			continue;
+	errno = saved;
+}
+
+static bool can_favour(void)
 {
 #ifdef __SANITIZE_THREAD__
 	return false;
 #else
-	return syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) == 0;
+	return has_membarrier;
 #endif
 }
 
@@ -70,9 +89,7 @@ static void end_favour(struct lock *lock)
 	lock->favouring = false;
 	if (lock->favours_ended < MOST_DOUBLINGS)
 		lock->favours_ended++;
-	/* If a sandbox has since taken the call away, time alone drains the other's stores. */
-	if (syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) != 0)
-		nanosleep(&(struct timespec){.tv_nsec = DRAIN_NS}, NULL);
+	fence_other_threads();
 }
 
 static void count_run(struct lock *lock)
@@ -83,7 +100,7 @@ static void count_run(struct lock *lock)
 	lock->runner = self;
 	if (lock->run != (uint32_t)FIRST_RUN << lock->favours_ended || lock_thread_is_ours)
 		return;
-	if (!lock->favourite && can_fence_others())
+	if (!lock->favourite && can_favour())
 		lock->favourite = self;
 	lock->favouring = lock->favourite == self;
 }

@@ -29,6 +29,14 @@ struct lock {
 /* Its address names the thread. A thread that sets it is never favoured. */
 extern _Thread_local bool lock_thread_is_ours __attribute__((tls_model("initial-exec")));
 
+/* Registers for membarrier(), which takes milliseconds once a process has threads. So it comes before
+ * ours start, and never on the data path. Until then no lock favours anyone. */
+void locks_start(void);
+
+/* Returns once every other thread of the process has passed a full memory barrier, so that they need
+ * only a compiler barrier. It takes microseconds, or 10 ms without membarrier(). errno is kept. */
+void fence_other_threads(void);
+
 /* One step of a wait that should be short: spins, then yields, then sleeps. `*rounds` starts at 0. */
 void back_off(unsigned *rounds);
 

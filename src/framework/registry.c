@@ -1,3 +1,4 @@
+#include "base/lock.h"
 #include "base/settings.h"
 #include "framework/device.h"
 #include "framework/node.h"
@@ -26,8 +27,9 @@ static void forget_parent(void)
 	node_forget();
 }
 
-static void watch_forks(void)
+static void start_once(void)
 {
+	locks_start();
 	fd_follow_forks();
 	pthread_atfork(NULL, NULL, forget_parent);
 }
@@ -36,7 +38,7 @@ roi_status registry_start(void)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-	pthread_once(&once, watch_forks);
+	pthread_once(&once, start_once);
 	pthread_mutex_lock(&start_lock);
 	roi_status status = settings_load();
 	if (!status)

@@ -1,0 +1,33 @@
+/* Seeing a process's system calls before the kernel does.
+ *
+ * Exporting a function's name would miss libc's own calls, such as the munmap() inside free(), and
+ * every call in a program that loads libroi late. So the entries of libc's wrappers are diverted, and
+ * that of syscall(). Where another library has diverted one, it is left in place: they all finish by
+ * syscall(). A call made by a bare instruction is not seen. Only libroi may use this. */
+#ifndef ROI_BASE_INTERCEPT_H
+#define ROI_BASE_INTERCEPT_H
+
+#include <stdbool.h>
+
+struct system_call {
+	long number, arguments[6];
+	long result; /* as the kernel gives it: a negative errno on failure */
+};
+
+/* True if it has set the result; false lets the call go on, with the arguments as it leaves them. It
+ * runs wherever the call is made: under an allocator's locks, in a signal handler, in a child of fork()
+ * or vfork(), and in a thread that a sanitizer has already forgotten. */
+typedef bool call_handler(struct system_call *call);
+
+/* From now on, calls of this number go to the handler. Its wrappers must be in intercept.c's table.
+ * False, with a message (base/error.h), if this process does not let libc's code be changed. */
+bool intercept(long number, call_handler *handler);
+
+/* Diverts again what another library has since restored. Cheap when nothing has changed. */
+void intercept_renew(void);
+
+/* Makes the call, past any handler, and leaves errno alone. */
+long system_call_run(const struct system_call *call);
+#define SYSTEM_CALL(number, ...) system_call_run(&(struct system_call){number, {__VA_ARGS__}, 0})
+
+#endif

@@ -377,7 +377,8 @@ static pthread_once_t loaded = PTHREAD_ONCE_INIT;
 
 static void load_setting(const struct setting *setting)
 {
-	static char *copies[COUNT_OF(table)];
+	/* Only leak checkers read it, so without `volatile` the compiler would drop it. */
+	static char *volatile copies[COUNT_OF(table)];
 	void *member = (char *)&current + setting->offset;
 	const char *given = setting_given(setting);
 
@@ -385,7 +386,7 @@ static void load_setting(const struct setting *setting)
 	if (!given)
 		return;
 	/* Programs that set their process title write over the environment. */
-	char **copy = &copies[setting - table];
+	char *volatile *copy = &copies[setting - table];
 	*copy = strdup(given);
 	if (!setting->type->parse(setting, *copy ? *copy : given, member) && !*complaint)
 		snprintf(complaint, sizeof(complaint), "%s",

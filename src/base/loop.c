@@ -6,7 +6,6 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,7 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-enum { EVENTS_PER_WAIT = 64, KICKS_PER_TURN = 64, SHORT_SLICE_NS = 100000 };
+enum { EVENTS_PER_WAIT = 64, KICKS_PER_TURN = 64 };
 
 struct roi_loop {
 	char name[16];
@@ -159,23 +158,6 @@ static void run_descriptors(struct roi_loop *loop)
 	}
 }
 
-/* A short slice lets the thread preempt a program that spins on its memory (Linux 6.12 and later). */
-static void ask_for_short_slice(void)
-{
-	struct {
-		uint32_t size, policy;
-		uint64_t flags;
-		int32_t nice;
-		uint32_t priority;
-		uint64_t runtime, deadline, period;
-	} attr = {0};
-
-	if (syscall(SYS_sched_getattr, 0, &attr, sizeof attr, 0) || attr.policy != SCHED_OTHER)
-		return;
-	attr.runtime = SHORT_SLICE_NS;
-	syscall(SYS_sched_setattr, 0, &attr, 0);
-}
-
 static void *loop_main(void *argument)
 {
 	struct roi_loop *loop = argument;
@@ -183,7 +165,7 @@ static void *loop_main(void *argument)
 	lock_thread_is_ours = true;
 	if (loop->pinned)
 		sched_setaffinity(0, sizeof loop->cpus, &loop->cpus);
-	ask_for_short_slice();
+	thread_ask_for_short_slice();
 	loop->thread_id = gettid();
 
 	lock_take(&loop->lock);
@@ -193,22 +175,6 @@ static void *loop_main(void *argument)
 		run_kicked(loop);
 	}
 	return NULL;
-}
-
-int thread_start(const char *name, void *(*main)(void *), void *argument)
-{
-	sigset_t all, saved;
-	pthread_t thread;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	int error = pthread_create(&thread, NULL, main, argument);
-	pthread_sigmask(SIG_SETMASK, &saved, NULL);
-	if (error)
-		return error;
-	pthread_setname_np(thread, name);
-	pthread_detach(thread);
-	return 0;
 }
 
 static int launch(struct roi_loop *loop)

@@ -11,8 +11,8 @@
 
 #include "base/heap.h"
 #include "base/list.h"
+#include "base/thread.h"
 
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <sys/epoll.h>
@@ -52,9 +52,6 @@ pid_t loop_thread_id(const struct roi_loop *loop);
 
 /* The eventfd that wakes the thread. */
 int loop_wake_fd(const struct roi_loop *loop);
-
-/* Starts a detached thread with all signals blocked. Returns 0 or an errno. */
-int thread_start(const char *name, void *(*main)(void *), void *argument);
 
 /* The caller holds the first reference. The loop must have been started. */
 void actor_init(struct actor *actor, const struct actor_ops *ops, struct roi_loop *loop);

@@ -3,12 +3,12 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/settings.h"
+#include "base/thread.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -79,18 +79,8 @@ static void *enter_and_make_socket(void *argument)
 static int socket_in(int netns_fd, int domain, int type, int protocol)
 {
 	struct socket_job job = {netns_fd, domain, type, protocol, .fd = -1};
-	sigset_t all, before;
-	pthread_t thread;
-	int cancellation;
+	int error = thread_call(enter_and_make_socket, &job);
 
-	sigfillset(&all);
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	int error = pthread_create(&thread, NULL, enter_and_make_socket, &job);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	if (!error)
-		pthread_join(thread, NULL);
-	pthread_setcancelstate(cancellation, NULL);
 	errno = error ? error : job.error;
 	return job.fd;
 }

@@ -123,8 +123,7 @@ roi_status vectors_plan(void)
 		return ROI_OK;
 	*standard = (struct group){.name = "default", .first_id = 1, .count = settings()->vectors};
 	group_count = 1;
-	if (sched_getaffinity(0, sizeof(standard->cpus), &standard->cpus) < 0)
-		memset(&standard->cpus, 0xff, sizeof(standard->cpus));
+	standard->cpus = *process_cpus();
 	if (!standard->count)
 		standard->count = (uint32_t)MIN(CPU_COUNT(&standard->cpus), MAX_AUTOMATIC_VECTORS);
 	for (const char *text = settings()->sched_groups; *text;)

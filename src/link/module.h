@@ -30,7 +30,8 @@
 	X(netns_keep_to_host) \
 	X(netns_socket)       \
 	X(settings)           \
-	X(status_from_errno)
+	X(status_from_errno)  \
+	X(thread_call)
 
 struct link_services {
 #define MEMBER(name) __typeof__(name) *(name);

@@ -30,6 +30,7 @@ int netns_socket(roi_zone zone, int domain, int type, int protocol)
 	{ return libroi->netns_socket(zone, domain, type, protocol); }
 const struct settings *settings(void) { return libroi->settings(); }
 roi_status status_from_errno(int error) { return libroi->status_from_errno(error); }
+int thread_call(void *(*main)(void *), void *argument) { return libroi->thread_call(main, argument); }
 /* clang-format on */
 
 roi_status fail(roi_status status, const char *format, ...)

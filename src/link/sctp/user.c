@@ -4,7 +4,6 @@
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <usrsctp.h>
@@ -134,19 +133,25 @@ void user_forget_parent(void)
 	tunnels_forget_parent();
 }
 
-static void start_stack(void)
+static void *initialise(void *unused)
+{
+	usrsctp_init_nothreads(0, output, NULL);
+	return unused;
+}
+
+static roi_status start_stack(void)
 {
 	static bool started;
-	sigset_t all, saved;
 
 	if (started)
-		return;
+		return ROI_OK;
+
+	/* It starts one thread even so, which must take after ours and not after the program's. */
+	int error = thread_call(initialise, NULL);
+
+	if (error)
+		return fail_errno(error, "cannot start usrsctp");
 	started = true;
-	/* It starts one thread even so, which must not take the program's signals. */
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &saved);
-	usrsctp_init_nothreads(0, output, NULL);
-	pthread_sigmask(SIG_SETMASK, &saved, NULL);
 	usrsctp_enable_crc32c_offload();
 	usrsctp_sysctl_set_sctp_max_chunks_on_queue(MOST_CHUNKS_QUEUED);
 	usrsctp_sysctl_set_sctp_delayed_sack_time_default(SACK_DELAY_MS);
@@ -158,6 +163,7 @@ static void start_stack(void)
 	usrsctp_sysctl_set_sctp_pr_enable(0);
 	usrsctp_sysctl_set_sctp_reconfig_enable(0);
 	usrsctp_register_address(&ticker);
+	return ROI_OK;
 }
 
 static struct sockaddr_conn alias_address(uint16_t alias)
@@ -307,10 +313,11 @@ static roi_status bind_port(struct link_place *place, struct binding **binding)
 
 	if (!user)
 		return fail(ROI_NO_RESOURCES, "out of memory for a port");
-	start_stack();
 
-	roi_status status = tunnel_open(place, false, &user->tunnel);
+	roi_status status = start_stack();
 
+	if (!status)
+		status = tunnel_open(place, false, &user->tunnel);
 	if (status)
 		free(user);
 	else
@@ -391,11 +398,10 @@ static roi_status connect_to(const struct link_place *place, const union address
 	if (!mtu)
 		return fail_errno(errno, "cannot connect to %s", address_text(peer).text);
 	bound.local = own->port ? (union address){.any.sa_family = peer->any.sa_family} : source;
-	start_stack();
 
-	roi_status status = tunnel_open(&bound, true, &tunnel);
+	roi_status status = start_stack();
 
-	if (status)
+	if (status || (status = tunnel_open(&bound, true, &tunnel)))
 		return status;
 	if (!(*channel = open_channel(tunnel, &source, peer, mtu)))
 		status = fail_errno(errno, "cannot connect to %s", address_text(peer).text);

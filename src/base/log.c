@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/settings.h"
+#include "base/stderr.h"
 
 #include <errno.h>
 #include <stdarg.h>
@@ -10,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { TEXT_SIZE = 768, ESCAPED_BYTE = 4, FRAME_SIZE = 96, BURST = 20 };
+enum { TEXT_SIZE = 768, ESCAPED_BYTE = 4, FRAME_SIZE = 32, BURST = 20 };
 
 /* After a burst, one message in this time gets through. */
 #define INTERVAL SECOND
@@ -24,7 +25,7 @@ static const char *const level_names[] = {
 
 /* No lock, so that a child of fork() can always log. */
 static _Atomic uint64_t paid_off_at;
-static atomic_uint dropped;
+static atomic_uint dropped, refused;
 
 bool log_enabled(enum log_level level)
 {
@@ -79,33 +80,48 @@ size_t log_escape(char *escaped, size_t size, const char *text)
 	return used;
 }
 
-static void write_line(enum log_level level, const char *text)
+/* Not inlined, so that the line and the formatting of its text are never on the stack together. */
+NEVER_INLINE bool write_line(const char *frame, const char *text)
 {
-	char escaped[TEXT_SIZE], line[TEXT_SIZE + FRAME_SIZE];
+	char line[FRAME_SIZE + TEXT_SIZE];
+	size_t length = (size_t)(stpcpy(line, frame) - line);
 
-	log_escape(escaped, sizeof(escaped), text);
-	int length = snprintf(line, sizeof(line), "roi[%d]: %s: %s\n", getpid(), level_names[level],
-			      escaped);
-	while (write(STDERR_FILENO, line, (size_t)length) < 0 && errno == EINTR)
-		continue;
+	length += log_escape(line + length, TEXT_SIZE, text);
+	line[length++] = '\n';
+	return stderr_write(line, length);
 }
 
-static bool admit(enum log_level level)
+static bool write_framed(enum log_level level, const char *text)
 {
-	char text[FRAME_SIZE];
+	char frame[FRAME_SIZE];
 
+	snprintf(frame, sizeof(frame), "roi[%d]: %s: ", getpid(), level_names[level]);
+	return write_line(frame, text);
+}
+
+/* False if there is a count, and it still cannot be told. */
+static bool tell_of_missing(atomic_uint *missing, const char *why, char text[TEXT_SIZE])
+{
+	unsigned count = atomic_exchange(missing, 0);
+
+	if (!count)
+		return true;
+	snprintf(text, TEXT_SIZE, "%u messages were left out; %s", count, why);
+	if (write_framed(LOG_LEVEL_WARN, text))
+		return true;
+	atomic_fetch_add(missing, count);
+	return false;
+}
+
+static bool admit(enum log_level level, char text[TEXT_SIZE])
+{
 	if (level > LOG_LEVEL_WARN || log_enabled(LOG_LEVEL_DEBUG))
 		return true;
 	if (!within_rate()) {
 		atomic_fetch_add(&dropped, 1);
 		return false;
 	}
-	unsigned count = atomic_exchange(&dropped, 0);
-	if (count) {
-		snprintf(text, sizeof(text), "%u messages were left out; ROI_LOG=debug shows all",
-			 count);
-		write_line(LOG_LEVEL_WARN, text);
-	}
+	tell_of_missing(&dropped, "ROI_LOG=debug shows all", text);
 	return true;
 }
 
@@ -115,10 +131,13 @@ __attribute__((format(printf, 3, 0))) static void write_message(enum log_level l
 	int saved_errno = errno;
 	char text[TEXT_SIZE];
 
-	if (limited ? admit(level) : log_enabled(level)) {
+	if (limited ? admit(level, text) : log_enabled(level)) {
+		bool has_room = tell_of_missing(&refused, "standard error did not take them", text);
+
 		errno = saved_errno; /* for %m */
 		vsnprintf(text, sizeof(text), format, arguments);
-		write_line(level, text);
+		if (!has_room || !write_framed(level, text))
+			atomic_fetch_add(&refused, 1);
 	}
 	errno = saved_errno;
 }

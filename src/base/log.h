@@ -1,6 +1,7 @@
 /* Messages on standard error, one line and one write each, as "roi[pid]: level: text". Control
  * characters are escaped, so a peer's text is safe to log. errno is kept. Errors and warnings are
- * limited in rate, so that a peer cannot flood the terminal. */
+ * limited in rate, so that a peer cannot flood the terminal. What the stream does not take is left
+ * out, and counted (base/stderr.h). */
 #ifndef ROI_BASE_LOG_H
 #define ROI_BASE_LOG_H
 

@@ -1,6 +1,7 @@
 /* Printing findings once, counting them, and the summary. */
 #include "base/log.h"
 #include "base/settings.h"
+#include "base/stderr.h"
 #include "check/books.h"
 
 #include <errno.h>
@@ -84,8 +85,7 @@ static bool message_start(struct message *message)
 static void message_send(struct message *message)
 {
 	fclose(message->out);
-	while (write(STDERR_FILENO, message->text, message->length) < 0 && errno == EINTR)
-		continue;
+	stderr_write(message->text, message->length);
 	free(message->text);
 }
 

@@ -1,0 +1,13 @@
+/* Writing to the program's standard error, which may be full, stopped or without a reader. */
+#ifndef ROI_BASE_STDERR_H
+#define ROI_BASE_STDERR_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* False if some of the text was not taken. It waits for room for at most 100 ms, and after such a wait
+ * has failed, not at all until a text gets through. It raises no signal, changes no flag of the stream,
+ * takes no lock and is no cancellation point. */
+bool stderr_write(const char *text, size_t length);
+
+#endif

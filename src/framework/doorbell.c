@@ -16,12 +16,9 @@ roi_status doorbell_open(struct doorbell *doorbell)
 	return doorbell->fd < 0 ? fail_errno(errno, "cannot make an eventfd") : ROI_OK;
 }
 
-bool doorbell_raise(struct doorbell *doorbell)
+void doorbell_raise(struct doorbell *doorbell)
 {
-	bool was_raised = doorbell->raised;
-
-	doorbell->raised = true;
-	return !was_raised;
+	doorbell->rings++;
 }
 
 void doorbell_ring(const struct doorbell *doorbell)
@@ -34,12 +31,15 @@ void doorbell_lower(struct doorbell *doorbell)
 	struct pollfd readable = {doorbell->fd, POLLIN, 0};
 	uint64_t count;
 
-	if (!doorbell->raised)
-		return;
-	doorbell->raised = false;
-	/* The ring may still be on its way. libc's poll() would let the thread be cancelled here. */
-	while (eventfd_read(doorbell->fd, &count) < 0 && (errno == EAGAIN || errno == EINTR))
-		syscall(SYS_ppoll, &readable, 1, NULL, NULL, 0);
+	/* A ring may still be on its way. libc's poll() would let the thread be cancelled here. */
+	while (doorbell->rings) {
+		if (eventfd_read(doorbell->fd, &count) == 0)
+			doorbell->rings -= MIN(count, doorbell->rings);
+		else if (errno == EAGAIN || errno == EINTR)
+			syscall(SYS_ppoll, &readable, 1, NULL, NULL, 0);
+		else
+			doorbell->rings = 0;
+	}
 }
 
 uint64_t deadline_after(int timeout_ms)

@@ -1,4 +1,5 @@
-/* A descriptor that is readable while a queue holds something.
+/* A descriptor that is readable while a queue holds something. It rings for each arrival, even
+ * behind another, since an edge-triggered epoll expects that.
  *
  * The queue's lock guards it. The write comes after that lock is released, so that the thread that
  * wakes does not run into it. The program may set or clear O_NONBLOCK on the descriptor. */
@@ -9,13 +10,13 @@
 
 struct doorbell {
 	int fd;
-	bool raised;
+	uint64_t rings; /* not yet read */
 };
 
 roi_status doorbell_open(struct doorbell *doorbell);
 
-/* Under the lock. If true, the caller owes a doorbell_ring() once it has released it. */
-bool doorbell_raise(struct doorbell *doorbell);
+/* Under the lock. The caller owes a doorbell_ring() once it has released it. */
+void doorbell_raise(struct doorbell *doorbell);
 void doorbell_ring(const struct doorbell *doorbell);
 
 /* Under the lock, when the queue is empty. */

@@ -17,12 +17,14 @@ static void lock_queue(struct event_queue *queue)
 /* Brings the descriptor into line with the queue. */
 static void unlock_queue(struct event_queue *queue)
 {
-	bool owed = false;
+	bool is_empty = list_is_empty(&queue->events);
+	bool owed = !queue->handler && !is_empty && queue->has_news;
 
-	if (!queue->handler && list_is_empty(&queue->events))
+	queue->has_news = false;
+	if (owed)
+		doorbell_raise(&queue->doorbell);
+	else if (is_empty)
 		doorbell_lower(&queue->doorbell);
-	else if (!queue->handler)
-		owed = doorbell_raise(&queue->doorbell);
 
 	struct doorbell doorbell = queue->doorbell;
 	pthread_mutex_unlock(&queue->lock);
@@ -228,6 +230,13 @@ static bool has_opposite(roi_event_code code)
 	       code == ROI_DEVICE_ARRIVED_EVENT || code == ROI_DEVICE_LEFT_EVENT;
 }
 
+static void enqueue(struct event_queue *queue, struct event_slot *slot)
+{
+	if (!list_is_linked(&slot->queued))
+		list_append(&queue->events, &slot->queued);
+	queue->has_news = true;
+}
+
 static void raise_locked(struct event_source *source, roi_event_code code, uint32_t detail)
 {
 	struct event_slot *slot = find_pending(source, code);
@@ -238,8 +247,8 @@ static void raise_locked(struct event_source *source, roi_event_code code, uint3
 		slot->detail |= detail;
 	if (has_opposite(code))
 		list_remove(&slot->queued);
-	if (!source->muted && !list_is_linked(&slot->queued))
-		list_append(&source->queue->events, &slot->queued);
+	if (!source->muted)
+		enqueue(source->queue, slot);
 	pthread_cond_broadcast(&source->queue->changed);
 }
 
@@ -289,8 +298,8 @@ void event_source_unmute(struct event_source *source)
 	lock_queue(source->queue);
 	source->muted = false;
 	for (uint32_t i = 0; i < source->slot_count; i++)
-		if (source->slots[i].pending && !list_is_linked(&source->slots[i].queued))
-			list_append(&source->queue->events, &source->slots[i].queued);
+		if (source->slots[i].pending)
+			enqueue(source->queue, &source->slots[i]);
 	pthread_cond_broadcast(&source->queue->changed);
 	unlock_queue(source->queue);
 }

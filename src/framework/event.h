@@ -36,6 +36,7 @@ struct event_queue {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
 	struct list events;
+	bool has_news;		  /* the doorbell has yet to ring for it */
 	struct doorbell doorbell; /* without a handler */
 	roi_event_handler *handler;
 	void *context;

@@ -42,12 +42,11 @@ void notifier_post(roi_notifier *notifier, roi_cq *cq)
 	pthread_mutex_lock(&notifier->lock);
 	if (cq->untaken++ == 0)
 		list_append(&notifier->ready, &cq->ready);
-	bool owed = doorbell_raise(&notifier->doorbell);
+	doorbell_raise(&notifier->doorbell);
 	bool wakes = notifier->sleepers > 0;
 	notifier->sleepers -= wakes;
 	pthread_mutex_unlock(&notifier->lock);
-	if (owed)
-		doorbell_ring(&notifier->doorbell);
+	doorbell_ring(&notifier->doorbell);
 	if (wakes)
 		sem_post(&notifier->wake);
 }

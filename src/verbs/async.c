@@ -39,8 +39,8 @@ static void push(struct context *context, struct object *object, struct ibv_asyn
 		log_error("out of memory: lost the event \"%s\"", ibv_event_type_str(event.event_type));
 		return;
 	}
-	if (list_is_empty(&context->events))
-		eventfd_write(context->verbs.context.async_fd, 1);
+	/* For each event, since an edge-triggered epoll expects that. */
+	eventfd_write(context->verbs.context.async_fd, 1);
 	list_remove(&queued->link);
 	queued->object = object;
 	queued->event = event;

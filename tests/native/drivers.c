@@ -5,7 +5,9 @@
 #include <pthread.h>
 #include <roi/driver.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/time.h>
+#include <unistd.h>
 
 static roi_status query_device(roi_device *opened, roi_device_attr *attr)
 {
@@ -222,6 +224,34 @@ static void assert_destruction_waits(roi_cq *cq)
 	pthread_join(thread, NULL);
 }
 
+static void each_arrival_is_an_edge_for_epoll(void **state)
+{
+	struct epoll_event watch = {.events = EPOLLIN | EPOLLET};
+	int set = epoll_create1(EPOLL_CLOEXEC);
+	roi_notifier *notifier;
+	roi_cq *cqs[2];
+
+	(void)state;
+	attach_to_mock(NULL);
+	OK(roi_notifier_create(device, &notifier));
+	assert_int_equal(epoll_ctl(set, EPOLL_CTL_ADD, roi_event_fd(client), &watch), 0);
+	assert_int_equal(epoll_ctl(set, EPOLL_CTL_ADD, roi_notifier_fd(notifier), &watch), 0);
+	for (size_t i = 0; i < 2; i++) {
+		cqs[i] = make_cq(notifier, NULL);
+		roi_driver_event(cqs[i], ROI_CQ_ERROR_EVENT, ROI_OK);
+		assert_int_equal(epoll_wait(set, &watch, 1, 0), 1);
+		roi_driver_notify(cqs[i]);
+		assert_int_equal(epoll_wait(set, &watch, 1, 0), 1);
+	}
+	for (size_t i = 0; i < 2; i++)
+		OK(roi_cq_destroy(cqs[i]));
+	assert_no_event();
+	assert_false(readable_within(roi_notifier_fd(notifier), 0));
+	close(set);
+	OK(roi_notifier_destroy(notifier));
+	detach_from_mock();
+}
+
 static void destruction_waits_for_a_running_handler(void **state)
 {
 	(void)state;
@@ -359,6 +389,7 @@ int main(void)
 		cmocka_unit_test(clients_hear_of_devices_arriving_and_leaving),
 		cmocka_unit_test(repeats_merge_and_flags_add_up),
 		cmocka_unit_test(events_go_with_their_object),
+		cmocka_unit_test(each_arrival_is_an_edge_for_epoll),
 		cmocka_unit_test(destruction_waits_for_a_running_handler),
 		cmocka_unit_test(handlers_may_destroy_their_own_objects),
 		cmocka_unit_test(a_notifier_is_readable_exactly_while_notifications_wait),

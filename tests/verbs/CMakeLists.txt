@@ -50,6 +50,11 @@ roi_test_over_sctp(verbs-connect_timeout verbs-connect_timeout ${short_timeout})
 verbs_program(idle idle.c)
 roi_test_every_link(verbs-idle verbs-idle PRELOAD ENVIRONMENT ROI_PEER_TIMEOUT_MS=50)
 
+verbs_program(guest guest.c)
+set_target_properties(verbs-guest PROPERTIES ENABLE_EXPORTS ON)
+roi_test_every_link(verbs-guest verbs-guest PRELOAD)
+roi_test_over_sctp(verbs-guest verbs-guest PRELOAD ARGS threads_*)
+
 verbs_program(slow_reader slow_reader.c)
 roi_test(verbs-slow_reader verbs-slow_reader PRELOAD ENVIRONMENT ROI_LINK=tcp)
 

@@ -185,9 +185,9 @@ static inline uint32_t take(struct cq *cq, roi_completion *completions, uint32_t
 	return count;
 }
 
-roi_status cq_poll(roi_cq *handle, roi_completion *completions, uint32_t room, uint32_t *count)
+/* True if it is time to let others have the CPU. */
+ALWAYS_INLINE bool poll_once(struct cq *cq, roi_completion *completions, uint32_t room, uint32_t *count)
 {
-	struct cq *cq = roi_driver_get(handle);
 	bool bored = false;
 
 	lock_take(&cq->poll_lock);
@@ -201,12 +201,20 @@ roi_status cq_poll(roi_cq *handle, roi_completion *completions, uint32_t room, u
 	if (*count)
 		cq->hot.idle_polls = 0;
 	lock_release(&cq->poll_lock);
-	if (*count)
-		return ROI_OK;
-	if (UNLIKELY(cq->overrun) && cq->head == cq->tail)
-		return fail(ROI_CQ_OVERRUN, "the completion queue has overflowed");
-	if (UNLIKELY(bored))
+	return bored && !*count;
+}
+
+roi_status cq_poll(roi_cq *handle, roi_completion *completions, uint32_t room, uint32_t *count)
+{
+	struct cq *cq = roi_driver_get(handle);
+
+	/* "Empty" must be true as the call returns: a program may next see the connection's end, and
+	 * take a request that has no completion for lost. */
+	for (bool gave_way = false; UNLIKELY(poll_once(cq, completions, room, count)) && !gave_way;
+	     gave_way = true)
 		hot_set_give_way();
+	if (!*count && UNLIKELY(cq->overrun) && cq->head == cq->tail)
+		return fail(ROI_CQ_OVERRUN, "the completion queue has overflowed");
 	return ROI_OK;
 }
 

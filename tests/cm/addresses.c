@@ -24,6 +24,44 @@ static void only_a_specific_address_gives_a_device(void **state)
 	end_close(&anywhere);
 }
 
+static void loopback_with_a_port_gives_a_device_at_once(void **state)
+{
+	static const char *const hosts[] = {"127.0.0.1", "127.0.0.2", "::1", "::ffff:127.0.0.1"};
+	struct end end;
+
+	(void)state;
+	for (size_t i = 0; i < sizeof(hosts) / sizeof(hosts[0]); i++) {
+		end_open(&end, RDMA_PS_TCP);
+		end_listen(&end, hosts[i]);
+		assert_non_null(end.id->verbs);
+		union ip address = ip(hosts[i], port_of(&end));
+		end_close(&end);
+
+		end_open(&end, RDMA_PS_TCP);
+		assert_ok(rdma_bind_addr(end.id, &address.any));
+		assert_non_null(end.id->verbs);
+		end_close(&end);
+	}
+}
+
+static void loopback_carries_a_connection_in_each_family(void **state)
+{
+	(void)state;
+	for (int v6 = 0; v6 < 2; v6++) {
+		const char *host = v6 ? "::1" : "127.0.0.1";
+		struct pair pair = {0};
+
+		end_open(&pair.listener, RDMA_PS_TCP);
+		end_listen(&pair.listener, host);
+		end_open(&pair.client, RDMA_PS_TCP);
+		end_resolve(&pair.client, host, port_of(&pair.listener));
+		end_add_qp(&pair.client);
+		pair_join(&pair);
+		pass_message(&pair.client, &pair.server);
+		pair_close(&pair);
+	}
+}
+
 static void listening_binds_an_unbound_id(void **state)
 {
 	struct pair pair = {0};
@@ -225,6 +263,8 @@ int test_addresses(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(only_a_specific_address_gives_a_device),
+		cmocka_unit_test(loopback_with_a_port_gives_a_device_at_once),
+		cmocka_unit_test(loopback_carries_a_connection_in_each_family),
 		cmocka_unit_test(listening_binds_an_unbound_id),
 		cmocka_unit_test(a_refused_bind_leaves_the_id_usable),
 		cmocka_unit_test(a_port_is_shared_until_an_id_listens),

@@ -5,7 +5,9 @@
 
 int main(int argc, char **argv)
 {
-	setenv("ROI_INTERFACE", "lo", 1);
+	/* Set by a test that runs it in a network namespace of its own. */
+	if (!getenv("SUITE_EVERY_INTERFACE"))
+		setenv("ROI_INTERFACE", "lo", 1);
 	if (argc > 1)
 		cmocka_set_test_filter(argv[1]);
 	int failed = test_files() + test_addresses() + test_channels();

@@ -260,15 +260,15 @@ static void addresses_keep_their_gid_indexes(void **state)
 	(void)state;
 	need_soft_driver();
 	assert_string_equal(limits.interface, "near");
-	assert_true(gid_is(0, "192.0.2.129") && gid_is(1, "192.0.2.129") && gid_is(2, "192.0.2.1"));
+	assert_true(gid_is(0, "192.0.2.129") && gid_is(3, "192.0.2.129") && gid_is(4, "192.0.2.1"));
 	EXPECT(ROI_NOT_FOUND,
-	       roi_gid_query(device, 3, &(roi_gid_entry){.size = sizeof(roi_gid_entry)}));
+	       roi_gid_query(device, 5, &(roi_gid_entry){.size = sizeof(roi_gid_entry)}));
 	assert_true(IP("address add 203.0.113.1/32 dev near"));
 	await_gid_change();
-	assert_true(gid_is(3, "203.0.113.1"));
+	assert_true(gid_is(5, "203.0.113.1"));
 	assert_true(IP("address delete 192.0.2.1/25 dev near"));
 	await_gid_change();
-	assert_true(!gid_is(2, "192.0.2.1") && gid_is(3, "203.0.113.1") && gid_is(0, "192.0.2.129"));
+	assert_true(!gid_is(4, "192.0.2.1") && gid_is(5, "203.0.113.1") && gid_is(0, "192.0.2.129"));
 }
 
 static bool port_is_active(void)

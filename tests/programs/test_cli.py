@@ -245,8 +245,9 @@ def test_devices_lists_the_hosts_addresses(host, stage):
     device, = json.loads(host.run(stage.roi, "devices", "--json", roi=False))
     assert (device["name"], device["state"], device["profile"]) == ("roi0", "active", "roce")
     assert list(device) == ["name", "driver", "profile", "guid", "state", "mtu", "gids"]
-    assert device["gids"][:2] == [
-        {"index": index, "address": host.address, "interface": "eth0"} for index in (0, 1)]
+    assert device["gids"][:4] == [
+        {"index": index, "address": host.address, "interface": "eth0"} for index in range(4)]
+    assert "lo" not in [gid["interface"] for gid in device["gids"]]
     assert host.address6 in [gid["address"] for gid in device["gids"]]
 
     text = host.run(stage.roi, "devices", roi=False)

@@ -33,6 +33,26 @@ def test_udaddy(pair, need, family):
         assert "return status 0" in output
 
 
+@pytest.mark.parametrize("setting", ["tcp", "shm"])
+def test_loopback_serves_though_it_has_no_gid(host, stage, setting):
+    env = {"SUITE_EVERY_INTERFACE": "1", "ROI_LINK": setting}
+    assert "[  PASSED  ] 2 test" in host.run(stage.add("tests/cm-suite"), "loopback_*", env=env)
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_udaddy_on_loopback(host, need, address):
+    need("udaddy")
+    server = host.serve("udaddy", "-b", address, "-c", 2, port=UDADDY_PORT)
+    for output in host.run("udaddy", "-s", address, "-c", 2), server.finish():
+        assert "data transfers complete" in output
+
+
+def test_multicast_from_loopback_does_not_leave_the_host(host, need):
+    need("mckey")
+    sender = host.start("mckey", "-m", "239.1.2.3", "-b", "127.0.0.1", "-s")
+    sender.wait_for_output("multicast on loopback needs")
+
+
 def test_mckey(network, need):
     """Both families run at once, since mckey sleeps for three seconds before it sends."""
     need("mckey")

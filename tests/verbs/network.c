@@ -69,6 +69,47 @@ TEST(addresses_come_and_go_and_keep_their_indexes)
 	carries(a);
 }
 
+static void await_main_address(const char *address)
+{
+	union ibv_gid wanted = gid_of(address), gid;
+
+	for (uint64_t start = now_ms(); gid_index(address) != 0;)
+		check(patient(start), "%s did not become the main address", address);
+	for (int index = 0; index < 4; index++) {
+		assert_int_equal(ibv_query_gid(device, 1, index, &gid), 0);
+		assert_memory_equal(&gid, &wanted, sizeof(gid));
+	}
+}
+
+static bool lists_loopback(void)
+{
+	return gid_index("127.0.0.1") >= 0 || gid_index("::1") >= 0;
+}
+
+TEST(loopback_is_listed_only_when_there_is_nothing_else)
+{
+	await_main_address(HERE_ADDRESS);
+	assert_int_equal(gid_index("fd07::1"), 4);
+	assert_false(lists_loopback());
+	ip("address del " HERE_ADDRESS "/24 dev roi-near");
+	await_main_address("fd07::1");
+	assert_false(lists_loopback());
+	ip("address del fd07::1/64 dev roi-near");
+	await_main_address("127.0.0.1");
+	await_address("::1", true);
+	ip("address add fe80::7/64 dev roi-near nodad");
+	await_main_address("fe80::7");
+	assert_false(lists_loopback());
+	pair(.address = "fe80::7");
+	carries(a);
+	ip("address add " THERE_ADDRESS "/24 dev roi-far");
+	await_main_address(THERE_ADDRESS);
+	ip("address add " HERE_ADDRESS "/24 dev roi-near");
+	await_address(HERE_ADDRESS, true);
+	await_main_address(THERE_ADDRESS);
+	assert_false(lists_loopback());
+}
+
 TEST(port_follows_its_interfaces)
 {
 	assert_int_equal(port_state(), IBV_PORT_ACTIVE);
@@ -78,8 +119,8 @@ TEST(port_follows_its_interfaces)
 	ip("link set lo up\nlink set roi-near up");
 	await_event(IBV_EVENT_PORT_ACTIVE);
 	assert_int_equal(port_state(), IBV_PORT_ACTIVE);
-	await_address("127.0.0.1", true);
-	pair();
+	await_address(HERE_ADDRESS, true);
+	pair(.address = HERE_ADDRESS);
 	carries(a);
 }
 
@@ -150,9 +191,9 @@ TEST(multicast_works_over_ipv6)
 
 TEST(multicast_limits_are_real)
 {
-	a = make_end(.type = IBV_QPT_UD);
+	a = make_end(.type = IBV_QPT_UD, .address = HERE_ADDRESS);
 	union ibv_gid gid = gid_of("239.7.0.0");
-	assert_int_equal(ibv_attach_mcast(make_end()->qp, &gid, 0), EINVAL);
+	assert_int_equal(ibv_attach_mcast(make_end(.address = HERE_ADDRESS)->qp, &gid, 0), EINVAL);
 	for (int pass = 0; pass < 2; pass++)
 		for (int i = 0; i <= limits().max_mcast_grp; i++) {
 			gid.raw[14] = (uint8_t)(i >> 8);
@@ -257,6 +298,7 @@ TEST(silent_path_fails_a_send_that_waits_for_a_receive)
 }
 
 MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(port_follows_its_interfaces),
-     CASE(multicast_reaches_each_member_once), CASE(multicast_works_over_ipv6),
-     CASE(multicast_limits_are_real), CASE(dead_first_address_falls_back_to_the_alternate),
-     CASE(silent_path_fails_a_new_send), CASE(silent_path_fails_a_send_that_waits_for_a_receive))
+     CASE(loopback_is_listed_only_when_there_is_nothing_else), CASE(multicast_reaches_each_member_once),
+     CASE(multicast_works_over_ipv6), CASE(multicast_limits_are_real),
+     CASE(dead_first_address_falls_back_to_the_alternate), CASE(silent_path_fails_a_new_send),
+     CASE(silent_path_fails_a_send_that_waits_for_a_receive))

@@ -25,6 +25,9 @@ roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *ro
 		return fail(ROI_INVALID, "GID index %u holds no address", route->source_gid_index);
 	if (address_is_wildcard(&destination))
 		destination = source;
+	/* As in IP, what goes to loopback comes from it, though the table may not list it. */
+	if (address_is_loopback(&destination) && !address_is_loopback(&source))
+		source = destination;
 
 	struct destination *to = malloc(sizeof *to);
 

@@ -16,8 +16,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Programs written for RoCE expect the main address at either of the first two indexes. */
-enum { MAIN_GIDS = 2 };
+/* Programs written for RoCE expect the main address at any of the first four indexes. */
+enum { MAIN_GIDS = 4 };
 
 struct port_state {
 	struct network network;
@@ -85,12 +85,12 @@ static unsigned merit(const struct net_address *entry, const struct net_interfac
 	if (address_is_loopback(&entry->address))
 		return 2;
 	if (address_is_link_local(&entry->address))
-		return 1;
+		return interface->running ? 3 : 1;
 	if (!interface->running)
-		return 3;
+		return 4;
 	if (route->source.any.sa_family && address_same_host(&entry->address, &route->source))
-		return 6;
-	return entry->interface_index == route->interface_index ? 5 : 4;
+		return 7;
+	return entry->interface_index == route->interface_index ? 6 : 5;
 }
 
 static struct net_address main_address(const struct network *network)
@@ -123,19 +123,52 @@ static void add_gid(struct port_state *state, const struct net_address *entry)
 		 address_text(&entry->address).text);
 }
 
-/* Addresses that remain keep their indexes. */
+/* How far an address reaches: nowhere, this host, its link, or beyond. */
+static unsigned reach(const struct net_address *entry)
+{
+	if (!is_set(entry))
+		return 0;
+	return address_is_loopback(&entry->address)	? 1
+	       : address_is_link_local(&entry->address) ? 2
+							: 3;
+}
+
+/* A program that picks a GID for itself could give loopback to another host. So it is listed only when
+ * there is nothing else, or when the interface setting names it. */
+static bool belongs(const struct port_state *state, const struct net_address *entry)
+{
+	const struct network *network = &state->network;
+
+	return is_among(entry, network->addresses, network->address_count) &&
+	       chosen_interface(network, entry) &&
+	       (!address_is_loopback(&entry->address) || *settings()->interface ||
+		address_is_loopback(&state->gids[0].address));
+}
+
+/* The main address stays until it goes, or until one comes that reaches further. */
+static struct net_address next_main_address(const struct network *network,
+					    const struct net_address *before)
+{
+	struct net_address best = main_address(network);
+	bool remains = is_among(before, network->addresses, network->address_count) &&
+		       chosen_interface(network, before);
+
+	return remains && reach(before) >= reach(&best) ? *before : best;
+}
+
+/* Other addresses that remain keep their indexes. */
 static void assign_gids(struct port_state *next, const struct port_state *before)
 {
 	const struct network *network = &next->network;
+	struct net_address first = next_main_address(network, &before->gids[0]);
 
 	for (size_t i = 0; i < PORT_GIDS; i++)
-		if (is_among(&before->gids[i], network->addresses, network->address_count) &&
-		    chosen_interface(network, &before->gids[i]))
+		if (i < MAIN_GIDS)
+			next->gids[i] = first;
+		else if (belongs(next, &before->gids[i]))
 			next->gids[i] = before->gids[i];
-	if (!is_set(&next->gids[0]))
-		next->gids[0] = next->gids[1] = main_address(network);
 	for (size_t i = 0; i < network->address_count; i++)
-		if (chosen_interface(network, &network->addresses[i]) &&
+		if (belongs(next, &network->addresses[i]) &&
 		    !is_among(&network->addresses[i], next->gids, PORT_GIDS))
 			add_gid(next, &network->addresses[i]);
 }

@@ -52,13 +52,15 @@ static bool device_is_on_loopback(void)
 	return address_is_loopback(&address);
 }
 
-/* To the kernel a loopback address is a wildcard until there is a peer. libfabric counts on that: it
- * binds to localhost, and would offer that address to other hosts if it got a device. */
+/* A loopback address with no port is a wildcard until the id listens or has a peer. libfabric counts on
+ * that: it binds so to mean no address in particular, and with a device would offer it to other hosts.
+ */
 bool cm_id_has_device(const struct cm_id *id)
 {
 	if (id->state == CM_IDLE || address_is_wildcard(&id->local))
 		return false;
-	return id->peer.any.sa_family || !address_is_loopback(&id->local) || device_is_on_loopback();
+	return !address_is_loopback(&id->local) || id->state != CM_BOUND || id->chose_port ||
+	       cm_is_datagram(id) || device_is_on_loopback();
 }
 
 void cm_id_locate(struct cm_id *id)
@@ -67,12 +69,14 @@ void cm_id_locate(struct cm_id *id)
 	uint32_t count = address_is_wildcard(&id->local) ? 0 : face_port().gids;
 
 	id->gid_index = 0;
+	id->has_gid = false;
 	for (uint32_t index = 0; index < count; index++) {
 		roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
 
 		if (roi_gid_query(face_device(), index, &entry) == ROI_OK &&
 		    memcmp(&entry.gid, &gid, sizeof(gid)) == 0) {
 			id->gid_index = index;
+			id->has_gid = true;
 			return;
 		}
 	}
@@ -222,6 +226,7 @@ int cm_bind(struct cm_call *call)
 		return EAFNOSUPPORT;
 	if (call->id->state != CM_IDLE)
 		return face_refuse("rdma_bind_addr", EINVAL, "the id is bound already");
+	call->id->chose_port = address_port(&local) != 0;
 	return bind_to(call->id, local, "rdma_bind_addr");
 }
 

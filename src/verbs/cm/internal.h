@@ -95,7 +95,8 @@ struct cm_id {
 	roi_connection *connection; /* from CM_BOUND on */
 	uint32_t connection_flags;
 	union address local, peer;
-	uint32_t gid_index;
+	uint32_t gid_index; /* 0 unless `has_gid` */
+	bool has_gid, chose_port;
 	bool has_route; /* from CM_ROUTE_KNOWN on, and in a request */
 	bool has_peer;	/* the peer's request or reply has come */
 

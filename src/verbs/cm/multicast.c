@@ -54,6 +54,9 @@ static int check_join(const struct cm_id *id, const struct sockaddr_in6 *named, 
 	if (!cm_id_has_device(id) || (id->state != CM_BOUND && id->state != CM_ADDRESS_KNOWN))
 		return face_refuse(verb, EINVAL,
 				   "the id must be bound to an interface's address, or resolved");
+	/* The group would be reached through the main address, and so leave the host. */
+	if (address_is_loopback(&id->local) && !id->has_gid)
+		return face_refuse(verb, EINVAL, "multicast on loopback needs `--interface lo`");
 	if (!address_from_sockaddr(address, (const struct sockaddr *)named) ||
 	    !cm_is_multicast(address))
 		return face_refuse(verb, EINVAL, "the address is not an IP multicast group");

@@ -142,9 +142,9 @@ static void answer_call(struct resume *resume)
 static void take_up_path(struct resume *resume, uint32_t epoch, uint32_t received)
 {
 	struct stream *stream = &resume->stream;
-	/* A program with an alternate path gets an event. Otherwise only the log tells that one is used
+	/* A move to the alternate path raises an event. Otherwise only the log tells that one is used
 	 * up. */
-	bool is_unnoticed = resume->alternate.peer.any.sa_family == AF_UNSPEC &&
+	bool is_unnoticed = !address_same_host(&resume->alternate.peer, &resume->lower->peer) &&
 			    !address_same_host(&stream->peer, &resume->lower->peer);
 
 	if (!resume_take_ack(resume, received, resume->out.written))
@@ -190,14 +190,19 @@ static void await_switch(struct resume *resume)
 	struct record record = record_decode(in->bytes);
 	uint32_t epoch = get_be32(in->bytes + RECORD_HEADER);
 
-	if (record.type == RECORD_SWITCH && record.length == RECORD_SWITCH_SIZE - RECORD_HEADER &&
-	    resume_same_secret(in->bytes + RECORD_HEADER + 4, resume->agreement.peer.proof,
-			       RESUME_PROOF_SIZE)) {
-		take_up_path(resume, resume->agreement.is_arbiter ? resume->epoch : epoch,
-			     record.received);
-	} else {
+	if (record.type != RECORD_SWITCH || record.length != RECORD_SWITCH_SIZE - RECORD_HEADER ||
+	    !resume_same_secret(in->bytes + RECORD_HEADER + 4, resume->agreement.peer.proof,
+				RESUME_PROOF_SIZE)) {
 		resume_note_refusal(resume);
 		abandon_attempt(resume);
+	} else if ((int32_t)(record.received - resume->out.acked) < 0) {
+		/* The peer has acknowledged more since it made this call, so it has given the call up.
+		 */
+		resume->search.answered = true;
+		abandon_attempt(resume);
+	} else {
+		take_up_path(resume, resume->agreement.is_arbiter ? resume->epoch : epoch,
+			     record.received);
 	}
 }
 

@@ -48,6 +48,34 @@ static void a_black_hole_is_noticed_while_bytes_are_sent_again(void **state)
 	path_free(&second);
 }
 
+static void a_call_from_before_the_last_acknowledgement_is_dropped(void **state)
+{
+	struct path first, stale, fresh;
+	struct stream *stream = resume_on(&first, true, NULL, 0);
+
+	(void)state;
+	assert_int_equal(stream->ops->write(stream, &all, 1, 0), sizeof bytes);
+	path_put(&first, (struct record){RECORD_DATA, 0, sizeof bytes / 2});
+	first.in.ended = true;
+	for (int i = 0; i < 2; i++)
+		assert_int_equal(stream->ops->read(stream, &all, 1), STREAM_AGAIN);
+
+	assert_true(resume_call(&stale, 0));
+	path_put_switch(&stale, 0);
+	assert_int_equal(stream->ops->read(stream, &all, 1), STREAM_AGAIN);
+	assert_true(stale.out.ended);
+
+	assert_true(resume_call(&fresh, 0));
+	path_put_switch(&fresh, sizeof bytes / 2);
+	assert_int_equal(stream->ops->read(stream, &all, 1), STREAM_AGAIN);
+	assert_int_equal(stream->migrations, 1);
+	assert_int_equal(fresh.out.written, RECORD_SWITCH_SIZE + RECORD_HEADER + sizeof bytes / 2);
+	stream->ops->close(stream, true);
+	path_free(&first);
+	path_free(&stale);
+	path_free(&fresh);
+}
+
 static void shutting_in_the_middle_of_a_record_does_not_wait(void **state)
 {
 	struct path path;
@@ -67,6 +95,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(endless_acknowledgements_do_not_keep_the_reader),
 		cmocka_unit_test(a_black_hole_is_noticed_while_bytes_are_sent_again),
+		cmocka_unit_test(a_call_from_before_the_last_acknowledgement_is_dropped),
 		cmocka_unit_test(shutting_in_the_middle_of_a_record_does_not_wait),
 	};
 

@@ -14,7 +14,10 @@ enum { TLS_MAX_PLAIN = 16384, TLS_RECORD_OVERHEAD = 22 };
 enum { TLS_STARVED = -1, TLS_FAILED = -2 };
 
 struct tls_settings {
-	const char *ca, *cert, *key, *names;
+	const char *ca, *cert, *key;
+	/* With commas between. Addresses are as inet_ntop() writes them. Both empty if none is given.
+	 */
+	const char *names, *addresses;
 };
 
 /* The stream's side of a session. */

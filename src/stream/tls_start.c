@@ -3,10 +3,12 @@
 #include "base/settings.h"
 #include "stream/tls.h"
 
+#include <arpa/inet.h>
 #include <dlfcn.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define MODULE_NAME "roi/libroi-tls.so"
@@ -45,13 +47,81 @@ static void load_files(const struct tls_settings *files)
 	}
 }
 
+/* False if the item is no IP address. */
+static bool write_address(const char *item, char text[INET6_ADDRSTRLEN])
+{
+	char host[NI_MAXHOST];
+	const char *port;
+	union address parsed = {0}, address;
+
+	if (!address_split(item, host, &port) || port)
+		return false;
+	if (inet_pton(AF_INET, host, &parsed.v4.sin_addr) == 1)
+		parsed.any.sa_family = AF_INET;
+	else if (inet_pton(AF_INET6, host, &parsed.v6.sin6_addr) == 1)
+		parsed.any.sa_family = AF_INET6;
+	if (!address_from_sockaddr(&address, &parsed.any))
+		return false;
+
+	const void *bytes = address.any.sa_family == AF_INET ? (const void *)&address.v4.sin_addr
+							     : &address.v6.sin6_addr;
+
+	return inet_ntop(address.any.sa_family, bytes, text, INET6_ADDRSTRLEN) != NULL;
+}
+
+static void append(char *list, const char *item)
+{
+	sprintf(strchr(list, '\0'), "%s%s", *list ? "," : "", item);
+}
+
+/* An item that no certificate could match draws a complaint. */
+static void sort_item(const char *item, char *names, char *addresses)
+{
+	char address[INET6_ADDRSTRLEN];
+
+	if (write_address(item, address))
+		append(addresses, address);
+	else if (strchr(item, '*'))
+		snprintf(complaint, sizeof complaint,
+			 "tls-names takes no wildcard: .example.com stands for every name under it");
+	else if (strpbrk(item, ":/%[] ") || !item[strspn(item, "0123456789.")])
+		snprintf(complaint, sizeof complaint,
+			 "tls-names holds \"%.64s\", which is neither a DNS name nor an IP address",
+			 item);
+	else
+		append(names, item);
+}
+
+/* Parts tls-names into names and addresses, which last as long as the process. */
+static void sort_names(const char *list, struct tls_settings *into)
+{
+	/* An address may grow, as "::1:1" does into "::0.1.0.1", but never threefold. */
+	size_t room = 3 * strlen(list) + 1;
+	char *names = calloc(2, room), item[NI_MAXHOST];
+
+	if (!names) {
+		snprintf(complaint, sizeof complaint, "out of memory for tls-names");
+		return;
+	}
+	into->names = names;
+	into->addresses = names + room;
+	for (size_t length; *list; list += length + (list[length] == ',')) {
+		length = strcspn(list, ",");
+		snprintf(item, sizeof item, "%.*s", (int)length, list);
+		sort_item(item, names, names + room);
+	}
+}
+
 static void load(void)
 {
 	static struct tls_settings files;
 	const struct settings *all = settings();
 	int cancel_state;
 
-	files = (struct tls_settings){all->tls_ca, all->tls_cert, all->tls_key, all->tls_names};
+	files = (struct tls_settings){.ca = all->tls_ca, .cert = all->tls_cert, .key = all->tls_key};
+	sort_names(all->tls_names, &files);
+	if (*complaint)
+		return;
 
 	const char *missing = !*files.ca ? "ca" : !*files.cert ? "cert" : !*files.key ? "key" : NULL;
 
@@ -60,9 +130,6 @@ static void load(void)
 		snprintf(complaint, sizeof complaint,
 			 "TLS needs all of tls-ca, tls-cert and tls-key, and tls-%s is not set",
 			 missing);
-	else if (strchr(files.names, '*'))
-		snprintf(complaint, sizeof complaint,
-			 "tls-names takes no wildcard: .example.com stands for every name under it");
 	else if (*all->drivers)
 		snprintf(complaint, sizeof complaint,
 			 "the drivers setting cannot go with TLS: a plug-in sends in the clear");

@@ -23,6 +23,14 @@ $host -subj /CN=m -addext $both -addext extendedKeyUsage=emailProtection -keyout
 $host -subj /CN=w -addext 'subjectAltName=DNS:*.example.com,IP:192.0.2.2' -keyout wild.key -out wild.pem
 $host -subj /CN=w -addext 'subjectAltName=DNS:*.example.com,DNS:w.example.com' \\
     -keyout mixed.key -out mixed.pem
+for team in blue red; do
+    $new -days 365 -CA ca.pem -CAkey ca.key -subj /CN=$team -keyout $team-ca.key -out $team-ca.pem
+    ${host//ca./$team-ca.} -subj /CN=$team-host -addext $both -keyout $team.key -out $team-alone.pem
+    cat $team-alone.pem $team-ca.pem > $team.pem
+done
+cp blue.key blue-alone.key
+cp blue.key blue-whole.key
+cat blue.pem ca.pem > blue-whole.pem
 openssl pkey -in a.key -aes128 -passout pass:secret -out locked.key
 chmod -R a+rX .
 cp a.key closed.key

@@ -106,6 +106,9 @@ static SSL_CTX *make_context(void)
 	SSL_CTX_clear_options(context, SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
 	SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS | SSL_MODE_NO_AUTO_CHAIN);
 	SSL_CTX_set_max_cert_list(context, MAX_CHAIN_BYTES);
+	/* Whatever tls-ca holds ends a chain, so that an intermediate can be trusted without its root.
+	 */
+	X509_STORE_set_flags(SSL_CTX_get_cert_store(context), X509_V_FLAG_PARTIAL_CHAIN);
 	SSL_CTX_set_verify_depth(context, MAX_INTERMEDIATES);
 	SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
 	SSL_CTX_set_cert_verify_callback(context, peer_verify, NULL);
@@ -131,6 +134,6 @@ struct tls_credentials *credentials_load(const struct tls_settings *settings, ch
 		free(credentials);
 		return NULL;
 	}
-	*credentials = (struct tls_credentials){context, settings->names};
+	*credentials = (struct tls_credentials){context, settings->names, settings->addresses};
 	return credentials;
 }

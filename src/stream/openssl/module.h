@@ -16,7 +16,7 @@
 
 struct tls_credentials {
 	SSL_CTX *context;
-	const char *names;
+	const char *names, *addresses; /* as in struct tls_settings */
 };
 
 struct tls_session {

@@ -102,29 +102,38 @@ static bool is_listed(const char *list, const char *name)
 	return false;
 }
 
-static bool fits_names(const char *list, const GENERAL_NAMES *names, char identity[CAUSE_SIZE])
+static bool find_listed(const char *list, const GENERAL_NAMES *names, int type,
+			char identity[CAUSE_SIZE])
 {
 	char text[CAUSE_SIZE];
 
 	for (int i = 0; i < sk_GENERAL_NAME_num(names); i++) {
 		const GENERAL_NAME *name = sk_GENERAL_NAME_value(names, i);
 
-		if (name->type == GEN_DNS && write_name(text, name) && is_listed(list, text))
+		if (name->type == type && write_name(text, name) && is_listed(list, text))
 			return write_name(identity, name);
 	}
 	return false;
+}
+
+static bool fits_names(const struct tls_credentials *wanted, const GENERAL_NAMES *names,
+		       char identity[CAUSE_SIZE])
+{
+	return find_listed(wanted->names, names, GEN_DNS, identity) ||
+	       find_listed(wanted->addresses, names, GEN_IPADD, identity);
 }
 
 /* The identity does not depend on the address, so that it is the same on every path. */
 static bool identify(struct tls_session *session, X509 *certificate)
 {
 	struct tls_carrier *carrier = session->carrier;
-	const char *wanted = session->credentials->names;
+	const struct tls_credentials *wanted = session->credentials;
+	bool has_list = *wanted->names || *wanted->addresses;
 	GENERAL_NAMES *names = X509_get_ext_d2i(certificate, NID_subject_alt_name, NULL, NULL);
 	bool is_named = write_first(carrier->identity, names, GEN_DNS) ||
 			write_first(carrier->identity, names, GEN_IPADD);
-	bool fits = is_named && (*wanted ? fits_names(wanted, names, carrier->identity)
-					 : fits_address(session, certificate, names));
+	bool fits = is_named && (has_list ? fits_names(wanted, names, carrier->identity)
+					  : fits_address(session, certificate, names));
 
 	GENERAL_NAMES_free(names);
 	if (!is_named)
@@ -132,7 +141,7 @@ static bool identify(struct tls_session *session, X509 *certificate)
 	else if (!fits)
 		explain(carrier, EACCES, "the peer's certificate is another host's (%.80s): %s",
 			carrier->identity,
-			*wanted ? "it has no name in tls-names" : "it lacks the peer's address");
+			has_list ? "it has no name in tls-names" : "it lacks the peer's address");
 	return fits;
 }
 

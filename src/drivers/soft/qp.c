@@ -254,6 +254,8 @@ roi_status qp_destroy(roi_qp *handle)
 	free_queues(qp);
 	qp_unlock(qp);
 	by_hand_cancel(qp);
+	/* They are known by its number, which the next queue pair may get. */
+	qp_purge_completions(qp);
 	numbers_release(qp);
 	list_remove(&qp->on_vector);
 	list_remove(&qp->in_xrcd);
@@ -261,7 +263,6 @@ roi_status qp_destroy(roi_qp *handle)
 	if (qp->attr.type == ROI_QP_UD)
 		peers_remove_user();
 	control_unlock();
-	qp_purge_completions(qp);
 	actor_drop(&qp->mover.actor);
 	return ROI_OK;
 }
@@ -286,11 +287,8 @@ void qp_purge_completions(struct qp *qp)
 		cq_purge(qp->send_cq, qp->number);
 	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
 		cq_purge(qp->receive_cq, qp->number);
-	if (qp->xrcd) {
-		control_lock();
+	if (qp->xrcd)
 		cqs_purge_xrc(qp->number);
-		control_unlock();
-	}
 }
 
 static roi_qp_wait waiting_for(const struct qp *qp)

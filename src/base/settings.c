@@ -65,13 +65,13 @@ static const struct setting table[] = {
 	 "This host's certificate in PEM, followed by any intermediate ones."},
 	{"tls-key", TEXT(tls_key, "FILE"), "", "The private key of tls-cert, in PEM."},
 	{"tls-names", NAMES(tls_names, "NAME[,NAME]"), "",
-	 "A peer's certificate must hold one of these DNS names, in place of the peer's address. "
+	 "A peer's certificate must hold one of these DNS names or IP addresses, wherever the peer is. "
 	 "A name that starts with a dot stands for all under it."},
 	{"manager", TEXT(manager, "ADDR[,ADDR]"), "",
 	 "The fabric managers to register with, each as HOST or HOST:PORT. Empty is none."},
-	{"manager-required", SWITCH(manager_required), "off",
-	 "Open the device only once a fabric manager has given its partitions, within "
-	 "connect-timeout-ms."},
+	{"manager-required", CHOICE(manager_required, "auto|on|off"), "auto",
+	 "What waits, for up to connect-timeout-ms, until a fabric manager has given the partitions. "
+	 "With auto, traffic with other processes; with on, opening the device; with off, nothing."},
 	{"log", CHOICE(log, "off|error|warn|info|debug"), "warn",
 	 "How much to write to standard error."},
 	{"check", BARE(check), "off",
@@ -351,6 +351,11 @@ const char *setting_objection(const struct setting *setting, const char *label, 
 	return error_message();
 }
 
+bool setting_needs_value(const struct setting *setting)
+{
+	return !strncmp(setting->name, "tls-", strlen("tls-"));
+}
+
 const char *setting_given(const struct setting *setting)
 {
 	const char *value = secure_getenv(setting_variable(setting).text);
@@ -393,6 +398,16 @@ static void load_setting(const struct setting *setting)
 			 setting_objection(setting, setting_variable(setting).text, given));
 }
 
+static void check_emptiness(const struct setting *setting)
+{
+	struct setting_text variable = setting_variable(setting);
+	const char *value = secure_getenv(variable.text);
+
+	if (value && !*value && setting_needs_value(setting))
+		snprintf(complaint, sizeof(complaint),
+			 "%s is set but empty; give it a value, or unset it", variable.text);
+}
+
 static void check_spelling(const char *entry)
 {
 	char name[LONGEST_NAME];
@@ -415,6 +430,8 @@ static void load(void)
 
 	for (size_t i = 0; i < COUNT_OF(table); i++)
 		load_setting(&table[i]);
+	for (size_t i = 0; i < COUNT_OF(table) && !*complaint; i++)
+		check_emptiness(&table[i]);
 	for (char **entry = environ; entry && *entry && !*complaint; entry++)
 		check_spelling(*entry);
 	errno = saved_errno;

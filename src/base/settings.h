@@ -43,7 +43,7 @@ struct settings {
 	enum check_fail check_fail;
 	const char *tls_ca, *tls_cert, *tls_key, *tls_names;
 	const char *manager; /* see fabric/endpoint.h */
-	bool manager_required;
+	enum tristate manager_required;
 	const char *drivers;
 	const char *device;
 	const char *ignore_env;
@@ -92,6 +92,10 @@ const struct setting *setting_resembling(const char *name);
 
 /* Whether its option alone means "on", and so never takes the next argument. */
 bool setting_is_bare(const struct setting *setting);
+
+/* Whether an empty value is refused. Elsewhere it means unset, but a script that lacks a secret must
+ * not run in the clear. */
+bool setting_needs_value(const struct setting *setting);
 
 struct setting_text setting_variable(const struct setting *setting);
 

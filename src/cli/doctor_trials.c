@@ -41,7 +41,8 @@ static void forget(const char *const *variables)
 /* A trial is no part of the user's program, and one on this host tests one thing alone. */
 static void adjust_settings(enum trial trial)
 {
-	FORGET("ROI_FAULT", "ROI_PCAP", "ROI_CHECK", "ROI_CHECK_FAIL", "ROI_MANAGER");
+	FORGET("ROI_FAULT", "ROI_PCAP", "ROI_CHECK", "ROI_CHECK_FAIL", "ROI_MANAGER",
+	       "ROI_MANAGER_REQUIRED");
 	setenv("ROI_LOG", "off", true);
 	if (trial == TRIAL_REMOTE)
 		return;

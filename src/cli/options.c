@@ -86,8 +86,7 @@ static int refuse_option(const struct command *command, const char *option)
 
 static int take_setting(const struct setting *setting, const char *value)
 {
-	/* Empty means unset, so a script's unset variable would leave the traffic in the clear. */
-	if (!value || (!*value && !strncmp(setting->name, "tls-", strlen("tls-"))))
+	if (!value || (!*value && setting_needs_value(setting)))
 		return complain(EXIT_USAGE, "--%s needs a value: %s", setting->name,
 				setting_accepted(setting).text);
 

@@ -192,15 +192,27 @@ void manager_tell(struct fabric_message request)
 
 /* Finding the master. */
 
+static bool is_required(void)
+{
+	return settings()->manager_required == TRISTATE_ON;
+}
+
+static const char *meanwhile(void)
+{
+	if (manager.master_address.any.sa_family || is_required())
+		return "";
+	return settings()->manager_required == TRISTATE_OFF
+		       ? ", and until then is a full member of the default partition"
+		       : ", and until then holds traffic with other processes (see manager-required)";
+}
+
 static void end_round(uint64_t now)
 {
-	bool is_open_to_all = !manager.master_address.any.sa_family && !settings()->manager_required;
 	uint64_t pause = manager.pause / 2 + random_below(manager.pause / 2);
 
 	if (!manager.is_missed && !manager.bad_setting)
 		log_warn("no fabric manager answers (%s); roi will keep trying%s", manager.trouble,
-			 is_open_to_all ? ", and until then is a full member of the default partition"
-					: "");
+			 meanwhile());
 	manager.is_missed = manager.has_outcome = true;
 	manager.due = MAX(now, manager.round_began + pause);
 	manager.pause = MIN(2 * manager.pause, LONGEST_PAUSE);
@@ -436,20 +448,19 @@ static roi_status start_thread(void)
 
 static bool may_open(void)
 {
-	return settings()->manager_required ? manager.was_registered : manager.has_outcome;
+	return is_required() ? manager.was_registered : manager.has_outcome;
 }
 
 static roi_status await_start(uint64_t now)
 {
-	bool is_required = settings()->manager_required;
 	uint64_t deadline =
-		now + (is_required ? settings()->connect_timeout_ms * MILLISECOND : START_PATIENCE);
+		now + (is_required() ? settings()->connect_timeout_ms * MILLISECOND : START_PATIENCE);
 
 	while (!may_open() && !manager.bad_setting && manager_await(deadline))
 		;
 	if (manager.bad_setting)
 		return fail(ROI_BAD_SETTING, "ROI_MANAGER: %s", manager.trouble);
-	if (is_required && !may_open())
+	if (is_required() && !may_open())
 		return fail(ROI_IBMF_TIMEOUT, "ROI_MANAGER_REQUIRED is on, and no manager answers: %s",
 			    manager.trouble);
 	return ROI_OK;

@@ -175,7 +175,7 @@ static roi_status add_member(roi_device *device)
 
 roi_status node_enter(roi_device *device)
 {
-	if (!*settings()->manager && settings()->manager_required)
+	if (!*settings()->manager && settings()->manager_required == TRISTATE_ON)
 		return fail(ROI_BAD_SETTING, "ROI_MANAGER_REQUIRED is on, and ROI_MANAGER names none");
 	if (!*settings()->manager || !device->object.ops->pkeys_set)
 		return ROI_OK;

@@ -14,7 +14,7 @@ enum {
 	MULTICAST_SOLICITED = 1 << 1,
 };
 
-static const uint8_t multicast_magic[] = {0x89, 'r', 'o', 'i', 1};
+static const uint8_t multicast_magic[] = {0x89, 'r', 'o', 'i', 2};
 
 struct segment datagram_to_segment(const struct datagram *datagram)
 {
@@ -66,6 +66,7 @@ void multicast_encode(uint8_t *header, const struct datagram *datagram, const ui
 	header[40] = datagram->traffic_class;
 	header[41] = datagram->hop_limit;
 	put_be16(header + 42, (uint16_t)datagram->length);
+	put_be64(header + 44, datagram->serial);
 }
 
 bool multicast_decode(const uint8_t *packet, size_t length, struct datagram *datagram,
@@ -85,6 +86,7 @@ bool multicast_decode(const uint8_t *packet, size_t length, struct datagram *dat
 		.solicited = packet[5] & MULTICAST_SOLICITED,
 		.immediate = get_be64(packet + 16),
 		.length = get_be16(packet + 42),
+		.serial = get_be64(packet + 44),
 	};
 	memcpy(group, packet + 24, GID_SIZE);
 	return true;

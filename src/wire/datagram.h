@@ -4,7 +4,7 @@
 
 #include "wire/rdmap.h"
 
-enum { MULTICAST_HEADER = 44, MULTICAST_PORT = 14791, NETWORK_HEADER = 40 };
+enum { MULTICAST_HEADER = 52, MULTICAST_PORT = 14791, NETWORK_HEADER = 40 };
 
 struct datagram {
 	uint32_t source_qp, target_qp;
@@ -14,6 +14,7 @@ struct datagram {
 	bool has_immediate, solicited;
 	uint64_t immediate;
 	uint32_t length;
+	uint64_t serial; /* of a multicast packet: only its own copies have the same */
 };
 
 /* A unicast datagram is one segment. False if `segment` is something else. */

@@ -169,6 +169,7 @@ static void parse_multicast(const uint8_t *data, size_t size)
 	struct segment segment = datagram_to_segment(&datagram);
 
 	REQUIRE(datagram_from_segment(&segment, &unicast));
+	unicast.serial = datagram.serial;
 	multicast_encode(once, &datagram, group);
 	multicast_encode(twice, &unicast, group);
 	REQUIRE(memcmp(once, twice, sizeof once) == 0);

@@ -77,6 +77,8 @@ def test_programs_run_while_no_manager_answers(host):
     output = host.run("--manager", "127.0.0.1", "ibv_devinfo")
     assert "PORT_ACTIVE" in output
     assert "no fabric manager answers" in output and "127.0.0.1:7470" in output
+    assert "holds traffic with other processes" in output
+    output = host.run("--manager", "127.0.0.1", "--manager-required", "off", "ibv_devinfo")
     assert "full member of the default partition" in output
 
 

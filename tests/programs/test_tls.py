@@ -55,7 +55,7 @@ def hosts(network, certificates):
 def start(keep, stage, certificates):
     """A native program with the named certificate, or without TLS."""
     return lambda host, name, **settings: keep(Target.start(
-        host, stage.add("tests/target"), **(certificates.settings(name) if name else {}), **settings))
+        host, stage.add("tests/target"), **(certificates.settings(name) if name else {}) | settings))
 
 
 @pytest.fixture
@@ -172,8 +172,9 @@ def test_a_program_that_uses_the_systems_openssl(hosts):
 # Start-up.
 
 @pytest.mark.parametrize("setting, value, cause", [
-    ("CA", "", "tls-ca is not set"),
-    ("KEY", "", "tls-key is not set"),
+    ("CA", None, "tls-ca is not set"),
+    ("KEY", None, "tls-key is not set"),
+    ("NAMES", "", "ROI_TLS_NAMES is set but empty"),
     ("CA", "absent.pem", "tls-ca .*absent.pem: No such file"),
     ("CA", "a.key", "tls-ca .*a.key: it holds no certificate"),
     ("CERT", "a.key", "tls-cert .*a.key: it holds no certificate"),
@@ -185,12 +186,17 @@ def test_a_program_that_uses_the_systems_openssl(hosts):
 def test_bad_files_are_reported_at_start_up(host, stage, certificates, setting, value, cause):
     host.env |= certificates.env("a")
     host.env[f"ROI_TLS_{setting}"] = value and str(certificates.directory / value)
+    if value is None:
+        del host.env[f"ROI_TLS_{setting}"]
     for program in host.start("true"), host.start(stage.add("tests/target"), roi=False):
         assert program.wait() != 0 and re.search(cause, program.output), program.output
 
 
 @pytest.mark.parametrize("option, cause", [("--drivers=kernel", "a plug-in sends in the clear"),
-                                           ("--tls-names=*.example.com", "takes no wildcard")])
+                                           ("--tls-names=*.example.com", "takes no wildcard"),
+                                           ("--tls-names=192.0.2.0/24", "neither a DNS name nor"),
+                                           ("--tls-names=a,192.0.2.1:80", "neither a DNS name nor"),
+                                           ("--tls-names=192.0.2", "neither a DNS name nor")])
 def test_what_cannot_be_protected_is_refused(host, certificates, option, cause):
     program = host.start(option, "true", env=certificates.env("a"))
     assert program.wait() == 2 and cause in program.output
@@ -199,6 +205,17 @@ def test_what_cannot_be_protected_is_refused(host, certificates, option, cause):
 def test_empty_options_do_not_mean_no_tls(host):
     program = host.start("--tls-ca=", "--tls-cert", "", "--tls-key", "", "true")
     assert program.wait() == 2 and "--tls-ca needs a value" in program.output
+
+
+@pytest.mark.parametrize("names", ["CA", "CERT", "KEY", "NAMES", "CA CERT KEY", "CA CERT KEY NAMES"])
+def test_empty_variables_do_not_mean_no_tls(host, stage, names):
+    empty = [f"ROI_TLS_{name}=" for name in names.split()]
+    for program in (host.start("env", *empty, stage.roi, "run", "true", roi=False),
+                    host.start("env", *empty, stage.roi, "manager", roi=False),
+                    host.start("env", *empty, stage.add("tests/target"), roi=False),
+                    host.start("env", *empty, "ibv_devinfo")):
+        program.wait_for_output(f"{empty[0][:-1]} is set but empty")
+        assert program.wait() != 0
 
 
 @pytest.mark.parametrize("name, doubt", [("a", None), ("expired", "certificate has expired")])
@@ -231,6 +248,39 @@ def test_names_stand_in_for_addresses(hosts, start, logged):
     assert (near.describe().identity, far.describe().identity) == (b"a.example.com", b"c.example.com")
     assert start(b, "b").dial(a.address, port).wait_ended() == Status.DENIED
     logged("another host's (b.example.com): it has no name in tls-names")
+
+
+@pytest.mark.parametrize("names, identity", [
+    ("192.0.2.2", b"192.0.2.2"), ("x.example.org,2001:DB8:0::2", b"2001:db8::2"),
+    ("[2001:db8::2]", b"2001:db8::2"), ("::ffff:192.0.2.2", b"192.0.2.2"),
+    ("192.0.2.2,b.example.com", b"b.example.com")])
+def test_names_may_be_addresses(hosts, start, names, identity):
+    a, b = hosts
+    server = start(a, "a", tls_names=names)
+    port = server.listen(a.address)
+    assert connect(start(b, "b"), server, a.address, port)[1].describe().identity == identity
+    # It calls from the address, which its certificate lacks.
+    assert start(b, "c").dial(a.address, port).wait_ended() == Status.DENIED
+
+
+@pytest.mark.parametrize("authority, admitted, refused", [
+    ("blue-ca", ["blue", "blue-alone", "blue-whole"], ["red", "twin"]),
+    ("ca", ["blue", "blue-whole", "red"], ["blue-alone"])])
+def test_trust_ends_at_the_authority_that_is_named(hosts, start, certificates, capfd, authority,
+                                                   admitted, refused):
+    a, b = hosts
+    picky = start(a, "blue", tls_ca=certificates.directory / f"{authority}.pem")
+    port = picky.listen(a.address)
+    assert "will refuse" not in capfd.readouterr().err
+    for name in admitted + refused:
+        other = start(b, name)
+        other_port = other.listen(b.address)
+        if name in admitted:
+            connect(other, picky, a.address, port)
+            connect(picky, other, b.address, other_port)
+        else:
+            assert other.dial(a.address, port).wait_ended() == Status.DENIED
+            assert picky.dial(b.address, other_port).wait_ended() == Status.DENIED
 
 
 def test_a_wildcard_names_nobody(hosts, start):
@@ -436,8 +486,9 @@ def test_the_manager(hosts, stage, certificates, start):
     start(b, "b", manager=a.address)
     eventually(lambda: [node["identity"] for node in manager.list("nodes")] == ["b.example.com"],
                "the node did not register under its identity")
+    b.env.clear()
     for env, told, log in ((certificates.env("c"), "as another host's", "is another host's"),
-                           (dict.fromkeys(b.env, ""), "speaks TLS", "does not speak TLS")):
+                           ({}, "speaks TLS", "does not speak TLS")):
         refused = b.start(*ask, roi=False, env=env)
         assert refused.wait() == 1 and told in refused.output
         manager.process.wait_for_output(log, timeout=5)

@@ -9,6 +9,10 @@ from conftest import LINKS
 from hosts import Host, wait_for_carrier
 
 SOURCE = Path(__file__).parents[1] / "verbs/network.c"
+SETTINGS = {
+    "migration_that_misses_the_alternate_is_an_error_event": LINKS["tcp"],
+    "heir_to_a_number_of_the_one_port_keeps_its_completions": {"ROI_PORT_RANGE": "40000-40000"},
+}
 
 
 def lone_host(network, stage):
@@ -25,7 +29,8 @@ def test_in_a_namespace(network, stage, name):
             "link set roi-near up", "link set roi-far up")
     wait_for_carrier(host, "roi-near")
     host.user = None  # it changes the namespace's links and addresses
-    output = host.run(stage.add("tests/verbs-network"), name, env={"ROI_PEER_TIMEOUT_MS": "1000"})
+    settings = {"ROI_PEER_TIMEOUT_MS": "1000"} | SETTINGS.get(name, {})
+    output = host.run(stage.add("tests/verbs-network"), name, env=settings)
     assert "[  PASSED  ] 1 test" in output
 
 

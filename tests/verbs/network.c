@@ -4,6 +4,7 @@
 #include "fixture/fixture.h"
 
 #include <net/if.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 
@@ -189,6 +190,17 @@ TEST(multicast_works_over_ipv6)
 	exercise_group("fd07::1", "ff0e::7:1", "ff0e::7:2");
 }
 
+/* The cable's other end hears what this end sends, as a second interface on a segment does. */
+TEST(multicast_comes_once_on_two_interfaces_of_a_segment)
+{
+	ip("address add 10.7.0.3/24 dev roi-far\naddress add fd07::3/64 dev roi-far nodad");
+	FILE *setting = fopen("/proc/sys/net/ipv4/conf/roi-far/accept_local", "we");
+	check(setting && fputs("1", setting) >= 0 && fclose(setting) == 0, "cannot set accept_local");
+	await_address("fd07::3", true);
+	exercise_group(HERE_ADDRESS, "239.7.0.1", "239.7.0.2");
+	exercise_group("fd07::1", "ff0e::7:1", "ff0e::7:2");
+}
+
 TEST(multicast_limits_are_real)
 {
 	a = make_end(.type = IBV_QPT_UD, .address = HERE_ADDRESS);
@@ -236,6 +248,122 @@ TEST(dead_first_address_falls_back_to_the_alternate)
 	carries(a);
 	raised(IBV_EVENT_PATH_MIG, a->qp);
 	carries(b);
+}
+
+static void load_alternate(struct end *end, const char *source, const char *destination)
+{
+	struct ibv_qp_attr attr = {.alt_ah_attr = route_between(source, destination),
+				   .alt_port_num = 1,
+				   .path_mig_state = IBV_MIG_REARM};
+	assert_int_equal(ibv_modify_qp(end->qp, &attr, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE), 0);
+}
+
+static void force_migration(struct end *end)
+{
+	struct ibv_qp_attr attr = {.path_mig_state = IBV_MIG_MIGRATED};
+	assert_int_equal(ibv_modify_qp(end->qp, &attr, IBV_QP_PATH_MIG_STATE), 0);
+}
+
+static void has_path(const struct end *end, const char *address, enum ibv_mig_state state)
+{
+	union ibv_gid gid = gid_of(address);
+	struct ibv_qp_attr attr;
+	struct ibv_qp_init_attr init;
+	assert_int_equal(ibv_query_qp(end->qp, &attr, IBV_QP_PATH_MIG_STATE | IBV_QP_AV, &init), 0);
+	assert_int_equal(attr.path_mig_state, state);
+	assert_memory_equal(&attr.ah_attr.grh.dgid, &gid, sizeof(gid));
+}
+
+static void misses_the_alternate(void)
+{
+	pair(.address = HERE_ADDRESS);
+	load_alternate(a, HERE_ADDRESS, THERE_ADDRESS);
+	load_alternate(b, HERE_ADDRESS, THERE_ADDRESS);
+	carries(a);
+	for (int round = 0; round < 2; round++) {
+		force_migration(a);
+		raised(IBV_EVENT_PATH_MIG_ERR, a->qp);
+		carries(a);
+		carries(b);
+		no_event();
+		has_path(a, HERE_ADDRESS, IBV_MIG_ARMED);
+		has_path(b, HERE_ADDRESS, IBV_MIG_ARMED);
+	}
+}
+
+TEST(migration_that_misses_the_alternate_is_an_error_event)
+{
+	/* The link finds a third path, and then, with that gone, only the one that it left. */
+	misses_the_alternate();
+	ip("address del fd07::1/64 dev roi-near");
+	await_event(IBV_EVENT_GID_CHANGE);
+	start_over();
+	misses_the_alternate();
+}
+
+TEST(two_dead_addresses_are_no_migration)
+{
+	a = make_end(.address = HERE_ADDRESS);
+	a->peer = a;
+
+	struct ibv_qp_attr attr = attributes_of(a, IBV_QPS_RTR);
+	attr.ah_attr = route_between(HERE_ADDRESS, "10.8.0.1");
+	attr.alt_ah_attr = route_between(HERE_ADDRESS, "10.8.0.2");
+	attr.alt_port_num = 1;
+	assert_int_equal(
+		ibv_modify_qp(a->qp, &attr, required_mask(IBV_QPT_RC, IBV_QPS_RTR) | IBV_QP_ALT_PATH),
+		0);
+	move_to(a, IBV_QPS_RTS);
+	post(a, IBV_WR_SEND, .id = 1);
+	failed(a, 1, IBV_WC_RETRY_EXC_ERR);
+	no_event();
+}
+
+static void *destroy_now(void *qp)
+{
+	return ibv_destroy_qp(qp) ? qp : NULL;
+}
+
+/* Each receive completes at once, as flushed. */
+static void flush_receives(struct ibv_qp *qp, int count)
+{
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1};
+	struct ibv_recv_wr request = {0}, *bad;
+
+	assert_int_equal(ibv_modify_qp(qp, &attr, required_mask(IBV_QPT_RC, IBV_QPS_INIT)), 0);
+	attr.qp_state = IBV_QPS_ERR;
+	assert_int_equal(ibv_modify_qp(qp, &attr, IBV_QP_STATE), 0);
+	for (int i = 0; i < count; i++)
+		assert_int_equal(ibv_post_recv(qp, &request, &bad), 0);
+}
+
+/* With one port there are 256 numbers, so a queue pair can be made only once another has let go of its
+ * own. A crowded send queue makes that one slow to remove its completions. */
+TEST(heir_to_a_number_of_the_one_port_keeps_its_completions)
+{
+	enum { NUMBERS = 256, CROWD = 1 << 18, ROUNDS = 20 };
+	struct ibv_cq *crowded = make_cq(CROWD, NULL), *cq = make_cq(4, NULL);
+	struct ibv_qp_init_attr attr = {
+		.send_cq = crowded, .recv_cq = crowded, .qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1, 0}};
+	struct ibv_qp *qps[NUMBERS];
+
+	for (int i = 0; i < NUMBERS; i++, attr.recv_cq = cq)
+		assert_non_null(qps[i] = ibv_create_qp(pd, &attr));
+	flush_receives(qps[0], CROWD);
+	for (int round = 0; round < ROUNDS; round++) {
+		pthread_t thread;
+		void *failure;
+
+		assert_int_equal(pthread_create(&thread, NULL, destroy_now, qps[1]), 0);
+		for (uint64_t start = now_ms(); !(qps[1] = ibv_create_qp(pd, &attr));)
+			check(patient(start), "no number came free");
+		flush_receives(qps[1], 1);
+		pthread_join(thread, &failure);
+		assert_null(failure);
+		expect_completion(cq, 0, IBV_WC_WR_FLUSH_ERR);
+	}
+	for (int i = 0; i < NUMBERS; i++)
+		assert_int_equal(ibv_destroy_qp(qps[i]), 0);
 }
 
 static void move_away(void)
@@ -300,5 +428,9 @@ TEST(silent_path_fails_a_send_that_waits_for_a_receive)
 MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(port_follows_its_interfaces),
      CASE(loopback_is_listed_only_when_there_is_nothing_else), CASE(multicast_reaches_each_member_once),
      CASE(multicast_works_over_ipv6), CASE(multicast_limits_are_real),
-     CASE(dead_first_address_falls_back_to_the_alternate), CASE(silent_path_fails_a_new_send),
+     CASE(dead_first_address_falls_back_to_the_alternate),
+     CASE(multicast_comes_once_on_two_interfaces_of_a_segment),
+     CASE(migration_that_misses_the_alternate_is_an_error_event),
+     CASE(two_dead_addresses_are_no_migration),
+     CASE(heir_to_a_number_of_the_one_port_keeps_its_completions), CASE(silent_path_fails_a_new_send),
      CASE(silent_path_fails_a_send_that_waits_for_a_receive))

@@ -175,7 +175,7 @@ static bool is_this_host(const roi_gid *gid)
 	return gid_is_zero(gid) || port_is_local(&address);
 }
 
-static void start_dialling(struct qp *qp)
+static roi_status dial_peer(struct qp *qp)
 {
 	const roi_qp_params *params = &qp->params;
 	struct dial_message message = {
@@ -191,12 +191,31 @@ static void start_dialling(struct qp *qp)
 						      params->route.source_gid_index, &message)
 				    : fail(ROI_INVALID, "no queue pair of roi's has such a number");
 
+	if (status)
+		return status;
 	dial.place.traffic_class = params->route.traffic_class;
 	dial.timeout_ms = migration_has_alternate(qp) && !qp->linkage.path_answers ? FIRST_PATH_MS : 0;
 	migration_offer(qp, &dial.offer);
 	if (message.target == qp->number && is_this_host(&params->route.gid))
 		dial.peer = (union address){0};
-	if (status || (status = handshake_dial(&dial, &handshake_ops, qp, &qp->linkage.dialled)))
+	return handshake_dial(&dial, &handshake_ops, qp, &qp->linkage.dialled);
+}
+
+static bool awaits_policy(const struct qp *qp, bool peer_is_on_this_host)
+{
+	return partitions_are_awaited() &&
+	       !(peer_is_on_this_host && numbers_are_ours(qp->params.peer_qp_number));
+}
+
+static void start_dialling(struct qp *qp)
+{
+	roi_status status = ROI_OK;
+
+	if (awaits_policy(qp, is_this_host(&qp->params.route.gid)))
+		partitions_await(qp);
+	else
+		status = dial_peer(qp);
+	if (status)
 		note_failed_dial(qp, status, error_message());
 }
 
@@ -234,7 +253,8 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 	if (qp->linkage.managed || message.source != qp->params.peer_qp_number ||
 	    !names_peer(qp, &handshake->link->peer))
 		return DIAL_WRONG_PEER;
-	if (!port_pkey_matches(port_pkey(qp->params.pkey_index), message.pkey))
+	if (!awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
+	    !port_pkey_matches(port_pkey(qp->params.pkey_index), message.pkey))
 		return DIAL_WRONG_PARTITION;
 	return message.word == qp->params.receive_psn ? 0 : DIAL_WRONG_PSN;
 }
@@ -266,6 +286,7 @@ static void review_held(struct qp *qp, struct handshake *handshake)
 	if (refusal) {
 		by_hand_refuse(handshake, refusal);
 	} else if (can_take_link(qp) && !linkage->accepted &&
+		   !awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
 		   !(linkage->dialled && own_call_stands(qp, handshake->link))) {
 		cancel(&linkage->dialled);
 		list_remove(&handshake->node);

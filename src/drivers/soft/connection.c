@@ -3,6 +3,7 @@
 #include "base/settings.h"
 #include "drivers/soft/connection_state.h"
 #include "drivers/soft/control.h"
+#include "drivers/soft/deferral.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/linger.h"
 #include "drivers/soft/linkage.h"
@@ -93,6 +94,8 @@ static void connection_run(struct actor *actor, uint32_t events)
 	control_lock();
 	if (connection->link)
 		watch_own_link(connection, events);
+	if (connection->deferred)
+		deferral_attend(connection);
 	control_unlock();
 }
 
@@ -184,7 +187,7 @@ static void give_back_qp(struct connection *connection, const char *cause)
 	qp_unlock(qp);
 }
 
-static void connection_fail(struct connection *connection, roi_status status, const char *cause)
+void connection_fail(struct connection *connection, roi_status status, const char *cause)
 {
 	give_back_qp(connection, cause);
 	conclude(connection, connection->state, ROI_CONNECT_FAILED_EVENT, status, cause);
@@ -354,24 +357,29 @@ static void make_ready(struct qp *qp, const struct link_offer *offer)
 	qp->state = ROI_QP_RTS;
 }
 
+static roi_status offer_pkey(struct connection *connection, const struct qp *qp,
+			     struct link_offer *offer)
+{
+	uint16_t pkey_index = qp ? qp->params.pkey_index : 0;
+
+	if (connection->attr.flags & ROI_CONNECTION_DATAGRAM)
+		return ROI_OK;
+	connection->pkey = port_pkey(pkey_index);
+	if (!connection->pkey)
+		return fail(ROI_DENIED, "P_Key index %u holds no key", pkey_index);
+	offer->pkey = connection->pkey == PKEY_DEFAULT ? 0 : connection->pkey;
+	return ROI_OK;
+}
+
 roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
 			      struct link_offer *offer)
 {
 	struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
 	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
-	roi_status status = ROI_OK;
+	roi_status status = offer_pkey(connection, qp, offer);
 
-	if (connection->attr.flags & ROI_CONNECTION_DATAGRAM)
-		return ROI_OK;
-
-	uint16_t pkey_index = qp ? qp->params.pkey_index : 0;
-
-	connection->pkey = port_pkey(pkey_index);
-	if (!connection->pkey)
-		return fail(ROI_DENIED, "P_Key index %u holds no key", pkey_index);
-	offer->pkey = connection->pkey == PKEY_DEFAULT ? 0 : connection->pkey;
-	if (!qp)
-		return ROI_OK;
+	if (status || !qp || (connection->attr.flags & ROI_CONNECTION_DATAGRAM))
+		return status;
 	if (qp->attr.type == ROI_QP_UD)
 		return fail(ROI_INVALID, "a datagram queue pair cannot be connected");
 	qp_lock(qp);
@@ -389,13 +397,29 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 		if (!connection->attr.zone)
 			migration_offer(qp, offer);
 		qp->linkage.keeps_ready = qp->linkage.takes_peer_rnr = manual;
-		qp->linkage.wants_dial = false;
+		qp->linkage.wants_dial = qp->linkage.awaits_policy = false;
 		qp->linkage.fail_at = qp->linkage.redial_at = 0;
 		if (!manual && qp->state != ROI_QP_ERROR)
 			make_ready(qp, offer);
 	}
 	qp_unlock(qp);
 	return status;
+}
+
+void connection_launch(struct connection *connection, struct dial *dial)
+{
+	roi_status status = offer_pkey(connection, connection->qp, &dial->offer);
+
+	if (status)
+		link_port_close(dial->port);
+	else
+		status = handshake_dial(dial, &connection_handshake_ops, connection,
+					&connection->handshake);
+	if (!status)
+		return;
+	LOG_AT(failure_level(connection), "cannot connect to %s: %s", address_text(&dial->peer).text,
+	       error_message());
+	connection_fail(connection, status, error_message());
 }
 
 static roi_status start_dialling(struct connection *connection, const struct sockaddr *address,
@@ -422,12 +446,10 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	connection->info.read_depth = (uint8_t)dial.offer.ord;
 	connection->info.peer_read_depth = (uint8_t)dial.offer.ird;
 	connection_address_out(&connection->info.peer, &dial.peer, true);
-	status = handshake_dial(&dial, &connection_handshake_ops, connection, &connection->handshake);
-	if (status) {
-		LOG_AT(failure_level(connection), "cannot connect to %s: %s",
-		       address_text(&dial.peer).text, error_message());
-		connection_fail(connection, status, error_message());
-	}
+	if (partitions_are_awaited())
+		deferral_add_dial(connection, &dial);
+	else
+		connection_launch(connection, &dial);
 	return ROI_OK;
 }
 
@@ -451,8 +473,10 @@ static void hang_up(struct connection *connection)
 	static const char cause[] = "this end has disconnected";
 	struct qp *qp = connection->qp;
 
-	if (connection->handshake) {
-		if (connection->state == CONNECTION_REQUESTED)
+	if (connection->handshake || connection->deferred) {
+		if (connection->deferred)
+			deferral_leave(connection);
+		else if (connection->state == CONNECTION_REQUESTED)
 			handshake_reject(connection->handshake, NULL, 0);
 		else
 			handshake_cancel(connection->handshake);
@@ -495,6 +519,7 @@ void connection_destroy(roi_connection *handle)
 	lock_release(&connection->lock);
 	hang_up(connection);
 	listener_leave(connection);
+	deferral_leave(connection);
 	if (connection->port)
 		link_port_close(connection->port);
 	actor_stop(&connection->actor);

@@ -35,6 +35,11 @@ struct connection {
 	struct qp *qp;
 	struct link *link; /* of a connection with no queue pair */
 
+	/* See deferral.h. */
+	struct list in_deferrals;
+	struct dial *deferred;
+	uint64_t deferred_until;
+
 	struct lock lock;
 	_Atomic enum connection_state state;
 };
@@ -51,6 +56,12 @@ roi_status connection_make_offer(const struct connection *connection, const roi_
 /* Ties the queue pair of `params` to the connection, if there is one that can carry it. */
 roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
 			      struct link_offer *offer);
+
+/* Dials what was prepared, under the key that the queue pair has by now. It fails by an event. */
+void connection_launch(struct connection *connection, struct dial *dial);
+
+/* Ends an attempt, and raises its event. */
+void connection_fail(struct connection *connection, roi_status status, const char *cause);
 
 /* For a dialled or accepted link. */
 extern const struct handshake_ops connection_handshake_ops;

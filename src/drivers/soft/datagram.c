@@ -52,14 +52,18 @@ void address_handle_destroy(roi_ah *handle)
 }
 
 static enum peer_result route(struct qp *qp, const struct destination *to,
-			      const struct datagram *datagram, const uint8_t *payload)
+			      const struct datagram *datagram, const uint8_t *payload,
+			      bool awaits_policy)
 {
-	if (to->is_multicast)
-		return multicast_send(to, datagram, payload);
-	if (!to->is_this_host || !numbers_are_ours(to->qp_number))
-		return peer_send(qp, to, datagram, payload);
-	datagram_deliver(&(struct delivery){datagram, payload, &to->source, &to->gid, NULL, NULL});
-	return PEER_TAKEN;
+	if (!to->is_multicast && to->is_this_host && numbers_are_ours(to->qp_number)) {
+		datagram_deliver(
+			&(struct delivery){datagram, payload, &to->source, &to->gid, NULL, NULL});
+		return PEER_TAKEN;
+	}
+	if (UNLIKELY(awaits_policy))
+		return PEER_AWAITS_POLICY;
+	return to->is_multicast ? multicast_send(to, datagram, payload)
+				: peer_send(qp, to, datagram, payload);
 }
 
 static bool gather(struct qp *qp, const struct request *request, uint8_t *payload)
@@ -86,6 +90,8 @@ static bool send_one(struct qp *qp, struct request *request)
 	const struct destination *to = request_destination(&qp->sq, request);
 	bool is_inline = request->flags & ROI_SEND_INLINE;
 	const uint8_t *payload = is_inline ? (const uint8_t *)request->sge : snapshots_next(qp);
+	/* Before the key is read, which the policy may change. */
+	bool awaits_policy = partitions_are_awaited();
 	uint8_t gathered[PORT_MTU];
 	struct datagram datagram = {
 		.source_qp = qp->number,
@@ -109,11 +115,13 @@ static bool send_one(struct qp *qp, struct request *request)
 	if (!payload && !gather(qp, request, gathered))
 		return true;
 
-	enum peer_result result = route(qp, to, &datagram, payload ? payload : gathered);
+	enum peer_result result = route(qp, to, &datagram, payload ? payload : gathered, awaits_policy);
 
-	if (result == PEER_CONNECTING)
+	if (result == PEER_AWAITS_POLICY)
+		partitions_await(qp);
+	if (result == PEER_CONNECTING || result == PEER_AWAITS_POLICY)
 		snapshots_take(qp);
-	if (result == PEER_CONNECTING || result == PEER_LATER)
+	if (result != PEER_TAKEN && result != PEER_LOST)
 		return false;
 	request->done = true;
 	qp->sq.sent++;
@@ -130,8 +138,8 @@ void datagram_transmit(struct qp *qp)
 	if (!request)
 		snapshots_drop(qp);
 	/* Polls try again too, so that a sender that outruns its peer does not wait for the timer. */
-	qp->mover.blocked = request != NULL;
-	if (request) {
+	qp->mover.blocked = request && !qp->linkage.awaits_policy;
+	if (qp->mover.blocked) {
 		qp_warm(qp);
 		actor_wake_by(&qp->mover.actor, clock_now() + RETRY_PAUSE);
 	}

@@ -136,14 +136,17 @@ static void await(struct handshake *handshake)
 
 	if (error) {
 		give_up(handshake, status_from_errno(error), strerror(error));
-	} else if (clock_now() >= handshake->deadline) {
+	} else if (clock_now() < handshake->deadline) {
+		actor_wake_by(&handshake->actor, earlier_deadline(handshake->deadline, link->deadline));
+	} else if (handshake->is_put_off) {
+		/* A caller that is just closed on would try again as plain iWARP. */
+		handshake_reject(handshake, NULL, 0);
+	} else {
 		snprintf(cause, sizeof cause, "%s did not %s within %u ms",
 			 address_text(&link->peer).text,
 			 address_port(&link->local) ? "finish start-up" : "answer",
 			 handshake->timeout_ms);
 		give_up(handshake, ROI_TIMEOUT, cause);
-	} else {
-		actor_wake_by(&handshake->actor, earlier_deadline(handshake->deadline, link->deadline));
 	}
 }
 
@@ -163,10 +166,8 @@ static void step(struct handshake *handshake)
 		report_failure(handshake);
 		return;
 	case LINK_STEP_REQUESTED:
-		if (acceptor) {
-			leave_acceptor(handshake);
+		if (acceptor)
 			acceptor->handler(acceptor->owner, handshake);
-		}
 		break;
 	case LINK_STEP_PENDING:
 		break;
@@ -267,9 +268,18 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 
 void handshake_claim(struct handshake *handshake, const struct handshake_ops *ops, void *owner)
 {
+	leave_acceptor(handshake);
+	handshake->is_put_off = false;
 	handshake->ops = ops;
 	handshake->owner = owner;
 	set_timeout(handshake, settings()->connect_timeout_ms);
+}
+
+void handshake_put_off(struct handshake *handshake)
+{
+	if (!handshake->is_put_off)
+		set_timeout(handshake, settings()->connect_timeout_ms);
+	handshake->is_put_off = true;
 }
 
 void handshake_accept(struct handshake *handshake, const struct link_offer *offer)
@@ -423,6 +433,12 @@ roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler 
 	keep_spare_fd();
 	*acceptor = made;
 	return ROI_OK;
+}
+
+void acceptor_wake(struct acceptor *acceptor)
+{
+	LIST_EACH(node, &acceptor->pending)
+		actor_kick(&CONTAINER_OF(node, struct handshake, node)->actor);
 }
 
 void acceptor_close(struct acceptor *acceptor)

@@ -22,12 +22,13 @@ struct handshake {
 	struct link *link; /* NULL once it has ended */
 	const struct handshake_ops *ops;
 	void *owner;
-	struct acceptor *acceptor; /* until the peer's request has come */
+	struct acceptor *acceptor; /* until the peer's request is claimed */
 	struct list node;	   /* in the acceptor's list, and then free for the owner's use */
 	uint32_t timeout_ms;
 	uint64_t deadline;
 	struct link_offer *offer; /* this end's, kept only for a capture */
 	bool dialled;
+	bool is_put_off; /* by the acceptor's handler */
 };
 
 void handshakes_start(void);
@@ -57,12 +58,17 @@ void handshake_cancel(struct handshake *handshake);
 
 void handshake_log_failure(enum log_level level, const struct link *link, bool dialled);
 
-/* Must claim or reject the request in `handshake->link`. */
+/* Leaves a request with its acceptor, which offers it again after acceptor_wake(), and rejects it after
+ * the connect-timeout setting. */
+void handshake_put_off(struct handshake *handshake);
+
+/* Must claim, reject or put off the request in `handshake->link`. */
 typedef void request_handler(void *owner, struct handshake *handshake);
 
 /* Listens on a port, which it takes over on success. */
 roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
 			 struct acceptor **acceptor);
+void acceptor_wake(struct acceptor *acceptor);
 void acceptor_close(struct acceptor *acceptor);
 
 #endif

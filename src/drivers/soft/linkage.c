@@ -24,7 +24,7 @@ void linkage_adopt(struct qp *qp, struct link *link)
 	random_fill(&qp->out.sink_stag, sizeof qp->out.sink_stag);
 	/* Some adapters give STag 0 a meaning, so the count starts far from it. */
 	qp->out.sink_stag = qp->out.sink_stag / 2 + 1;
-	qp->linkage.wants_dial = false;
+	qp->linkage.wants_dial = qp->linkage.awaits_policy = false;
 	qp->linkage.fail_at = qp->linkage.redial_at = 0;
 	mover_attach(&qp->mover, link);
 	qp_warm(qp);
@@ -148,7 +148,7 @@ uint64_t linkage_attend(struct qp *qp, uint64_t now)
 
 	if (linkage->fail_at && linkage->fail_at <= now) {
 		linkage->fail_at = linkage->redial_at = 0;
-		linkage->wants_dial = false;
+		linkage->wants_dial = linkage->awaits_policy = false;
 		if (qp_is_reliable(qp))
 			qp_fail(qp, ROI_WC_RETRY_EXCEEDED_ERR, linkage->trouble);
 		else

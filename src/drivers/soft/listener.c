@@ -2,6 +2,8 @@
 #include "base/log.h"
 #include "drivers/soft/connection_state.h"
 #include "drivers/soft/control.h"
+#include "drivers/soft/deferral.h"
+#include "drivers/soft/partition.h"
 #include "drivers/soft/port.h"
 #include "wire/dial.h"
 
@@ -53,6 +55,7 @@ void listener_leave(struct connection *connection)
 	}
 	if (!connection->acceptor)
 		return;
+	deferral_leave(connection);
 	acceptor_close(connection->acceptor);
 	connection->acceptor = NULL;
 	LIST_EACH(node, &connection->requests) {
@@ -82,6 +85,10 @@ static void take_request(void *owner, struct handshake *handshake)
 	const struct link *link = handshake->link;
 	bool serves_datagrams = listener->attr.flags & ROI_CONNECTION_DATAGRAM;
 
+	if (partitions_are_awaited() && !deferral_is_own_call(link)) {
+		handshake_put_off(handshake);
+		return;
+	}
 	if (is_look_up(link) != serves_datagrams) {
 		turn_away(handshake, "one end is a datagram service and the other is not");
 		return;
@@ -125,6 +132,8 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 		connection->state = CONNECTION_LISTENING;
 		connection->backlog = MAX(backlog, SMALLEST_BACKLOG);
 	}
+	if (!status && partitions_are_awaited())
+		deferral_add_listener(connection);
 	control_unlock();
 	return status;
 }

@@ -56,9 +56,8 @@ static void warn_of_uncertified(const struct resume_terms *terms)
 		union address address = address_from_gid(&gid, 0);
 
 		if (!tls_covers(&address))
-			log_warn("failover cannot use %s, which tls-cert does not hold (see tls-names "
-				 "and "
-				 "interface)",
+			log_warn("failover cannot use %s, which tls-cert does not hold "
+				 "(see tls-names and interface)",
 				 address_text(&address).text);
 	}
 }
@@ -83,11 +82,10 @@ void migration_offer_for_datagrams(uint32_t number, struct link_offer *offer)
 		offer_at(number, offer);
 }
 
-static void steer(struct qp *qp, const char *leave_because)
+static struct stream_steering alternate_of(const struct qp *qp)
 {
 	const roi_route *route = &qp->params.alternate_route;
-	struct stream_steering steering = {.leave_because = leave_because};
-	struct link *link = qp->mover.link;
+	struct stream_steering steering = {0};
 
 	if (migration_has_alternate(qp)) {
 		steering.peer = address_from_gid(&route->gid, 0);
@@ -95,6 +93,18 @@ static void steer(struct qp *qp, const char *leave_because)
 		    steering.local.any.sa_family != steering.peer.any.sa_family)
 			steering.local = (union address){0};
 	}
+	return steering;
+}
+
+static void steer(struct qp *qp, const char *leave_because)
+{
+	struct stream_steering steering = alternate_of(qp);
+	struct migration *migration = &qp->linkage.migration;
+	struct link *link = qp->mover.link;
+
+	migration->peer = address_gid(&link->peer);
+	migration->is_forced = leave_because != NULL;
+	steering.leave_because = leave_because;
 	link->ops->steer(link, &steering);
 }
 
@@ -102,6 +112,10 @@ void migration_arm(struct qp *qp)
 {
 	const struct link *link = qp->mover.link;
 
+	if (link && qp->linkage.migration.is_untold) {
+		qp->linkage.migration.is_untold = false;
+		roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
+	}
 	if (!link || !migration_has_alternate(qp) || qp->params.migration == ROI_MIGRATED)
 		return;
 	if (link->resumable) {
@@ -137,7 +151,31 @@ static void take_alternate(struct qp *qp)
 void migration_fall_back(struct qp *qp)
 {
 	take_alternate(qp);
-	roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
+	qp->linkage.migration.is_untold = true;
+}
+
+/* This end's address counts only if nothing else sets the alternate apart, since a peer that dials may
+ * pick any. */
+static bool is_on_alternate(const struct qp *qp)
+{
+	const struct link *link = qp->mover.link;
+	struct stream_steering alternate = alternate_of(qp);
+	union address old_peer = address_from_gid(&qp->linkage.migration.peer, 0);
+
+	return address_same_host(&link->peer, &alternate.peer) &&
+	       (!address_same_host(&alternate.peer, &old_peer) || !alternate.local.any.sa_family ||
+		address_same_host(&link->local, &alternate.local));
+}
+
+/* The link has gone back to its path, or on to a third, so the alternate is still to be used. */
+static void stay_armed(struct qp *qp)
+{
+	if (qp->linkage.migration.is_forced) {
+		log_warn("queue pair %#x could not migrate to its alternate path, and goes on with %s",
+			 qp->number, address_text(&qp->mover.link->peer).text);
+		roi_driver_event(qp->handle, ROI_QP_MIGRATION_FAILED_EVENT, ROI_UNREACHABLE);
+	}
+	steer(qp, NULL);
 }
 
 void migration_attend(struct qp *qp)
@@ -151,6 +189,10 @@ void migration_attend(struct qp *qp)
 
 	bool armed = qp->params.migration == ROI_MIGRATION_ARMED;
 
+	if (armed && !is_on_alternate(qp)) {
+		stay_armed(qp);
+		return;
+	}
 	if (armed)
 		take_alternate(qp);
 	/* A program that knows nothing of failover may take any event for an error. */

@@ -20,7 +20,8 @@ void migration_change(struct qp *qp, roi_migration before);
 
 bool migration_has_alternate(const struct qp *qp);
 
-/* The alternate takes the place of a first path that could not be dialled. */
+/* The alternate takes the place of a first path that could not be dialled. The program is told
+ * once there is a link. */
 void migration_fall_back(struct qp *qp);
 
 /* Tells the program if the link has moved. */

@@ -4,9 +4,11 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "base/netns.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "drivers/soft/control.h"
 #include "drivers/soft/datagram.h"
+#include "drivers/soft/partition.h"
 #include "drivers/soft/port.h"
 
 #include <errno.h>
@@ -15,6 +17,7 @@
 #include <string.h>
 
 enum { PACKETS_PER_RUN = 64, RECEIVE_BUFFER = 4 << 20, IPV4_AT = 12, FAMILIES = 2 };
+enum { HEARD_SETS = 4096, HEARD_WAYS = 8 };
 
 /* The sender may be this far ahead of its rate. */
 #define BURST (2 * MILLISECOND)
@@ -26,7 +29,8 @@ struct ear {
 	struct actor actor;
 	struct group *group; /* NULL once closed */
 	int fd;
-	uint32_t lost; /* packets, as far as the log has said */
+	uint32_t lost;	     /* packets, as far as the log has said */
+	uint64_t policy_due; /* packets wait in the socket until then, or 0 */
 };
 
 /* Under the control lock. */
@@ -41,10 +45,15 @@ struct group {
 static struct list groups;
 static uint32_t group_count;
 
+/* A packet comes once for each interface on its segment, so the latest serials are kept, newest first
+ * in each set. Under the control lock. */
+static uint64_t heard[HEARD_SETS][HEARD_WAYS];
+
 static struct {
 	struct lock lock;
 	int fds[FAMILIES];
 	uint64_t free_at; /* when what has been sent is paid for */
+	uint64_t serial; /* of the last packet; it starts at random, so that no two senders share one */
 } sender;
 
 static const sa_family_t families[FAMILIES] = {AF_INET, AF_INET6};
@@ -55,6 +64,7 @@ void multicast_start(void)
 	group_count = 0;
 	memset(&sender, 0, sizeof sender);
 	sender.fds[0] = sender.fds[1] = -1;
+	random_fill(&sender.serial, sizeof sender.serial);
 }
 
 static bool is_ipv4_group(const roi_gid *gid)
@@ -89,6 +99,18 @@ static union address ip_group(const roi_gid *gid, sa_family_t family)
 	return address_from_gid(&group, MULTICAST_PORT);
 }
 
+static bool is_new(uint64_t serial)
+{
+	uint64_t *set = heard[serial % HEARD_SETS];
+
+	for (size_t i = 0; i < HEARD_WAYS; i++)
+		if (set[i] == serial)
+			return false;
+	memmove(set + 1, set, (HEARD_WAYS - 1) * sizeof *set);
+	*set = serial;
+	return true;
+}
+
 static void take_packet(const struct group *group, const uint8_t *packet, size_t length,
 			const union address *from)
 {
@@ -96,7 +118,7 @@ static void take_packet(const struct group *group, const uint8_t *packet, size_t
 	roi_gid gid, source = address_gid(from);
 
 	if (!multicast_decode(packet, length, &datagram, gid.raw) || datagram.length > PORT_MTU ||
-	    memcmp(&gid, &group->gid, sizeof gid) != 0)
+	    memcmp(&gid, &group->gid, sizeof gid) != 0 || !is_new(datagram.serial))
 		return;
 	for (uint32_t i = 0; i < group->count; i++)
 		datagram_deliver_to(group->members[i],
@@ -118,26 +140,70 @@ static void log_losses(struct ear *ear)
 	ear->lost = counts[SK_MEMINFO_DROPS];
 }
 
-static void ear_run(struct actor *actor, uint32_t events)
+/* False once no more wait. While the policy is awaited, it drops them. */
+static bool take_packets(struct ear *ear)
 {
-	struct ear *ear = CONTAINER_OF(actor, struct ear, actor);
 	uint8_t packet[MULTICAST_HEADER + PORT_MTU + 1];
 	int count = 0;
 
-	(void)events;
-	control_lock();
-	for (; ear->group && count < PACKETS_PER_RUN; count++) {
+	for (; count < PACKETS_PER_RUN; count++) {
 		union address from;
 		socklen_t from_length = sizeof from;
 		ssize_t length = recvfrom(ear->fd, packet, sizeof packet, 0, &from.any, &from_length);
 
 		if (length < 0)
 			break;
-		take_packet(ear->group, packet, (size_t)length, &from);
+		if (!partitions_are_awaited())
+			take_packet(ear->group, packet, (size_t)length, &from);
 	}
 	if (count > 1)
 		log_losses(ear);
+	return count == PACKETS_PER_RUN;
+}
+
+static void serve_ear(struct ear *ear)
+{
+	uint64_t now = clock_now();
+
+	if (partitions_are_awaited() && !ear->policy_due) {
+		ear->policy_due = now + settings()->connect_timeout_ms * MILLISECOND;
+		actor_watch(&ear->actor, -1, 0);
+	}
+	if (partitions_are_awaited() && now < ear->policy_due) {
+		actor_wake_by(&ear->actor, ear->policy_due);
+		return;
+	}
+
+	bool has_more = take_packets(ear);
+
+	if (!ear->policy_due)
+		return;
+	if (has_more || actor_watch(&ear->actor, ear->fd, EPOLLIN))
+		actor_wake_by(&ear->actor, has_more ? now : now + SECOND);
+	else
+		ear->policy_due = 0;
+}
+
+static void ear_run(struct actor *actor, uint32_t events)
+{
+	struct ear *ear = CONTAINER_OF(actor, struct ear, actor);
+
+	(void)events;
+	control_lock();
+	if (ear->group)
+		serve_ear(ear);
 	control_unlock();
+}
+
+void multicast_wake(void)
+{
+	LIST_EACH(node, &groups) {
+		struct group *group = CONTAINER_OF(node, struct group, node);
+
+		for (size_t i = 0; i < FAMILIES; i++)
+			if (group->ears[i])
+				actor_kick(&group->ears[i]->actor);
+	}
 }
 
 static void ear_free(struct actor *actor)
@@ -351,17 +417,21 @@ enum peer_result multicast_send(const struct destination *to, const struct datag
 {
 	uint8_t packet[MULTICAST_HEADER + PORT_MTU];
 	size_t length = MULTICAST_HEADER + datagram->length;
+	struct datagram numbered = *datagram;
 	uint64_t now = clock_now();
 
-	multicast_encode(packet, datagram, to->gid.raw);
 	memcpy(packet + MULTICAST_HEADER, payload, datagram->length);
 	lock_take(&sender.lock);
+	numbered.serial = sender.serial + 1;
+	multicast_encode(packet, &numbered, to->gid.raw);
 
 	int error = sender.free_at > now + BURST ? EAGAIN : send_packet(to, packet, length);
 
-	if (!error)
+	if (!error) {
+		sender.serial++;
 		sender.free_at = MAX(sender.free_at, now) +
 				 length * 8 * MICROSECOND / MAX(settings()->multicast_rate, 1U);
+	}
 	lock_release(&sender.lock);
 	if (error && error != EAGAIN)
 		log_warn("a multicast datagram was dropped: %s", strerror(error));

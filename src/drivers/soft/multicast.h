@@ -6,6 +6,9 @@
 
 void multicast_start(void);
 
+/* Delivers what has waited for the policy. With the control lock held. */
+void multicast_wake(void);
+
 /* Fails, with the reason, if the settings rule multicast out. */
 roi_status multicast_check_allowed(void);
 

@@ -1,11 +1,15 @@
 #include "drivers/soft/partition.h"
 
+#include "base/clock.h"
 #include "base/settings.h"
 #include "drivers/soft/by_hand.h"
 #include "drivers/soft/control.h"
+#include "drivers/soft/deferral.h"
 #include "drivers/soft/failure.h"
 #include "drivers/soft/linkage.h"
+#include "drivers/soft/multicast.h"
 #include "drivers/soft/numbers.h"
+#include "drivers/soft/peer.h"
 
 #include <stdio.h>
 
@@ -13,11 +17,31 @@ enum { MANAGED_PKEYS = 64 };
 
 /* Changed under the control lock. */
 static _Atomic uint16_t table[MANAGED_PKEYS];
+static atomic_bool is_awaited;
 
 void partitions_start(void)
 {
 	for (size_t i = 0; i < MANAGED_PKEYS; i++)
 		table[i] = i ? 0 : PKEY_DEFAULT;
+	is_awaited = *settings()->manager && settings()->manager_required != TRISTATE_OFF;
+	deferrals_start();
+}
+
+bool partitions_are_awaited(void)
+{
+	return is_awaited;
+}
+
+void partitions_await(struct qp *qp)
+{
+	struct linkage *linkage = &qp->linkage;
+
+	if (linkage->fail_at)
+		return;
+	snprintf(linkage->trouble, sizeof linkage->trouble, POLICY_IS_OVERDUE);
+	linkage->awaits_policy = true;
+	linkage->fail_at = clock_now() + settings()->connect_timeout_ms * MILLISECOND;
+	actor_wake_by(&qp->mover.actor, linkage->fail_at);
 }
 
 uint32_t partitions_length(void)
@@ -79,6 +103,9 @@ static const char *objection(const struct qp *qp, uint16_t before, uint16_t now)
 {
 	if (qp->state == ROI_QP_RESET || qp->state == ROI_QP_ERROR || !before)
 		return NULL;
+	/* It has reached nobody, and so goes on as if it had been made after the policy came. */
+	if (is_awaited && !qp->mover.link && now)
+		return NULL;
 	if (partition_of(before) != partition_of(now))
 		return "member";
 	if ((before & ~now & PKEY_FULL_MEMBER) && qp->attr.type != ROI_QP_UD &&
@@ -111,6 +138,28 @@ static void review(struct qp *qp, void *old_table)
 		by_hand_review(qp);
 }
 
+static void end_wait(struct qp *qp, void *unused)
+{
+	(void)unused;
+	lock_take(&qp->mover.lock);
+	if (qp->linkage.awaits_policy) {
+		qp->linkage.awaits_policy = false;
+		qp->linkage.fail_at = 0;
+		mover_prod(&qp->mover);
+	}
+	lock_release(&qp->mover.lock);
+	by_hand_review(qp);
+}
+
+static void release_traffic(void)
+{
+	is_awaited = false;
+	numbers_each(end_wait, NULL);
+	peers_each(mover_prod);
+	multicast_wake();
+	deferrals_review();
+}
+
 void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed)
 {
 	uint16_t before[MANAGED_PKEYS], next[MANAGED_PKEYS] = {0};
@@ -127,5 +176,7 @@ void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, b
 	}
 	if (*changed)
 		numbers_each(review, before);
+	if (is_awaited)
+		release_traffic();
 	control_unlock();
 }

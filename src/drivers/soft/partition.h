@@ -4,10 +4,21 @@
 
 #include "drivers/soft/port.h"
 
+struct qp;
+
 enum { PKEY_FULL_MEMBER = 0x8000, PKEY_DEFAULT = 0xffff };
 
-/* Until a manager says otherwise, the port is a full member of the default partition. */
+#define POLICY_IS_OVERDUE "no fabric manager has given this node its partitions (see manager-required)"
+
+/* Until a manager says otherwise, the table shows a full member of the default partition. */
 void partitions_start(void);
+
+/* Whether traffic with other processes must wait for a manager's first policy. It ends under the
+ * control lock, and what waits is then woken. */
+bool partitions_are_awaited(void);
+
+/* Starts the queue pair's wait for that, after which its requests fail. With its lock held. */
+void partitions_await(struct qp *qp);
 
 uint32_t partitions_length(void);
 roi_status partitions_query(roi_device *device, uint32_t index, uint16_t *pkey);

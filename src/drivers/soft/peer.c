@@ -8,6 +8,7 @@
 #include "drivers/soft/linger.h"
 #include "drivers/soft/migration.h"
 #include "drivers/soft/numbers.h"
+#include "drivers/soft/partition.h"
 #include "drivers/soft/port.h"
 
 #include <stdlib.h>
@@ -36,7 +37,8 @@ struct peer {
 	bool was_dialled;
 	atomic_bool unflushed;
 	uint64_t stuck_since, forget_at;
-	uint64_t idle_at; /* unless the mover's activity has risen past `idle_activity` by then */
+	uint64_t policy_due; /* its datagrams wait in the link until then, if the policy is awaited */
+	uint64_t idle_at;    /* unless the mover's activity has risen past `idle_activity` by then */
 	unsigned idle_activity;
 	bool has_said_goodbye;
 };
@@ -146,7 +148,8 @@ static void peer_visit(struct mover *mover, bool has_work)
 	struct link *link = mover->link;
 	struct arrival arrival;
 
-	if (!link)
+	mover->input_paused = partitions_are_awaited();
+	if (!link || mover->input_paused)
 		return;
 	if (has_work && peer->unflushed)
 		flush(peer);
@@ -200,6 +203,10 @@ static uint64_t peer_attend(struct mover *mover, uint64_t now)
 {
 	struct peer *peer = CONTAINER_OF(mover, struct peer, mover);
 
+	if (mover->link && mover->input_paused && peer->policy_due <= now)
+		lose(peer, POLICY_IS_OVERDUE, 0);
+	if (mover->link && mover->input_paused)
+		return peer->policy_due;
 	if (mover->link && peer->idle_at <= now)
 		review_idleness(peer, now);
 	if (mover->link)
@@ -225,6 +232,7 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	lock_take(&peer->mover.lock);
 	mover_attach(&peer->mover, link);
 	start_idle_time(peer, clock_now());
+	peer->policy_due = clock_now() + settings()->connect_timeout_ms * MILLISECOND;
 	if (!link->extended)
 		lose(peer, "it is not roi, or is in the iwarp profile", MOURNING);
 	mover_settle(&peer->mover);

@@ -10,6 +10,7 @@ struct peer;
 enum peer_result {
 	PEER_TAKEN,
 	PEER_CONNECTING,
+	PEER_AWAITS_POLICY,
 	PEER_LATER, /* it has no room */
 	PEER_LOST,  /* drop the datagram */
 };

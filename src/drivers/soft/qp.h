@@ -101,6 +101,13 @@ struct response {
 	};
 };
 
+/* See migration.h. */
+struct migration {
+	roi_gid peer;	/* the link's, when it was armed */
+	bool is_forced; /* by the program, which awaits the outcome */
+	bool is_untold; /* the alternate was taken before there was a link */
+};
+
 /* How it gets a link. */
 struct linkage {
 	/* Changed only with both the control lock and the queue pair's. */
@@ -113,8 +120,10 @@ struct linkage {
 	struct handshake *dialled, *accepted;
 	struct list held; /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
 
+	struct migration migration;
 	bool wants_dial;
-	bool path_answers; /* so dialling need not hurry on to the alternate */
+	bool awaits_policy; /* and `fail_at` limits that wait */
+	bool path_answers;  /* so dialling need not hurry on to the alternate */
 	bool spent; /* requests were lost with the link, or the connection ended: no other can follow */
 	uint64_t redial_at;
 	uint64_t fail_at; /* pending sends fail then */
@@ -187,6 +196,8 @@ void qp_unlock(struct qp *qp);
 /* Goes to ROI_QP_RESET. With the control lock and both of its own; the caller then purges its queues.
  */
 void qp_reset(struct qp *qp);
+
+/* With the control lock, and none of its own. */
 void qp_purge_completions(struct qp *qp);
 
 /* The counters of every queue pair that the process has had. With the control lock held. */

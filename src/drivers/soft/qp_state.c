@@ -244,6 +244,8 @@ void qp_reset(struct qp *qp)
 	linkage->managed = linkage->keeps_ready = linkage->takes_peer_rnr = false;
 	linkage->wants_dial = linkage->path_answers = linkage->spent = false;
 	linkage->fail_at = linkage->redial_at = 0;
+	linkage->awaits_policy = false;
+	linkage->migration = (struct migration){0};
 }
 
 static void start_draining(struct qp *qp, bool notify)
@@ -315,9 +317,9 @@ roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t chang
 	mover_settle(&qp->mover);
 	lock_release(&qp->mover.lock);
 	by_hand_review(qp);
-	control_unlock();
 	if (was_reset)
 		qp_purge_completions(qp);
+	control_unlock();
 	return status;
 }
 

@@ -50,6 +50,16 @@ function(roi_source_target target)
 	target_compile_options(${target} PRIVATE -Wconversion)
 endfunction()
 
+# Gives a library its own copies of libc's I/O calls.
+function(roi_direct_calls target)
+	set(source ${PROJECT_SOURCE_DIR}/src/base/direct/syscalls.c)
+	target_sources(${target} PRIVATE ${source})
+	set_source_files_properties(${source} PROPERTIES COMPILE_OPTIONS -fno-lto)
+	if(ROI_SANITIZE)
+		set_source_files_properties(${source} PROPERTIES COMPILE_DEFINITIONS ROI_SANITIZED)
+	endif()
+endfunction()
+
 # A static library of the C files in a directory, over the layers and libraries that follow.
 function(roi_layer target directory)
 	file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.c)

@@ -1,14 +1,16 @@
+/* The calls here take numbers and not names, so they go by syscall(). */
 #include "base/fd.h"
 
+#include "base/fd_table.h"
+#include "base/lock.h"
 #include "base/util.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
+#include <signal.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 /* A few descriptors stay wherever the kernel puts them, so most programs keep their limit as it is. */
@@ -16,36 +18,224 @@ enum { LOW_DESCRIPTORS = 64, PROGRAM_DESCRIPTORS = 1024 };
 
 unsigned fork_generation;
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static bool *owned;
-static size_t owned_size, owned_count;
-static int high_floor; /* 0 until the limit has been raised */
+static struct fd_table own_table;
+struct fd_table *fd_table = &own_table;
+
+static void take_lock(void)
+{
+	pthread_t nobody = 0;
+
+	for (unsigned rounds = 0;
+	     !atomic_compare_exchange_strong(&fd_table->holder, &nobody, pthread_self()); nobody = 0)
+		back_off(&rounds);
+}
+
+/* Other handlers of fork() run under the lock, and may come here. */
+void fd_lock(void)
+{
+	uint64_t all = UINT64_MAX, before;
+	int saved = errno;
+
+	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
+	if (fd_table->holder != pthread_self())
+		take_lock();
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &fd_table->cancel_state);
+	fd_table->signal_mask = before;
+	fd_table->changes++;
+	errno = saved;
+}
+
+void fd_unlock(void)
+{
+	uint64_t mask = fd_table->signal_mask;
+	int cancel_state = fd_table->cancel_state;
+
+	fd_table->changes++;
+	if (!fd_table->forking)
+		fd_table->holder = 0;
+	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
+	pthread_setcancelstate(cancel_state, NULL);
+}
+
+static struct fd_slot *make_slot(int number)
+{
+	if (number >= FD_PAGES * FD_PAGE_SLOTS) {
+		errno = EMFILE;
+		return NULL;
+	}
+	if (!fd_slot(number)) {
+		void *page = mmap(NULL, FD_PAGE_SLOTS * sizeof(struct fd_slot), PROT_READ | PROT_WRITE,
+				  MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+		if (page == MAP_FAILED)
+			return NULL;
+		fd_table->pages[number / FD_PAGE_SLOTS] = page;
+	}
+	fd_table->end = MAX(fd_table->end, number + 1);
+	return fd_slot(number);
+}
+
+/* The numbers below `floor` are the program's: those that select() can take, or half of all if there
+ * are too few. */
+struct room {
+	int floor;
+	bool low, high;
+};
+
+static struct room find_room(void)
+{
+	struct rlimit limit = {0};
+
+	getrlimit(RLIMIT_NOFILE, &limit);
+
+	rlim_t soft = fd_table->first_limit ? fd_table->first_limit : limit.rlim_cur;
+	rlim_t floor = MIN(MIN(soft, limit.rlim_max / 2), PROGRAM_DESCRIPTORS);
+
+	return (struct room){(int)floor, fd_table->low_count < MIN(floor / 4, LOW_DESCRIPTORS),
+			     fd_table->high_count < limit.rlim_max - floor};
+}
+
+static bool raise_limit(void)
+{
+	struct rlimit limit;
+
+	if (getrlimit(RLIMIT_NOFILE, &limit) || limit.rlim_cur == limit.rlim_max)
+		return false;
+	if (!fd_table->first_limit)
+		fd_table->first_limit = limit.rlim_cur;
+	limit.rlim_cur = limit.rlim_max;
+	return !setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static void close_number(int number)
+{
+	int saved = errno;
+
+	close(number);
+	errno = saved;
+}
+
+/* In a program that closed its standard streams, what is printed would go down a connection. */
+static int copy_from(int number, int least)
+{
+	least = MAX(least, STDERR_FILENO + 1);
+
+	long copy = syscall(SYS_fcntl, number, F_DUPFD_CLOEXEC, least);
+
+	if (copy < 0 && raise_limit())
+		copy = syscall(SYS_fcntl, number, F_DUPFD_CLOEXEC, least);
+	if (copy < 0)
+		errno = EMFILE;
+	return (int)copy;
+}
+
+static int renumber(int number, int least)
+{
+	int copy = copy_from(number, least);
+
+	close_number(number);
+	return copy;
+}
+
+static int with_slot(int number)
+{
+	if (number < 0 || make_slot(number))
+		return number;
+	close_number(number);
+	return -1;
+}
+
+int fd_copy_aside(int number)
+{
+	struct room room = find_room();
+	int copy = copy_from(number, room.low ? room.floor / 2 : room.floor);
+
+	return with_slot(copy < 0 ? copy_from(number, 0) : copy);
+}
+
+static void vacate(int name)
+{
+	struct fd_slot *slot = fd_known(name), *place = fd_slot(fd_number(name));
+
+	if (!slot->owned || !place)
+		return;
+	place->name = 0;
+	if (!slot->shared)
+		--*(slot->low ? &fd_table->low_count : &fd_table->high_count);
+}
+
+static void occupy(int name, int number, bool shared)
+{
+	struct fd_slot *slot = fd_known(name);
+
+	slot->owned = true;
+	slot->shared = shared;
+	slot->moved_to = number == name ? 0 : number;
+	if (number == FD_LOST)
+		return;
+	fd_known(number)->name = name;
+	fd_known(number)->closing = NULL;
+	slot->low = number < find_room().floor;
+	if (!shared)
+		++*(slot->low ? &fd_table->low_count : &fd_table->high_count);
+}
+
+void fd_settle(int name, int number)
+{
+	vacate(name);
+	occupy(name, number, false);
+}
+
+static void disown(int name)
+{
+	struct fd_slot *slot = fd_known(name);
+
+	vacate(name);
+	slot->owned = false;
+	slot->moved_to = slot->waker = 0;
+	for (int i = 0; i < FD_WATCHES; i++)
+		slot->watches[i].epoll = 0;
+}
 
 static void before_fork(void)
 {
-	pthread_mutex_lock(&mutex);
+	fd_lock();
+	fd_table->forking = true;
+	fd_unlock();
 }
 
 static void after_fork_in_parent(void)
 {
-	pthread_mutex_unlock(&mutex);
+	fd_lock();
+	fd_table->forking = false;
+	fd_unlock();
 }
 
 /* If the child kept the sockets, peers would not see the parent close them or die. */
 static void after_fork_in_child(void)
 {
-	for (size_t fd = 0; fd < owned_size; fd++) {
-		if (owned[fd])
-			close((int)fd);
-		owned[fd] = false;
+	fd_lock();
+	for (int name = 0; name < fd_table->end; name++) {
+		struct fd_slot *slot = fd_slot(name);
+
+		if (slot && slot->users)
+			slot->users = 0;
+		if (!slot || !slot->owned)
+			continue;
+		close_number(fd_number(name));
+		disown(name);
 	}
-	owned_count = 0;
+	fd_table->process = getpid();
+	fd_table->forking = false;
 	fork_generation++;
-	pthread_mutex_unlock(&mutex);
+	fd_unlock();
 }
 
 static void follow_forks(void)
 {
+	if (fd_table != &own_table)
+		return;
+	fd_table->process = getpid();
 	pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
@@ -56,97 +246,145 @@ void fd_follow_forks(void)
 	pthread_once(&once, follow_forks);
 }
 
-void fd_own_begin(void)
+void fd_join_guard(void)
+{
+	int saved = errno;
+
+	if (!own_table.process)
+		syscall(SYS_close, FD_TABLE_QUERY, ROI_VERSION, &fd_table);
+	errno = saved;
+}
+
+bool fd_own_begin(void)
 {
 	fd_follow_forks();
-	pthread_mutex_lock(&mutex);
+	fd_lock();
+
+	struct room room = find_room();
+
+	if (!room.low && !room.high)
+		errno = EMFILE;
+	return room.low || room.high;
 }
 
-/* Leaves the program the descriptors that select() can take, or half of all if there are too few. */
-static void raise_limit(void)
+static int record(int fd, int least, bool shared)
 {
-	struct rlimit limit = {0};
-
-	getrlimit(RLIMIT_NOFILE, &limit);
-	high_floor = (int)MIN(MIN(limit.rlim_cur, limit.rlim_max / 2), PROGRAM_DESCRIPTORS);
-	limit.rlim_cur = limit.rlim_max;
-	setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-static int move_high(int fd)
-{
-	if (!high_floor)
-		raise_limit();
-	if (fd >= high_floor)
-		return fd;
-
-	int high = fcntl(fd, F_DUPFD_CLOEXEC, high_floor);
-
-	/* The program may have lowered the limit again. */
-	if (high < 0) {
-		raise_limit();
-		high = fcntl(fd, F_DUPFD_CLOEXEC, high_floor);
+	if (fd >= 0 && fd < MAX(least, STDERR_FILENO + 1))
+		fd = renumber(fd, least);
+	/* The number may still be the name of one that has moved. */
+	while ((fd = with_slot(fd)) >= 0 && fd_known(fd)->moved_to)
+		fd = renumber(fd, fd + 1);
+	if (fd >= 0) {
+		disown(fd);
+		occupy(fd, fd, shared);
 	}
-	if (high < 0)
-		return fd;
-	close(fd);
-	return high;
-}
-
-/* In a program that closed its standard streams, what is printed would go down a connection. */
-static int move_off_standard_streams(int fd)
-{
-	int moved = fd <= STDERR_FILENO ? fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1) : -1;
-
-	if (moved < 0)
-		return fd;
-	close(fd);
-	return moved;
-}
-
-static int record(int fd)
-{
-	if ((size_t)fd >= owned_size) {
-		size_t size = round_up_power_of_two((uint32_t)fd + 1);
-		bool *table = realloc(owned, size);
-
-		if (!table) {
-			close(fd);
-			errno = ENOMEM;
-			return -1;
-		}
-		memset(table + owned_size, 0, size - owned_size);
-		owned = table;
-		owned_size = size;
-	}
-	owned[fd] = true;
-	owned_count++;
+	fd_unlock();
 	return fd;
 }
 
 int fd_own_end(int fd)
 {
-	if (fd >= 0)
-		fd = record(owned_count < LOW_DESCRIPTORS ? move_off_standard_streams(fd)
-							  : move_high(fd));
-	pthread_mutex_unlock(&mutex);
-	return fd;
+	struct room room = find_room();
+
+	/* The next may find the numbers below the soft limit all taken. */
+	if (fd >= 0 && !room.low)
+		raise_limit();
+	return record(fd, room.low ? 0 : room.floor, false);
+}
+
+int fd_share_end(int fd)
+{
+	return record(fd, 0, true);
 }
 
 void fd_close(int fd)
 {
-	int saved = errno, cancel_state;
-
 	if (fd < 0)
 		return;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-	pthread_mutex_lock(&mutex);
-	if ((size_t)fd < owned_size && owned[fd]) {
-		owned[fd] = false;
-		owned_count--;
-	}
-	close(fd);
-	pthread_mutex_unlock(&mutex);
-	pthread_setcancelstate(cancel_state, NULL);
+	fd_lock();
+	close_number(fd_number(fd));
+	if (fd_slot(fd))
+		disown(fd);
+	fd_unlock();
+}
+
+static int number_in(const struct fd_slot *slot, int fd)
+{
+	int moved_to = slot ? slot->moved_to : 0;
+
+	return UNLIKELY(moved_to) ? moved_to : fd;
+}
+
+int fd_number(int fd)
+{
+	return number_in(fd_slot(fd), fd);
+}
+
+static COLD void await_move(struct fd_slot *slot)
+{
+	int saved = errno;
+	unsigned rounds = 0;
+
+	do {
+		slot->users--;
+		while (slot->users & FD_MOVING)
+			back_off(&rounds);
+	} while (slot->users++ & FD_MOVING);
 	errno = saved;
+}
+
+struct fd_use fd_hold(int fd)
+{
+	struct fd_slot *slot = fd_slot(fd);
+
+	if (slot && UNLIKELY(slot->users++ & FD_MOVING))
+		await_move(slot);
+	return (struct fd_use){slot, number_in(slot, fd)};
+}
+
+void fd_release(struct fd_use use)
+{
+	if (use.slot)
+		atomic_fetch_sub_explicit(&use.slot->users, 1, memory_order_release);
+}
+
+void fd_set_waker(int fd, int waker)
+{
+	fd_lock();
+	fd_known(fd)->waker = waker;
+	fd_unlock();
+}
+
+static bool replace_watch(struct fd_slot *slot, int old, int epoll, uint32_t events)
+{
+	for (int i = 0; i < FD_WATCHES; i++) {
+		int expected = old;
+
+		if (slot->watches[i].epoll != old ||
+		    !atomic_compare_exchange_strong(&slot->watches[i].epoll, &expected, epoll))
+			continue;
+		if (epoll)
+			slot->watches[i].events = events;
+		return true;
+	}
+	return false;
+}
+
+void fd_note_watch(int fd, int epoll, uint32_t events)
+{
+	struct fd_slot *slot = fd_slot(fd);
+
+	if (slot && !replace_watch(slot, epoll, events ? epoll : 0, events) && events)
+		replace_watch(slot, 0, epoll, events);
+}
+
+void fd_on_close(int fd, void (*closing)(int fd))
+{
+	fd_lock();
+
+	struct fd_slot *slot = make_slot(fd);
+
+	if (slot)
+		slot->closing = closing;
+	fd_unlock();
 }

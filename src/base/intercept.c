@@ -6,6 +6,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <gnu/lib-names.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -115,6 +116,63 @@ static int new_brk(long end)
 	return -1;
 }
 
+static long new_close(int fd)
+{
+	pthread_testcancel();
+	return new_syscall(SYS_close, fd, 0, 0, 0, 0, 0);
+}
+
+static long new_close_range(unsigned first, unsigned last, int flags)
+{
+	return new_syscall(SYS_close_range, first, last, flags, 0, 0, 0);
+}
+
+static long new_dup3(int from, int to, int flags)
+{
+	return new_syscall(SYS_dup3, from, to, flags, 0, 0, 0);
+}
+
+static long new_dup2(int from, int to)
+{
+#ifdef SYS_dup2
+	return new_syscall(SYS_dup2, from, to, 0, 0, 0, 0);
+#else
+	if (from != to)
+		return new_dup3(from, to, 0);
+	return new_syscall(SYS_fcntl, from, F_GETFD, 0, 0, 0, 0) < 0 ? -1 : to;
+#endif
+}
+
+static long new_unshare(int flags)
+{
+	return new_syscall(SYS_unshare, flags, 0, 0, 0, 0, 0);
+}
+
+static void new_exit(int status)
+{
+	new_syscall(SYS_exit_group, status, 0, 0, 0, 0, 0);
+	for (;;)
+		SYSTEM_CALL(SYS_exit, status);
+}
+
+static long new_execve(long path, long arguments, long environment)
+{
+	return new_syscall(SYS_execve, path, arguments, environment, 0, 0, 0);
+}
+
+static long new_execveat(int directory, long path, long arguments, long environment, int flags)
+{
+	return new_syscall(SYS_execveat, directory, path, arguments, environment, flags, 0);
+}
+
+static long new_fexecve(int fd, long arguments, long environment)
+{
+	if (fd >= 0 && arguments && environment)
+		return new_execveat(fd, (long)"", arguments, environment, AT_EMPTY_PATH);
+	errno = EINVAL;
+	return -1;
+}
+
 /* Some libraries that divert brk() and sbrk() go on to the kernel by a bare instruction. So these two
  * go in front of theirs. */
 
@@ -163,6 +221,15 @@ static struct wrapper {
 	WRAPPER(shmdt),
 	WRAPPER(brk, .in_front = before_their_brk, .theirs = &their_brk),
 	{.number = SYS_brk, .name = "sbrk", .in_front = before_their_sbrk, .theirs = &their_sbrk},
+	WRAPPER(close),
+	WRAPPER(close_range),
+	WRAPPER(dup3),
+	{.number = SYS_dup3, .name = "dup2", .replacement = new_dup2},
+	WRAPPER(unshare),
+	{.number = SYS_exit_group, .name = "_exit", .replacement = new_exit},
+	WRAPPER(execve),
+	WRAPPER(execveat),
+	{.number = SYS_execveat, .name = "fexecve", .replacement = new_fexecve},
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;

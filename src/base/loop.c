@@ -58,7 +58,7 @@ pid_t loop_thread_id(const struct roi_loop *loop)
 
 int loop_wake_fd(const struct roi_loop *loop)
 {
-	return loop->wake_fd;
+	return fd_number(loop->wake_fd);
 }
 
 /* Releases the lock, and wakes the thread if it would sleep past `deadline`. */
@@ -125,8 +125,8 @@ static int wait_for_events(const struct roi_loop *loop, struct epoll_event *even
 
 	if (!only_milliseconds) {
 		struct timespec timeout = {(time_t)(left / SECOND), (long)(left % SECOND)};
-		long count = syscall(SYS_epoll_pwait2, loop->epoll_fd, events, EVENTS_PER_WAIT,
-				     &timeout, NULL, 0);
+		long count = FD_USE(loop->epoll_fd, syscall(SYS_epoll_pwait2, number, events,
+							    EVENTS_PER_WAIT, &timeout, NULL, 0));
 
 		if (count >= 0 || errno == EINTR)
 			return (int)count;
@@ -186,6 +186,10 @@ static int launch(struct roi_loop *loop)
 	struct epoll_event wake = {.events = EPOLLIN | EPOLLET, .data.fd = loop->wake_fd};
 	bool ready = loop->epoll_fd >= 0 && loop->wake_fd >= 0 &&
 		     !epoll_ctl(loop->epoll_fd, EPOLL_CTL_ADD, loop->wake_fd, &wake);
+
+	if (ready)
+		fd_set_waker(loop->epoll_fd, loop->wake_fd);
+
 	int error = ready ? thread_start(loop->name, loop_main, loop) : errno;
 
 	if (error) {

@@ -45,7 +45,7 @@ static int read_replies(int fd, char *reply, mnl_cb_t take, void *data)
 		if (length < 0 && errno != EAGAIN && errno != EINTR)
 			return errno;
 		if (length < 0) {
-			if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, REPLY_TIMEOUT_MS) == 0)
+			if (poll(&(struct pollfd){fd_number(fd), POLLIN, 0}, 1, REPLY_TIMEOUT_MS) == 0)
 				return ETIMEDOUT;
 			continue;
 		}

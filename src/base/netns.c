@@ -134,7 +134,7 @@ roi_status netns_open(const char *path, roi_zone *zone)
 	struct stat file;
 	int fd = FD_OWN(open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
 
-	if (fd < 0 || fstat(fd, &file) < 0) {
+	if (fd < 0 || FD_USE(fd, fstat(number, &file)) < 0) {
 		fd_close(fd);
 		if (errno == ENOENT)
 			return fail(ROI_NOT_FOUND, "there is no network namespace at %s", path);

@@ -6,11 +6,7 @@ target_include_directories(roi
 	PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(roi PRIVATE -Wconversion)
 target_link_libraries(roi PRIVATE roi_soft roi_fabric roi_base)
-if(NOT ROI_SANITIZE)
-	set(syscalls ${PROJECT_SOURCE_DIR}/src/base/direct/syscalls.c)
-	target_sources(roi PRIVATE ${syscalls})
-	set_source_files_properties(${syscalls} PROPERTIES COMPILE_OPTIONS -fno-lto)
-endif()
+roi_direct_calls(roi)
 
 set(version_script ${CMAKE_CURRENT_SOURCE_DIR}/libroi.map)
 # The library's threads last as long as the process, so dlclose() must not unmap it.

@@ -1,3 +1,4 @@
+#include "base/fd.h"
 #include "base/log.h"
 #include "framework/device.h"
 #include "framework/sized.h"
@@ -70,5 +71,5 @@ roi_status roi_event_get(roi_client *client, int timeout_ms, roi_event *event)
 
 int roi_event_fd(roi_client *client)
 {
-	return object_check(client, KIND_CLIENT) ? -1 : client->queue.doorbell.fd;
+	return object_check(client, KIND_CLIENT) ? -1 : fd_number(client->queue.doorbell.fd);
 }

@@ -25,7 +25,8 @@ void doorbell_lower(struct doorbell *doorbell);
 /* The deadline of a client's timeout, as in base/clock.h. */
 uint64_t deadline_after(int timeout_ms);
 
-/* Without the lock. ROI_TIMEOUT and ROI_INTERRUPTED say that no `awaited` came. */
+/* Without the lock. ROI_TIMEOUT and ROI_INTERRUPTED say that no `awaited` came. After ROI_OK the
+ * queue may still be empty. */
 roi_status doorbell_wait(const struct doorbell *doorbell, uint64_t deadline, const char *awaited);
 
 #endif

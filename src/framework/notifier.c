@@ -1,3 +1,4 @@
+#include "base/fd.h"
 #include "framework/handles.h"
 
 roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
@@ -34,7 +35,7 @@ roi_status roi_notifier_destroy(roi_notifier *notifier)
 
 int roi_notifier_fd(roi_notifier *notifier)
 {
-	return object_check(notifier, KIND_NOTIFIER) ? -1 : notifier->doorbell.fd;
+	return object_check(notifier, KIND_NOTIFIER) ? -1 : fd_number(notifier->doorbell.fd);
 }
 
 void notifier_post(roi_notifier *notifier, roi_cq *cq)

@@ -1,4 +1,7 @@
+#include "base/last_thread.h"
+#include "base/leaving.h"
 #include "base/lock.h"
+#include "base/log.h"
 #include "base/settings.h"
 #include "framework/device.h"
 #include "framework/node.h"
@@ -30,7 +33,8 @@ static void forget_parent(void)
 static void start_once(void)
 {
 	locks_start();
-	fd_follow_forks();
+	if (!fd_guard() || !leaving_guard())
+		log_info("descriptors and exits are not guarded: %s", error_message());
 	pthread_atfork(NULL, NULL, forget_parent);
 }
 
@@ -39,6 +43,7 @@ roi_status registry_start(void)
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
 	pthread_once(&once, start_once);
+	last_thread_follow();
 	pthread_mutex_lock(&start_lock);
 	roi_status status = settings_load();
 	if (!status)

@@ -3,6 +3,7 @@
 #define ROI_LINK_MODULE_H
 
 #include "base/fd.h"
+#include "base/leaving.h"
 #include "base/log.h"
 #include "base/netns.h"
 #include "base/settings.h"
@@ -21,8 +22,12 @@
 	X(fail)               \
 	X(fail_errno)         \
 	X(fd_close)           \
+	X(fd_hold)            \
+	X(fd_note_watch)      \
 	X(fd_own_begin)       \
 	X(fd_own_end)         \
+	X(fd_release)         \
+	X(leaving_add)        \
 	X(log_enabled)        \
 	X(log_write)          \
 	X(loop_create)        \

@@ -46,7 +46,8 @@ static bool claim(int fd)
 {
 	struct stat status;
 
-	return flock(fd, LOCK_EX | LOCK_NB) == 0 && fstat(fd, &status) == 0 && !status.st_size;
+	return flock(fd, LOCK_EX | LOCK_NB) == 0 && FD_USE(fd, fstat(number, &status)) == 0 &&
+	       !status.st_size;
 }
 
 /* A file that was there already has kept its mode. False, with errno, if others could still read it. */
@@ -54,7 +55,7 @@ static bool make_private(int fd)
 {
 	struct stat status;
 
-	if (fstat(fd, &status) != 0)
+	if (FD_USE(fd, fstat(number, &status)) != 0)
 		return false;
 	is_pipe = S_ISFIFO(status.st_mode);
 	return !S_ISREG(status.st_mode) || fchmod(fd, 0600) == 0 || status.st_uid == geteuid();

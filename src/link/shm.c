@@ -77,7 +77,7 @@ static size_t read_numbers(const char *path, unsigned long *numbers, size_t coun
 {
 	char text[64] = "", *next = text, *end;
 	int fd = FD_OWN(open(path, O_RDONLY | O_CLOEXEC));
-	ssize_t length = fd < 0 ? -1 : read(fd, text, sizeof(text) - 1);
+	ssize_t length = fd < 0 ? -1 : FD_USE(fd, read(number, text, sizeof(text) - 1));
 	size_t found = 0;
 
 	fd_close(fd);
@@ -230,7 +230,7 @@ static roi_status offer_memory(int socket, const uint8_t *secret, struct link **
 	if (!status)
 		status = make_memory(&memory);
 	if (!status)
-		status = send_memory(socket, secret, memory);
+		status = FD_USE(memory, send_memory(socket, secret, number));
 	if (!status)
 		status = shm_link_open(memory, socket, peer, false, link);
 	if (status)
@@ -291,8 +291,9 @@ static roi_status check_memory(int memory)
 	struct statfs system;
 	struct stat file;
 
-	if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstatfs(memory, &system) ||
-	    system.f_type != TMPFS_MAGIC || fstat(memory, &file) || file.st_size != SHM_MAPPING_SIZE)
+	if (seals < 0 || !(seals & F_SEAL_SHRINK) || FD_USE(memory, fstatfs(number, &system)) ||
+	    system.f_type != TMPFS_MAGIC || FD_USE(memory, fstat(number, &file)) ||
+	    file.st_size != SHM_MAPPING_SIZE)
 		return fail(ROI_PROTOCOL_ERROR,
 			    "the peer's shared memory is not sealed at the right size");
 	return ROI_OK;

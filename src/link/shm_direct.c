@@ -72,9 +72,10 @@ static void *process_canary(void)
 
 static bool peer_has_left(const struct shm_direct *direct)
 {
-	struct pollfd hangup = {.fd = direct->socket};
+	struct timespec now = {0};
 
-	return syscall(SYS_ppoll, &hangup, 1L, &(struct timespec){0}, NULL, 0L) > 0;
+	return FD_USE(direct->socket,
+		      syscall(SYS_ppoll, &(struct pollfd){.fd = number}, 1L, &now, NULL, 0L)) > 0;
 }
 
 /* Sees that no copy under `stag`, whose grant has been cleared, goes on. */

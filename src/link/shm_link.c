@@ -2,9 +2,7 @@
  * closing says that the peer has gone.
  *
  * Waking. An end that is about to sleep says so, fences, and looks for work; an end that has made work
- * fences, and looks for a sleeper. So one of them sees the other.
- *
- * The socket is used through syscall(), where a thread that holds a lock cannot be cancelled. */
+ * fences, and looks for a sleeper. So one of them sees the other. */
 #include "link/shm_link.h"
 
 #include "base/fd.h"
@@ -79,13 +77,13 @@ static COLD enum link_result found_corrupt(struct shm_link *shm)
 /* A full socket has bells enough, and a closed one is noticed by reading. */
 static void ring_bell(struct shm_link *shm)
 {
-	syscall(SYS_sendto, shm->link.fd, "", 1L, MSG_DONTWAIT | MSG_NOSIGNAL, NULL, 0);
+	send(shm->link.fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 static COLD void read_socket(struct shm_link *shm)
 {
 	char bells[64];
-	long got = syscall(SYS_recvfrom, shm->link.fd, bells, sizeof(bells), MSG_DONTWAIT, NULL, NULL);
+	long got = recv(shm->link.fd, bells, sizeof(bells), MSG_DONTWAIT);
 
 	if (!got || (got < 0 && errno != EAGAIN && errno != EINTR))
 		end(shm, ROI_OK, "the peer closed the connection");
@@ -413,7 +411,8 @@ static struct shm_lane *map_lanes(int memory)
 
 	/* As for a descriptor: no fork() may come before the mapping is kept from children. */
 	fd_own_begin();
-	mapping = mmap(NULL, SHM_MAPPING_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
+	mapping =
+		mmap(NULL, SHM_MAPPING_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd_number(memory), 0);
 	if (mapping != MAP_FAILED)
 		madvise(mapping, SHM_MAPPING_SIZE, MADV_DONTFORK);
 	fd_own_end(-1);

@@ -1,5 +1,6 @@
 /* Asynchronous events. Each context has a queue, and a descriptor that is readable while the queue
  * holds any. */
+#include "base/fd.h"
 #include "base/log.h"
 #include "verbs/objects.h"
 
@@ -40,7 +41,7 @@ static void push(struct context *context, struct object *object, struct ibv_asyn
 		return;
 	}
 	/* For each event, since an edge-triggered epoll expects that. */
-	eventfd_write(context->verbs.context.async_fd, 1);
+	FD_USE(context->verbs.context.async_fd, eventfd_write(number, 1));
 	list_remove(&queued->link);
 	queued->object = object;
 	queued->event = event;
@@ -61,8 +62,8 @@ static void discard(struct context *context, struct queued_event *queued)
 		return;
 	/* The write keeps the read from blocking if the program has drained the descriptor itself. */
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-	eventfd_write(fd, 1);
-	eventfd_read(fd, &count);
+	FD_USE(fd, eventfd_write(number, 1));
+	FD_USE(fd, eventfd_read(number, &count));
 	pthread_setcancelstate(cancellation, NULL);
 }
 
@@ -190,7 +191,7 @@ static bool take(struct context *context, struct ibv_async_event *event, bool wi
 
 static int await_event(struct context *context, struct ibv_async_event *event)
 {
-	bool blocking = !(fcntl(context->verbs.context.async_fd, F_GETFL) & O_NONBLOCK);
+	bool blocking = !(fcntl(fd_number(context->verbs.context.async_fd), F_GETFL) & O_NONBLOCK);
 	while (!take(context, event, blocking)) {
 		if (!blocking) {
 			errno = EAGAIN;

@@ -110,10 +110,10 @@ static const struct verbs_context operations = {
 /* Programs expect the command descriptor to be valid, though nothing answers on it. */
 static int open_descriptors(struct ibv_context *context)
 {
-	context->async_fd = FD_OWN(eventfd(0, EFD_CLOEXEC));
+	context->async_fd = FD_SHARE(eventfd(0, EFD_CLOEXEC));
 	if (context->async_fd < 0)
 		return errno;
-	context->cmd_fd = FD_OWN(open("/dev/null", O_RDONLY | O_CLOEXEC));
+	context->cmd_fd = FD_SHARE(open("/dev/null", O_RDONLY | O_CLOEXEC));
 	if (context->cmd_fd < 0) {
 		fd_close(context->async_fd);
 		return errno;

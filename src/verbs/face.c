@@ -1,6 +1,7 @@
 /* The process's client and device, and the reporting of failures. */
 #include "base/checker.h"
 #include "base/error.h"
+#include "base/fd.h"
 #include "base/log.h"
 #include "verbs/objects.h"
 
@@ -59,7 +60,7 @@ static roi_status open_device(void)
 		list_init(&registry.xrc_files);
 		status = roi_attach(&ROI_CLIENT(.name = "verbs", .handler = handle_event), &client);
 		checking_join();
-		last_thread_note_device();
+		fd_join_guard();
 	}
 	if (!status)
 		status = roi_device_open(client, NULL, &opened);

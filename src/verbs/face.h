@@ -41,7 +41,4 @@ int face_failed(const char *verb, roi_status status) COLD;
 /* The same for a refusal of the face's own. */
 int face_refuse(const char *verb, int error, const char *format, ...) PRINTF_LIKE(3) COLD;
 
-/* hooks/last_thread.c. roi may have threads in this process from now on. */
-void last_thread_note_device(void);
-
 #endif

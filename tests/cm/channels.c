@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 
@@ -210,6 +211,30 @@ static void malformed_commands_are_refused(void **state)
 	assert_ok(close(fd));
 }
 
+static void closing_by_range_ends_the_channel(void **state)
+{
+	struct end end, next;
+	eventfd_t count;
+
+	(void)state;
+	end_open(&end, RDMA_PS_TCP);
+	end_listen(&end, "127.0.0.1");
+	union ip address = ip("127.0.0.1", port_of(&end));
+	int fd = end.channel->fd, own = eventfd(0, EFD_NONBLOCK);
+	assert_ok(close_range(fd, fd, 0));
+	assert_int_equal(fcntl(own, F_DUPFD, fd), fd);
+	assert_int_equal(write(fd, &(eventfd_t){1}, sizeof(count)), sizeof(count));
+	assert_ok(eventfd_read(own, &count));
+	assert_int_equal(count, 1);
+
+	end_open(&next, RDMA_PS_TCP);
+	assert_ok(rdma_bind_addr(next.id, &address.any));
+	end_close(&next);
+	rdma_destroy_id(end.id);
+	rdma_destroy_event_channel(end.channel);
+	close(own);
+}
+
 int test_channels(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -220,6 +245,7 @@ int test_channels(void)
 		cmocka_unit_test(destruction_waits_for_the_acknowledgement),
 		cmocka_unit_test(waiting_events_migrate_with_their_id),
 		cmocka_unit_test(a_replaced_descriptor_is_the_programs_again),
+		cmocka_unit_test(closing_by_range_ends_the_channel),
 		cmocka_unit_test(malformed_commands_are_refused),
 	};
 

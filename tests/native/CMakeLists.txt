@@ -4,7 +4,7 @@
 add_library(native-support STATIC support.c)
 target_link_libraries(native-support PUBLIC roi PkgConfig::CMOCKA Threads::Threads)
 
-foreach(name clients drivers connections queues vectors memory datagrams ddp zones)
+foreach(name clients drivers connections queues vectors memory datagrams ddp zones process)
 	add_executable(native_${name} ${name}.c)
 	target_link_libraries(native_${name} PRIVATE native-support)
 endforeach()
@@ -17,6 +17,10 @@ foreach(name connections queues vectors memory datagrams)
 endforeach()
 roi_test_under_tls(native.connections native_connections)
 roi_test_under_tls(native.datagrams native_datagrams)
+# ThreadSanitizer has a thread of its own, and takes the closing of another's descriptor for a race.
+if(NOT ROI_SANITIZE MATCHES thread)
+	roi_test_every_link(native.process native_process)
+endif()
 # Bare DDP runs on TCP alone, which `auto` must choose even within a host.
 roi_test(native.ddp native_ddp)
 roi_test_over_sctp(native.ddp native_ddp)

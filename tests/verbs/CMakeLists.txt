@@ -41,6 +41,18 @@ roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 
+verbs_program(descriptors descriptors.c)
+verbs_program(leaving leaving.c)
+roi_test_every_link(verbs-leaving verbs-leaving PRELOAD)
+roi_test_under_tls(verbs-leaving verbs-leaving PRELOAD)
+# ThreadSanitizer takes the closing of another thread's descriptor for a race before roi sees the call.
+if(NOT ROI_SANITIZE MATCHES thread)
+	roi_test_every_link(verbs-descriptors verbs-descriptors PRELOAD)
+	roi_test_under_tls(verbs-descriptors verbs-descriptors PRELOAD)
+	roi_test_over_sctp(verbs-descriptors verbs-descriptors PRELOAD)
+	roi_test_over_sctp(verbs-leaving verbs-leaving PRELOAD)
+endif()
+
 verbs_program(connect_timeout connect_timeout.c)
 set(short_timeout PRELOAD ENVIRONMENT ROI_CONNECT_TIMEOUT_MS=1500)
 roi_test_every_link(verbs-connect_timeout verbs-connect_timeout ${short_timeout})

@@ -1,6 +1,7 @@
 #include "drivers/soft/control.h"
 
 #include "base/error.h"
+#include "base/leaving.h"
 
 #include <pthread.h>
 
@@ -46,6 +47,8 @@ roi_status control_need_loop(void)
 
 	int error = loop_start(loop);
 
+	if (!error)
+		error = leaving_serve_on(loop);
 	return error ? fail_errno(error, "cannot start the connection thread") : ROI_OK;
 }
 

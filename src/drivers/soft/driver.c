@@ -1,7 +1,7 @@
 #include "drivers/soft/driver.h"
 
-#include "base/clock.h"
 #include "base/fd.h"
+#include "base/leaving.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "drivers/soft/connection.h"
@@ -23,10 +23,6 @@
 
 #include <inttypes.h>
 
-/* How long an exiting process waits for its transports to take what it has been told is sent. */
-#define EXIT_PATIENCE SECOND
-
-static bool started;
 static unsigned started_generation;
 
 static roi_status device_open(roi_device *device, void *data)
@@ -155,6 +151,48 @@ static void warn_of_settings(void)
 		log_warn("multipath does nothing on the sctp link: it needs TCP");
 }
 
+static void send_what_is_held(struct qp *qp, void *context)
+{
+	bool *unsent = context;
+
+	if (!lock_try(&qp->mover.lock)) {
+		*unsent = true;
+		return;
+	}
+	mover_end_lease(&qp->mover);
+	if (qp->mover.owes_ack)
+		transmit(qp, true);
+	*unsent |= qp->mover.link && qp->mover.owes_ack;
+	lock_release(&qp->mover.lock);
+}
+
+static void log_totals(void)
+{
+	struct counters total = qp_totals();
+
+	log_info("totals: sent %" PRIu64 " messages and %" PRIu64 " bytes, received %" PRIu64
+		 " messages and %" PRIu64 " bytes, %" PRIu64 " errors, %" PRIu64 " dropped, %" PRIu64
+		 " copied directly",
+		 total.messages_sent, total.bytes_sent, total.messages_received, total.bytes_received,
+		 total.errors, total.dropped, total.direct);
+}
+
+static bool send_what_is_owed(enum leaving how)
+{
+	if (started_generation != fork_generation)
+		return true;
+	if (!control_try_lock())
+		return false;
+
+	bool unsent = linger_has_output() || peers_have_output();
+
+	numbers_each(send_what_is_held, &unsent);
+	if (!unsent && how == LEAVING_BY_EXIT && log_enabled(LOG_LEVEL_INFO))
+		log_totals();
+	control_unlock();
+	return !unsent;
+}
+
 static roi_status start(const roi_driver *driver)
 {
 	fd_follow_forks();
@@ -175,8 +213,8 @@ static roi_status start(const roi_driver *driver)
 	ops = plain_ops;
 	if (injecting)
 		inject_into_ops(&ops);
-	started = true;
 	started_generation = fork_generation;
+	leaving_add(send_what_is_owed);
 
 	roi_status status = regions_start();
 
@@ -192,43 +230,3 @@ const roi_driver soft_driver = {
 	.ops = &ops,
 	.start = start,
 };
-
-/* exit() may come from a signal handler that interrupted a poll, so no lock is waited for long. */
-static void send_what_is_held(struct qp *qp, void *context)
-{
-	bool *unsent = context;
-
-	if (!lock_try(&qp->mover.lock)) {
-		*unsent = true;
-		return;
-	}
-	mover_end_lease(&qp->mover);
-	if (qp->mover.owes_ack)
-		transmit(qp, true);
-	*unsent |= qp->mover.link && qp->mover.owes_ack;
-	lock_release(&qp->mover.lock);
-}
-
-/* What the peers are owed must not end with the process. */
-__attribute__((destructor)) static void before_exit(void)
-{
-	uint64_t deadline = clock_now() + EXIT_PATIENCE;
-	bool unsent = started && started_generation == fork_generation;
-
-	for (unsigned rounds = 0; unsent && clock_now() < deadline; back_off(&rounds)) {
-		if (!control_try_lock())
-			continue;
-		unsent = linger_has_output() || peers_have_output();
-		numbers_each(send_what_is_held, &unsent);
-		if (!unsent && log_enabled(LOG_LEVEL_INFO)) {
-			struct counters total = qp_totals();
-
-			log_info("totals: sent %" PRIu64 " messages and %" PRIu64
-				 " bytes, received %" PRIu64 " messages and %" PRIu64 " bytes, %" PRIu64
-				 " errors, %" PRIu64 " dropped, %" PRIu64 " copied directly",
-				 total.messages_sent, total.bytes_sent, total.messages_received,
-				 total.bytes_received, total.errors, total.dropped, total.direct);
-		}
-		control_unlock();
-	}
-}

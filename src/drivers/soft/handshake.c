@@ -324,7 +324,7 @@ static void admit(struct acceptor *acceptor, struct link *link)
  * preloaded library's. */
 static bool has_caller(const struct acceptor *acceptor)
 {
-	struct pollfd listener = {.fd = acceptor->fd, .events = POLLIN};
+	struct pollfd listener = {.fd = fd_number(acceptor->fd), .events = POLLIN};
 
 	return syscall(SYS_ppoll, &listener, 1, &(struct timespec){0}, NULL, 0) != 0;
 }

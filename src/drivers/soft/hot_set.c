@@ -1,6 +1,7 @@
 #include "drivers/soft/hot_set.h"
 
 #include "base/clock.h"
+#include "base/fd.h"
 #include "drivers/soft/cq.h"
 
 #include <poll.h>
@@ -144,7 +145,8 @@ static void visit_all(struct hot_set *hot)
 			visit(hot, mover);
 		} else {
 			movers[socket_count] = mover;
-			sockets[socket_count++] = (struct pollfd){.fd = fd, .events = POLLIN};
+			sockets[socket_count++] =
+				(struct pollfd){.fd = fd_number(fd), .events = POLLIN};
 		}
 	}
 	if (socket_count)

@@ -19,8 +19,12 @@ int actor_watch(struct actor *actor, int fd, uint32_t events)
 	{ return libroi->actor_watch(actor, fd, events); }
 const char *error_message(void) { return libroi->error_message(); }
 void fd_close(int fd) { libroi->fd_close(fd); }
-void fd_own_begin(void) { libroi->fd_own_begin(); }
+struct fd_use fd_hold(int fd) { return libroi->fd_hold(fd); }
+void fd_note_watch(int fd, int epoll, uint32_t events) { libroi->fd_note_watch(fd, epoll, events); }
+bool fd_own_begin(void) { return libroi->fd_own_begin(); }
 int fd_own_end(int fd) { return libroi->fd_own_end(fd); }
+void fd_release(struct fd_use use) { libroi->fd_release(use); }
+void leaving_add(leaving_step *step) { libroi->leaving_add(step); }
 bool log_enabled(enum log_level level) { return libroi->log_enabled(level); }
 struct roi_loop *loop_create(const char *thread_name, const cpu_set_t *cpus)
 	{ return libroi->loop_create(thread_name, cpus); }

@@ -1,5 +1,6 @@
 /* Ports and dialling, and what the module has once in a process: its lock, thread and back end. */
 #include "base/fd.h"
+#include "base/leaving.h"
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/netns.h"
@@ -10,8 +11,6 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
-
-#define LONGEST_EXIT SECOND
 
 const struct backend *backend;
 
@@ -250,20 +249,17 @@ static void forget_parent(void)
 }
 
 /* usrsctp ends with the process, and the kernel drops what was sent if any input is unread. */
-__attribute__((destructor)) static void leave_peers(void)
+static bool leave_peers(enum leaving how)
 {
-	uint64_t deadline = clock_now() + LONGEST_EXIT;
-	bool done = !loop || !backend;
+	if (!lock_try(&lock))
+		return false;
 
-	/* It only tries the lock, since a signal handler may exit while its thread holds it. */
-	for (unsigned rounds = 0; !done && clock_now() < deadline; back_off(&rounds)) {
-		if (!lock_try(&lock))
-			continue;
-		done = !associations_have_output();
-		if (done)
-			associations_abort();
-		sctp_unlock();
-	}
+	bool idle = !loop || !backend, done = idle || !associations_have_output();
+
+	if (done && !idle && how != LEAVING_BY_EXEC)
+		associations_abort();
+	sctp_unlock();
+	return done;
 }
 
 const struct link_transport *transport_start(void)
@@ -275,6 +271,7 @@ const struct link_transport *transport_start(void)
 							.dial = dial};
 
 	associations_start();
+	leaving_add(leave_peers);
 	pthread_atfork(sctp_lock, sctp_unlock, forget_parent);
 	return &transport;
 }

@@ -1,4 +1,5 @@
 /* Event channels, and the table that finds one by its descriptor. */
+#include "base/fd.h"
 #include "verbs/cm/cm.h"
 #include "verbs/cm/internal.h"
 
@@ -243,6 +244,8 @@ static int attach(int fd, dev_t number)
 	cm_ids_free(&doomed);
 	if (error)
 		free(channel);
+	else
+		fd_on_close(fd, cm_release);
 	return error;
 }
 

@@ -16,7 +16,7 @@ int cm_open(int flags, dev_t number);
 bool cm_knows(int fd);
 
 /* The rest are for descriptors that cm_knows(). Each checks that the descriptor has not been replaced
- * behind the hooks, as dup2() and close_range() can do. */
+ * by a call that nothing here sees. */
 
 /* Runs a command, and gives what write() returns. False if the write is not a command to a channel. */
 bool cm_write(int fd, const void *bytes, size_t length, ssize_t *result);

@@ -150,6 +150,8 @@ struct qp {
 	};
 	roi_qp *handle;
 	struct builder *builder; /* if it has the ibv_wr_* interface */
+	roi_send *batch;	 /* once it has been given a long list */
+	atomic_bool batch_is_taken;
 	struct object object;
 	struct endpoint *endpoint;
 	struct list opener;

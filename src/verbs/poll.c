@@ -4,7 +4,8 @@
 
 #include <endian.h>
 
-enum { BATCH = 64 };
+/* It is on the stack, and the caller may be a fibre. */
+enum { BATCH = 16 };
 
 /* RoCE adapters report the network header's type where InfiniBand has the service level. */
 enum { NETWORK_IPV4 = 2 };

@@ -1,7 +1,10 @@
-/* Posting lists of requests. They are translated in batches on the stack, with no lock. */
+/* Posting lists of requests. They are translated in batches, with no lock. */
 #include "verbs/request.h"
 
-enum { BATCH = 64 };
+#include <stdlib.h>
+
+/* The caller may be a fibre, so the stack holds only short batches. */
+enum { SHORT_BATCH = 8, LONG_BATCH = 64, RECEIVE_BATCH = 32 };
 
 static const struct {
 	uint8_t opcode, flags;
@@ -86,15 +89,14 @@ static COLD int send_failed(roi_status status, struct ibv_send_wr *wr, uint32_t 
 	return face_failed("ibv_post_send", status);
 }
 
-NEVER_INLINE int post_send_list(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+static int post_in_batches(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad,
+			   roi_send *batch, uint32_t room)
 {
-	roi_send batch[BATCH];
-
 	while (wr) {
 		struct ibv_send_wr *first = wr;
 		uint32_t count = 0, posted = 0;
 
-		for (; wr && count < BATCH && translate_send(qp->qp_type, wr, &batch[count]); count++)
+		for (; wr && count < room && translate_send(qp->qp_type, wr, &batch[count]); count++)
 			wr = wr->next;
 		if (UNLIKELY(!count))
 			return refuse_send(first, bad);
@@ -104,6 +106,30 @@ NEVER_INLINE int post_send_list(struct ibv_qp *qp, struct ibv_send_wr *wr, struc
 			return send_failed(status, first, posted, bad);
 	}
 	return 0;
+}
+
+static bool is_long(const struct ibv_send_wr *wr)
+{
+	for (uint32_t count = 0; wr && count < SHORT_BATCH; count++)
+		wr = wr->next;
+	return wr != NULL;
+}
+
+NEVER_INLINE int post_send_list(struct ibv_qp *ibv, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
+{
+	struct qp *qp = FACE(qp, ibv);
+	roi_send batch[SHORT_BATCH];
+
+	if (!is_long(wr) || atomic_exchange_explicit(&qp->batch_is_taken, true, memory_order_acquire))
+		return post_in_batches(ibv, wr, bad, batch, SHORT_BATCH);
+	if (UNLIKELY(!qp->batch))
+		qp->batch = malloc(LONG_BATCH * sizeof(roi_send));
+
+	int error = qp->batch ? post_in_batches(ibv, wr, bad, qp->batch, LONG_BATCH)
+			      : post_in_batches(ibv, wr, bad, batch, SHORT_BATCH);
+
+	atomic_store_explicit(&qp->batch_is_taken, false, memory_order_release);
+	return error;
 }
 
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -154,13 +180,13 @@ static inline roi_receive translate_receive(const struct ibv_recv_wr *wr)
 NEVER_INLINE int post_receives(roi_qp *qp, roi_srq *srq, struct ibv_recv_wr *wr,
 			       struct ibv_recv_wr **bad)
 {
-	roi_receive batch[BATCH];
+	roi_receive batch[RECEIVE_BATCH];
 
 	while (wr) {
 		struct ibv_recv_wr *first = wr;
 		uint32_t count = 0, posted = 0;
 
-		for (; wr && count < BATCH; wr = wr->next)
+		for (; wr && count < RECEIVE_BATCH; wr = wr->next)
 			batch[count++] = translate_receive(wr);
 
 		roi_status status = qp ? roi_post_receive(qp, batch, count, &posted)

@@ -311,6 +311,7 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
 		count_uses(qp, -1);
 	}
 	free(qp->builder);
+	free(qp->batch);
 	qp->handle = NULL;
 	ibv->context = &destroyed_context;
 	object_free(&qp->object, qp);

@@ -53,6 +53,17 @@ if(NOT ROI_SANITIZE MATCHES thread)
 	roi_test_over_sctp(verbs-leaving verbs-leaving PRELOAD)
 endif()
 
+# On a fibre. The sanitizers' frames are larger, and they do not follow a change of stack.
+if(NOT ROI_SANITIZE)
+	foreach(topic errors transfer unreliable)
+		set(on_fibre verbs-${topic}.fibre verbs-${topic} PRELOAD ENVIRONMENT SUITE_STACK=6144)
+		roi_test_every_link(${on_fibre})
+		roi_test_under_tls(${on_fibre})
+		roi_test_over_sctp(${on_fibre})
+		roi_test(${on_fibre} ROI_LINK=tcp ROI_CRC=on ROI_FAILOVER=on)
+	endforeach()
+endif()
+
 verbs_program(connect_timeout connect_timeout.c)
 set(short_timeout PRELOAD ENVIRONMENT ROI_CONNECT_TIMEOUT_MS=1500)
 roi_test_every_link(verbs-connect_timeout verbs-connect_timeout ${short_timeout})

@@ -92,7 +92,7 @@ static bool send_one(struct qp *qp, struct request *request)
 	const uint8_t *payload = is_inline ? (const uint8_t *)request->sge : snapshots_next(qp);
 	/* Before the key is read, which the policy may change. */
 	bool awaits_policy = partitions_are_awaited();
-	uint8_t gathered[PORT_MTU];
+	uint8_t *gathered = qp->staging->outgoing;
 	struct datagram datagram = {
 		.source_qp = qp->number,
 		.target_qp = to->qp_number,
@@ -152,7 +152,7 @@ static roi_wc_status place(const struct qp *qp, const struct delivery *delivery,
 	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, qp->scope.qp_serial, NULL};
 	struct buffer_list list = {receive->sge, receive->sge_count, ROI_ACCESS_LOCAL_WRITE, &scope};
 	uint32_t length = NETWORK_HEADER + delivery->datagram->length;
-	uint8_t message[NETWORK_HEADER + PORT_MTU];
+	uint8_t *message = qp->staging->incoming;
 	struct spans spans;
 
 	if (length > receive->length) {

@@ -2,8 +2,15 @@
 #ifndef ROI_SOFT_DATAGRAM_H
 #define ROI_SOFT_DATAGRAM_H
 
+#include "drivers/soft/port.h"
 #include "drivers/soft/qp.h"
 #include "wire/datagram.h"
+
+/* Where a datagram is put together: too much for the caller's stack. */
+struct staging {
+	uint8_t outgoing[PORT_MTU];		     /* under the queue pair's lock */
+	uint8_t incoming[NETWORK_HEADER + PORT_MTU]; /* under its receive lock */
+};
 
 roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *route);
 void address_handle_destroy(roi_ah *handle);

@@ -54,6 +54,7 @@ static struct {
 	int fds[FAMILIES];
 	uint64_t free_at; /* when what has been sent is paid for */
 	uint64_t serial; /* of the last packet; it starts at random, so that no two senders share one */
+	uint8_t packet[MULTICAST_HEADER + PORT_MTU];
 } sender;
 
 static const sa_family_t families[FAMILIES] = {AF_INET, AF_INET6};
@@ -415,13 +416,13 @@ static int send_packet(const struct destination *to, const uint8_t *packet, size
 enum peer_result multicast_send(const struct destination *to, const struct datagram *datagram,
 				const uint8_t *payload)
 {
-	uint8_t packet[MULTICAST_HEADER + PORT_MTU];
+	uint8_t *packet = sender.packet;
 	size_t length = MULTICAST_HEADER + datagram->length;
 	struct datagram numbered = *datagram;
 	uint64_t now = clock_now();
 
-	memcpy(packet + MULTICAST_HEADER, payload, datagram->length);
 	lock_take(&sender.lock);
+	memcpy(packet + MULTICAST_HEADER, payload, datagram->length);
 	numbered.serial = sender.serial + 1;
 	multicast_encode(packet, &numbered, to->gid.raw);
 

@@ -113,6 +113,7 @@ static void qp_free(struct mover *mover)
 	struct qp *qp = CONTAINER_OF(mover, struct qp, mover);
 
 	free_queues(qp);
+	free(qp->staging);
 	free(qp);
 }
 
@@ -140,6 +141,8 @@ static roi_status create_queues(struct qp *qp)
 	for (uint32_t i = 0; !status && i < qp->receive_queue_count; i++)
 		status = receive_queue_create(&qp->receives[i], attr->receive_requests,
 					      attr->receive_sge);
+	if (!status && attr->type == ROI_QP_UD && !(qp->staging = malloc(sizeof *qp->staging)))
+		return fail(ROI_NO_RESOURCES, "no memory for a queue pair's datagrams");
 	return status;
 }
 

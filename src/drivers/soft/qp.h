@@ -168,6 +168,7 @@ struct qp {
 	struct linkage linkage;
 	struct peer *peer; /* of its latest datagram */
 	struct snapshots snapshots;
+	struct staging *staging;
 	uint32_t range_size; /* for the first of a datagram range */
 	struct xrcd *xrcd;
 	/* Under the control lock. */

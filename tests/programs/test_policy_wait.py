@@ -137,6 +137,21 @@ def test_stock_programs_wait(pair, stage, need, waiter, program):
     server.finish()
 
 
+@both_links
+@either_end
+def test_datagrams_are_dropped_at_the_connect_timeout(pair, stage, need, waiter):
+    need("ibv_ud_pingpong")
+    waits = {"ROI_MANAGER": pair.server.address, "ROI_CONNECT_TIMEOUT_MS": "1500", "ROI_LOG": "info"}
+    env = {"client": {}, "server": {}, waiter: waits}
+    server = pair.server.serve("ibv_ud_pingpong", "-g0", "-n5", port=PINGPONG_PORT, env=env["server"])
+    client = pair.client.start("ibv_ud_pingpong", "-g0", "-n5", pair.server.address, env=env["client"])
+    node = client if waiter == "client" else server
+    node.wait_for_output(OVERDUE)
+    start_manager(pair, stage)
+    node.wait_for_output("registered with the fabric manager")
+    assert not client.has_ended(within=GLANCE)
+
+
 @pytest.mark.links("tcp")
 def test_multicast_waits(pair, stage, need):
     need("mckey")

@@ -201,6 +201,29 @@ TEST(multicast_comes_once_on_two_interfaces_of_a_segment)
 	exercise_group("fd07::1", "ff0e::7:1", "ff0e::7:2");
 }
 
+static bool has_joined(const char *interface, const char *group)
+{
+	char command[128];
+	snprintf(command, sizeof(command), "ip maddress show dev %s | grep -q %s", interface, group);
+	return system(command) == 0; /* NOLINT(cert-env33-c) */
+}
+
+TEST(multicast_is_heard_on_an_interface_that_comes_later)
+{
+	struct end *early = member(HERE_ADDRESS, "239.7.0.1");
+
+	ip("link add late type veth peer name late-far\naddress add 10.7.2.1/24 dev late\n"
+	   "link set late up\nlink set late-far up");
+	await_address("10.7.2.1", true);
+	for (uint64_t start = now_ms(); !has_joined("late", "239.7.0.1");)
+		check(patient(start), "the group was not joined on the new interface");
+	a = make_end(.type = IBV_QPT_UD, .address = "10.7.2.1");
+	connect_to(a, a);
+	shout("239.7.0.1", QKEY);
+	hears(early, 0);
+	assert_int_equal(leave(early, "239.7.0.1"), 0);
+}
+
 TEST(multicast_limits_are_real)
 {
 	a = make_end(.type = IBV_QPT_UD, .address = HERE_ADDRESS);
@@ -432,5 +455,6 @@ MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(port_follows_its_i
      CASE(multicast_comes_once_on_two_interfaces_of_a_segment),
      CASE(migration_that_misses_the_alternate_is_an_error_event),
      CASE(two_dead_addresses_are_no_migration),
+     CASE(multicast_is_heard_on_an_interface_that_comes_later),
      CASE(heir_to_a_number_of_the_one_port_keeps_its_completions), CASE(silent_path_fails_a_new_send),
      CASE(silent_path_fails_a_send_that_waits_for_a_receive))

@@ -193,6 +193,12 @@ static bool send_what_is_owed(enum leaving how)
 	return !unsent;
 }
 
+static void follow_interfaces(void)
+{
+	migrations_review();
+	multicast_follow_interfaces();
+}
+
 static roi_status start(const roi_driver *driver)
 {
 	fd_follow_forks();
@@ -218,7 +224,7 @@ static roi_status start(const roi_driver *driver)
 
 	roi_status status = regions_start();
 
-	if (status || (status = pcap_start()) || (status = port_start(driver, migrations_review)))
+	if (status || (status = pcap_start()) || (status = port_start(driver, follow_interfaces)))
 		return status;
 	return roi_driver_add_device(driver, SOFT_DEVICE_NAME, NULL);
 }

@@ -271,10 +271,33 @@ static void close_group(struct group *group)
 	free(group);
 }
 
+/* Listens in each family and on each interface where it does not yet. Returns the first errno. */
+static int listen_to(struct group *group)
+{
+	int error = 0;
+
+	for (size_t i = 0; i < (is_ipv4_group(&group->gid) ? 1 : FAMILIES); i++) {
+		union address address = ip_group(&group->gid, families[i]);
+
+		if (group->ears[i])
+			join_everywhere(group->ears[i]->fd, &address);
+		else if (!(group->ears[i] = open_ear(group, &address)) && !error)
+			error = errno;
+	}
+	return error;
+}
+
+void multicast_follow_interfaces(void)
+{
+	control_lock();
+	LIST_EACH(node, &groups)
+		listen_to(CONTAINER_OF(node, struct group, node));
+	control_unlock();
+}
+
 static roi_status open_group(const roi_gid *gid, struct group **opened)
 {
 	struct group *group = group_count < MAX_MULTICAST_GROUPS ? calloc(1, sizeof *group) : NULL;
-	int error = 0;
 
 	if (!group)
 		return fail(ROI_NO_RESOURCES, "a process can be in at most %d multicast groups",
@@ -282,12 +305,9 @@ static roi_status open_group(const roi_gid *gid, struct group **opened)
 	group->gid = *gid;
 	list_append(&groups, &group->node);
 	group_count++;
-	for (size_t i = 0; i < (is_ipv4_group(gid) ? 1 : FAMILIES); i++) {
-		union address address = ip_group(gid, families[i]);
 
-		group->ears[i] = open_ear(group, &address);
-		error = group->ears[i] || error ? error : errno;
-	}
+	int error = listen_to(group);
+
 	if (!group->ears[0] && !group->ears[1]) {
 		close_group(group);
 		return fail_errno(error, "cannot join the IP multicast group");

@@ -6,6 +6,9 @@
 
 void multicast_start(void);
 
+/* Joins the groups on interfaces that have come since. With no lock held. */
+void multicast_follow_interfaces(void);
+
 /* Delivers what has waited for the policy. With the control lock held. */
 void multicast_wake(void);
 

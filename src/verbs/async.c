@@ -2,6 +2,7 @@
  * holds any. */
 #include "base/fd.h"
 #include "base/log.h"
+#include "verbs/loader/thread_sanitizer.h"
 #include "verbs/objects.h"
 
 #include <fcntl.h>
@@ -216,6 +217,7 @@ EXPORT int ibv_get_async_event(struct ibv_context *ibv, struct ibv_async_event *
 	pthread_cleanup_push(context_drop, context);
 	result = await_event(context, event);
 	pthread_cleanup_pop(true);
+	thread_sanitizer_note_result();
 	return result;
 }
 

@@ -35,7 +35,6 @@ static void forget_parent(void)
 static void start_once(void)
 {
 	pthread_atfork(NULL, NULL, forget_parent);
-	loader_check_stock_library();
 }
 
 static void handle_event(void *context, const roi_event *event)

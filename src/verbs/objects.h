@@ -260,9 +260,6 @@ void await_acknowledgement(struct acknowledgement_wait *wait, unsigned missing);
 /* Under the check setting, what a closing context still holds is a finding. */
 void checking_note_close(const struct context *context);
 
-/* loader.c */
-void loader_check_stock_library(void);
-
 /* query.c */
 int query_device_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
 		    struct ibv_device_attr_ex *attr, size_t size);

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import stacks
+
 SOURCES = Path(__file__).parent / "loading"
 PRELOAD = "lib/roi/libroi-verbs.so"
 
@@ -43,6 +45,13 @@ def test_every_stock_verb_is_exported_under_its_version(stage, stock_library):
     assert stock - public_verbs(stage.build / PRELOAD) == set()
 
 
+def test_fortifying_leaves_libroi_its_own_system_calls(stage, need):
+    need("nm")
+    imports = subprocess.check_output(["nm", "--dynamic", "--undefined-only",
+                                       stage.build / "lib/libroi.so"], text=True)
+    assert "malloc" in imports and "__recv" not in imports
+
+
 def test_names_and_rates_are_the_stock_ones(host, build):
     program = build("names", r"""
         #include <infiniband/verbs.h>
@@ -56,10 +65,72 @@ def test_names_and_rates_are_the_stock_ones(host, build):
     assert host.run(program) == host.run(program, roi=False)
 
 
-@pytest.mark.parametrize("name", ["libibverbs.so", "libibverbs.so.1", "/any/where/libibverbs.so.1"])
+@pytest.mark.parametrize("name", ["libibverbs.so", "libibverbs.so.1", "/any/where/libibverbs.so.1",
+                                  "wheel.libs/libibverbs-0f3a9c1d.so.1.14.59.0",
+                                  "libibverbs-0f3a9c1d-77e2b410.so"])
 def test_program_that_uses_dlopen_and_dlvsym(host, build, name):
     program = build("by_dlopen", (SOURCES / "by_dlopen.c").read_text(), "-ldl")
     assert host.run(program, name) == "roi0: written, success\n"
+
+
+@pytest.mark.parametrize("name", ["libibverbs_enums.cpython-311-x86_64-linux-gnu.so",
+                                  "libibverbs.abi3.so", "libibverbs-face.so", "libibverbs2.so",
+                                  "libibverbs.so.plugin", "libibverbs.so.1.d/plugin.so"])
+def test_library_with_a_like_name_is_itself(host, build, name):
+    library = build(name, "int plugin;", "-shared", "-fPIC")
+    host.run(build("main", r"""
+        #include <dlfcn.h>
+        int main(int argc, char **argv) { return !dlsym(dlopen(argv[1], RTLD_NOW), "plugin"); }
+        """), library)
+
+
+# It finds its plug-in by RUNPATH, and has a function of the same name as one of the plug-in's.
+DEEP_HOST = r"""
+    #include <dlfcn.h>
+    #include <stdio.h>
+    const char *whose(void) { return "the host's"; }
+    int main(int argc, char **argv) {
+        void *plugin = dlopen("libplugin.so", BINDING | RTLD_DEEPBIND);
+        if (!plugin)
+            return puts(dlerror());
+        return ((int (*)(int, char **))dlsym(plugin, "run"))(argc, argv) || dlclose(plugin);
+    }"""
+DEEP_HOST_FLAGS = ["-rdynamic", "-Wl,--enable-new-dtags,-rpath,$ORIGIN/private"]
+
+
+@pytest.mark.parametrize("binding", ["RTLD_NOW", "RTLD_LAZY"])
+@pytest.mark.parametrize("flags", ["-Wl,-z,lazy", "-fno-plt -Wl,-z,relro,-z,now"])
+def test_deeply_bound_plugin_has_the_device_and_its_own_symbols(host, build, binding, flags):
+    build("private/libplugin.so", r"""
+        #include <dlfcn.h>
+        #include <infiniband/verbs.h>
+        #include <stdio.h>
+        #include <unistd.h>
+        typedef struct ibv_device **lister(int *);
+        lister *in_table = ibv_get_device_list;
+        static const char *at_start;
+        static const char *first(lister *list) { return ibv_get_device_name(*list(NULL)); }
+        __attribute__((constructor)) static void start(void) { at_start = first(ibv_get_device_list); }
+        const char *whose(void) { return "its own"; }
+        int run(void) {
+            printf("%s %s %s %s %d %s\n", at_start, first(in_table),
+                   first(dlsym(RTLD_DEFAULT, "ibv_get_device_list")),
+                   first(dlsym(dlopen("libibverbs.so.1", RTLD_NOW), "ibv_get_device_list")),
+                   access("/sys/class/infiniband/roi0", F_OK), whose());
+            return 0;
+        }""", "-shared", "-fPIC", *flags.split(), "-libverbs")
+    program = build("main", DEEP_HOST, f"-DBINDING={binding}", *DEEP_HOST_FLAGS)
+    assert host.run(program) == "roi0 roi0 roi0 roi0 0 its own\n"
+
+
+@pytest.mark.parametrize("host_links_to", ["", "-libverbs", "-lrdmacm"])
+def test_deeply_bound_plugin_connects(host, build, host_links_to):
+    build("private/libplugin.so", (stacks.SOURCES / "threads.c").read_text(), "-shared", "-fPIC",
+          "-lrdmacm", "-libverbs")
+    program = build("main", DEEP_HOST, "-DBINDING=RTLD_LAZY", *DEEP_HOST_FLAGS, "-Wl,--no-as-needed",
+                    *host_links_to.split())
+    server = host.serve(program, host.address, 7471, "server", port=7471)
+    assert host.run(program, host.address, 7471, "client") == server.finish() == "done\n"
 
 
 def test_dlopen_still_follows_the_runpath_of_its_caller(host, build):
@@ -90,14 +161,38 @@ def test_first_abi_reaches_the_device_through_the_stock_adapter(host, build):
     assert host.run(program) == "roi0 1\n"
 
 
-def test_newer_stock_library_draws_a_warning(host, build):
+@pytest.mark.parametrize("form", ["lazy", "now", "plug-in", "deep plug-in"])
+@pytest.mark.parametrize("soname", ["libibverbs.so.1", "libibverbs-0f3a9c1d.so.1"])
+def test_newer_verb_fails(host, build, soname, form):
     versions = host.directory / "versions"
-    versions.write_text("IBVERBS_1.1 { ibv_get_device_list; }; IBVERBS_1.99 { ibv_future; };")
-    future = build("libibverbs.so.1", "void ibv_get_device_list(void) {} void ibv_future(void) {}",
-                   "-shared", "-fPIC", f"-Wl,--version-script={versions},-soname,libibverbs.so.1")
-    program = build("main", "void *ibv_get_device_list(int *);"
-                    "int main(void) { return !ibv_get_device_list(0); }", future, "-Wl,-rpath,$ORIGIN")
-    assert "newer than IBVERBS_1." in host.run(program)
+    versions.write_text("IBVERBS_1.1 { ibv_get_device_list; }; IBVERBS_1.99 { ibv_*future*; };")
+    future = build(f"private/{soname}", r"""
+        #define CRASH(name) void name(void) { __builtin_trap(); }
+        CRASH(ibv_get_device_list) CRASH(ibv_create_future) CRASH(ibv_query_future) CRASH(ibv_future_fd)
+        const char *ibv_future_str(void) { return "text"; }
+        """, "-shared", "-fPIC", f"-Wl,--version-script={versions},-soname,{soname}")
+    caller = r"""
+        #include <dlfcn.h>
+        #include <errno.h>
+        #include <stdio.h>
+        void *ibv_get_device_list(int *), *ibv_create_future(void);
+        int ibv_query_future(void), ibv_future_fd(void);
+        const char *ibv_future_str(void);
+        #define FAILS(call, result) (errno = 0, (call) == (result) && errno == EOPNOTSUPP)
+        int run(void) {
+            int (*found)(void) = dlsym(RTLD_DEFAULT, "ibv_query_future");
+            return printf("%d %d %d %d %d %s\n", !!ibv_get_device_list(NULL),
+                          FAILS(ibv_create_future(), NULL), FAILS(ibv_query_future(), EOPNOTSUPP),
+                          FAILS(ibv_future_fd(), -1), FAILS(found(), EOPNOTSUPP), ibv_future_str()) < 0;
+        }"""
+    linking = [future, f"-Wl,-rpath,{future.parent}"]
+    if "plug-in" in form:
+        build("private/libplugin.so", caller, "-shared", "-fPIC", *linking)
+        text = DEEP_HOST if "deep" in form else DEEP_HOST.replace(" | RTLD_DEEPBIND", "")
+        program = build("main", text, "-DBINDING=RTLD_NOW", *DEEP_HOST_FLAGS)
+    else:
+        program = build("main", caller, "-Drun=main", f"-Wl,-z,{form}", *linking)
+    assert host.run(program) == "1 1 1 1 1 text\n"
 
 
 def test_nothing_happens_before_the_first_verb(host):

@@ -1,6 +1,7 @@
 /* Decodes a command, finds its id, runs it and copies its response out. */
 #include "verbs/cm/cm.h"
 #include "verbs/cm/internal.h"
+#include "verbs/loader/thread_sanitizer.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -139,10 +140,12 @@ bool cm_write(int fd, const void *bytes, size_t length, ssize_t *result)
 	list_init(&call.doomed);
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	thread_sanitizer_note_request();
 	cm_lock();
 	call.channel = cm_channel_find(fd);
 	int failure = call.channel ? execute(&call, bytes, length, cancel_state) : 0;
 	cm_unlock();
+	thread_sanitizer_note_result();
 	cm_ids_free(&call.doomed);
 	pthread_setcancelstate(cancel_state, NULL);
 

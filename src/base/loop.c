@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/lock.h"
+#include "base/valgrind.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -123,7 +124,8 @@ static int wait_for_events(const struct roi_loop *loop, struct epoll_event *even
 
 	uint64_t now = clock_now(), left = deadline > now ? deadline - now : 0;
 
-	if (!only_milliseconds) {
+	/* Older releases of valgrind print a warning at the call. */
+	if (!only_milliseconds && !valgrind_is_watching()) {
 		struct timespec timeout = {(time_t)(left / SECOND), (long)(left % SECOND)};
 		long count = FD_USE(loop->epoll_fd, syscall(SYS_epoll_pwait2, number, events,
 							    EVENTS_PER_WAIT, &timeout, NULL, 0));

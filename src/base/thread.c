@@ -1,5 +1,7 @@
 #include "base/thread.h"
 
+#include "base/valgrind.h"
+
 #include <errno.h>
 #include <pthread.h>
 #include <signal.h>
@@ -69,6 +71,7 @@ static void *begin(void *argument)
 	struct job job = *(struct job *)argument;
 
 	free(argument);
+	valgrind_note_lasting_thread();
 	/* A thread's attributes cannot hold a nice value, or the rarer policies. */
 	if (first_scheduling.size)
 		syscall(SYS_sched_setattr, 0, &(struct scheduling[]){first_scheduling}, 0);

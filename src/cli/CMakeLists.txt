@@ -9,3 +9,6 @@ target_compile_definitions(roi-cli PRIVATE LIBDIR_FROM_BINDIR="${libdir_from_bin
 target_link_libraries(roi-cli PRIVATE roi roi_fabric roi_base PkgConfig::JANSSON PkgConfig::NCURSES)
 set_target_properties(roi-cli PROPERTIES OUTPUT_NAME roi INSTALL_RPATH $ORIGIN/${libdir_from_bindir})
 install(TARGETS roi-cli)
+
+configure_file(valgrind.supp ${PROJECT_BINARY_DIR}/lib/roi/valgrind.supp COPYONLY)
+install(FILES valgrind.supp DESTINATION ${CMAKE_INSTALL_LIBDIR}/roi)

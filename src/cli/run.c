@@ -32,7 +32,8 @@ static bool list_holds(const char *list, const char *item)
 
 enum position { AT_FRONT, AT_END };
 
-static int add_to_list(const char *variable, const char *item, enum position position)
+static int add_separated(const char *variable, const char *item, enum position position,
+			 const char *separator)
 {
 	const char *list = getenv(variable);
 	char *longer;
@@ -41,12 +42,17 @@ static int add_to_list(const char *variable, const char *item, enum position pos
 		list = "";
 	if (list_holds(list, item))
 		return EXIT_SUCCESS;
-	if (asprintf(&longer, "%s%s%s", position == AT_END ? list : item, *list ? ":" : "",
+	if (asprintf(&longer, "%s%s%s", position == AT_END ? list : item, *list ? separator : "",
 		     position == AT_END ? item : list) < 0)
 		return complain(EXIT_FAILURE, "out of memory");
 	int failed = setenv(variable, longer, true);
 	free(longer);
 	return failed ? complain(EXIT_FAILURE, "out of memory") : EXIT_SUCCESS;
+}
+
+static int add_to_list(const char *variable, const char *item, enum position position)
+{
+	return add_separated(variable, item, position, ":");
 }
 
 /* LD_PRELOAD splits at spaces and colons, and LD_LIBRARY_PATH at colons and semicolons. Neither has
@@ -76,6 +82,28 @@ static int arrange_preloads(void)
 	int status = arrange_preload(PRELOAD_NAME, AT_END);
 
 	return status || !settings_want_checks() ? status : arrange_preload(CHECK_HOOKS_NAME, AT_FRONT);
+}
+
+/* valgrind splits its variable at spaces, and will not start if the file is missing. */
+static int arrange_suppressions(void)
+{
+	char preload[PATH_MAX], option[2 * PATH_MAX];
+	int status = find_module(PRELOAD_NAME, preload);
+
+	if (status)
+		return status;
+	snprintf(option, sizeof(option), "--suppressions=%s/valgrind.supp", dirname(preload));
+	if (strpbrk(option, " \t\n") || access(strchr(option, '=') + 1, R_OK))
+		return EXIT_SUCCESS;
+	return add_separated("VALGRIND_OPTS", option, AT_END, " ");
+}
+
+static int arrange_for_checkers(void)
+{
+	/* AddressSanitizer insists on loading first, lest a library take its malloc. Ours does not. */
+	int status = add_to_list("ASAN_OPTIONS", "verify_asan_link_order=0", AT_END);
+
+	return status ? status : arrange_suppressions();
 }
 
 static int explain_failure(const char *name, int error)
@@ -171,10 +199,7 @@ static int run_program(char **operands)
 	if (!*operands)
 		return complain(EXIT_USAGE, "name a program to run, as in: roi run ibv_devinfo");
 	if ((status = arrange_preloads()) || (status = prepare_capture()) ||
-	    (status = anchor_tls_files()))
-		return status;
-	/* AddressSanitizer insists on loading first, lest a library take its malloc. Ours does not. */
-	if ((status = add_to_list("ASAN_OPTIONS", "verify_asan_link_order=0", AT_END)))
+	    (status = anchor_tls_files()) || (status = arrange_for_checkers()))
 		return status;
 
 	warn_of_obstacles(*operands);

@@ -1,3 +1,4 @@
+#include "base/valgrind.h"
 #include "framework/handles.h"
 #include "framework/key_pool.h"
 #include "framework/sized.h"
@@ -74,6 +75,8 @@ static roi_status prepare(const roi_device *device, const roi_mr_attr *attr, roi
 		.relaxed = wanted.flags & (ROI_MR_RELAXED | ROI_MR_USER_BUF),
 	};
 	TRY(check_no_wrap(region->iova, region->length));
+	if (!region->on_demand)
+		valgrind_note_registered(region->address, region->length);
 	if (!(wanted.flags & ROI_MR_USER_BUF))
 		return check_no_wrap((uintptr_t)region->address, region->length);
 	TRY(user_buf_map(buffer, device, wanted.fd, wanted.offset, wanted.length,

@@ -378,7 +378,7 @@ class Stage:
         self.build = build.resolve()
         self.directory = Path(tempfile.mkdtemp(prefix="roi-stage-")).resolve()
         self.directory.chmod(0o755)
-        for library in self.build.glob("lib/**/*.so*"):
+        for library in (*self.build.glob("lib/**/*.so*"), *self.build.glob("lib/roi/*.supp")):
             self.add(library)
         self.roi = self._with_sanitizer(self.add("bin/roi"))
 

@@ -8,6 +8,7 @@
  * They take a descriptor's name (base/fd.h), but for close(). Sanitizers need to see libc's calls, so
  * in their builds these go on to those. */
 #include "base/fd.h"
+#include "base/valgrind.h"
 
 #include <dlfcn.h>
 #include <stdint.h>
@@ -38,6 +39,9 @@ long syscall(long number, ...);
 	}
 #define DIRECT(name, call, ...) DEFINE(name, CALL(name, call, __VA_ARGS__))
 #define ON_FD(name, call, ...) DEFINE(name, FD_USE((int)a, CALL(name, call, (long)number, __VA_ARGS__)))
+/* A program may send bytes that it never set, such as padding. */
+#define SENDING(name, call, ...) \
+	DEFINE(name, FD_USE((int)a, UNCHECKED_BY_VALGRIND(CALL(name, call, (long)number, __VA_ARGS__))))
 
 DIRECT(socket, SYS_socket, a, b, c)
 ON_FD(bind, SYS_bind, b, c)
@@ -49,16 +53,16 @@ ON_FD(getsockname, SYS_getsockname, b, c)
 ON_FD(getpeername, SYS_getpeername, b, c)
 ON_FD(getsockopt, SYS_getsockopt, b, c, d, e)
 ON_FD(setsockopt, SYS_setsockopt, b, c, d, e)
-ON_FD(send, SYS_sendto, b, c, d, 0L, 0L)
-ON_FD(sendto, SYS_sendto, b, c, d, e, f)
-ON_FD(sendmsg, SYS_sendmsg, b, c)
-ON_FD(sendmmsg, SYS_sendmmsg, b, c, d)
+SENDING(send, SYS_sendto, b, c, d, 0L, 0L)
+SENDING(sendto, SYS_sendto, b, c, d, e, f)
+SENDING(sendmsg, SYS_sendmsg, b, c)
+SENDING(sendmmsg, SYS_sendmmsg, b, c, d)
 ON_FD(recv, SYS_recvfrom, b, c, d, 0L, 0L)
 ON_FD(recvfrom, SYS_recvfrom, b, c, d, e, f)
 ON_FD(recvmsg, SYS_recvmsg, b, c)
 ON_FD(readv, SYS_readv, b, c)
 ON_FD(write, SYS_write, b, c)
-ON_FD(writev, SYS_writev, b, c)
+SENDING(writev, SYS_writev, b, c)
 DIRECT(close, SYS_close, a)
 ON_FD(fcntl, SYS_fcntl, b, c)
 DIRECT(epoll_create1, SYS_epoll_create1, a)

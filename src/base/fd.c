@@ -248,11 +248,8 @@ void fd_follow_forks(void)
 
 void fd_join_guard(void)
 {
-	int saved = errno;
-
 	if (!own_table.process)
-		syscall(SYS_close, FD_TABLE_QUERY, ROI_VERSION, &fd_table);
-	errno = saved;
+		syscall(SYS_getppid, FD_TABLE_QUERY, ROI_VERSION, &fd_table);
 }
 
 bool fd_own_begin(void)

@@ -154,9 +154,6 @@ static bool on_close(struct system_call *call)
 {
 	int number = (int)call->arguments[0];
 
-	if (call->arguments[0] == FD_TABLE_QUERY &&
-	    !strcmp((const char *)call->arguments[1], ROI_VERSION))
-		*(struct fd_table **)call->arguments[2] = fd_table;
 	if (number < 0 || !is_programs_call())
 		return false;
 
@@ -273,6 +270,14 @@ static bool on_close_range(struct system_call *call)
 	return true;
 }
 
+static bool on_query(struct system_call *call)
+{
+	if (call->arguments[0] == FD_TABLE_QUERY &&
+	    !strcmp((const char *)call->arguments[1], ROI_VERSION))
+		*(struct fd_table **)call->arguments[2] = fd_table;
+	return false;
+}
+
 bool fd_guard(void)
 {
 	fd_follow_forks();
@@ -281,5 +286,6 @@ bool fd_guard(void)
 		return false;
 #endif
 	return intercept(SYS_close, on_close) && intercept(SYS_dup3, on_dup) &&
-	       intercept(SYS_close_range, on_close_range) && intercept(SYS_unshare, on_unshare);
+	       intercept(SYS_close_range, on_close_range) && intercept(SYS_unshare, on_unshare) &&
+	       intercept(SYS_getppid, on_query);
 }

@@ -9,9 +9,9 @@
 
 enum { FD_PAGE_SLOTS = 1024, FD_PAGES = 4096, FD_WATCHES = 4, FD_MOVING = 1 << 30, FD_LOST = -1 };
 
-/* libroi exports only its interface. Another copy of base/ finds the table by closing this number,
- * with its version and a place for the answer as further arguments. */
-#define FD_TABLE_QUERY (-0x726f6966L)
+/* libroi exports only its interface. Another copy of base/ finds the table by a getppid() call that
+ * has this, its version and a place for the answer as arguments. */
+#define FD_TABLE_QUERY 0x726f692d66647321L
 
 /* No descriptor of ours is 0, so that stands for none. */
 struct fd_slot {

@@ -33,19 +33,25 @@ static void forget_parent(void)
 static void start_once(void)
 {
 	locks_start();
-	if (!fd_guard() || !leaving_guard())
-		log_info("descriptors and exits are not guarded: %s", error_message());
+	fd_follow_forks();
 	pthread_atfork(NULL, NULL, forget_parent);
+}
+
+static void guard_once(void)
+{
+	if (!fd_guard() || !leaving_guard())
+		log_info("close(), dup2(), _exit() and exec will not be seen: %s", error_message());
 }
 
 roi_status registry_start(void)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	static pthread_once_t once = PTHREAD_ONCE_INIT, guarded = PTHREAD_ONCE_INIT;
 
 	pthread_once(&once, start_once);
 	last_thread_follow();
 	pthread_mutex_lock(&start_lock);
 	roi_status status = settings_load();
+	pthread_once(&guarded, guard_once);
 	if (!status)
 		status = tls_start();
 	if (!status)

@@ -29,6 +29,7 @@ static struct actor server;
 static int bell;
 static atomic_uint asked, answered;
 static _Atomic uint64_t wanted_until;
+static const void *_Atomic leaver;
 
 void leaving_add(leaving_step *step)
 {
@@ -39,6 +40,11 @@ void leaving_add(leaving_step *step)
 			return;
 	}
 	assert(!"there is room for every step");
+}
+
+const void *leaving_thread(void)
+{
+	return leaver;
 }
 
 static bool run_steps(enum leaving how, int *done)
@@ -88,9 +94,13 @@ int leaving_serve_on(struct roi_loop *loop)
 
 static void ask_and_wait(void)
 {
-	uint64_t deadline = wanted_until = clock_now() + PATIENCE, one = 1;
-	unsigned request = ++asked;
+	uint64_t deadline = clock_now() + PATIENCE, one = 1;
 	int saved = errno;
+
+	wanted_until = deadline;
+	leaver = &lock_thread_is_ours;
+
+	unsigned request = ++asked;
 
 	FD_USE(bell, SYSTEM_CALL(SYS_write, number, (long)&one, sizeof one));
 	for (unsigned rounds = 0; (int)(answered - request) < 0 && clock_now() < deadline;)
@@ -127,6 +137,7 @@ __attribute__((destructor)) static void before_exit(void)
 	uint64_t deadline = clock_now() + PATIENCE;
 	int done = 0;
 
+	leaver = &lock_thread_is_ours;
 	for (unsigned rounds = 0; !run_steps(LEAVING_BY_EXIT, &done) && clock_now() < deadline;)
 		back_off(&rounds);
 	ended = getpid();

@@ -18,6 +18,9 @@ typedef bool leaving_step(enum leaving how);
 /* Steps run in the order in which they were first added, each once those before it are done. */
 void leaving_add(leaving_step *step);
 
+/* For a step: the thread that is leaving, as base/lock.h names it. */
+const void *leaving_thread(void);
+
 /* Names the thread that runs the steps for _exit() and exec. Returns 0 or an errno. */
 int leaving_serve_on(struct roi_loop *loop);
 

@@ -96,8 +96,9 @@ static void count_run(struct lock *lock)
 {
 	const void *self = &lock_thread_is_ours;
 
-	lock->run = lock->runner == self ? lock->run + 1 : 0;
-	lock->runner = self;
+	lock->run =
+		atomic_load_explicit(&lock->runner, memory_order_relaxed) == self ? lock->run + 1 : 0;
+	atomic_store_explicit(&lock->runner, self, memory_order_relaxed);
 	if (lock->run != (uint32_t)FIRST_RUN << lock->favours_ended || lock_thread_is_ours)
 		return;
 	if (!lock->favourite && can_favour())

@@ -23,7 +23,7 @@ struct lock {
 	uint8_t favours_ended;	      /* each doubles the run that earns the next */
 	uint32_t run;
 	_Atomic(const void *) favourite; /* once set, it never changes */
-	const void *runner;
+	_Atomic(const void *) runner;
 };
 
 /* Its address names the thread. A thread that sets it is never favoured. */
@@ -48,6 +48,13 @@ bool lock_settle_favour(struct lock *lock, bool wait);
 static inline bool lock_is_favourite(const struct lock *lock)
 {
 	return atomic_load_explicit(&lock->favourite, memory_order_relaxed) == &lock_thread_is_ours;
+}
+
+/* Whether a thread that is standing still holds a lock that `may_favour`. It is named as above. */
+static inline bool lock_is_held_by(const struct lock *lock, const void *thread)
+{
+	return lock->favourite_inside ? lock->favourite == thread
+				      : lock->held && lock->runner == thread;
 }
 
 ALWAYS_INLINE bool lock_enter_as_favourite(struct lock *lock)

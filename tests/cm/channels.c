@@ -213,7 +213,8 @@ static void malformed_commands_are_refused(void **state)
 
 static void closing_by_range_ends_the_channel(void **state)
 {
-	struct end end, next;
+	static struct end end; /* librdmacm cannot free an id that has lost its channel */
+	struct end next;
 	eventfd_t count;
 
 	(void)state;
@@ -230,7 +231,6 @@ static void closing_by_range_ends_the_channel(void **state)
 	end_open(&next, RDMA_PS_TCP);
 	assert_ok(rdma_bind_addr(next.id, &address.any));
 	end_close(&next);
-	rdma_destroy_id(end.id);
 	rdma_destroy_event_channel(end.channel);
 	close(own);
 }

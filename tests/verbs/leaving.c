@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 
@@ -55,6 +56,9 @@ static void by_signal_handler(void)
 {
 	signal(SIGUSR1, exit_on_signal);
 	raise(SIGUSR1);
+	/* ThreadSanitizer puts the handler off until an atomic operation. */
+	for (atomic_uint spins = 0;;)
+		spins++;
 }
 
 static void (*leave)(void);

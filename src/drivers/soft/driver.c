@@ -156,7 +156,8 @@ static void send_what_is_held(struct qp *qp, void *context)
 	bool *unsent = context;
 
 	if (!lock_try(&qp->mover.lock)) {
-		*unsent = true;
+		/* A verb that a signal handler has interrupted will never go on. */
+		*unsent |= !lock_is_held_by(&qp->mover.lock, leaving_thread());
 		return;
 	}
 	mover_end_lease(&qp->mover);

@@ -55,7 +55,7 @@ endif()
 
 # On a fibre. The sanitizers' frames are larger, and they do not follow a change of stack.
 if(NOT ROI_SANITIZE)
-	foreach(topic errors transfer unreliable)
+	foreach(topic errors ordering transfer unreliable)
 		set(on_fibre verbs-${topic}.fibre verbs-${topic} PRELOAD ENVIRONMENT SUITE_STACK=6144)
 		roi_test_every_link(${on_fibre})
 		roi_test_under_tls(${on_fibre})

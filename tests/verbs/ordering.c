@@ -157,7 +157,29 @@ TEST(list_is_posted_up_to_its_first_bad_request)
 	carries(a);
 }
 
-MAIN(CASE(requests_complete_in_the_order_posted), CASE(send_is_delivered_after_earlier_writes),
+/* Lists are translated in batches, so these lengths straddle the batches' sizes. */
+TEST(list_of_any_length_runs_in_order_up_to_its_bad_request)
+{
+	static const int lengths[] = {7, 8, 9, 63, 64, 65, 150};
+	struct ibv_send_wr list[151], *bad;
+
+	pair(.depth = 256, .signal_all = true);
+	for (size_t row = 0; row < COUNT(lengths); row++) {
+		int good = lengths[row];
+
+		for (int i = 0; i < good; i++)
+			list[i] = (struct ibv_send_wr){
+				.wr_id = i, .opcode = IBV_WR_RDMA_WRITE, .next = &list[i + 1]};
+		list[good] = (struct ibv_send_wr){.opcode = IBV_WR_TSO};
+		assert_int_equal(ibv_post_send(a->qp, list, &bad), EINVAL);
+		assert_ptr_equal(bad, &list[good]);
+		for (int i = 0; i < good; i++)
+			done(a, i);
+	}
+}
+
+MAIN(CASE(list_of_any_length_runs_in_order_up_to_its_bad_request),
+     CASE(requests_complete_in_the_order_posted), CASE(send_is_delivered_after_earlier_writes),
      CASE(later_write_wins), CASE(read_sees_earlier_writes),
      CASE(fenced_write_leaves_an_earlier_read_its_data), CASE(fenced_send_forwards_what_a_read_fetched),
      CASE(reads_beyond_the_depth_wait_their_turn), CASE(only_signalled_requests_complete),

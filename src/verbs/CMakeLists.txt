@@ -7,10 +7,11 @@ set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(roi-verbs MODULE ${sources} ${hooks} ${loader})
 roi_source_target(roi-verbs)
 target_link_libraries(roi-verbs PRIVATE roi roi_base)
+string(COMPARE EQUAL "${ROI_SANITIZE}" thread thread_sanitized)
 # These run before a sanitizer is ready, and the hook on dlopen must end in a tail call in every build.
 set_source_files_properties(${loader} PROPERTIES
 	COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fno-profile-arcs"
-	COMPILE_DEFINITIONS ROI_THREAD_SANITIZED=$<STREQUAL:${ROI_SANITIZE},thread>)
+	COMPILE_DEFINITIONS ROI_THREAD_SANITIZED=${thread_sanitized})
 # _FORTIFY_SOURCE has the headers define the very functions that the hooks do. -Wp comes last.
 set_source_files_properties(${hooks} PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_SOURCE)
 # Its own calls must not reach a stock library that was loaded first.

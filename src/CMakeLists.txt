@@ -1,6 +1,7 @@
 roi_layer(roi_base base Threads::Threads PkgConfig::MNL ${CMAKE_DL_LIBS})
 # See call_handler in base/intercept.h.
-set_source_files_properties(base/intercept.c PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+set_source_files_properties(base/intercept.c base/ranges.c drivers/soft/mappings.c drivers/soft/watch.c
+	PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 roi_layer(roi_wire wire PkgConfig::ISAL)
 roi_layer(roi_stream stream roi_wire roi_base)
 roi_layer(roi_fabric fabric roi_stream roi_wire)

@@ -35,7 +35,8 @@ typedef struct roi_driver_region {
 	uint32_t access;
 	bool on_demand; /* pages may be missing at any time */
 	bool relaxed;
-	uint16_t reserved;
+	bool keeps_keys; /* ROI_MR_KEEP_KEYS */
+	uint8_t reserved;
 } roi_driver_region;
 
 typedef struct roi_driver_keys {

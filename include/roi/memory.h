@@ -25,6 +25,8 @@ enum roi_mr_flags {
 	ROI_MR_IOVA = 1 << 0,	   /* requests address the first byte as `iova` */
 	ROI_MR_ON_DEMAND = 1 << 1, /* pages are checked when used; a bad one fails the request */
 	ROI_MR_RELAXED = 1 << 2,   /* bytes may be placed in any order until delivery */
+	/* For roi_mr_reregister() of the same range: keep its pages, and its keys if the device can. */
+	ROI_MR_KEEP_KEYS = 1 << 3,
 	ROI_MR_USER_BUF = 1 << 15, /* the memory is `length` bytes of `fd`, from `offset` */
 };
 
@@ -49,8 +51,8 @@ typedef enum roi_mw_type {
 ROI_API roi_status roi_pd_create(roi_device *device, roi_pd **pd);
 ROI_API roi_status roi_pd_destroy(roi_pd *pd);
 
-/* Memory that is unmapped, or read-only and asked for writing, is ROI_BAD_ADDRESS. Pages are not
- * locked: keep them mapped until deregistration. */
+/* Memory that is unmapped, or read-only and asked for writing, is ROI_BAD_ADDRESS. Pages that are
+ * unmapped or given back while they are registered fail the requests that use them. */
 ROI_API roi_status roi_mr_register(roi_pd *pd, const roi_mr_attr *attr, roi_mr **mr);
 
 /* One key over a range of the process's addresses, whatever is mapped there at the time of use. A

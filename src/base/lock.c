@@ -10,6 +10,8 @@
 
 enum { SPIN_ROUNDS = 32, YIELD_ROUNDS = SPIN_ROUNDS + 32, NAP_NS = 50000, LONGEST_SLEEP_NS = 100000 };
 
+enum { NAPS_OF_PATIENCE = 10000 };
+
 enum { FIRST_RUN = 256, MOST_DOUBLINGS = 8, DRAIN_NS = 10000000 };
 
 _Thread_local bool lock_thread_is_ours;
@@ -32,6 +34,13 @@ void back_off(unsigned *rounds)
 #elif defined(__aarch64__)
 	__asm__ volatile("yield");
 #endif
+}
+
+bool back_off_unless_tired(unsigned *rounds, bool is_limited)
+{
+	*rounds += is_limited && *rounds >= YIELD_ROUNDS;
+	back_off(rounds);
+	return *rounds < YIELD_ROUNDS + NAPS_OF_PATIENCE;
 }
 
 /* It sleeps and does not yield: a vector's thread that yields to a program spinning on its own memory

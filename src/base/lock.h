@@ -40,6 +40,10 @@ void fence_other_threads(void);
 /* One step of a wait that should be short: spins, then yields, then sleeps. `*rounds` starts at 0. */
 void back_off(unsigned *rounds);
 
+/* The same for a wait that may be given up. If `is_limited`, it is false after about a second of sleep;
+ * a stall of the whole process does not count. */
+bool back_off_unless_tired(unsigned *rounds, bool is_limited);
+
 /* The slow halves of what follows. */
 void lock_wait(struct lock *lock);
 void lock_wake(struct lock *lock);

@@ -8,7 +8,8 @@
 enum {
 	REMOTE_CHANGES = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_ATOMIC,
 	ALL_ACCESS = ROI_ACCESS_LOCAL_WRITE | REMOTE_CHANGES | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_BIND,
-	ALL_MR_FLAGS = ROI_MR_IOVA | ROI_MR_ON_DEMAND | ROI_MR_RELAXED | ROI_MR_USER_BUF,
+	ALL_MR_FLAGS =
+		ROI_MR_IOVA | ROI_MR_KEEP_KEYS | ROI_MR_ON_DEMAND | ROI_MR_RELAXED | ROI_MR_USER_BUF,
 };
 
 roi_status roi_pd_create(roi_device *device, roi_pd **pd)
@@ -73,6 +74,7 @@ static roi_status prepare(const roi_device *device, const roi_mr_attr *attr, roi
 		.access = wanted.access,
 		.on_demand = wanted.flags & (ROI_MR_ON_DEMAND | ROI_MR_USER_BUF),
 		.relaxed = wanted.flags & (ROI_MR_RELAXED | ROI_MR_USER_BUF),
+		.keeps_keys = wanted.flags & ROI_MR_KEEP_KEYS,
 	};
 	TRY(check_no_wrap(region->iova, region->length));
 	if (!region->on_demand)

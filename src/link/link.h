@@ -72,8 +72,8 @@ struct arrival {
 typedef bool early_placer(void *context, const struct arrival *arrival);
 
 enum link_send_flags {
-	/* Take the whole payload or none of it, and read it once: it may be changing. Its length is
-	 * at most `max_copied`. Payloads up to LINK_WHOLE_PAYLOAD are always treated so. */
+	/* Take the whole payload or none of it,. Its length is at most `max_copied`. Payloads up to
+	   LINK_WHOLE_PAYLOAD are always treated so. */
 	LINK_SEND_COPY = 1 << 0,
 	/* Take it even if there is no room. For finishing a segment, and for last words. */
 	LINK_SEND_FORCE = 1 << 1,
@@ -144,7 +144,8 @@ struct link_ops {
 	/* Optional, all or none: copies across processes. */
 	/* Publishes a grant, perhaps in place of an older one. */
 	void (*grant)(struct link *link, const struct link_grant *grant);
-	/* Withdraws the grant with this STag, or all with 0, and waits for a copy in progress. */
+	/* Withdraws the grant with this STag, or all with 0, and waits for a copy in progress. Unlike
+	 * the others, it may be called at any time, and allocates nothing. */
 	void (*revoke)(struct link *link, uint32_t stag);
 	/* Does a whole Write or Read if the peer has granted it and is not polling; else does nothing.
 	 */
@@ -172,8 +173,7 @@ struct link {
 	bool extended; /* both ends are roi, and all of struct segment travels */
 
 	/* From LINK_STEP_READY. */
-	bool in_memory;	  /* `receive` costs no system call when idle */
-	bool checksummed; /* so a payload that may change needs LINK_SEND_COPY */
+	bool in_memory; /* `receive` costs no system call when idle */
 	uint16_t ird, ord;
 	uint32_t max_payload, max_copied; /* they may change between segments */
 	/* MSNs that ready-to-receive messages used, on QUEUE_SEND and QUEUE_READ: 0 or 1. */

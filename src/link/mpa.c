@@ -117,9 +117,8 @@ void mpa_become_ready(struct mpa_link *mpa)
 	struct link *link = &mpa->link;
 
 	mpa->wide = link->extended;
-	link->checksummed = mpa->out.flow.crc;
 	if (mpa->wide) {
-		link->max_payload = WIDE_MAX_PAYLOAD;
+		link->max_payload = mpa->out.flow.crc ? COPIED_PAYLOAD : WIDE_MAX_PAYLOAD;
 		link->max_copied = COPIED_PAYLOAD;
 	} else {
 		link->max_payload = link->max_copied = STANDARD_PAYLOAD;

@@ -72,7 +72,6 @@ struct mpa_output {
 	uint32_t start, end, capacity;
 	/* Of a wide frame that is sent from the caller's memory. */
 	uint32_t payload_left;
-	uint8_t trailer[4], trailer_size;
 
 	bool in_batch; /* something has been sent since the last flush */
 	bool blocked;  /* the stream was full */

@@ -2,6 +2,7 @@
 
 #include "base/buffer.h"
 #include "stream/cursor.h"
+#include "wire/crc32c.h"
 #include "wire/ddp.h"
 #include "wire/wide.h"
 

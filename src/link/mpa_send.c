@@ -2,6 +2,7 @@
 
 #include "base/buffer.h"
 #include "stream/cursor.h"
+#include "wire/crc32c.h"
 #include "wire/ddp.h"
 #include "wire/wide.h"
 
@@ -282,8 +283,7 @@ static enum link_result send_copy(struct mpa_link *mpa, const struct segment *se
 }
 
 /* Queues the header of a frame whose payload stays with the caller. */
-static enum link_result begin_frame(struct mpa_link *mpa, const struct segment *segment,
-				    struct cursor cursor, unsigned flags)
+static enum link_result begin_frame(struct mpa_link *mpa, const struct segment *segment, unsigned flags)
 {
 	struct mpa_output *out = &mpa->out;
 	enum link_result result = LINK_DONE;
@@ -297,44 +297,36 @@ static enum link_result begin_frame(struct mpa_link *mpa, const struct segment *
 	wide_encode(out->bytes + out->end, segment, out->flow.crc);
 	out->end += WIDE_HEADER_SIZE;
 	out->payload_left = segment->length;
-	out->trailer_size = (uint8_t)wide_trailer_size(segment->length, out->flow.crc);
-	if (out->trailer_size)
-		crc32c_put(out->trailer, cursor_crc(cursor, CRC32C_START, segment->length));
 	mpa->link.mid_segment = true;
 	return LINK_DONE;
 }
 
-/* Counts off `written` bytes: of what had gathered, then of the payload, then of the trailer. Returns
- * the payload's share. */
+/* Counts off `written` bytes: of what had gathered, then of the payload. Returns the payload's share.
+ */
 static size_t account(struct mpa_output *out, size_t written)
 {
 	size_t gathered = MIN(written, out->end - out->start);
-	size_t payload = MIN(written - gathered, out->payload_left);
-	size_t trailer = written - gathered - payload;
+	size_t payload = written - gathered;
 
 	out->start += (uint32_t)gathered;
 	if (out->bytes && out->start == out->end)
 		mpa_free_output(out);
 	out->payload_left -= (uint32_t)payload;
-	out->trailer_size -= (uint8_t)trailer;
-	memmove(out->trailer, out->trailer + trailer, out->trailer_size);
 	return payload;
 }
 
-/* One write of what has gathered, `length` bytes of payload, and the trailer if that is next. */
+/* One write of what has gathered, and `length` bytes of payload. */
 static enum link_result write_payload(struct mpa_link *mpa, struct cursor cursor, size_t length,
 				      size_t *taken)
 {
 	struct mpa_output *out = &mpa->out;
-	struct iovec iov[LINK_MAX_IOV + 2];
+	struct iovec iov[LINK_MAX_IOV + 1];
 	int count = 0;
 	size_t written;
 
 	if (out->bytes)
 		iov[count++] = (struct iovec){out->bytes + out->start, out->end - out->start};
 	count += cursor_list(cursor, iov + count, length);
-	if (out->trailer_size && length == out->payload_left)
-		iov[count++] = (struct iovec){out->trailer, out->trailer_size};
 
 	enum link_result result = write_stream(mpa, iov, count, iov_length(iov, count), &written);
 
@@ -359,20 +351,6 @@ static COLD enum link_result keep_payload(struct mpa_link *mpa, struct cursor cu
 	return LINK_DONE;
 }
 
-static enum link_result end_frame(struct mpa_link *mpa)
-{
-	struct mpa_output *out = &mpa->out;
-
-	mpa->link.mid_segment = false;
-	if (!out->trailer_size)
-		return LINK_DONE;
-	if (provide(mpa, out->trailer_size) != LINK_DONE)
-		return LINK_BROKEN;
-	memcpy(out->bytes + out->end, out->trailer, out->trailer_size);
-	out->end += out->trailer_size;
-	return LINK_DONE;
-}
-
 static enum link_result continue_frame(struct mpa_link *mpa, const struct iovec *iov, int count,
 				       unsigned flags, size_t *taken)
 {
@@ -384,7 +362,8 @@ static enum link_result continue_frame(struct mpa_link *mpa, const struct iovec 
 		result = keep_payload(mpa, cursor, length, taken);
 	if (result == LINK_BROKEN)
 		return result;
-	return mpa->out.payload_left ? LINK_AGAIN : end_frame(mpa);
+	mpa->link.mid_segment = mpa->out.payload_left;
+	return mpa->link.mid_segment ? LINK_AGAIN : LINK_DONE;
 }
 
 /* A medium payload is copied only to share a write: not if it may be alone, nor if it ends the batch
@@ -410,13 +389,15 @@ static inline enum link_result send_segment(struct link *link, const struct segm
 	if (!mpa->wide)
 		return send_standard(mpa, *segment, cursor, flags, taken);
 	if (!link->mid_segment) {
-		bool copies = flags & LINK_SEND_COPY || is_worth_copying(&mpa->out, segment->length);
+		/* The program may be changing its memory, so only a copy can be summed. */
+		bool copies = flags & LINK_SEND_COPY || mpa->out.flow.crc ||
+			      is_worth_copying(&mpa->out, segment->length);
 
 		mpa->out.in_batch = true;
 		if (copies)
 			return send_copy(mpa, segment, cursor, flags, taken);
 
-		enum link_result result = begin_frame(mpa, segment, cursor, flags);
+		enum link_result result = begin_frame(mpa, segment, flags);
 
 		if (result != LINK_DONE)
 			return result;

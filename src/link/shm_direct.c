@@ -5,7 +5,8 @@
  * Revocation. The requester fills in `spans`, sets `copying`, and looks at the grant again. The target
  * clears the grant, and then looks at `copying`; so one sees the other. The kernel reads the spans from
  * the shared page, so by emptying one the target cancels a call that has not begun, however long the
- * requester is stopped. It then waits only for a call that is inside the kernel.
+ * requester is stopped. It then waits only for a call that may be inside the kernel, and /proc tells it
+ * when none can be. The requester brings its own pages in beforehand.
  *
  * Identity. The calls name a process by number, and numbers are reused. So the socket's owner
  * (F_SETOWN) pins the process that the number stood for, which then proves that it maps this link.
@@ -18,20 +19,22 @@
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "base/words.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#define REVOKE_PATIENCE SECOND
 /* Far less than the kernel needs to go round all process numbers. */
 #define PID_REUSE_TIME (200 * MICROSECOND)
 
 enum { SPAN_CANARY, SPAN_DATA };
+enum { PROC_TEXT_SIZE = 96 };
 
 static_assert(sizeof(struct shm_span) == sizeof(struct iovec) &&
 		      offsetof(struct shm_span, length) == offsetof(struct iovec, iov_len),
@@ -70,34 +73,53 @@ static void *process_canary(void)
 	return page;
 }
 
-static bool peer_has_left(const struct shm_direct *direct)
+/* One of /proc's files about the copier's thread. False with errno. */
+static bool read_about_copier(const struct shm_direct *direct, const char *name,
+			      char text[PROC_TEXT_SIZE])
 {
-	struct timespec now = {0};
+	snprintf(text, PROC_TEXT_SIZE, "/proc/%d/task/%d/%s", direct->pid, direct->own->copier, name);
 
-	return FD_USE(direct->socket,
-		      syscall(SYS_ppoll, &(struct pollfd){.fd = number}, 1L, &now, NULL, 0L)) > 0;
+	/* Not an owned descriptor, whose record may allocate. */
+	long fd = syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC);
+	long length = fd < 0 ? -1 : syscall(SYS_read, fd, text, PROC_TEXT_SIZE - 1);
+
+	if (fd >= 0)
+		syscall(SYS_close, fd);
+	text[MAX(length, 0)] = '\0';
+	return length > 0;
+}
+
+/* A thread is stopped or frozen only on its way out of the kernel. */
+static bool copier_is_out_of_call(const struct shm_direct *direct)
+{
+	char text[PROC_TEXT_SIZE], *end;
+
+	if (!read_about_copier(direct, "stat", text))
+		return errno == ENOENT || errno == ESRCH;
+	if ((end = strrchr(text, ')')) && strchr("TtZX", end[2]))
+		return true;
+	if (read_about_copier(direct, "wchan", text) &&
+	    (strstr(text, "freezer") || strstr(text, "refrigerator")))
+		return true;
+	if (!read_about_copier(direct, "syscall", text))
+		return false;
+
+	long call = strtol(text, &end, 10);
+
+	return end != text && call != SYS_process_vm_readv && call != SYS_process_vm_writev;
 }
 
 /* Sees that no copy under `stag`, whose grant has been cleared, goes on. */
 static void end_copy(struct shm_direct *direct, uint32_t stag)
 {
 	struct shm_lane *lane = direct->own;
-	uint64_t deadline;
-	unsigned rounds = 0;
 
-	if (direct->distrusted || atomic_load(&lane->copying) != stag)
+	if (atomic_load(&lane->copying) != stag)
 		return;
 	atomic_store(&lane->spans[SPAN_DATA].length, 0);
-	deadline = clock_now() + REVOKE_PATIENCE;
-	while (atomic_load(&lane->copying) == stag && !peer_has_left(direct)) {
-		if (clock_now() > deadline) {
-			log_info("process %d stopped in a direct copy, and is granted no more",
-				 direct->pid);
-			direct->distrusted = true;
-			return;
-		}
+	for (unsigned rounds = 0;
+	     atomic_load(&lane->copying) == stag && !copier_is_out_of_call(direct);)
 		back_off(&rounds);
-	}
 }
 
 static void withdraw(struct shm_direct *direct, unsigned index)
@@ -111,24 +133,13 @@ static void withdraw(struct shm_direct *direct, unsigned index)
 	end_copy(direct, stag);
 }
 
-static void withdraw_matching(struct shm_direct *direct, uint32_t stag)
+void shm_direct_revoke(struct shm_direct *direct, uint32_t stag)
 {
+	lock_take(&direct->lock);
 	for (unsigned i = 0; i < SHM_GRANTS; i++)
 		if (!stag || direct->granted[i] == stag)
 			withdraw(direct, i);
-}
-
-/* A requester that is stuck has one copy in hand, now cancelled, and must find no grant for another. */
-static void withdraw_all_if_distrusted(struct shm_direct *direct)
-{
-	if (direct->distrusted)
-		withdraw_matching(direct, 0);
-}
-
-void shm_direct_revoke(struct shm_direct *direct, uint32_t stag)
-{
-	withdraw_matching(direct, stag);
-	withdraw_all_if_distrusted(direct);
+	lock_release(&direct->lock);
 }
 
 static int index_of(const struct shm_direct *direct, uint32_t stag)
@@ -150,14 +161,12 @@ static bool is_published(const struct shm_grant *entry, const struct link_grant 
 	       entry->length == grant->length && entry->address == (uintptr_t)grant->memory;
 }
 
-static void publish(struct shm_direct *direct, unsigned index, const struct link_grant *grant)
+static void publish(struct shm_direct *direct, unsigned index, const struct link_grant *grant,
+		    void *canary)
 {
 	struct shm_lane *lane = direct->own;
 	struct shm_grant *entry = &lane->grants[index];
-	void *canary = process_canary();
 
-	if (!canary)
-		return;
 	atomic_store_explicit(&lane->canary_address, (uintptr_t)canary, memory_order_relaxed);
 	atomic_store_explicit(&lane->challenge_address, (uintptr_t)&lane->challenge,
 			      memory_order_relaxed);
@@ -169,26 +178,40 @@ static void publish(struct shm_direct *direct, unsigned index, const struct link
 	direct->granted[index] = grant->stag;
 }
 
-void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant)
+static void place_grant(struct shm_direct *direct, const struct link_grant *grant, void *canary)
 {
 	int index = index_of(direct, grant->stag);
 
-	if (!grant->stag || (index >= 0 && is_published(&direct->own->grants[index], grant)))
+	if (index >= 0 && is_published(&direct->own->grants[index], grant))
 		return;
 	if (index < 0)
 		index = index_of(direct, 0);
 	if (index < 0)
 		index = direct->next_evicted++ % SHM_GRANTS;
 	withdraw(direct, (unsigned)index);
-	withdraw_all_if_distrusted(direct);
-	if (!direct->distrusted)
-		publish(direct, (unsigned)index, grant);
+	publish(direct, (unsigned)index, grant, canary);
+}
+
+void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant)
+{
+	void *canary = grant->stag && direct->may_grant ? process_canary() : NULL;
+
+	if (!canary)
+		return;
+	lock_take(&direct->lock);
+	place_grant(direct, grant, canary);
+	lock_release(&direct->lock);
 }
 
 /* The requester's side. */
 
 void shm_direct_check_peer(struct shm_direct *direct)
 {
+	char self[16] = "";
+
+	/* /proc may be another pid namespace's. */
+	direct->may_grant = direct->pid && readlink("/proc/self", self, sizeof self - 1) > 0 &&
+			    strtol(self, NULL, 10) == getpid();
 	if (direct->pid)
 		return;
 	log_info("no direct copies to a peer in another pid namespace, so all goes through the ring");
@@ -247,7 +270,7 @@ struct copy {
 	uint64_t offset;
 	size_t length;
 	int count;
-	/* The canary's byte, the caller's entries, and a Write's last byte. */
+	/* The canary's byte, the caller's entries, and a Write's ending. */
 	struct iovec local[LINK_MAX_IOV + 2];
 	uint8_t canary_byte;
 };
@@ -286,6 +309,20 @@ static bool call_kernel(struct shm_direct *direct, const struct copy *copy)
 	return moved == (ssize_t)copy->length + 1;
 }
 
+static pid_t thread_id(void)
+{
+	static _Thread_local struct {
+		pid_t id;
+		unsigned generation;
+	} self __attribute__((tls_model("initial-exec")));
+
+	if (UNLIKELY(!self.id || self.generation != fork_generation)) {
+		self.id = gettid();
+		self.generation = fork_generation;
+	}
+	return self.id;
+}
+
 static bool carry_out(struct shm_direct *direct, const struct shm_grant *grant, const struct copy *copy)
 {
 	struct shm_lane *lane = direct->peer;
@@ -296,6 +333,7 @@ static bool carry_out(struct shm_direct *direct, const struct shm_grant *grant, 
 		return false;
 	set_span(&lane->spans[SPAN_CANARY], (uintptr_t)lane->canary_address, 1);
 	set_span(&lane->spans[SPAN_DATA], address, copy->length);
+	atomic_store_explicit(&lane->copier, thread_id(), memory_order_relaxed);
 	atomic_store(&lane->copying, copy->stag);
 	done = resolve(grant, copy) == address && call_kernel(direct, copy);
 	atomic_store_explicit(&lane->copying, 0, memory_order_release);
@@ -315,21 +353,49 @@ static void gather(struct copy *copy, const struct iovec *iov, int count)
 	}
 }
 
-/* Programs spin on a Write's last byte, so it lands after the rest. */
-static bool write_in_order(struct shm_direct *direct, const struct shm_grant *grant, struct copy *copy)
+/* A page that is slow to come would otherwise hold up the target's revocation. */
+static void touch_pages(const struct iovec *iov, int count)
 {
-	struct iovec *final = &copy->local[copy->count - 1];
-	struct iovec last_byte = {(uint8_t *) final->iov_base + --final->iov_len, 1};
+	enum { SMALLEST_PAGE = 4096 };
 
+	for (int i = 0; i < count; i++) {
+		uintptr_t at = (uintptr_t)iov[i].iov_base, end = at + iov[i].iov_len;
+
+		for (; at < end; at = (at | (SMALLEST_PAGE - 1)) + 1)
+			(void)__atomic_load_n((const volatile uint8_t *)at, __ATOMIC_RELAXED);
+	}
+}
+
+static void take_ending(struct copy *copy, uint8_t *ending, size_t length)
+{
+	while (length) {
+		struct iovec *last = &copy->local[copy->count - 1];
+		size_t part = MIN(length, last->iov_len);
+
+		length -= part;
+		last->iov_len -= part;
+		memcpy(ending + length, (uint8_t *)last->iov_base + last->iov_len, part);
+		copy->count -= !last->iov_len;
+	}
+}
+
+/* The ending lands after the rest, and in one piece: see base/words.h. */
+static bool write_in_order(struct shm_direct *direct, const struct shm_grant *grant, struct copy *copy,
+			   uintptr_t address)
+{
+	uint64_t word;
+	struct iovec ending = {&word, ending_size(address + copy->length, copy->length)};
+
+	take_ending(copy, ending.iov_base, ending.iov_len);
 #if defined(__x86_64__)
 	/* The kernel copies each entry by itself, and stores of separate copies keep their order. */
-	copy->local[copy->count++] = last_byte;
+	copy->local[copy->count++] = ending;
 #else
-	if (--copy->length && !carry_out(direct, grant, copy))
+	if ((copy->length -= ending.iov_len) && !carry_out(direct, grant, copy))
 		return false;
 	shm_fence();
 	copy->offset += copy->length;
-	gather(copy, &last_byte, 1);
+	gather(copy, &ending, 1);
 #endif
 	return carry_out(direct, grant, copy);
 }
@@ -350,8 +416,12 @@ bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint6
 	copy.stag = stag;
 	copy.offset = offset;
 	gather(&copy, iov, count);
+
 	/* The whole must be granted before any part moves. */
-	if (!copy.length || copy.length > SHM_MAX_DIRECT || !resolve(grant, &copy))
+	uintptr_t address = copy.length && copy.length <= SHM_MAX_DIRECT ? resolve(grant, &copy) : 0;
+
+	if (!address)
 		return false;
-	return write ? write_in_order(direct, grant, &copy) : carry_out(direct, grant, &copy);
+	touch_pages(iov, count);
+	return write ? write_in_order(direct, grant, &copy, address) : carry_out(direct, grant, &copy);
 }

@@ -2,6 +2,7 @@
 #ifndef ROI_LINK_SHM_DIRECT_H
 #define ROI_LINK_SHM_DIRECT_H
 
+#include "base/lock.h"
 #include "link/link.h"
 #include "link/shm_layout.h"
 
@@ -20,9 +21,10 @@ struct shm_direct {
 	uint64_t alive_until; /* when to ask again whether that process has exited */
 
 	/* As the target. The peer could alter the shared table, so this says what to revoke. */
+	struct lock lock;
 	uint32_t granted[SHM_GRANTS];
 	uint8_t next_evicted;
-	bool distrusted; /* a copy outlasted a revocation, so nothing more is granted */
+	bool may_grant; /* /proc shows what the peer's threads are doing */
 };
 
 /* Once `pid` is set, and before any copy. */

@@ -13,7 +13,7 @@
 
 enum {
 	/* Raise it with any change here, or to struct segment. Ends that differ stay on TCP. */
-	SHM_LAYOUT_VERSION = 1,
+	SHM_LAYOUT_VERSION = 2,
 
 	SHM_LINE = 64,
 	SHM_APART = 2 * SHM_LINE, /* processors fetch lines in pairs */
@@ -68,6 +68,7 @@ struct shm_lane {
 
 	/* The peer's copy to or from this end's memory; see shm_direct.c. */
 	alignas(SHM_APART) _Atomic uint32_t copying; /* the STag, or 0 */
+	_Atomic int32_t copier;			     /* its thread */
 	_Atomic uint64_t challenge;
 	struct shm_span spans[2];
 

@@ -64,7 +64,7 @@ static COLD enum link_result end(struct shm_link *shm, roi_status status, const 
 static COLD enum link_result abort_link(struct shm_link *shm, roi_status status, const char *cause)
 {
 	shm->corrupt = true;
-	shm_direct_revoke(&shm->direct, 0); /* first, since it takes a hang-up for the peer's exit */
+	shm_direct_revoke(&shm->direct, 0);
 	shutdown(shm->link.fd, SHUT_RDWR);
 	return end(shm, status, cause);
 }

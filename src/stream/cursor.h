@@ -3,7 +3,6 @@
 #define ROI_STREAM_CURSOR_H
 
 #include "base/util.h"
-#include "wire/crc32c.h"
 
 #include <string.h>
 #include <sys/uio.h>
@@ -73,17 +72,6 @@ static inline int cursor_list(struct cursor cursor, struct iovec *list, size_t l
 	for (; length; length -= list[count++].iov_len)
 		list[count] = cursor_next(&cursor, length);
 	return count;
-}
-
-static inline uint32_t cursor_crc(struct cursor cursor, uint32_t sum, size_t length)
-{
-	while (length) {
-		struct iovec piece = cursor_next(&cursor, length);
-
-		sum = crc32c_add(sum, piece.iov_base, piece.iov_len);
-		length -= piece.iov_len;
-	}
-	return sum;
 }
 
 #endif

@@ -130,6 +130,10 @@ EXPORT int ibv_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *
 	roi_mr_attr attr = flags & IBV_REREG_MR_CHANGE_TRANSLATION
 				   ? describe(address, length, (uintptr_t)address, access)
 				   : describe(ibv->addr, ibv->length, mr->iova, access);
+
+	/* Programs count on it, since Mellanox adapters do. */
+	if (!(flags & IBV_REREG_MR_CHANGE_TRANSLATION))
+		attr.flags |= ROI_MR_KEEP_KEYS;
 	if (!domain || face_result(__func__, roi_mr_reregister(mr->handle, domain, &attr)))
 		return IBV_REREG_MR_ERR_CMD;
 	RELEASE(FACE(pd, ibv->pd));

@@ -265,6 +265,93 @@ static void memory_management_fails_with_its_own_status(void **state)
 	OK(roi_area_unmap(area));
 }
 
+static roi_wc_status send_with_invalidate(struct pair *through, uint32_t key)
+{
+	post_receive(&through->b, end_sge(&through->b, 0, 8));
+
+	roi_wc_status status = perform(
+		&through->a,
+		(roi_send){.opcode = ROI_OP_SEND, .flags = ROI_SEND_INVALIDATE, .remote_key = key});
+
+	next_completion(through->b.cq);
+	return status;
+}
+
+static void a_peer_cannot_invalidate_a_key_that_another_uses(void **state)
+{
+	static uint8_t bytes[8];
+	struct pair other;
+	roi_area *area;
+	roi_mr *mr;
+
+	(void)state;
+	need_soft_driver();
+	OK(roi_area_map(device,
+			&ROI_STRUCT(roi_area_attr, .iov = &(struct iovec){bytes, 8}, .iov_count = 1),
+			&area));
+	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
+	connect_pair();
+	pair_open(&other, ROI_QP_RC);
+
+	uint32_t key = roi_key_with_tag(roi_mr_remote_key(mr), 1);
+	assert_int_equal(fast_register(mr, area, 1), ROI_WC_OK);
+	assert_int_equal(write_from_a(0x1000, key, 8), ROI_WC_OK);
+	assert_int_not_equal(send_with_invalidate(&other, key), ROI_WC_OK);
+	assert_int_equal(write_from_a(0x1000, key, 8), ROI_WC_OK);
+	assert_int_equal(send_with_invalidate(&pair, key), ROI_WC_OK);
+	assert_int_equal(write_from_a(0x1000, key, 8), ROI_WC_REMOTE_ACCESS_ERR);
+	pair_close(&other);
+	pair_close(&pair);
+	OK(roi_mr_deregister(mr));
+	OK(roi_area_unmap(area));
+}
+
+static void reregistration_gives_new_keys_unless_asked(void **state)
+{
+	static uint8_t bytes[8];
+	roi_mr_attr attr = ROI_STRUCT(roi_mr_attr, .address = bytes, .length = 8, .access = ALL_RIGHTS);
+	roi_mr *mr;
+
+	(void)state;
+	need_soft_driver();
+	OK(roi_mr_register(pd, &attr, &mr));
+
+	uint32_t old = roi_mr_remote_key(mr);
+	attr.flags = ROI_MR_KEEP_KEYS;
+	OK(roi_mr_reregister(mr, pd, &attr));
+	assert_int_equal(roi_mr_remote_key(mr), old);
+	attr.flags = 0;
+	OK(roi_mr_reregister(mr, pd, &attr));
+	assert_int_not_equal(roi_mr_remote_key(mr), old);
+	OK(roi_mr_deregister(mr));
+}
+
+static void an_area_that_loses_a_piece_serves_the_others(void **state)
+{
+	size_t page = (size_t)getpagesize();
+	uint8_t *pages =
+		mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct iovec iov[] = {{pages + page, 8}, {pages, 8}};
+	roi_area *area;
+	roi_mr *mr;
+
+	(void)state;
+	need_soft_driver();
+	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = iov, .iov_count = 2), &area));
+	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
+	connect_pair();
+
+	uint32_t key = roi_key_with_tag(roi_mr_remote_key(mr), 1);
+	assert_int_equal(fast_register(mr, area, 1), ROI_WC_OK);
+	munmap(pages, page);
+	assert_int_equal(write_from_a(0x1000, key, 8), ROI_WC_OK);
+	assert_int_equal(write_from_a(0x1008, key, 8), ROI_WC_REMOTE_ACCESS_ERR);
+	pair_close(&pair);
+	OK(roi_mr_deregister(mr));
+	OK(roi_area_unmap(area));
+	munmap(pages + page, page);
+}
+
 static void a_window_can_be_tied_to_one_connection(void **state)
 {
 	struct pair other;
@@ -528,6 +615,9 @@ int main(void)
 		DEVICE_TEST(fast_registration_joins_an_area_until_it_is_invalidated),
 		DEVICE_TEST(a_queued_fast_registration_outlives_its_area),
 		DEVICE_TEST(memory_management_fails_with_its_own_status),
+		DEVICE_TEST(a_peer_cannot_invalidate_a_key_that_another_uses),
+		DEVICE_TEST(reregistration_gives_new_keys_unless_asked),
+		DEVICE_TEST(an_area_that_loses_a_piece_serves_the_others),
 		DEVICE_TEST(a_window_can_be_tied_to_one_connection),
 		DEVICE_TEST(a_user_buf_region_outlives_its_descriptor_and_survives_truncation),
 		DEVICE_TEST(a_user_buf_area_survives_truncation),

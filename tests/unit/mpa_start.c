@@ -218,7 +218,7 @@ static void the_responder_answers_in_kind(void **state)
 	(void)state;
 	accept_request(REQUEST_KEY "4f01 0002 6869", &offer);
 	expect_output(&pair.back, REPLY_KEY "4001 0000");
-	assert_true(pair.responder->checksummed);
+	assert_true(mpa_of(pair.responder)->out.flow.crc);
 	assert_memory_equal(pair.responder->peer_offer.private_data, "hi", 2);
 	accept_request(REQUEST_KEY "1102 0004 3fff 3fff", &offer);
 	expect_output(&pair.back, REPLY_KEY "1002 0004 3fff 3fff");

@@ -171,7 +171,7 @@ static void a_refusal_is_retried_only_while_patience_lasts(void **state)
 
 	complete(&dialler, &taker);
 	assert_int_equal(address_port(&taker->peer), source);
-	assert_false(dialler->checksummed);
+	assert_false(mpa_of(dialler)->out.flow.crc);
 	expect_to_carry(taker, dialler);
 	destroy_both(dialler, taker);
 	link_port_close(port);

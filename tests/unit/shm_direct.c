@@ -148,20 +148,27 @@ static void a_process_that_fails_the_challenge_is_never_written(void **state)
 	assert_true(is_zero(&memory, sizeof(memory)));
 }
 
-static void a_lying_requester_delays_one_revocation(void **state)
+/* A requester that was stopped just before its call. */
+static void a_stopped_requester_is_cancelled_and_not_waited_for(void **state)
 {
-	struct pair *pair = *state;
-	struct shm_lane *lane = &shared_lanes()[1];
+	struct child child = start_child();
+	struct link *link = link_up(&child);
+	struct shm_lane *lane = shared_lanes();
 
-	grant(pair->target, STAG, true, true);
-	grant(pair->target, STAG + 1, true, true);
+	(void)state;
+	if (!child.pid)
+		_exit(raise(SIGSTOP));
+	assert_int_equal(waitpid(child.pid, NULL, WUNTRACED), child.pid);
+	grant(link, STAG, true, true);
+	lane += !lane->grants[0].stag;
+	lane->copier = child.pid;
 	lane->copying = STAG;
 	lane->spans[1].length = 8;
-	pair->target->ops->revoke(pair->target, STAG);
+	link->ops->revoke(link, STAG);
 	assert_int_equal(lane->spans[1].length, 0);
-	grant(pair->target, STAG, true, true);
-	assert_false(write_word(pair->requester, STAG));
-	assert_false(write_word(pair->requester, STAG + 1));
+	kill(child.pid, SIGCONT);
+	expect_success(&child);
+	link->ops->destroy(link);
 }
 
 /* The child is the target, and waits to be told to go on. */
@@ -312,7 +319,7 @@ int main(void)
 		PAIR_TEST(grants_are_evicted_and_revoked),
 		PAIR_TEST(a_missing_canary_stops_the_copy),
 		PAIR_TEST(a_process_that_fails_the_challenge_is_never_written),
-		PAIR_TEST(a_lying_requester_delays_one_revocation),
+		cmocka_unit_test(a_stopped_requester_is_cancelled_and_not_waited_for),
 		/* In these the parent copies to its child, which Yama allows. */
 		cmocka_unit_test_setup(a_copy_lands_in_the_peer_alone, clear),
 		cmocka_unit_test_setup(nothing_lands_after_revocation, clear),

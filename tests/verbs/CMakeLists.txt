@@ -64,6 +64,23 @@ if(NOT ROI_SANITIZE)
 	endforeach()
 endif()
 
+verbs_program(lost_memory lost_memory.c)
+add_library(verbs-plugin MODULE plugin.c)
+add_dependencies(verbs-lost_memory verbs-plugin)
+set_target_properties(verbs-plugin PROPERTIES
+	PREFIX "" OUTPUT_NAME verbs-lost_memory-plugin LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+roi_test_every_link(verbs-lost_memory verbs-lost_memory PRELOAD)
+roi_test_under_tls(verbs-lost_memory verbs-lost_memory PRELOAD)
+roi_test_over_sctp(verbs-lost_memory verbs-lost_memory PRELOAD)
+
+# These race with the device on purpose.
+if(NOT ROI_SANITIZE MATCHES thread)
+	verbs_program(live_memory live_memory.c)
+	roi_test_every_link(verbs-live_memory verbs-live_memory PRELOAD)
+	roi_test(verbs-live_memory.crc verbs-live_memory PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
+	roi_test_under_tls(verbs-live_memory verbs-live_memory PRELOAD)
+endif()
+
 verbs_program(connect_timeout connect_timeout.c)
 set(short_timeout PRELOAD ENVIRONMENT ROI_CONNECT_TIMEOUT_MS=1500)
 roi_test_every_link(verbs-connect_timeout verbs-connect_timeout ${short_timeout})

@@ -221,8 +221,13 @@ TEST(reregistration_changes_range_rights_and_domain)
 	struct ibv_pd *other = make_pd();
 	pair();
 	struct ibv_mr *mr = region(b, 0, 8, IBV_ACCESS_LOCAL_WRITE);
-	assert_int_equal(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, WRITABLE), 0);
 	uint32_t old = mr->rkey;
+	assert_int_equal(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, WRITABLE), 0);
+	assert_int_equal(write_with(old, 0), IBV_WC_SUCCESS);
+
+	assert_int_equal(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, b->memory, 8, 0), 0);
+	assert_int_equal(write_with(old, 0), IBV_WC_REM_ACCESS_ERR);
+	old = mr->rkey;
 	assert_int_equal(write_with(old, 0), IBV_WC_SUCCESS);
 
 	assert_int_equal(ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_TRANSLATION, NULL, b->memory + 64, 8, 0),

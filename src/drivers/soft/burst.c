@@ -143,5 +143,9 @@ bool burst_send(struct qp *qp)
 {
 	if (UNLIKELY(!can_start(qp)))
 		return false;
-	return qp->sq.ring.end - qp->sq.sent == 1 ? send_alone(qp) : send_several(qp);
+
+	bool sent = qp->sq.ring.end - qp->sq.sent == 1 ? send_alone(qp) : send_several(qp);
+
+	holds_finish(&qp->holds);
+	return sent;
 }

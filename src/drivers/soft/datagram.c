@@ -69,14 +69,9 @@ static enum peer_result route(struct qp *qp, const struct destination *to,
 static bool gather(struct qp *qp, const struct request *request, uint8_t *payload)
 {
 	struct buffer_list list = {request->sge, request->sge_count, 0, &qp->scope};
-	struct spans spans;
-	bool readable = !spans_pin(&spans, &list, 0, request->length);
+	bool readable = buffer_list_read(&list, 0, payload, request->length);
 	char cause[CAUSE_SIZE];
 
-	if (readable) {
-		readable = spans_read(&spans, payload);
-		spans_unpin(&spans);
-	}
 	if (!readable) {
 		spans_explain(cause, sizeof cause, &list);
 		send_queue_halt(qp, ROI_WC_LOCAL_PROTECTION_ERR, cause);

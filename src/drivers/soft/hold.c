@@ -15,11 +15,11 @@ static void release(struct qp *qp, size_t place)
 		return;
 	if (hold->granted)
 		link->ops->revoke(link, qp->holds.keys[place].name);
-	hold->key = NULL;
-	qp->holds.keys[place] = (struct held_key){0};
 	lock_take(&key->holds_lock);
 	list_remove(&hold->node);
 	lock_release(&key->holds_lock);
+	hold->key = NULL;
+	qp->holds.keys[place] = (struct held_key){0};
 }
 
 /* The place of a key, or of an unused entry for NULL, or HOLDS_PER_QP. */
@@ -133,4 +133,54 @@ void holds_revoke_key(struct key *key)
 		lock_release(&qp->mover.lock);
 		actor_drop(&qp->mover.actor);
 	}
+}
+
+static struct held_key *held_by(struct hold *hold)
+{
+	return &hold->qp->holds.keys[hold - hold->qp->holds.entries];
+}
+
+/* False if nothing holds the key. A queue pair keeps its link for as long as it is in the list. */
+static bool spoil_holds(struct key *key)
+{
+	lock_take(&key->holds_lock);
+
+	bool is_held = key->guarded && !list_is_empty(&key->holds);
+
+	for (struct list *node = key->holds.next; is_held && node != &key->holds; node = node->next) {
+		struct hold *hold = CONTAINER_OF(node, struct hold, node);
+		struct link *link = hold->qp->mover.link;
+
+		held_by(hold)->pd = NULL;
+		if (link->ops->revoke)
+			link->ops->revoke(link, held_by(hold)->name);
+	}
+	lock_release(&key->holds_lock);
+	return is_held;
+}
+
+static bool is_in_use(struct key *key)
+{
+	bool in_use = false;
+
+	lock_take(&key->holds_lock);
+	LIST_EACH(node, &key->holds) {
+		struct hold *hold = CONTAINER_OF(node, struct hold, node);
+
+		in_use |= hold->qp->holds.in_use == held_by(hold)->name;
+	}
+	lock_release(&key->holds_lock);
+	return in_use;
+}
+
+bool holds_evict(struct key *key, bool may_give_up)
+{
+	bool waits = true;
+
+	if (!spoil_holds(key))
+		return true;
+	fence_other_threads();
+	for (unsigned rounds = 0; waits && is_in_use(key);)
+		waits = back_off_unless_tired(&rounds, may_give_up);
+	return waits;
 }

@@ -20,36 +20,48 @@ struct hold {
 	struct list node; /* in its key's list, under the key's `holds_lock` */
 };
 
-/* What an access is checked against. It cannot change while the key is held. */
+/* What an access is checked against. Only an eviction changes it while the key is held. */
 struct held_key {
-	uint32_t name, access; /* 0 when unused */
-	const roi_pd *pd;
+	uint32_t name, access;	  /* 0 when unused */
+	const roi_pd *_Atomic pd; /* NULL once it is evicted */
 	uint64_t iova, length;
 	uint8_t *memory;
 };
 
 struct holds {
 	struct held_key keys[HOLDS_PER_QP];
-	unsigned misses, next; /* to be replaced */
+	_Atomic uint32_t in_use; /* the key whose memory is being touched, or 0 */
+	unsigned misses, next;	 /* to be replaced */
 	struct hold entries[HOLDS_PER_QP];
 };
 
-/* All but the last are called with the queue pair's lock held, and while it has a link. */
+/* All but the last two are called with the queue pair's lock held, and while it has a link. */
 
 /* The key, if it is held or worth holding from now on, or NULL. */
 const struct held_key *holds_find(struct holds *holds, uint32_t name);
 
+static inline void holds_finish(struct holds *holds)
+{
+	atomic_store_explicit(&holds->in_use, 0, memory_order_release);
+}
+
 /* The memory for an access through a key that is held. NULL says nothing of the access: pin the key.
- * The pointer lasts until the lock is released, or the next call here. */
+ * The pointer lasts until holds_finish(), or the next call here. */
 ALWAYS_INLINE uint8_t *holds_memory(const struct key_scope *scope, uint32_t right, const roi_sge *sge)
 {
 	const struct held_key *key = scope->holds->keys;
 
+	/* holds_evict() supplies the fence. */
+	atomic_store_explicit(&scope->holds->in_use, sge->key, memory_order_release);
+	atomic_signal_fence(memory_order_seq_cst);
 	if (key->name != sge->key && (++key)->name != sge->key)
 		key = holds_find(scope->holds, sge->key);
-	if (UNLIKELY(!key || key->pd != scope->pd || (key->access & right) != right ||
-		     !range_covers(key->iova, key->length, sge->address, sge->length)))
+	if (UNLIKELY(!key || atomic_load_explicit(&key->pd, memory_order_relaxed) != scope->pd ||
+		     (key->access & right) != right ||
+		     !range_covers(key->iova, key->length, sge->address, sge->length))) {
+		holds_finish(scope->holds);
 		return NULL;
+	}
 	return key->memory + (sge->address - key->iova);
 }
 
@@ -60,5 +72,9 @@ void holds_release_all(struct qp *qp);
 
 /* After key_revoke(), with no lock held. */
 void holds_revoke_key(struct key *key);
+
+/* Once the key is guarded and drained: ends the accesses that go past its pins. It takes no queue
+ * pair's lock, so any may be held. False if it gave up waiting. */
+bool holds_evict(struct key *key, bool may_give_up);
 
 #endif

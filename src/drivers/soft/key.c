@@ -98,18 +98,26 @@ static uint32_t draw_name(void)
 	}
 }
 
+static struct key *new_key(void)
+{
+	struct key *key = calloc(1, sizeof *key);
+
+	if (key)
+		list_init(&key->holds);
+	return key;
+}
+
 static struct key *enter_key(void)
 {
 	struct key *key = NULL;
 
 	pthread_mutex_lock(&keys.mutex);
 	if (make_room())
-		key = keys.free ? keys.free : calloc(1, sizeof *key);
+		key = keys.free ? keys.free : new_key();
 	if (key) {
 		keys.free = key == keys.free ? key->next_free : keys.free;
 		keys.count++;
 		key->name = draw_name();
-		list_init(&key->holds);
 		*slot_of(table, key->name) = key;
 	}
 	pthread_mutex_unlock(&keys.mutex);
@@ -153,8 +161,6 @@ void key_destroy(struct key *key)
 {
 	lock_take(&key->lock);
 	key->kind = KEY_FREE;
-	free(key->spans);
-	key->spans = NULL;
 	lock_release(&key->lock);
 
 	pthread_mutex_lock(&keys.mutex);
@@ -191,6 +197,17 @@ void key_revoke(struct key *key)
 		back_off(&rounds);
 }
 
+bool key_drain(struct key *key, bool may_give_up)
+{
+	bool waits = true;
+
+	key->drainers++;
+	for (unsigned rounds = 0; waits && key->pins;)
+		waits = back_off_unless_tired(&rounds, may_give_up);
+	key->drainers--;
+	return waits;
+}
+
 struct key *key_pin_unchecked(uint32_t name)
 {
 	struct key *key = look_up(name);
@@ -198,10 +215,22 @@ struct key *key_pin_unchecked(uint32_t name)
 	if (!key || !name || atomic_load_explicit(&key->valid, memory_order_relaxed) != name)
 		return NULL;
 	key->pins++;
-	if (LIKELY(key->valid == name))
-		return key;
-	key_unpin(key);
-	return NULL;
+	if (UNLIKELY(key->valid != name)) {
+		key->pins--;
+		return NULL;
+	}
+	if (UNLIKELY(key->region))
+		key->region->pins++;
+	return key;
+}
+
+static void note_stream(struct key *key, uint64_t qp_serial)
+{
+	uint64_t known = 0;
+
+	if (key->stream != qp_serial &&
+	    !atomic_compare_exchange_strong(&key->stream, &known, qp_serial))
+		key->stream = KEY_MANY_STREAMS;
 }
 
 static inline enum refusal check(const struct key *key, const struct key_scope *scope, uint32_t right,
@@ -231,6 +260,8 @@ enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t righ
 
 	if (refusal)
 		key_unpin(*key);
+	else if (UNLIKELY((*key)->kind == KEY_FAST_REGION) && (right & REMOTE_RIGHTS))
+		note_stream(*key, scope->qp_serial);
 	return refusal;
 }
 
@@ -298,10 +329,11 @@ void key_explain(char *text, size_t size, uint32_t name, const struct key_scope 
 		explain_bounds(text, size, key, address, length);
 		break;
 	default:
-		snprintf(text, size,
-			 "%" PRIu64 " bytes at %#" PRIx64
-			 " under key %#x are not mapped for this access",
-			 length, address, name);
+		snprintf(text, size, "%" PRIu64 " bytes at %#" PRIx64 " under key %#x %s", length,
+			 address, name,
+			 key->on_demand
+				 ? "are not mapped for this access"
+				 : "were unmapped, freed or truncated while they were registered");
 	}
 	key_unpin(key);
 }

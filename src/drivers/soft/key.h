@@ -8,11 +8,14 @@
 
 #include "base/list.h"
 #include "base/lock.h"
+#include "drivers/soft/pages.h"
 
 #include <roi/memory.h>
 #include <sys/uio.h>
 
 enum { KEY_TAG_BITS = 8, KEY_TAG_MASK = 0xff };
+
+#define KEY_MANY_STREAMS UINT64_MAX
 
 enum key_kind { KEY_FREE, KEY_REGION, KEY_FAST_REGION, KEY_PD_WINDOW, KEY_QP_WINDOW };
 
@@ -20,17 +23,22 @@ enum key_kind { KEY_FREE, KEY_REGION, KEY_FAST_REGION, KEY_PD_WINDOW, KEY_QP_WIN
 struct key {
 	atomic_uint pins;
 	_Atomic uint32_t valid; /* the key that grants access now, or 0 */
+	/* Its memory may be missing, so only the kernel touches it. See watch.h. */
+	atomic_bool guarded;
+	atomic_uint drainers; /* in key_drain() */
 
 	/* These change only while it is not valid and has no pin. */
 	const roi_pd *pd; /* NULL: any */
 	uint8_t *memory;  /* NULL with `spans` */
 	uint64_t iova, length;
 	uint32_t access;
-	bool guarded; /* pages may be missing */
+	bool on_demand;
 	bool relaxed;
 	struct iovec *spans; /* a fast region in several pieces */
 	uint64_t qp_serial;  /* a KEY_QP_WINDOW's queue pair */
-	struct key *region;  /* a window's */
+	struct key *region;  /* a window's, which is pinned with it */
+	/* The one queue pair whose peer has used a fast region, 0, or KEY_MANY_STREAMS. */
+	_Atomic uint64_t stream;
 
 	/* Serialises binding, invalidation and release. It is taken with no pin held. */
 	struct lock lock;
@@ -41,6 +49,9 @@ struct key {
 	struct lock holds_lock;
 	struct list holds; /* see hold.h */
 	struct key *next_free;
+
+	struct pages pages, *span_pages; /* the latter has one for each of `spans` */
+	uint32_t span_count;
 };
 
 /* Why an access is refused. */
@@ -81,6 +92,9 @@ void key_publish(struct key *key, uint32_t name);
 /* Once it returns, nothing is read or placed through the key. */
 void key_revoke(struct key *key);
 
+/* Waits for the accesses that have begun, while the key stays valid. False if it gave up. */
+bool key_drain(struct key *key, bool may_give_up);
+
 /* Checks an access and pins the key. `right` is one of enum roi_access, or 0 for local reading. */
 enum refusal key_pin(uint32_t name, const struct key_scope *scope, uint32_t right, uint64_t address,
 		     uint64_t length, struct key **key);
@@ -98,8 +112,16 @@ static inline bool key_covers(const struct key *key, uint64_t address, uint64_t 
 	return range_covers(key->iova, key->length, address, length);
 }
 
+/* The key whose pages these are. */
+static inline struct key *key_owner(struct key *key)
+{
+	return UNLIKELY(key->region) ? key->region : key;
+}
+
 static inline void key_unpin(struct key *key)
 {
+	if (UNLIKELY(key->region))
+		atomic_fetch_sub_explicit(&key->region->pins, 1, memory_order_release);
 	atomic_fetch_sub_explicit(&key->pins, 1, memory_order_release);
 }
 

@@ -23,7 +23,8 @@ static inline enum link_result place_payload(struct qp *qp, const struct buffer_
 	*refusal = REFUSAL_NONE;
 	if (!memory)
 		return length ? place_payload_slowly(qp, list, offset, refusal) : LINK_DONE;
-	memory_write_ending(memory + offset, arrival->payload, length);
+	words_copy_with_ending(memory + offset, arrival->payload, length);
+	holds_finish(&qp->holds);
 	return LINK_DONE;
 }
 

@@ -2,7 +2,8 @@
 
 #include "base/error.h"
 #include "drivers/soft/hold.h"
-#include "drivers/soft/pages.h"
+#include "drivers/soft/spans.h"
+#include "drivers/soft/watch.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -21,10 +22,37 @@ static void describe(struct key *key, const roi_driver_region *region)
 	key->iova = region->iova;
 	key->length = region->length;
 	key->access = region->access;
-	key->guarded = region->on_demand;
+	key->on_demand = region->on_demand;
 	key->relaxed = region->relaxed;
 	key->qp_serial = 0;
 	key->region = NULL;
+	atomic_store_explicit(&key->stream, 0, memory_order_relaxed);
+}
+
+/* Takes the memory that has been described, in `count` spans if it has any. */
+static void take_memory(struct key *key, uint32_t count)
+{
+	bool is_written = key->access & ROI_ACCESS_LOCAL_WRITE;
+
+	atomic_store_explicit(&key->guarded, key->on_demand, memory_order_relaxed);
+	if (key->on_demand)
+		return;
+	if (!key->spans)
+		watch_pages(&key->pages, key, key->memory, key->length, is_written);
+	for (key->span_count = 0; key->span_count < count; key->span_count++)
+		watch_pages(&key->span_pages[key->span_count], key,
+			    key->spans[key->span_count].iov_base, key->spans[key->span_count].iov_len,
+			    is_written);
+}
+
+/* Once the key is revoked. */
+static void give_up_memory(struct key *key)
+{
+	watch_end(&key->pages);
+	while (key->span_count)
+		watch_end(&key->span_pages[--key->span_count]);
+	free(key->spans);
+	key->spans = NULL;
 }
 
 static roi_status no_keys(void)
@@ -35,12 +63,15 @@ static roi_status no_keys(void)
 roi_status regions_start(void)
 {
 	keys_start();
+	spans_start();
+	watch_start();
 	reserved = key_create(KEY_REGION, NULL);
 	if (!reserved)
 		return no_keys();
 	describe(reserved, &(roi_driver_region){.length = UINT64_MAX,
 						.access = ROI_ACCESS_LOCAL_WRITE,
 						.on_demand = true});
+	take_memory(reserved, 0);
 	key_publish(reserved, reserved->name);
 	keys_fill_pool();
 	return ROI_OK;
@@ -82,6 +113,7 @@ static roi_status create_region(roi_pd *pd, const roi_driver_region *region, str
 	if (!*key)
 		return no_keys();
 	describe(*key, region);
+	take_memory(*key, 0);
 	key_publish(*key, (*key)->name);
 	return ROI_OK;
 }
@@ -125,11 +157,14 @@ static roi_status release_region(struct key *key)
 {
 	roi_status status = revoke_region(key);
 
-	if (!status)
-		key_destroy(key);
-	return status;
+	if (status)
+		return status;
+	give_up_memory(key);
+	key_destroy(key);
+	return ROI_OK;
 }
 
+/* The pages stay as they are, lost or not. */
 static roi_status change_rights(struct key *key, roi_pd *pd, const roi_driver_region *region,
 				roi_driver_keys *keys)
 {
@@ -137,7 +172,13 @@ static roi_status change_rights(struct key *key, roi_pd *pd, const roi_driver_re
 
 	if (status || (status = revoke_region(key)))
 		return status;
+	if (region->on_demand != key->on_demand)
+		give_up_memory(key);
 	describe(key, region);
+	if (key->pages.key)
+		key->pages.are_written = region->access & ROI_ACCESS_LOCAL_WRITE;
+	else
+		take_memory(key, 0);
 	key->pd = pd;
 	key->kind = KEY_REGION;
 	key_publish(key, key->name);
@@ -150,7 +191,7 @@ roi_status region_reregister(roi_mr *mr, roi_pd *pd, const roi_driver_region *re
 {
 	struct key *key = NULL, *old = roi_driver_get(mr);
 
-	if (old->kind == KEY_REGION && old->memory == region->address &&
+	if (region->keeps_keys && old->kind == KEY_REGION && old->memory == region->address &&
 	    old->length == region->length && old->iova == region->iova)
 		return change_rights(old, pd, region, keys);
 
@@ -199,7 +240,7 @@ static roi_status prefetch_one(const struct key_scope *scope, const roi_sge *sge
 	char cause[CAUSE_SIZE];
 
 	if (!refusal) {
-		bool on_demand = key->guarded && !key->spans;
+		bool on_demand = key->on_demand && !key->spans;
 		void *memory = (void *)((uintptr_t)key->memory + (sge->address - key->iova));
 		bool usable = on_demand && pages_usable(memory, sge->length, for_writing);
 
@@ -241,6 +282,7 @@ static void unbind(struct key *key)
 	if (!key->valid)
 		return;
 	key_revoke(key);
+	give_up_memory(key);
 	if (key->region)
 		key->region->windows--;
 	key->region = NULL;
@@ -314,7 +356,7 @@ static bool bind_locked(struct key *window, const struct key_scope *scope,
 				 .length = request->length,
 				 .iova = request->zero_based ? 0 : request->address,
 				 .access = request->access & REMOTE_RIGHTS,
-				 .on_demand = region->guarded,
+				 .on_demand = region->on_demand,
 				 .relaxed = region->relaxed,
 			 });
 	window->region = region;
@@ -347,7 +389,7 @@ roi_status fast_register_copy_area(struct fast_register_request *request, const 
 		return ROI_OK;
 	}
 	request->count = count;
-	request->pieces = malloc(count * sizeof *pieces);
+	request->pieces = calloc(count, sizeof *pieces + sizeof(struct pages));
 	if (!request->pieces)
 		return fail(ROI_NO_RESOURCES, "no memory for the area's %u pieces", count);
 	memcpy(request->pieces, pieces, count * sizeof *pieces);
@@ -385,11 +427,12 @@ static bool fast_register_locked(struct key *key, const struct key_scope *scope,
 			return false;
 		region.length += piece.length;
 	}
-	free(key->spans);
 	key->spans = request->is_scattered ? request->pieces : NULL;
+	key->span_pages = request->is_scattered ? (struct pages *)(request->pieces + count) : NULL;
 	region.address = request->is_scattered ? NULL : pieces->iov_base;
 	request->is_scattered = false;
 	describe(key, &region);
+	take_memory(key, key->spans ? count : 0);
 	key_publish(key, request->key);
 	return true;
 }
@@ -419,6 +462,9 @@ static bool invalidate_locked(struct key *key, const struct key_scope *scope, ui
 	if (by_peer &&
 	    (!(key->access & REMOTE_RIGHTS) || (key->qp_serial && key->qp_serial != scope->qp_serial)))
 		return REFUSE("key %#x grants nothing to this peer", name);
+	/* RFC 5040, 8.1.1, item 7. */
+	if (by_peer && key->stream && key->stream != scope->qp_serial)
+		return REFUSE("key %#x is in use by another queue pair's peer", name);
 	unbind(key);
 	return true;
 }

@@ -38,7 +38,8 @@ struct fast_register_request {
 	union {
 		struct iovec only;
 		struct {
-			struct iovec *pieces; /* its own, until a key takes them */
+			struct iovec *pieces; /* its own, until a key takes them; room for their pages
+						 follows */
 			uint32_t count;
 		};
 	};

@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/settings.h"
 #include "drivers/soft/failure.h"
-#include "drivers/soft/pages.h"
 #include "wire/bytes.h"
 #include "wire/ddp.h"
 
@@ -53,31 +52,24 @@ COLD static void refuse_access(struct qp *qp, const struct access *access, enum 
 		  "refused the peer's %s: %s", access->name, cause);
 }
 
-/* Gives the pinned key, or NULL after refusing. */
-static inline struct key *pin_access(struct qp *qp, const struct access *access)
+static inline bool check_access(struct qp *qp, const struct access *access)
 {
+	if (!access->length)
+		return true;
+
 	struct key *key;
 	enum refusal refusal =
 		key_pin(access->stag, &qp->scope, access->right, access->offset, access->length, &key);
 
 	if (UNLIKELY(refusal)) {
 		refuse_access(qp, access, refusal);
-		return NULL;
+		return false;
 	}
 	/* The program was not polling, so next time the peer need not wait for the thread. */
-	if (qp->mover.on_thread && qp->mover.link->ops->grant &&
-	    access->right != ROI_ACCESS_REMOTE_ATOMIC)
+	if (qp->mover.on_thread && qp->mover.link->ops->grant)
 		holds_grant(qp, key);
-	return key;
-}
-
-static inline bool check_access(struct qp *qp, const struct access *access)
-{
-	struct key *key = access->length ? pin_access(qp, access) : NULL;
-
-	if (key)
-		key_unpin(key);
-	return key || !access->length;
+	key_unpin(key);
+	return true;
 }
 
 /* An XRC request reaches the shared queue that it names, and that queue's protection domain. */
@@ -362,46 +354,33 @@ void responder_take_read(struct qp *qp, const struct segment *segment, const uin
 		queue_response(qp, segment, (struct response){.read = read});
 }
 
-static uint64_t apply_atomic(uint64_t *target, const struct atomic_request *request)
+static uint64_t apply_atomic(const void *request, uint64_t word)
 {
-	uint64_t original = __atomic_load_n(target, __ATOMIC_ACQUIRE);
-
-	while (!__atomic_compare_exchange_n(target, &original, atomic_result(request, original), true,
-					    __ATOMIC_SEQ_CST, __ATOMIC_ACQUIRE))
-		continue;
-	return original;
-}
-
-/* The 8 bytes in memory, or NULL if they are not aligned there. */
-static uint64_t *atomic_target(const struct key *key, uint64_t offset)
-{
-	uintptr_t address = (uintptr_t)key->memory + (offset - key->iova);
-	const struct iovec *piece = key->spans;
-
-	for (; piece && address >= piece->iov_len; piece++)
-		address -= piece->iov_len;
-	if (piece && piece->iov_len - address < sizeof(uint64_t))
-		return NULL;
-	address += piece ? (uintptr_t)piece->iov_base : 0;
-	return address % sizeof(uint64_t) ? NULL : (uint64_t *)address;
+	return atomic_result(request, word);
 }
 
 static void run_atomic(struct qp *qp, const struct segment *segment,
 		       const struct atomic_request *request, const struct access *access)
 {
-	struct key *key = pin_access(qp, access);
+	roi_sge sge = {access->offset, WORD_SIZE, access->stag};
+	struct atomic_response response = {.id = request->id};
+	struct spans spans;
+	enum refusal refusal = spans_pin(
+		&spans, &(struct buffer_list){&sge, 1, access->right, &qp->scope}, 0, WORD_SIZE);
 
-	if (!key)
+	if (refusal) {
+		refuse_access(qp, access, refusal);
 		return;
+	}
 
-	uint64_t *target = atomic_target(key, request->offset);
-	bool usable = target && (!key->guarded || pages_usable(target, sizeof *target, true));
-	struct atomic_response response = {request->id, usable ? apply_atomic(target, request) : 0};
+	bool is_aligned = spans_are_word(&spans);
+	bool updated =
+		is_aligned && spans_update_word(&spans, apply_atomic, request, &response.original);
 
-	key_unpin(key);
-	if (usable)
+	spans_unpin(&spans);
+	if (updated)
 		queue_response(qp, segment, (struct response){.is_atomic = true, .atomic = response});
-	else if (target)
+	else if (is_aligned)
 		refuse_access(qp, access, REFUSAL_UNMAPPED);
 	else
 		qp_reject(qp, FAULT_RDMAP_STREAM, ROI_WC_FLUSHED,
@@ -490,7 +469,6 @@ static enum progress send_read_response(struct qp *qp, const struct response *re
 			   .tagged_offset = read->sink_offset,
 			   .message_length = read->length},
 		.list = {&source, 1, ROI_ACCESS_REMOTE_READ, &scope},
-		.changing = true,
 	};
 	enum progress progress = segmenter_send(qp, &message, &qp->out.response_offset, flags);
 

@@ -3,6 +3,8 @@
 #include "base/buffer.h"
 #include "drivers/soft/ack.h"
 
+#include <stdlib.h>
+
 static inline enum link_result give(struct qp *qp, struct segment *header, const struct iovec *iov,
 				    int count, unsigned flags, size_t *taken)
 {
@@ -65,58 +67,60 @@ static inline enum progress send_piece(struct qp *qp, struct message *message, u
 	return header->flags & SEGMENT_LAST ? PROGRESS_FINISHED : PROGRESS_MORE;
 }
 
-/* Memory that may fault, or lies in pieces, never reaches the link: it goes through a buffer. */
+/* Memory that may fault, or lies in pieces, never reaches the link: it goes through a buffer. If its
+ * key became guarded in the middle of a segment, the link is made to keep the rest. */
 COLD static enum progress send_bounced(struct qp *qp, struct message *message, uint32_t *offset,
 				       uint32_t length, unsigned flags)
 {
-	struct link *link = qp->mover.link;
-	uint8_t *buffer = buffer_borrow();
+	bool continues = qp->mover.link->mid_segment;
+	uint8_t *buffer = continues ? malloc(length) : buffer_borrow();
 	enum progress progress = PROGRESS_REFUSED;
+
+	length = continues ? length
+			   : MIN(length, MIN(qp->mover.link->max_copied, (uint32_t)BUFFER_SIZE));
+	if (buffer && buffer_list_read(&message->list, *offset, buffer, length))
+		progress = send_piece(qp, message, offset, length, &(struct iovec){buffer, length}, 1,
+				      flags | (continues ? LINK_SEND_FORCE : LINK_SEND_COPY));
+	if (continues)
+		free(buffer);
+	else
+		buffer_return(buffer);
+	return progress;
+}
+
+static inline enum progress send_list(struct qp *qp, struct message *message, uint32_t *offset,
+				      uint32_t length, unsigned flags)
+{
 	struct spans spans;
 
-	length = MIN(length, MIN(link->max_copied, (uint32_t)BUFFER_SIZE));
-	if (buffer && !spans_pin(&spans, &message->list, *offset, length)) {
-		bool readable = spans_read(&spans, buffer);
-
+	if (UNLIKELY(spans_pin(&spans, &message->list, *offset, length)))
+		return PROGRESS_REFUSED;
+	if (UNLIKELY(spans.indirect)) {
 		spans_unpin(&spans);
-		if (readable)
-			progress =
-				send_piece(qp, message, offset, length, &(struct iovec){buffer, length},
-					   1, flags | LINK_SEND_COPY);
+		return send_bounced(qp, message, offset, length, flags);
 	}
-	buffer_return(buffer);
+
+	enum progress progress = send_piece(qp, message, offset, length, spans.iov, spans.count, flags);
+
+	spans_unpin(&spans);
 	return progress;
 }
 
 enum progress segmenter_send(struct qp *qp, struct message *message, uint32_t *offset, unsigned flags)
 {
 	const struct link *link = qp->mover.link;
-	uint32_t length = MIN(message->header.message_length - *offset, link->max_payload);
-	struct spans spans;
+	uint32_t length = UNLIKELY(link->mid_segment)
+				  ? qp->out.segment_left
+				  : MIN(message->header.message_length - *offset, link->max_payload);
 
-	if (UNLIKELY(link->mid_segment)) {
-		length = qp->out.segment_left;
-	} else if (message->changing && link->checksummed) {
-		length = MIN(length, link->max_copied);
-		flags |= LINK_SEND_COPY;
-	}
 	if (message->bytes)
 		return send_piece(qp, message, offset, length,
 				  &(struct iovec){(void *)(message->bytes + *offset), length},
 				  length != 0, flags);
 
-	bool pinned = !spans_pin(&spans, &message->list, *offset, length);
+	enum progress progress = send_list(qp, message, offset, length, flags);
 
-	if (UNLIKELY(!pinned || spans.indirect)) {
-		if (pinned)
-			spans_unpin(&spans);
+	if (UNLIKELY(progress == PROGRESS_REFUSED))
 		qp->out.abandoned = link->mid_segment;
-		return pinned && !link->mid_segment ? send_bounced(qp, message, offset, length, flags)
-						    : PROGRESS_REFUSED;
-	}
-
-	enum progress progress = send_piece(qp, message, offset, length, spans.iov, spans.count, flags);
-
-	spans_unpin(&spans);
 	return progress;
 }

@@ -16,7 +16,6 @@ struct message {
 	struct segment header; /* of the first segment; the length and the last flag are filled in */
 	const uint8_t *bytes;  /* the payload, or NULL if it is in `list` */
 	struct buffer_list list;
-	bool changing; /* the program may write to it meanwhile */
 };
 
 /* Sends the next segment, or the rest of one, of a message of which `*offset` bytes have gone. `flags`

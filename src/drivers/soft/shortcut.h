@@ -23,7 +23,8 @@ ALWAYS_INLINE bool shortcut_write(struct qp *qp, const struct segment *segment, 
 
 	if (UNLIKELY(!memory))
 		return false;
-	memory_write_ending(memory, payload, sge.length);
+	words_copy_with_ending(memory, payload, sge.length);
+	holds_finish(&qp->holds);
 	qp->mover.served++;
 	qp->in.last_write_length = sge.length;
 	count_request(qp, segment, sge.length);
@@ -45,7 +46,8 @@ ALWAYS_INLINE bool shortcut_send(struct qp *qp, const struct segment *segment, c
 
 	if (UNLIKELY(!memory))
 		return false;
-	memory_write_ending(memory, payload, segment->length);
+	words_copy_with_ending(memory, payload, segment->length);
+	holds_finish(&qp->holds);
 	note_immediate(&completion, segment);
 	qp->in.msn[QUEUE_SEND]++;
 	qp->in.last_write_length = 0;

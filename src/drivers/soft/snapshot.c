@@ -44,15 +44,8 @@ void snapshots_drop(struct qp *qp)
 static bool read_payload(struct qp *qp, const struct request *request, uint8_t *payload)
 {
 	struct buffer_list list = {request->sge, request->sge_count, 0, &qp->scope};
-	struct spans spans;
 
-	if (spans_pin(&spans, &list, 0, request->length))
-		return false;
-
-	bool readable = spans_read(&spans, payload);
-
-	spans_unpin(&spans);
-	return readable;
+	return buffer_list_read(&list, 0, payload, request->length);
 }
 
 /* A request that is at fault gets no copy, and fails when its turn comes. */

@@ -2,10 +2,9 @@
 #ifndef ROI_SOFT_SPANS_H
 #define ROI_SOFT_SPANS_H
 
+#include "base/words.h"
 #include "drivers/soft/capacity.h"
 #include "drivers/soft/key.h"
-
-#include <string.h>
 
 /* A scatter list, with who uses it and for what. A tagged buffer is a list of one. */
 struct buffer_list {
@@ -17,11 +16,13 @@ struct buffer_list {
 
 struct spans {
 	int count;
-	/* `iov` cannot be dereferenced: use only spans_read() and spans_write(). */
+	/* `iov` cannot be dereferenced: use only the calls below. */
 	bool indirect;
 	struct iovec iov[MAX_SGE + 1]; /* the last is spare, for the caller */
 	struct key *keys[MAX_SGE];
 };
+
+void spans_start(void);
 
 /* Pins `length` bytes of the list from `offset`. Nothing stays pinned after a refusal. */
 enum refusal spans_pin(struct spans *spans, const struct buffer_list *list, uint32_t offset,
@@ -36,35 +37,19 @@ static inline void spans_unpin(struct spans *spans)
 /* Checks the first `length` bytes of the list without keeping them pinned. */
 enum refusal spans_check(const struct buffer_list *list, uint32_t length);
 
-/* Programs spin on a message's last byte or word, and memcpy promises no order. */
-ALWAYS_INLINE void memory_write_ending(uint8_t *to, const uint8_t *from, size_t length)
-{
-	uintptr_t end = (uintptr_t)to + length;
-	size_t unit = length >= 8 && end % 8 == 0 ? 8 : length >= 4 && end % 4 == 0 ? 4 : 1;
-	size_t body = length - unit;
-
-	if (body)
-		memcpy(to, from, body);
-	if (unit == 8) {
-		uint64_t word;
-
-		memcpy(&word, from + body, sizeof word);
-		__atomic_store_n((uint64_t *)(void *)(to + body), word, __ATOMIC_RELEASE);
-	} else if (unit == 4) {
-		uint32_t word;
-
-		memcpy(&word, from + body, sizeof word);
-		__atomic_store_n((uint32_t *)(void *)(to + body), word, __ATOMIC_RELEASE);
-	} else {
-		__atomic_store_n(to + body, from[body], __ATOMIC_RELEASE);
-	}
-}
-
-/* False if a page is missing. */
-bool spans_read(const struct spans *spans, uint8_t *to);
+/* Pins, copies and unpins. False if the list is refused, or a page is missing. */
+bool buffer_list_read(const struct buffer_list *list, uint32_t offset, uint8_t *to, uint32_t length);
 
 /* With `last`, the final aligned word is stored in one piece, after everything else. */
 bool spans_write(const struct spans *spans, const uint8_t *from, bool last);
+
+/* Whether the spans are one word that is aligned in memory. */
+bool spans_are_word(const struct spans *spans);
+
+/* Replaces such a word atomically, and says what it was. False if its page is missing. */
+typedef uint64_t word_update(const void *context, uint64_t word);
+bool spans_update_word(const struct spans *spans, word_update *update, const void *context,
+		       uint64_t *original);
 
 /* Says why the list was refused. */
 void spans_explain(char *text, size_t size, const struct buffer_list *list);

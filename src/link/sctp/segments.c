@@ -21,7 +21,7 @@ void segments_measure(struct session *session)
 
 	size = MAX(MIN(size, (uint32_t)LARGEST_CHUNK), (uint32_t)SSN_SIZE + SMALLEST_SEGMENT);
 	size -= SSN_SIZE + (link->extended ? WIDE_HEADER_SIZE : (uint32_t)DDP_UNTAGGED_HEADER);
-	link->max_payload = link->max_copied = size & ~3U;
+	link->max_payload = link->max_copied = size & ~7U;
 }
 
 /* FLOWS for control messages, which may come between the segments of any other. */

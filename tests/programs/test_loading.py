@@ -123,12 +123,12 @@ def test_deeply_bound_plugin_has_the_device_and_its_own_symbols(host, build, bin
     assert host.run(program) == "roi0 roi0 roi0 roi0 0 its own\n"
 
 
-@pytest.mark.parametrize("host_links_to", ["", "-libverbs", "-lrdmacm"])
-def test_deeply_bound_plugin_connects(host, build, host_links_to):
+@pytest.mark.parametrize("host_flags", ["", "-libverbs", "-lrdmacm", "-pg"])
+def test_deeply_bound_plugin_connects(host, build, host_flags):
     build("private/libplugin.so", (stacks.SOURCES / "threads.c").read_text(), "-shared", "-fPIC",
           "-lrdmacm", "-libverbs")
     program = build("main", DEEP_HOST, "-DBINDING=RTLD_LAZY", *DEEP_HOST_FLAGS, "-Wl,--no-as-needed",
-                    *host_links_to.split())
+                    *host_flags.split())
     server = host.serve(program, host.address, 7471, "server", port=7471)
     assert host.run(program, host.address, 7471, "client") == server.finish() == "done\n"
 

@@ -14,6 +14,12 @@ enum { SHORTEST_HASH = 6 };
 
 typedef void *open_function(const char *file, int flags);
 
+#define START_NOTICE "__gmon_start__"
+
+/* Each library's _init() calls this, for the sake of profilers. The loader gives no other notice at
+ * that point, short of auditing the whole process. */
+EXPORT void library_starts(void) __asm__(START_NOTICE);
+
 static struct library self;
 
 /* The loader counts the libraries that it has ever added. These many have been seen to. */
@@ -71,8 +77,16 @@ static void *choose_for_deep_binding(const struct symbol *symbol)
 	return NULL;
 }
 
+static void *choose_start_notice(const struct symbol *symbol)
+{
+	return strcmp(symbol->name, START_NOTICE) != 0 ? NULL : library_starts;
+}
+
 static void adopt(const struct library *library)
 {
+	/* A program linked with -pg defines it too, and calls its own directly. */
+	if (!*library->name && dlsym(RTLD_DEFAULT, START_NOTICE) != library_starts)
+		library_redefine(library, choose_start_notice);
 	if (is_libibverbs(library->name))
 		library_redefine(library, choose_verb);
 	if (opening.binds_deep)
@@ -135,10 +149,6 @@ __attribute__((constructor)) static void adopt_new_libraries(void)
 	opening.is_pending = false;
 	errno = saved_errno;
 }
-
-/* Each library's _init() calls this, for the sake of profilers. The loader gives no other notice at
- * that point, short of auditing the whole process. */
-EXPORT void library_starts(void) __asm__("__gmon_start__");
 
 void library_starts(void)
 {

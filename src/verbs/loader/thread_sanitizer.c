@@ -62,11 +62,12 @@ typedef long any_function(long a, long b, long c, long d, long e, long f);
 	X(roi_post_send) \
 	X(roi_post_receive) X(roi_srq_post) X(roi_cq_arm) X(roi_qp_modify) X(roi_srq_modify)
 
-#define ALLOCATIONS(X)                                                                          \
-	X(malloc)                                                                               \
-	X(calloc)                                                                               \
-	X(realloc) X(reallocarray) X(aligned_alloc) X(posix_memalign) X(free) X(strdup) X(mmap) \
-		X(mmap64) X(munmap)
+#define ALLOCATIONS(X)                                                                         \
+	X(malloc)                                                                              \
+	X(calloc)                                                                              \
+	X(realloc)                                                                             \
+	X(reallocarray) X(aligned_alloc) X(posix_memalign) X(free) X(strdup) X(mmap) X(mmap64) \
+		X(munmap)
 
 REQUESTS(REQUEST)
 ALLOCATIONS(UNSEEN)

@@ -2,7 +2,7 @@
 
 install(DIRECTORY docs TYPE DOC)
 install(DIRECTORY examples TYPE DOC FILES_MATCHING PATTERN *.c)
-install(FILES README.md TYPE DOC OPTIONAL)
+install(FILES README.md CHANGELOG.md TYPE DOC OPTIONAL)
 install(FILES packaging/completion.bash RENAME roi
 	DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 

@@ -547,7 +547,9 @@ WATCH(realloc, (void *ptr, size_t size), ptr, size)
 
 static roi_key_wait watched_wait;
 
-/* Any system call but the exit kills this process, and any allocation ends it with status 2. */
+static unsigned *keys_allocated; /* shared with the child, and set only if it got to the end */
+
+/* Any system call but the exit kills this process, and so does any allocation. */
 static int allocate_keys_while_watched(void)
 {
 	struct sock_filter only_exit[] = {
@@ -567,17 +569,28 @@ static int allocate_keys_while_watched(void)
 	may_not_allocate = true;
 	while (count < 4000 && roi_mr_allocate(pd, watched_wait, &mr) == ROI_OK)
 		count++;
-	return count == 0;
+	*keys_allocated = count;
+	return 0;
+}
+
+static unsigned keys_while_watched(roi_key_wait wait)
+{
+	keys_allocated = mmap(NULL, 1, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	watched_wait = wait;
+	run_in_child(allocate_keys_while_watched);
+
+	unsigned count = *keys_allocated;
+
+	munmap(keys_allocated, 1);
+	return count;
 }
 
 static void nosleep_makes_no_allocation_or_system_call(void **state)
 {
 	(void)state;
 	need(ROI_HCA_FAST_REGISTER);
-	watched_wait = ROI_KEY_NOSLEEP;
-	assert_int_equal(run_in_child(allocate_keys_while_watched), 0);
-	watched_wait = ROI_KEY_SLEEP;
-	assert_int_not_equal(run_in_child(allocate_keys_while_watched), 0);
+	assert_int_not_equal(keys_while_watched(ROI_KEY_NOSLEEP), 0);
+	assert_int_equal(keys_while_watched(ROI_KEY_SLEEP), 0);
 }
 #endif
 

@@ -98,9 +98,9 @@ static void post(struct end *end, enum ibv_wr_opcode opcode, int index, const ch
 /* A message's every byte is its poster's index. */
 static void take_message(struct end *end, struct slot *slot, uint32_t length)
 {
-	int index = slot->received[0];
+	int index = (unsigned char)slot->received[0];
 
-	REQUIRE(index >= 0 && index < POSTERS && slot->received[length - 1] == index);
+	REQUIRE(index < POSTERS && slot->received[length - 1] == index);
 	if (end->is_server) {
 		memcpy(end->slots[index].sent, slot->received, length);
 		REQUIRE(end->slots[index].written[length - 1] == index);

@@ -40,6 +40,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--cpus", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2],
                         metavar=("SERVER", "CLIENT"), help="the cores to use (default: the first two)")
     parser.add_argument("--build", type=Path, default=Path("build"), help="the build directory")
+    parser.add_argument("--baseline", type=Path, metavar="BUILD",
+                        help="compare with another build of roi, and with nothing else")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="(default: BUILD/bench/sizes.svg)")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.seconds > 0:
@@ -78,6 +80,18 @@ def measure(rows: Sequence[Row], lab: Lab, rounds: int) -> report.Results:
     return results
 
 
+def compare(rows: Sequence[Row], labs: Sequence[Lab], rounds: int) -> None:
+    """Runs roi's own probe of each row on two builds in turn."""
+    print("\n| Row | This build | Baseline | Ratio | Range |\n|---|---|---|---|---|")
+    for row in rows:
+        samples: list[list[Sample]] = [[], []]
+        with attempt(row.roi, row.name):
+            for number in range(rounds):
+                for side in (0, 1) if number % 2 else (1, 0):
+                    samples[side].append(row.roi.sample(labs[side]))
+            print(report.comparison(row, *samples), flush=True)
+
+
 def draw_chart(lab: Lab, path: Path) -> None:
     curves: chart.Curves = {}
     for curve in chart.CURVES:
@@ -91,6 +105,10 @@ def main() -> int:
     arguments = parse_arguments()
     chosen = {name for names in arguments.rows for name in names}
     with Lab(arguments.build, arguments.seconds, arguments.cpus) as lab:
+        if arguments.baseline:
+            with Lab(arguments.baseline, arguments.seconds, arguments.cpus) as baseline:
+                compare([row for row in ROWS if row.name in chosen], [lab, baseline], arguments.rounds)
+            return 1 if failures else 0
         print(*lab.describe(), sep="\n")
         print(f"Figures are medians of {arguments.rounds} rounds. Ratios are roi's figure over the "
               "peer's, round by round.", flush=True)

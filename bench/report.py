@@ -58,6 +58,14 @@ def lines_of(row: Row, results: Results) -> Iterator[list[str]]:
         ours = ["", ""]
 
 
+def comparison(row: Row, ours: Sequence[Sample], baseline: Sequence[Sample]) -> str:
+    """A table's line for one row on two builds."""
+    ratios = [mine.value / theirs.value for mine, theirs in zip(ours, baseline) if theirs.value] or [1]
+    figures = [figure(row.roi, {row.roi: samples}) for samples in (ours, baseline)]
+    spread = f"{digits(min(ratios))} to {digits(max(ratios))}"
+    return "| " + " | ".join([row.name, *figures, digits(median(ratios)), spread]) + " |"
+
+
 def table(rows: Iterable[Row], results: Results) -> str:
     lines = [HEADINGS, *(line for row in rows for line in lines_of(row, results))]
     widths = [max(3, *map(len, column)) for column in zip(*lines)]

@@ -60,12 +60,10 @@ function(roi_direct_calls target)
 	endif()
 endfunction()
 
-# A static library of the C files in a directory, over the layers and libraries that follow.
-function(roi_layer target directory)
-	file(GLOB sources CONFIGURE_DEPENDS ${directory}/*.c)
-	if(NOT sources)
-		return()
-	endif()
+# A static library of the C files in a list of directories, over the layers and libraries that follow.
+function(roi_layer target directories)
+	list(TRANSFORM directories APPEND /*.c)
+	file(GLOB sources CONFIGURE_DEPENDS ${directories})
 	add_library(${target} STATIC ${sources})
 	roi_source_target(${target})
 	target_link_libraries(${target} PUBLIC ${ARGN})

@@ -1,12 +1,12 @@
-roi_layer(roi_base base Threads::Threads PkgConfig::MNL ${CMAKE_DL_LIBS})
-# See call_handler in base/intercept.h.
-set_source_files_properties(base/intercept.c base/ranges.c drivers/soft/mappings.c drivers/soft/watch.c
+roi_layer(roi_base "base;base/guest" Threads::Threads PkgConfig::MNL ${CMAKE_DL_LIBS})
+# See call_handler in base/guest/intercept.h.
+set_source_files_properties(base/guest/intercept.c base/guest/ranges.c drivers/soft/memory/mappings.c drivers/soft/memory/watch.c
 	PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
 roi_layer(roi_wire wire PkgConfig::ISAL)
 roi_layer(roi_stream stream roi_wire roi_base)
 roi_layer(roi_fabric fabric roi_stream roi_wire)
 roi_layer(roi_link link roi_stream roi_wire)
-roi_layer(roi_soft drivers/soft roi_link)
+roi_layer(roi_soft "drivers/soft;drivers/soft/*" roi_link)
 
 foreach(part link/sctp stream/openssl framework check verbs manager cli drivers/kernel)
 	add_subdirectory(${part})

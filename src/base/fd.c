@@ -330,7 +330,7 @@ static COLD void await_move(struct fd_slot *slot)
 	errno = saved;
 }
 
-struct fd_use fd_hold(int fd)
+struct fd_use fd_acquire(int fd)
 {
 	struct fd_slot *slot = fd_slot(fd);
 

@@ -28,14 +28,14 @@ void fd_close(int fd);
 
 /* Gives the result of `call`, in which `number` is the descriptor's and stays so:
  * FD_USE(fd, fstat(number, &status)). The call must not block for long, nor be cancelled. */
-#define FD_USE(fd, call)                          \
-	({                                        \
-		struct fd_use use_ = fd_hold(fd); \
-		int number = use_.number;         \
-		__auto_type result_ = (call);     \
-                                                  \
-		fd_release(use_);                 \
-		result_;                          \
+#define FD_USE(fd, call)                             \
+	({                                           \
+		struct fd_use use_ = fd_acquire(fd); \
+		int number = use_.number;            \
+		__auto_type result_ = (call);        \
+                                                     \
+		fd_release(use_);                    \
+		result_;                             \
 	})
 
 struct fd_use {
@@ -44,7 +44,7 @@ struct fd_use {
 };
 
 /* A descriptor that is not owned stands for itself. Both keep errno. */
-struct fd_use fd_hold(int fd);
+struct fd_use fd_acquire(int fd);
 void fd_release(struct fd_use use);
 
 /* The number that it has at this moment, for a call that does no harm if that changes. */

@@ -77,10 +77,10 @@ static void release_and_wake(struct roi_loop *loop, uint64_t deadline)
 /* Runs an actor found under the lock, which is released meanwhile. */
 static void run_unlocked(struct roi_loop *loop, struct actor *actor, uint32_t events)
 {
-	actor_hold(actor);
+	actor_ref(actor);
 	lock_release(&loop->lock);
 	actor->ops->run(actor, events);
-	actor_drop(actor);
+	actor_unref(actor);
 	lock_take(&loop->lock);
 }
 
@@ -220,12 +220,12 @@ void actor_init(struct actor *actor, const struct actor_ops *ops, struct roi_loo
 	*actor = (struct actor){.ops = ops, .loop = loop, .references = 1, .fd = -1};
 }
 
-void actor_hold(struct actor *actor)
+void actor_ref(struct actor *actor)
 {
 	atomic_fetch_add_explicit(&actor->references, 1, memory_order_relaxed);
 }
 
-void actor_drop(struct actor *actor)
+void actor_unref(struct actor *actor)
 {
 	if (atomic_fetch_sub_explicit(&actor->references, 1, memory_order_acq_rel) == 1)
 		actor->ops->free(actor);

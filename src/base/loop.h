@@ -55,8 +55,8 @@ int loop_wake_fd(const struct roi_loop *loop);
 
 /* The caller holds the first reference. The loop must have been started. */
 void actor_init(struct actor *actor, const struct actor_ops *ops, struct roi_loop *loop);
-void actor_hold(struct actor *actor);
-void actor_drop(struct actor *actor);
+void actor_ref(struct actor *actor);
+void actor_unref(struct actor *actor);
 
 /* Watches `fd` for `events`, level-triggered, in place of what it watched before; -1 or no events
  * watches nothing. Call it before closing the descriptor. Returns 0 or an errno. */

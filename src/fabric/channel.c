@@ -53,8 +53,8 @@ static bool try_to_open(struct fabric_channel *channel)
 
 void fabric_channel_tend(struct fabric_channel *channel, uint32_t events)
 {
-	if (!channel->failure && channel->stream->ops->tend)
-		channel->stream->ops->tend(channel->stream, events, clock_now());
+	if (!channel->failure && channel->stream->ops->on_event)
+		channel->stream->ops->on_event(channel->stream, events, clock_now());
 }
 
 static bool read_more(struct fabric_channel *channel)

@@ -97,7 +97,7 @@ static void release(roi_cq *cq)
 	object_leave(&cq->object);
 	if (cq->attr.handler) {
 		actor_stop(&cq->actor);
-		actor_drop(&cq->actor);
+		actor_unref(&cq->actor);
 	} else {
 		free_cq(&cq->actor);
 	}

@@ -1,5 +1,5 @@
-#include "base/last_thread.h"
-#include "base/leaving.h"
+#include "base/guest/last_thread.h"
+#include "base/guest/leaving.h"
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/settings.h"

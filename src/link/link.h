@@ -51,8 +51,8 @@ enum link_result {
 struct link_failure {
 	/* ROI_OK when the peer closed between segments. */
 	roi_status status;
-	/* What to send in a Terminate, which the link can still carry; else FAULT_NONE. */
-	enum fault fault;
+	/* What to send in a Terminate, which the link can still carry; else TERM_NONE. */
+	enum term_code term;
 	bool accepted; /* in start-up: the peer had accepted before it left */
 	char cause[CAUSE_SIZE];
 };
@@ -128,10 +128,10 @@ struct link_ops {
 	bool (*set_waiting)(struct link *link, bool waiting);
 	/* Called when `fd` has events, when `deadline` passes and when the owner is kicked, before the
 	 * calls above. */
-	void (*tend)(struct link *link, uint32_t events, uint64_t now);
+	void (*on_event)(struct link *link, uint32_t events, uint64_t now);
 	/* Called about once a second after traffic, until it returns false. It frees what an idle link
 	 * does not need, and notices a dead host, which `receive` then reports. */
-	bool (*review)(struct link *link, uint64_t now);
+	bool (*check_health)(struct link *link, uint64_t now);
 
 	/* Closes gracefully: flushes, ends this direction and discards input. LINK_AGAIN until the
 	 * peer can lose nothing by `destroy`. */

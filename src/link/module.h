@@ -3,7 +3,7 @@
 #define ROI_LINK_MODULE_H
 
 #include "base/fd.h"
-#include "base/leaving.h"
+#include "base/guest/leaving.h"
 #include "base/log.h"
 #include "base/netns.h"
 #include "base/settings.h"
@@ -11,8 +11,8 @@
 
 /* The calls that have state in libroi, which exports none of them. */
 #define LINK_SERVICES(X)      \
-	X(actor_drop)         \
-	X(actor_hold)         \
+	X(actor_unref)        \
+	X(actor_ref)          \
 	X(actor_init)         \
 	X(actor_kick)         \
 	X(actor_stop)         \
@@ -22,7 +22,7 @@
 	X(fail)               \
 	X(fail_errno)         \
 	X(fd_close)           \
-	X(fd_hold)            \
+	X(fd_acquire)         \
 	X(fd_note_watch)      \
 	X(fd_own_begin)       \
 	X(fd_own_end)         \

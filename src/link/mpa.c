@@ -64,13 +64,13 @@ void mpa_drop_stream(struct mpa_link *mpa, bool discard)
 	mpa_publish(mpa);
 }
 
-void mpa_fail(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+void mpa_fail(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
 {
 	struct link_failure *failure = &mpa->link.failure;
 	va_list arguments;
 
 	failure->status = status;
-	failure->fault = fault;
+	failure->term = term;
 	va_start(arguments, format);
 	vsnprintf(failure->cause, sizeof failure->cause, format, arguments);
 	va_end(arguments);
@@ -78,7 +78,7 @@ void mpa_fail(struct mpa_link *mpa, roi_status status, enum fault fault, const c
 
 void mpa_fail_by_stream(struct mpa_link *mpa)
 {
-	mpa_fail(mpa, mpa->stream->error == EFAULT ? ROI_BAD_ADDRESS : ROI_CONNECTION_LOST, FAULT_NONE,
+	mpa_fail(mpa, mpa->stream->error == EFAULT ? ROI_BAD_ADDRESS : ROI_CONNECTION_LOST, TERM_NONE,
 		 "the connection failed: %s", stream_failure_text(mpa->stream));
 }
 
@@ -162,8 +162,8 @@ static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
 {
 	struct mpa_link *mpa = mpa_of(link);
 
-	if (mpa->stream && mpa->stream->ops->tend)
-		mpa->stream->ops->tend(mpa->stream, events, now);
+	if (mpa->stream && mpa->stream->ops->on_event)
+		mpa->stream->ops->on_event(mpa->stream, events, now);
 	if (events & ~(uint32_t)EPOLLOUT)
 		mpa->in.drained = false;
 	mpa->out.refused = false;
@@ -197,7 +197,7 @@ static bool mpa_review(struct link *link, uint64_t now)
 	if (!mpa->stream)
 		return false;
 
-	bool again = mpa->stream->ops->review(mpa->stream, now);
+	bool again = mpa->stream->ops->check_health(mpa->stream, now);
 
 	if (!mpa->wide)
 		mpa->out.cuts = 0;
@@ -264,8 +264,8 @@ static const struct link_ops mpa_ops = {
 	.send = mpa_send,
 	.flush = mpa_flush,
 	.set_waiting = mpa_set_waiting,
-	.tend = mpa_tend,
-	.review = mpa_review,
+	.on_event = mpa_tend,
+	.check_health = mpa_review,
 	.finish = mpa_finish,
 	.destroy = mpa_destroy,
 	.steer = mpa_steer,
@@ -287,7 +287,7 @@ static struct mpa_link *create(struct stream *stream, bool plain_ddp)
 	startup->extend = !plain_ddp && settings()->profile == PROFILE_ROCE;
 	mpa->startup = startup;
 	mpa->link.ops = &mpa_ops;
-	mpa->link.failure.fault = FAULT_NONE;
+	mpa->link.failure.term = TERM_NONE;
 	mpa->link.local = stream->local;
 	mpa->link.peer = stream->peer;
 	mpa_set_stream(mpa, stream);

@@ -121,7 +121,7 @@ void mpa_drop_stream(struct mpa_link *mpa, bool discard);
 void mpa_publish(struct mpa_link *mpa);
 
 /* Records why the link has failed. */
-void mpa_fail(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+void mpa_fail(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
 	PRINTF_LIKE(4) COLD;
 void mpa_fail_by_stream(struct mpa_link *mpa) COLD;
 
@@ -135,8 +135,8 @@ void mpa_note_heard(struct mpa_link *mpa);
 
 enum link_step mpa_handshake(struct link **link);
 
-/* Fails start-up, telling the peer in a Terminate unless `fault` is FAULT_NONE. */
-void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+/* Fails start-up, telling the peer in a Terminate unless `fault` is TERM_NONE. */
+void mpa_abandon(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
 	PRINTF_LIKE(4) COLD;
 
 enum frame_state { FRAME_WHOLE, FRAME_PENDING, FRAME_CUT_OFF, FRAME_BAD };

@@ -32,7 +32,7 @@ static void abandon_broken(struct mpa_link *mpa)
 {
 	const struct link_failure *failure = &mpa->link.failure;
 
-	mpa_abandon(mpa, failure->status ? failure->status : ROI_CONNECTION_LOST, failure->fault,
+	mpa_abandon(mpa, failure->status ? failure->status : ROI_CONNECTION_LOST, failure->term,
 		    "during start-up with %s, %s", address_text(&mpa->link.peer).text, failure->cause);
 }
 
@@ -49,7 +49,7 @@ static bool receive_greeting(struct mpa_link *mpa, struct arrival *arrival)
 	const char *cause = startup_termination(arrival);
 
 	if (cause)
-		mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "%s ended the start-up: %s",
+		mpa_abandon(mpa, ROI_CONNECTION_LOST, TERM_NONE, "%s ended the start-up: %s",
 			    address_text(&mpa->link.peer).text, cause);
 	return !cause;
 }
@@ -119,7 +119,7 @@ void mpa_await_rtr(struct mpa_link *mpa)
 	if (take_rtr(mpa, &arrival))
 		mpa->phase = mpa->link.extended ? PHASE_HELLO : PHASE_FLUSH;
 	else
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
 			    "%s did not open with the agreed ready-to-receive message",
 			    address_text(&mpa->link.peer).text);
 	release_greeting(mpa);
@@ -171,7 +171,7 @@ void mpa_start_resuming(struct mpa_link *mpa)
 		mpa->stream, &agreement, in->bytes ? in->bytes + in->start : NULL, in->end - in->start);
 
 	if (!stream) {
-		mpa_abandon(mpa, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for failover");
+		mpa_abandon(mpa, ROI_NO_RESOURCES, TERM_NONE, "out of memory for failover");
 		return;
 	}
 	mpa_free_input(in);
@@ -204,7 +204,7 @@ static struct hello_value text_value(const char *text)
 static void abandon_without_shm(struct mpa_link *mpa, const char *reason)
 {
 	mpa->link.failure.accepted = false;
-	mpa_abandon(mpa, ROI_NOT_SUPPORTED, FAULT_NONE, "cannot use the shm link with %s: %s",
+	mpa_abandon(mpa, ROI_NOT_SUPPORTED, TERM_NONE, "cannot use the shm link with %s: %s",
 		    address_text(&mpa->link.peer).text, reason);
 }
 
@@ -315,7 +315,7 @@ static void take_hello(struct mpa_link *mpa, const struct hello *hello)
 		resume_terms_decode(hello->resume.bytes, hello->resume.length, &startup->peer_resume);
 	if (hello->refusal.bytes) {
 		mpa->link.failure.accepted = false;
-		mpa_abandon(mpa, ROI_NOT_SUPPORTED, FAULT_NONE, "%s cannot go on: %s",
+		mpa_abandon(mpa, ROI_NOT_SUPPORTED, TERM_NONE, "%s cannot go on: %s",
 			    address_text(&mpa->link.peer).text,
 			    escape(hello->refusal.bytes, hello->refusal.length).text);
 	} else if (mpa->startup->initiator) {
@@ -338,7 +338,7 @@ void mpa_await_hello(struct mpa_link *mpa)
 	    (!mpa->startup->initiator || hello.version <= HELLO_VERSION))
 		take_hello(mpa, &hello);
 	else
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_RDMAP_OPCODE,
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_RDMAP_OPCODE,
 			    "%s claimed to be roi, but sent no valid hello",
 			    address_text(&mpa->link.peer).text);
 	release_greeting(mpa);

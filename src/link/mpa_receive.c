@@ -45,11 +45,11 @@ static enum link_result pause_input(struct mpa_input *in)
 	return LINK_AGAIN;
 }
 
-static COLD enum link_result break_input(struct mpa_link *mpa, enum fault fault)
+static COLD enum link_result break_input(struct mpa_link *mpa, enum term_code term)
 {
 	mpa->in.broken = true;
-	mpa_fail(mpa, ROI_PROTOCOL_ERROR, fault, "the peer sent a bad frame: %s",
-		 fault_text((uint16_t)fault));
+	mpa_fail(mpa, ROI_PROTOCOL_ERROR, term, "the peer sent a bad frame: %s",
+		 term_text((uint16_t)term));
 	return LINK_BROKEN;
 }
 
@@ -62,7 +62,7 @@ static COLD enum link_result end_input(struct mpa_link *mpa, ssize_t result)
 	if (result == STREAM_FAILED)
 		mpa_fail_by_stream(mpa);
 	else
-		mpa_fail(mpa, between ? ROI_OK : ROI_CONNECTION_LOST, FAULT_NONE,
+		mpa_fail(mpa, between ? ROI_OK : ROI_CONNECTION_LOST, TERM_NONE,
 			 "the peer closed the connection%s",
 			 between ? "" : " in the middle of a frame");
 	return LINK_BROKEN;
@@ -75,7 +75,7 @@ static bool prepare_buffer(struct mpa_link *mpa)
 
 	if (!in->bytes && !(in->bytes = buffer_borrow())) {
 		in->broken = true;
-		mpa_fail(mpa, ROI_NO_RESOURCES, FAULT_MPA_LOCAL, "out of memory for a receive buffer");
+		mpa_fail(mpa, ROI_NO_RESOURCES, TERM_MPA_LOCAL, "out of memory for a receive buffer");
 		return false;
 	}
 	if (in->start && (held(in) <= CHEAP_MOVE || BUFFER_SIZE - in->start < in->needed)) {
@@ -169,17 +169,17 @@ static enum link_result receive_fpdu(struct mpa_link *mpa, struct arrival *arriv
 		return result;
 
 	uint8_t *frame = in->bytes + in->start, *ulpdu = frame + FPDU_ULPDU_AT;
-	enum fault fault = fpdu_open(&in->flow, frame, size, &length);
+	enum term_code term = fpdu_open(&in->flow, frame, size, &length);
 
 	in->start += (uint32_t)size;
 	if (UNLIKELY(!in->heard))
 		mpa_note_heard(mpa);
-	if (fault != FAULT_NONE)
-		return break_input(mpa, fault);
-	fault = ddp_decode(ulpdu, length, &arrival->segment);
-	arrival->raw_header = fault == FAULT_DDP_LOCAL ? NULL : ulpdu;
+	if (term != TERM_NONE)
+		return break_input(mpa, term);
+	term = ddp_decode(ulpdu, length, &arrival->segment);
+	arrival->raw_header = term == TERM_DDP_LOCAL ? NULL : ulpdu;
 	arrival->payload = ulpdu + length - arrival->segment.length;
-	return fault == FAULT_NONE ? LINK_DONE : break_input(mpa, fault);
+	return term == TERM_NONE ? LINK_DONE : break_input(mpa, term);
 }
 
 static bool is_empty_response(const struct segment *segment)
@@ -221,7 +221,7 @@ static enum link_result take_whole(struct mpa_link *mpa, struct arrival *arrival
 
 	if (in->flow.crc && length &&
 	    !crc32c_matches(payload + length, crc32c_add(CRC32C_START, payload, length)))
-		return break_input(mpa, FAULT_MPA_CRC);
+		return break_input(mpa, TERM_MPA_CRC);
 	in->start += (uint32_t)size;
 	arrival->raw_header = header;
 	arrival->payload = payload;
@@ -236,11 +236,11 @@ static enum link_result receive_wide(struct mpa_link *mpa, struct arrival *arriv
 	if (result != LINK_DONE)
 		return result;
 
-	enum fault fault = wide_decode(in->bytes + in->start, in->flow.crc, &arrival->segment);
+	enum term_code term = wide_decode(in->bytes + in->start, in->flow.crc, &arrival->segment);
 
-	if (UNLIKELY(fault != FAULT_NONE)) {
-		arrival->raw_header = fault == FAULT_MPA_CRC ? NULL : in->bytes + in->start;
-		return break_input(mpa, fault);
+	if (UNLIKELY(term != TERM_NONE)) {
+		arrival->raw_header = term == TERM_MPA_CRC ? NULL : in->bytes + in->start;
+		return break_input(mpa, term);
 	}
 
 	uint32_t length = arrival->segment.length;
@@ -314,7 +314,7 @@ static enum link_result prove_payload(struct mpa_link *mpa)
 	if (result != LINK_DONE)
 		return result;
 	if (!crc32c_matches(in->bytes + in->start, in->crc))
-		return break_input(mpa, FAULT_MPA_CRC);
+		return break_input(mpa, TERM_MPA_CRC);
 	in->start += CRC32C_SIZE;
 	in->trailer_due = false;
 	return LINK_DONE;

@@ -56,13 +56,13 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 		return;
 	if (offer && offer->private_length > room) {
 		reject(mpa, NULL);
-		mpa_fail(mpa, ROI_LIMIT, FAULT_NONE, "%u bytes of private data; the most is %d",
+		mpa_fail(mpa, ROI_LIMIT, TERM_NONE, "%u bytes of private data; the most is %d",
 			 offer->private_length, room);
 	} else if (accept && offer) {
 		accept_request(mpa, offer);
 	} else {
 		reject(mpa, offer);
-		mpa_fail(mpa, ROI_REJECTED, FAULT_NONE, "rejected %s",
+		mpa_fail(mpa, ROI_REJECTED, TERM_NONE, "rejected %s",
 			 address_text(&mpa->link.peer).text);
 	}
 	mpa_publish(mpa);
@@ -78,12 +78,12 @@ static void pass_call_on(struct mpa_link *mpa)
 
 	if (refusal) {
 		reject(mpa, NULL);
-		mpa_fail(mpa, ROI_NOT_FOUND, FAULT_NONE, "%s", refusal);
+		mpa_fail(mpa, ROI_NOT_FOUND, TERM_NONE, "%s", refusal);
 		return;
 	}
 	mpa->stream = NULL;
 	mpa->phase = PHASE_FAILED;
-	mpa_fail(mpa, ROI_OK, FAULT_NONE, "it resumes another connection");
+	mpa_fail(mpa, ROI_OK, TERM_NONE, "it resumes another connection");
 }
 
 void mpa_await_request(struct mpa_link *mpa)
@@ -112,7 +112,7 @@ void mpa_watch_requester(struct mpa_link *mpa)
 	ssize_t got = mpa->stream->ops->read(mpa->stream, &(struct iovec){&byte, 1}, 1);
 
 	if (got > 0)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s sent data before our MPA Reply",
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE, "%s sent data before our MPA Reply",
 			    address_text(&mpa->link.peer).text);
 	else if (got != STREAM_AGAIN)
 		mpa_abandon_cut_off(mpa, "before its request was answered");

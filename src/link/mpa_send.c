@@ -37,7 +37,7 @@ static COLD enum link_result break_output(struct mpa_link *mpa, bool by_stream)
 	if (!mpa->in.broken && by_stream)
 		mpa_fail_by_stream(mpa);
 	else if (!mpa->in.broken)
-		mpa_fail(mpa, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a send buffer");
+		mpa_fail(mpa, ROI_NO_RESOURCES, TERM_NONE, "out of memory for a send buffer");
 	mpa_free_output(&mpa->out);
 	mpa->out.broken = true;
 	mpa->out.blocked = mpa->out.refused = false;

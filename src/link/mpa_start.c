@@ -20,7 +20,7 @@ static struct address_text peer_text(const struct mpa_link *mpa)
 	return address_text(&mpa->link.peer);
 }
 
-void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, const char *format, ...)
+void mpa_abandon(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
 {
 	char cause[CAUSE_SIZE];
 	va_list arguments;
@@ -28,16 +28,16 @@ void mpa_abandon(struct mpa_link *mpa, roi_status status, enum fault fault, cons
 	va_start(arguments, format);
 	vsnprintf(cause, sizeof cause, format, arguments);
 	va_end(arguments);
-	if (fault != FAULT_NONE) {
+	if (term != TERM_NONE) {
 		uint8_t body[TERMINATE_MAX_SIZE];
-		size_t length = terminate_encode(body, &(struct terminate){.fault = (uint16_t)fault});
+		size_t length = terminate_encode(body, &(struct terminate){.term = (uint16_t)term});
 		struct segment segment = {
 			.queue = QUEUE_TERMINATE, .msn = 1, .length = (uint32_t)length};
 
 		mpa_queue_message(mpa, segment, RDMAP_TERMINATE, body);
 	}
 	mpa_flush(&mpa->link);
-	mpa_fail(mpa, status, FAULT_NONE, "%s", cause);
+	mpa_fail(mpa, status, TERM_NONE, "%s", cause);
 	mpa->phase = PHASE_FAILED;
 }
 
@@ -48,19 +48,19 @@ static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verd
 
 	if (verdict == MPA_BAD_KEY &&
 	    tls_is_spoken(mpa->startup->frame_bytes, mpa->startup->frame_length))
-		mpa_abandon(mpa, ROI_DENIED, FAULT_NONE,
+		mpa_abandon(mpa, ROI_DENIED, TERM_NONE,
 			    "%s speaks TLS, and this end has no certificate (see tls-cert)",
 			    peer_text(mpa).text);
 	else if (verdict == MPA_BAD_KEY)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE,
 			    "%s does not speak iWARP: it sent something other than an MPA %s",
 			    peer_text(mpa).text, name);
 	else if (verdict == MPA_BAD_REVISION)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE,
 			    "%s sent an MPA %s of revision %u; only 1 and 2 are known",
 			    peer_text(mpa).text, name, frame->revision);
 	else
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_NONE,
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE,
 			    "%s sent an MPA %s with an impossible private data length, %u",
 			    peer_text(mpa).text, name, frame->private_length);
 }
@@ -95,10 +95,10 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 	const char *why = mpa->stream->error ? stream_failure_text(mpa->stream) : "closed by the peer";
 
 	if (mpa->stream->error == EACCES)
-		mpa_abandon(mpa, ROI_DENIED, FAULT_NONE, "the TLS handshake with %s failed: %s",
+		mpa_abandon(mpa, ROI_DENIED, TERM_NONE, "the TLS handshake with %s failed: %s",
 			    peer_text(mpa).text, why);
 	else
-		mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE, "the connection with %s ended %s: %s",
+		mpa_abandon(mpa, ROI_CONNECTION_LOST, TERM_NONE, "the connection with %s ended %s: %s",
 			    peer_text(mpa).text, when, why);
 }
 
@@ -132,7 +132,7 @@ bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
 		obstacle = "plain DDP does not run on it";
 	else if (settings()->profile != PROFILE_ROCE)
 		obstacle = "the iwarp profile does not allow it";
-	mpa_abandon(mpa, ROI_NOT_SUPPORTED, FAULT_NONE, "cannot use the shm link with %s: %s",
+	mpa_abandon(mpa, ROI_NOT_SUPPORTED, TERM_NONE, "cannot use the shm link with %s: %s",
 		    peer_text(mpa).text, obstacle);
 	return true;
 }
@@ -186,7 +186,7 @@ static void redial(struct mpa_link *mpa)
 	roi_status status = stream_dial(&mpa->startup->route, &stream);
 
 	if (status)
-		mpa_abandon(mpa, status, FAULT_NONE, "%s", error_message());
+		mpa_abandon(mpa, status, TERM_NONE, "%s", error_message());
 	else
 		mpa_set_stream(mpa, stream);
 }
@@ -195,8 +195,8 @@ static void abandon_unanswered(struct mpa_link *mpa)
 {
 	bool is_long = mpa->startup->offer.private_length > PORTABLE_PRIVATE_DATA;
 
-	mpa_abandon(mpa, ROI_CONNECTION_LOST, FAULT_NONE,
-		    "%s closed the connection without answering%s", peer_text(mpa).text,
+	mpa_abandon(mpa, ROI_CONNECTION_LOST, TERM_NONE, "%s closed the connection without answering%s",
+		    peer_text(mpa).text,
 		    is_long ? "; some iWARP devices take no more than 252 bytes of private data"
 			    : "; it may be out of descriptors, or not use that interface");
 }
@@ -228,7 +228,7 @@ static void take_refusal(struct mpa_link *mpa)
 	if (startup->fell_back) {
 		abandon_unanswered(mpa);
 	} else if (now >= startup->patient_until) {
-		mpa_abandon(mpa, ROI_REFUSED, FAULT_NONE, "nothing listens for TCP at %s",
+		mpa_abandon(mpa, ROI_REFUSED, TERM_NONE, "nothing listens for TCP at %s",
 			    peer_text(mpa).text);
 	} else {
 		startup->redial_pause = startup_next_pause(startup->redial_pause);
@@ -252,7 +252,7 @@ static void fail_to_open(struct mpa_link *mpa)
 	else if (was_closed_by_peer(stream))
 		fall_back(mpa);
 	else
-		mpa_abandon(mpa, status_from_errno(stream->error), FAULT_NONE,
+		mpa_abandon(mpa, status_from_errno(stream->error), TERM_NONE,
 			    "cannot connect to %s: %s", peer_text(mpa).text,
 			    stream_failure_text(stream));
 }
@@ -309,11 +309,11 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 	if (mpa_misses_shm(mpa, link->extended))
 		return;
 	if (!startup_adopt_depths(link, &startup->offer)) {
-		mpa_abandon(mpa, ROI_LIMIT, FAULT_MPA_IRD,
+		mpa_abandon(mpa, ROI_LIMIT, TERM_MPA_IRD,
 			    "%s wants to have %u Reads pending at once; the most is %d",
 			    peer_text(mpa).text, reply->ord, LINK_MAX_READ_DEPTH);
 	} else if (wants_rtr && !reply->rtr) {
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
+		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
 			    "%s takes no form of ready-to-receive message", peer_text(mpa).text);
 	} else {
 		link->failure.accepted = true;
@@ -334,7 +334,7 @@ static void await_reply(struct mpa_link *mpa)
 		return;
 	startup_take_offer(&mpa->link, &startup->frame, startup->frame.flags & MPA_ENHANCED);
 	if (startup->frame.flags & MPA_REJECTED)
-		mpa_abandon(mpa, ROI_REJECTED, FAULT_NONE, "%s rejected the connection",
+		mpa_abandon(mpa, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
 			    peer_text(mpa).text);
 	else
 		take_acceptance(mpa, &startup->frame);

@@ -396,10 +396,10 @@ static bool shm_copy_direct(struct link *link, bool write, uint32_t stag, uint64
 	return !shm->ended && shm_direct_copy(&shm->direct, write, stag, offset, iov, count);
 }
 
-#define RING_OPS                                                                                \
-	.name = "shm", .handshake = shm_handshake, .receive = shm_receive, .place = shm_place,  \
-	.send = shm_send, .flush = shm_flush, .set_waiting = shm_set_waiting, .tend = shm_tend, \
-	.review = shm_review, .finish = shm_finish, .destroy = shm_destroy
+#define RING_OPS                                                                                    \
+	.name = "shm", .handshake = shm_handshake, .receive = shm_receive, .place = shm_place,      \
+	.send = shm_send, .flush = shm_flush, .set_waiting = shm_set_waiting, .on_event = shm_tend, \
+	.check_health = shm_review, .finish = shm_finish, .destroy = shm_destroy
 
 static const struct link_ops ring_ops = {RING_OPS};
 static const struct link_ops direct_ops = {RING_OPS, .grant = shm_grant, .revoke = shm_revoke,
@@ -445,7 +445,7 @@ roi_status shm_link_open(int memory, int socket, pid_t peer, bool initiator, str
 		.in_memory = true,
 		.max_payload = SHM_MAX_PAYLOAD,
 		.max_copied = SHM_MAX_PAYLOAD,
-		.failure.fault = FAULT_NONE,
+		.failure.term = TERM_NONE,
 	};
 	*link = &shm->link;
 	return ROI_OK;

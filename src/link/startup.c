@@ -86,7 +86,7 @@ const char *startup_termination(const struct arrival *arrival)
 	if (!startup_is_first_on(&arrival->segment, QUEUE_TERMINATE, RDMAP_TERMINATE))
 		return NULL;
 	return terminate_decode(arrival->payload, arrival->segment.length, &terminate)
-		       ? fault_text(terminate.fault)
+		       ? term_text(terminate.term)
 		       : "no cause given";
 }
 

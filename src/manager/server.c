@@ -69,7 +69,7 @@ static void close_session(struct session *session)
 	list_remove(&session->among_all);
 	list_remove(&session->among_strangers);
 	server.session_count--;
-	actor_drop(&session->actor);
+	actor_unref(&session->actor);
 }
 
 /* What is unsent is dropped too, since it would be a former master's word. */

@@ -372,8 +372,8 @@ static void resume_tend(struct stream *stream, uint32_t events, uint64_t now)
 {
 	struct resume *resume = resume_of(stream);
 
-	if (resume->lower && resume->lower->ops->tend)
-		resume->lower->ops->tend(resume->lower, events, now);
+	if (resume->lower && resume->lower->ops->on_event)
+		resume->lower->ops->on_event(resume->lower, events, now);
 	attend_to_path(resume);
 	if (resume->state == PATH_UP)
 		resume_pump(resume);
@@ -391,7 +391,7 @@ static bool resume_review(struct stream *stream, uint64_t now)
 		madvise(out->kept, RESUME_KEPT, MADV_DONTNEED);
 	out->has_pages = out->touched || (out->has_pages && out->acked != out->written);
 	out->touched = false;
-	return (resume->state == PATH_UP && resume->lower->ops->review(resume->lower, now)) ||
+	return (resume->state == PATH_UP && resume->lower->ops->check_health(resume->lower, now)) ||
 	       out->has_pages;
 }
 
@@ -461,8 +461,8 @@ static const struct stream_ops resume_ops = {
 	.open = resume_open,
 	.read = resume_read,
 	.write = resume_write,
-	.tend = resume_tend,
-	.review = resume_review,
+	.on_event = resume_tend,
+	.check_health = resume_review,
 	.segment_size = resume_segment_size,
 	.delivered = resume_delivered,
 	.shut = resume_shut,

@@ -51,12 +51,12 @@ void resume_set_holder(struct resume *resume, struct actor *holder)
 	struct actor *old = resume->holder;
 
 	if (holder)
-		actor_hold(holder);
+		actor_ref(holder);
 	lock_table();
 	resume->holder = holder;
 	lock_release(&table.lock);
 	if (old)
-		actor_drop(old);
+		actor_unref(old);
 }
 
 struct stream *resume_take_waiting_call(struct resume *resume, uint32_t *epoch)

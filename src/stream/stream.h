@@ -40,10 +40,10 @@ struct stream_ops {
 
 	/* Called when `fd` has events, when `deadline` passes and when the watcher is kicked. It may be
 	 * NULL. */
-	void (*tend)(struct stream *stream, uint32_t events, uint64_t now);
+	void (*on_event)(struct stream *stream, uint32_t events, uint64_t now);
 	/* Called about once a second after traffic, until it returns false. It fails the stream if the
 	 * peer's host has stopped answering. */
-	bool (*review)(struct stream *stream, uint64_t now);
+	bool (*check_health)(struct stream *stream, uint64_t now);
 
 	/* The most bytes that the transport now puts in one segment. */
 	uint32_t (*segment_size)(struct stream *stream);

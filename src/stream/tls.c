@@ -430,8 +430,8 @@ static void tls_tend(struct stream *stream, uint32_t events, uint64_t now)
 {
 	struct stream *lower = lower_of(stream);
 
-	if (lower->ops->tend)
-		lower->ops->tend(lower, events, now);
+	if (lower->ops->on_event)
+		lower->ops->on_event(lower, events, now);
 	publish(tls_of(stream));
 }
 
@@ -439,7 +439,7 @@ static bool tls_review(struct stream *stream, uint64_t now)
 {
 	struct stream *lower = lower_of(stream);
 
-	return lower->ops->review(lower, now);
+	return lower->ops->check_health(lower, now);
 }
 
 static uint32_t tls_segment_size(struct stream *stream)
@@ -479,8 +479,8 @@ static const struct stream_ops tls_ops = {
 	.open = tls_open,
 	.read = tls_read,
 	.write = tls_write,
-	.tend = tls_tend,
-	.review = tls_review,
+	.on_event = tls_tend,
+	.check_health = tls_review,
 	.segment_size = tls_segment_size,
 	.delivered = tls_delivered,
 	.is_silent = tls_is_silent,

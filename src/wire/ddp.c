@@ -22,12 +22,12 @@ size_t ddp_encode(uint8_t *bytes, const struct segment *segment)
 	return DDP_UNTAGGED_HEADER;
 }
 
-enum fault ddp_decode(const uint8_t *bytes, size_t length, struct segment *segment)
+enum term_code ddp_decode(const uint8_t *bytes, size_t length, struct segment *segment)
 {
 	*segment = (struct segment){0};
 	/* No code is assigned to a segment that is shorter than its header. */
 	if (length == 0 || length < ddp_header_size(bytes[0]))
-		return FAULT_DDP_LOCAL;
+		return TERM_DDP_LOCAL;
 
 	uint8_t control = bytes[0];
 	bool known = (control & DDP_VERSION_MASK) == DDP_VERSION;
@@ -39,7 +39,7 @@ enum fault ddp_decode(const uint8_t *bytes, size_t length, struct segment *segme
 	if (control & DDP_TAGGED) {
 		segment->flags |= SEGMENT_TAGGED;
 		segment->tagged_offset = get_be64(bytes + 6);
-		return known ? FAULT_NONE : FAULT_TAGGED_VERSION;
+		return known ? TERM_NONE : TERM_TAGGED_VERSION;
 	}
 
 	uint32_t queue = get_be32(bytes + 6);
@@ -47,5 +47,5 @@ enum fault ddp_decode(const uint8_t *bytes, size_t length, struct segment *segme
 	segment->queue = queue < QUEUE_UNKNOWN ? (uint8_t)queue : QUEUE_UNKNOWN;
 	segment->msn = get_be32(bytes + 10);
 	segment->message_offset = get_be32(bytes + 14);
-	return known ? FAULT_NONE : FAULT_UNTAGGED_VERSION;
+	return known ? TERM_NONE : TERM_UNTAGGED_VERSION;
 }

@@ -13,7 +13,7 @@ static inline size_t ddp_header_size(uint8_t first_byte)
 /* Writes the standard part of `segment`, and returns its size. */
 size_t ddp_encode(uint8_t *bytes, const struct segment *segment);
 
-/* Reads the header of a segment of `length` bytes in all. FAULT_NONE, or what is wrong with it. */
-enum fault ddp_decode(const uint8_t *bytes, size_t length, struct segment *segment);
+/* Reads the header of a segment of `length` bytes in all. TERM_NONE, or what is wrong with it. */
+enum term_code ddp_decode(const uint8_t *bytes, size_t length, struct segment *segment);
 
 #endif

@@ -110,15 +110,15 @@ static bool remove_markers(const struct fpdu_flow *flow, uint8_t *bytes, size_t 
 	return true;
 }
 
-enum fault fpdu_open(struct fpdu_flow *flow, uint8_t *bytes, size_t size, size_t *ulpdu_length)
+enum term_code fpdu_open(struct fpdu_flow *flow, uint8_t *bytes, size_t size, size_t *ulpdu_length)
 {
 	size_t covered = size - CRC32C_SIZE;
 
 	if (flow->crc && !crc32c_matches(bytes + covered, crc32c_add(CRC32C_START, bytes, covered)))
-		return FAULT_MPA_CRC;
+		return TERM_MPA_CRC;
 	if (flow->markers && !remove_markers(flow, bytes, size))
-		return FAULT_MPA_MARKER;
+		return TERM_MPA_MARKER;
 	*ulpdu_length = get_be16(bytes);
 	fpdu_skip(flow, size);
-	return FAULT_NONE;
+	return TERM_NONE;
 }

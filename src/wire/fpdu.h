@@ -34,6 +34,6 @@ size_t fpdu_measure(const struct fpdu_flow *flow, const uint8_t *bytes, size_t a
 void fpdu_skip(struct fpdu_flow *flow, size_t size);
 
 /* Checks a whole frame and removes its markers, leaving the ULPDU at `bytes + FPDU_ULPDU_AT`. */
-enum fault fpdu_open(struct fpdu_flow *flow, uint8_t *bytes, size_t size, size_t *ulpdu_length);
+enum term_code fpdu_open(struct fpdu_flow *flow, uint8_t *bytes, size_t size, size_t *ulpdu_length);
 
 #endif

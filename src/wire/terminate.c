@@ -8,56 +8,56 @@ enum { HAS_LENGTH = 0x80, HAS_HEADER = 0x40, HAS_READ_REQUEST = 0x20, STANDARD_F
 enum { SIW_HAS_HEADER = 0x02, SIW_HAS_READ_REQUEST = 0x04, SIW_FLAGS = 0x07 };
 
 static const struct {
-	uint16_t fault;
+	uint16_t term;
 	const char *text;
 } faults[] = {
-	{FAULT_RDMAP_LOCAL, "local failure in RDMAP"},
-	{FAULT_RDMAP_BAD_STAG, "invalid STag"},
-	{FAULT_RDMAP_BOUNDS, "range outside the region"},
-	{FAULT_RDMAP_ACCESS, "access denied by the region's rights"},
-	{FAULT_RDMAP_WRONG_STREAM, "STag not valid on this connection"},
-	{FAULT_RDMAP_WRAP, "tagged offset wraps"},
-	{FAULT_RDMAP_CANNOT_INVALIDATE, "STag cannot be invalidated"},
+	{TERM_RDMAP_LOCAL, "local failure in RDMAP"},
+	{TERM_RDMAP_BAD_STAG, "invalid STag"},
+	{TERM_RDMAP_BOUNDS, "range outside the region"},
+	{TERM_RDMAP_ACCESS, "access denied by the region's rights"},
+	{TERM_RDMAP_WRONG_STREAM, "STag not valid on this connection"},
+	{TERM_RDMAP_WRAP, "tagged offset wraps"},
+	{TERM_RDMAP_CANNOT_INVALIDATE, "STag cannot be invalidated"},
 	{0x01ff, "unspecified protection error"},
-	{FAULT_RDMAP_VERSION, "unknown RDMAP version"},
-	{FAULT_RDMAP_OPCODE, "unexpected opcode"},
-	{FAULT_RDMAP_STREAM, "operation fatal to the connection"},
+	{TERM_RDMAP_VERSION, "unknown RDMAP version"},
+	{TERM_RDMAP_OPCODE, "unexpected opcode"},
+	{TERM_RDMAP_STREAM, "operation fatal to the connection"},
 	{0x0208, "operation fatal to the device"},
 	{0x0209, "STag cannot be invalidated"},
-	{FAULT_RDMAP_UNSPECIFIED, "unspecified operation error"},
-	{FAULT_DDP_LOCAL, "malformed segment or local failure in DDP"},
-	{FAULT_TAGGED_BAD_STAG, "invalid STag"},
-	{FAULT_TAGGED_BOUNDS, "range outside the region"},
-	{FAULT_TAGGED_WRONG_STREAM, "STag not valid on this connection"},
-	{FAULT_TAGGED_WRAP, "tagged offset wraps"},
-	{FAULT_TAGGED_VERSION, "unknown DDP version"},
-	{FAULT_UNTAGGED_QUEUE, "invalid queue number"},
-	{FAULT_UNTAGGED_NO_BUFFER, "no receive buffer"},
-	{FAULT_UNTAGGED_MSN, "message sequence number out of range"},
-	{FAULT_UNTAGGED_OFFSET, "invalid message offset"},
-	{FAULT_UNTAGGED_TOO_LONG, "message too long for the receive buffer"},
-	{FAULT_UNTAGGED_VERSION, "unknown DDP version"},
-	{FAULT_MPA_CLOSED, "TCP connection closed or lost"},
-	{FAULT_MPA_CRC, "CRC mismatch"},
-	{FAULT_MPA_MARKER, "marker disagrees with the frame's length"},
-	{FAULT_MPA_START, "invalid start-up frame"},
-	{FAULT_MPA_LOCAL, "local failure in MPA"},
-	{FAULT_MPA_IRD, "inbound Read depth too small"},
-	{FAULT_MPA_NO_RTR, "no matching ready-to-receive message"},
+	{TERM_RDMAP_UNSPECIFIED, "unspecified operation error"},
+	{TERM_DDP_LOCAL, "malformed segment or local failure in DDP"},
+	{TERM_TAGGED_BAD_STAG, "invalid STag"},
+	{TERM_TAGGED_BOUNDS, "range outside the region"},
+	{TERM_TAGGED_WRONG_STREAM, "STag not valid on this connection"},
+	{TERM_TAGGED_WRAP, "tagged offset wraps"},
+	{TERM_TAGGED_VERSION, "unknown DDP version"},
+	{TERM_UNTAGGED_QUEUE, "invalid queue number"},
+	{TERM_UNTAGGED_NO_BUFFER, "no receive buffer"},
+	{TERM_UNTAGGED_MSN, "message sequence number out of range"},
+	{TERM_UNTAGGED_OFFSET, "invalid message offset"},
+	{TERM_UNTAGGED_TOO_LONG, "message too long for the receive buffer"},
+	{TERM_UNTAGGED_VERSION, "unknown DDP version"},
+	{TERM_MPA_CLOSED, "TCP connection closed or lost"},
+	{TERM_MPA_CRC, "CRC mismatch"},
+	{TERM_MPA_MARKER, "marker disagrees with the frame's length"},
+	{TERM_MPA_START, "invalid start-up frame"},
+	{TERM_MPA_LOCAL, "local failure in MPA"},
+	{TERM_MPA_IRD, "inbound Read depth too small"},
+	{TERM_MPA_NO_RTR, "no matching ready-to-receive message"},
 };
 
-static const char *known_text(uint16_t fault)
+static const char *known_text(uint16_t term)
 {
 	for (size_t i = 0; i < sizeof faults / sizeof faults[0]; i++)
-		if (faults[i].fault == fault)
+		if (faults[i].term == term)
 			return faults[i].text;
 	return NULL;
 }
 
-const char *fault_text(uint16_t fault)
+const char *term_text(uint16_t term)
 {
 	/* RDMAP's local failure may carry any code. */
-	const char *text = known_text(fault >> 8 ? fault : FAULT_RDMAP_LOCAL);
+	const char *text = known_text(term >> 8 ? term : TERM_RDMAP_LOCAL);
 
 	return text ? text : "unknown error";
 }
@@ -66,7 +66,7 @@ size_t terminate_encode(uint8_t *bytes, const struct terminate *terminate)
 {
 	size_t length = CONTROL_SIZE;
 
-	put_be16(bytes, terminate->fault);
+	put_be16(bytes, terminate->term);
 	put_be16(bytes + 2, 0);
 	if (terminate->has_header) {
 		size_t header_size = ddp_header_size(terminate->header[0]);
@@ -84,17 +84,17 @@ size_t terminate_encode(uint8_t *bytes, const struct terminate *terminate)
 	return length;
 }
 
-static uint16_t swap_layer_and_type(uint16_t fault)
+static uint16_t swap_layer_and_type(uint16_t term)
 {
-	return (uint16_t)((fault & 0xf000) >> 4 | (fault & 0x0f00) << 4 | (fault & 0x00ff));
+	return (uint16_t)((term & 0xf000) >> 4 | (term & 0x0f00) << 4 | (term & 0x00ff));
 }
 
 /* The flags tell. With none, only an error that makes sense swapped and no sense as it is does. */
-static bool is_swapped(uint16_t fault, uint8_t flags)
+static bool is_swapped(uint16_t term, uint8_t flags)
 {
 	if (flags & STANDARD_FLAGS)
 		return false;
-	return flags & SIW_FLAGS || (!known_text(fault) && known_text(swap_layer_and_type(fault)));
+	return flags & SIW_FLAGS || (!known_text(term) && known_text(swap_layer_and_type(term)));
 }
 
 /* Returns the bytes that it used, or 0 if they are cut short. */
@@ -121,12 +121,12 @@ bool terminate_decode(const uint8_t *bytes, size_t length, struct terminate *ter
 	if (length < CONTROL_SIZE)
 		return false;
 
-	uint16_t fault = get_be16(bytes);
+	uint16_t term = get_be16(bytes);
 	uint8_t flags = bytes[2];
-	bool swapped = is_swapped(fault, flags);
+	bool swapped = is_swapped(term, flags);
 	size_t used = CONTROL_SIZE;
 
-	terminate->fault = swapped ? swap_layer_and_type(fault) : fault;
+	terminate->term = swapped ? swap_layer_and_type(term) : term;
 	if (flags & (swapped ? SIW_HAS_HEADER : HAS_HEADER)) {
 		used += decode_header(bytes + used, length - used, swapped, terminate);
 		if (!terminate->has_header)

@@ -34,12 +34,12 @@ void wide_encode(uint8_t *bytes, const struct segment *segment, bool crc)
 		put_be32(bytes + CRC_AT, 0);
 }
 
-enum fault wide_decode(const uint8_t *bytes, bool crc, struct segment *segment)
+enum term_code wide_decode(const uint8_t *bytes, bool crc, struct segment *segment)
 {
 	if (crc && !crc32c_matches(bytes + CRC_AT, crc32c_add(CRC32C_START, bytes, CRC_AT)))
-		return FAULT_MPA_CRC;
+		return TERM_MPA_CRC;
 
-	enum fault fault = ddp_decode(bytes, DDP_UNTAGGED_HEADER, segment);
+	enum term_code term = ddp_decode(bytes, DDP_UNTAGGED_HEADER, segment);
 
 	segment->flags |= bytes[FLAGS_AT] & WIDE_FLAGS;
 	segment->control = bytes[CONTROL_AT];
@@ -48,7 +48,7 @@ enum fault wide_decode(const uint8_t *bytes, bool crc, struct segment *segment)
 	segment->message_length = get_be32(bytes + MESSAGE_LENGTH_AT);
 	segment->immediate = get_be64(bytes + IMMEDIATE_AT);
 	segment->target = get_be32(bytes + TARGET_AT);
-	if (fault == FAULT_NONE && segment->length > WIDE_MAX_PAYLOAD)
-		return FAULT_DDP_LOCAL;
-	return fault;
+	if (term == TERM_NONE && segment->length > WIDE_MAX_PAYLOAD)
+		return TERM_DDP_LOCAL;
+	return term;
 }

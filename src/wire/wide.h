@@ -15,6 +15,6 @@ static inline size_t wide_trailer_size(uint32_t payload_length, bool crc)
 
 /* The header opens with the standard DDP header. */
 void wide_encode(uint8_t *bytes, const struct segment *segment, bool crc);
-enum fault wide_decode(const uint8_t *bytes, bool crc, struct segment *segment);
+enum term_code wide_decode(const uint8_t *bytes, bool crc, struct segment *segment);
 
 #endif

@@ -52,11 +52,11 @@ static void reconnect(struct directory *directory, struct peer *peer)
 
 static void check_policy(const uint8_t *data, size_t size)
 {
-	struct policy_fault fault;
-	struct policy *policy = policy_parse((const char *)data, size, &fault);
+	struct policy_fault term;
+	struct policy *policy = policy_parse((const char *)data, size, &term);
 	struct fabric_node node = {.identity = "a", .gid_count = 1};
 
-	REQUIRE(!policy != !*fault.cause);
+	REQUIRE(!policy != !*term.cause);
 	if (policy)
 		REQUIRE(policy_share(policy, &node).pkey_count <= FABRIC_MAX_PKEYS);
 	free(policy);

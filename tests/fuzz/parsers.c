@@ -54,11 +54,11 @@ static void parse_fpdu(const uint8_t *data, size_t size)
 	uint8_t *frame = malloc(frame_size);
 
 	memcpy(frame, data + 1, frame_size);
-	if (fpdu_open(&flow, frame, frame_size, &length) == FAULT_NONE) {
+	if (fpdu_open(&flow, frame, frame_size, &length) == TERM_NONE) {
 		uint32_t sum = crc32c_add(CRC32C_START, frame + FPDU_ULPDU_AT, length);
 
 		REQUIRE(fpdu_seal(&sender, frame, length) == frame_size);
-		REQUIRE(fpdu_open(&receiver, frame, frame_size, &again) == FAULT_NONE &&
+		REQUIRE(fpdu_open(&receiver, frame, frame_size, &again) == TERM_NONE &&
 			again == length);
 		REQUIRE(crc32c_add(CRC32C_START, frame + FPDU_ULPDU_AT, length) == sum);
 	}
@@ -70,10 +70,10 @@ static void parse_ddp(const uint8_t *data, size_t size)
 	struct segment segment, again;
 	uint8_t header[DDP_UNTAGGED_HEADER];
 
-	if (ddp_decode(data, size, &segment) != FAULT_NONE)
+	if (ddp_decode(data, size, &segment) != TERM_NONE)
 		return;
 	REQUIRE(ddp_encode(header, &segment) + segment.length == size);
-	REQUIRE(ddp_decode(header, size, &again) == FAULT_NONE);
+	REQUIRE(ddp_decode(header, size, &again) == TERM_NONE);
 	REQUIRE(memcmp(&segment, &again, sizeof segment) == 0);
 }
 
@@ -83,11 +83,11 @@ static void parse_wide(const uint8_t *data, size_t size)
 	uint8_t header[WIDE_HEADER_SIZE];
 
 	if (size < WIDE_HEADER_SIZE ||
-	    wide_decode(data, size > WIDE_HEADER_SIZE, &segment) != FAULT_NONE)
+	    wide_decode(data, size > WIDE_HEADER_SIZE, &segment) != TERM_NONE)
 		return;
 	REQUIRE(segment.length <= WIDE_MAX_PAYLOAD);
 	wide_encode(header, &segment, true);
-	REQUIRE(wide_decode(header, true, &again) == FAULT_NONE);
+	REQUIRE(wide_decode(header, true, &again) == TERM_NONE);
 	REQUIRE(memcmp(&segment, &again, sizeof segment) == 0);
 }
 
@@ -98,7 +98,7 @@ static void parse_terminate(const uint8_t *data, size_t size)
 
 	if (!terminate_decode(data, size, &terminate))
 		return;
-	REQUIRE(*fault_text(terminate.fault));
+	REQUIRE(*term_text(terminate.term));
 
 	size_t length = terminate_encode(bytes, &terminate);
 

@@ -96,8 +96,8 @@ static size_t take_step(struct run *run, enum step step, size_t value, const uin
 		break;
 	case TEND:
 		path->out.silent = value % 2;
-		run->stream->ops->tend(run->stream, 0, clock_now() + value * SECOND);
-		run->stream->ops->review(run->stream, clock_now());
+		run->stream->ops->on_event(run->stream, 0, clock_now() + value * SECOND);
+		run->stream->ops->check_health(run->stream, clock_now());
 		break;
 	case CALL:
 		if (run->path_count < MOST_PATHS)

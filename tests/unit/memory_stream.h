@@ -139,7 +139,7 @@ static inline struct stream *memory_stream_create(struct channel *in, struct cha
 	static const struct stream_ops ops = {.open = memory_open,
 					      .read = memory_read,
 					      .write = memory_write,
-					      .review = memory_review,
+					      .check_health = memory_review,
 					      .segment_size = memory_segment_size,
 					      .delivered = memory_delivered,
 					      .is_silent = memory_is_silent,

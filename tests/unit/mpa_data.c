@@ -166,7 +166,7 @@ static void expect_idle(struct transfer *transfer)
 	assert_null(mpa_of(transfer->pair.initiator)->out.bytes);
 	assert_null(mpa_of(transfer->pair.responder)->in.bytes);
 	/* At time 0 no timer is due, however slowly the test has run. */
-	transfer->pair.initiator->ops->tend(transfer->pair.initiator, 0, 0);
+	transfer->pair.initiator->ops->on_event(transfer->pair.initiator, 0, 0);
 	assert_int_equal(transfer->pair.initiator->events, EPOLLIN);
 }
 
@@ -250,7 +250,7 @@ static void a_corrupted_message_is_never_delivered(void **state)
 		channel->read_limit = SIZE_MAX;
 		assert_int_equal(receive_all_that_came(&transfer), LINK_BROKEN);
 		assert_true(transfer.received < 2);
-		assert_int_equal(transfer.pair.responder->failure.fault, FAULT_MPA_CRC);
+		assert_int_equal(transfer.pair.responder->failure.term, TERM_MPA_CRC);
 		/* The link can still carry a Terminate. */
 		assert_int_equal(send_bytes(transfer.pair.responder, "", 0, LINK_SEND_FORCE),
 				 LINK_DONE);
@@ -385,7 +385,7 @@ static void a_refused_sender_is_woken_although_the_flush_succeeds(void **state)
 		pair.forth.write_limit = SIZE_MAX;
 		assert_int_equal(link->ops->flush(link), LINK_DONE);
 		assert_true(link->events & EPOLLOUT);
-		link->ops->tend(link, EPOLLOUT, clock_now());
+		link->ops->on_event(link, EPOLLOUT, clock_now());
 		assert_false(link->events & EPOLLOUT);
 		pair_free(&pair);
 	}
@@ -409,7 +409,7 @@ static void a_poller_is_told_of_input_that_the_descriptor_hides(void **state)
 	assert_int_equal(receive(link, &arrival), LINK_DONE);
 	assert_false(link->has_input);
 
-	link->ops->tend(link, EPOLLIN, clock_now());
+	link->ops->on_event(link, EPOLLIN, clock_now());
 	pair.forth.read_limit = SIZE_MAX;
 	pair.forth.buffered_from = pair.forth.read + 100;
 	assert_int_equal(link->ops->place(link, &(struct iovec){sink, LENGTH}, 1, &placed), LINK_AGAIN);

@@ -7,7 +7,7 @@
 	"002e4141 00000000 00000001 00000001 00000000 " \
 	"00000001 0000000000000000 00000000 00000001 0000000000000000 00000000 "
 #define EMPTY_RESPONSE "000ec142 00000001 00000000 00000000 00000000 "
-#define TERMINATE(fault) "00164147 00000000 00000002 00000001 00000000 " fault "0000 00000000 "
+#define TERMINATE(term) "00164147 00000000 00000002 00000001 00000000 " term "0000 00000000 "
 #define HELLO(version, rnr_retry)                       \
 	"0023414f 00000000 00000004 00000001 00000000 " \
 	"726f6921" version "0000 00000000 0001 0001" rnr_retry "000000 00000000 "
@@ -158,7 +158,7 @@ static void a_silent_responder_is_nudged_twice(void **state)
 	(void)state;
 	dial_and_get(REPLY_KEY "1002 0004 8008 8004");
 	while (pair.initiator->deadline)
-		pair.initiator->ops->tend(pair.initiator, 0, pair.initiator->deadline);
+		pair.initiator->ops->on_event(pair.initiator, 0, pair.initiator->deadline);
 	expect_output(&pair.forth, EMPTY_WRITE EMPTY_WRITE EMPTY_WRITE);
 	dial_and_get(REPLY_KEY "1002 0004 8008 8004" EMPTY_SEND);
 	assert_int_equal(receive(pair.initiator, &arrival), LINK_DONE);
@@ -238,14 +238,14 @@ static void without_rtr_the_responder_waits_a_while_to_speak(void **state)
 		struct link *link = pair.responder;
 
 		assert_int_equal(send_bytes(link, "", 0, 0), LINK_DONE);
-		link->ops->tend(link, 0, link->deadline - 1);
+		link->ops->on_event(link, 0, link->deadline - 1);
 		assert_int_equal(link->ops->flush(link), LINK_AGAIN);
 		assert_int_equal(link->events, EPOLLIN);
 		if (initiator_speaks) {
 			feed(&pair.forth, EMPTY_SEND);
 			assert_int_equal(receive(link, &arrival), LINK_DONE);
 		} else {
-			link->ops->tend(link, 0, link->deadline);
+			link->ops->on_event(link, 0, link->deadline);
 		}
 		assert_true(link->events & EPOLLOUT);
 		assert_int_equal(link->ops->flush(link), LINK_DONE);

@@ -57,7 +57,7 @@ static void await(struct link *a, struct link *b, int listener)
 	assert_true(poll(fds, 3, timeout) > 0 || deadline);
 	for (int i = 0; i < 2; i++)
 		if (links[i])
-			links[i]->ops->tend(links[i], (uint32_t)fds[i].revents, clock_now());
+			links[i]->ops->on_event(links[i], (uint32_t)fds[i].revents, clock_now());
 }
 
 static enum link_step settle(struct link **link)

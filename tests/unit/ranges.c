@@ -1,5 +1,5 @@
 /* The set of address ranges, against a plain array. */
-#include "base/ranges.h"
+#include "base/guest/ranges.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

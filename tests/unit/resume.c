@@ -36,12 +36,12 @@ static void a_black_hole_is_noticed_while_bytes_are_sent_again(void **state)
 	assert_true(resume_call(&second, 1));
 	path_put_switch(&second, 0);
 	second.out.write_limit = sizeof bytes / 2;
-	stream->ops->tend(stream, 0, now);
+	stream->ops->on_event(stream, 0, now);
 	assert_int_equal(stream->migrations, 1);
 
 	second.out.silent = true;
-	stream->ops->tend(stream, 0, now + 10 * SECOND);
-	stream->ops->tend(stream, 0, now + 11 * SECOND);
+	stream->ops->on_event(stream, 0, now + 10 * SECOND);
+	stream->ops->on_event(stream, 0, now + 11 * SECOND);
 	assert_true(second.out.ended);
 	stream->ops->close(stream, true);
 	path_free(&first);

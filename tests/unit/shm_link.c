@@ -121,8 +121,8 @@ static void last_words_follow_a_full_ring(void **state)
 	assert_int_equal(pair->a->ops->finish(pair->a), LINK_DONE);
 	destroy(&pair->a);
 
-	pair->b->ops->tend(pair->b, EPOLLIN, 0);
-	pair->b->ops->tend(pair->b, EPOLLIN, 0);
+	pair->b->ops->on_event(pair->b, EPOLLIN, 0);
+	pair->b->ops->on_event(pair->b, EPOLLIN, 0);
 	assert_int_equal(send_numbered(pair->b, 0, 8, 0), LINK_BROKEN);
 	assert_int_equal(drain(pair->b, &number), LINK_BROKEN);
 	assert_int_equal(number, sent);
@@ -172,7 +172,7 @@ static void an_idle_link_gives_its_pages_back(void **state)
 		drain(pair->b, &number);
 		pair->b->ops->set_waiting(pair->b, true);
 		assert_true(reviews++ < 4);
-	} while (pair->a->ops->review(pair->a, 0));
+	} while (pair->a->ops->check_health(pair->a, 0));
 	assert_int_equal(resident_pages(), 2);
 	post(pair->a, sent, SHM_MAX_PAYLOAD);
 	drain(pair->b, &number);
@@ -188,7 +188,7 @@ static void an_erased_record_ends_both_ends(void **state)
 	post(pair->a, 0, 8);
 	memset(shared_lanes()[0].ring, 0xa5, SHM_LINE);
 	assert_int_equal(drain(pair->b, &number), LINK_AGAIN);
-	pair->a->ops->review(pair->a, 0);
+	pair->a->ops->check_health(pair->a, 0);
 	assert_int_equal(drain(pair->a, &number), LINK_BROKEN);
 	assert_int_equal(pair->a->failure.status, ROI_PROTOCOL_ERROR);
 	assert_true(await(pair->b));
@@ -202,7 +202,7 @@ static void an_overwritten_state_only_delays_the_bell(void **state)
 	shared_lanes()[1].state = SHM_POLLING;
 	post(pair->a, 0, 8);
 	assert_false(is_readable(pair->b->fd, 0));
-	assert_true(pair->a->ops->review(pair->a, 0));
+	assert_true(pair->a->ops->check_health(pair->a, 0));
 	assert_true(is_readable(pair->b->fd, 0));
 }
 
@@ -238,8 +238,8 @@ static bool use_scribbled(struct link *link, uint64_t *seed)
 	for (uint32_t n = next_random(seed) % 20; n; n--)
 		send_numbered(link, n, random_length(seed, 4000), 0);
 	link->ops->flush(link);
-	link->ops->tend(link, EPOLLIN, 0);
-	link->ops->review(link, 0);
+	link->ops->on_event(link, EPOLLIN, 0);
+	link->ops->check_health(link, 0);
 	link->ops->set_waiting(link, next_random(seed) % 2);
 	while ((result = link->ops->receive(link, &arrival)) == LINK_DONE) {
 		assert_in_range(arrival.segment.length, 0, sizeof(sink));

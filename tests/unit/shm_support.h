@@ -82,7 +82,7 @@ static inline bool await(struct link *link)
 		return true;
 	if (!is_readable(link->fd, PATIENCE_MS))
 		return false;
-	link->ops->tend(link, EPOLLIN, clock_now());
+	link->ops->on_event(link, EPOLLIN, clock_now());
 	return true;
 }
 

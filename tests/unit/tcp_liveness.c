@@ -69,7 +69,7 @@ static bool write_block(void)
 static bool review_for(uint64_t milliseconds)
 {
 	for (uint64_t end = clock_now() + milliseconds * MILLISECOND; clock_now() < end;) {
-		if (!near->ops->review(near, clock_now()))
+		if (!near->ops->check_health(near, clock_now()))
 			return false;
 		poll(NULL, 0, REVIEW_MS);
 	}

@@ -66,7 +66,7 @@ static void check_against_model(uint16_t phase, const uint8_t *ulpdu, size_t len
 	assert_int_equal(memcmp(frame, expected, size), 0);
 	for (size_t cut = 0; cut < size && cut < 12; cut++)
 		assert_in_range(fpdu_measure(&receiver, frame, cut), cut + 1, size);
-	assert_int_equal(fpdu_open(&receiver, frame, size, &opened), FAULT_NONE);
+	assert_int_equal(fpdu_open(&receiver, frame, size, &opened), TERM_NONE);
 	assert_int_equal(opened, length);
 	assert_int_equal(memcmp(frame + FPDU_ULPDU_AT, ulpdu, length), 0);
 	assert_int_equal(receiver.phase, (phase + size) % 512);
@@ -122,15 +122,15 @@ static void every_flipped_bit_is_caught(void **state)
 		memcpy(bad, good, size);
 		bad[bit / 8] ^= 1 << bit % 8;
 		assert_int_equal(fpdu_open(&(struct fpdu_flow){true, true, 0}, bad, size, &length),
-				 FAULT_MPA_CRC);
+				 TERM_MPA_CRC);
 	}
 	good[515] ^= 4;
 	assert_int_equal(fpdu_open(&(struct fpdu_flow){false, true, 0}, good, size, &length),
-			 FAULT_MPA_MARKER);
+			 TERM_MPA_MARKER);
 	for (size_t bit = 0; bit < 8 * WIDE_HEADER_SIZE; bit++) {
 		wide_encode(bad, &segment, true);
 		bad[bit / 8] ^= 1 << bit % 8;
-		assert_int_equal(wide_decode(bad, true, &segment), FAULT_MPA_CRC);
+		assert_int_equal(wide_decode(bad, true, &segment), TERM_MPA_CRC);
 	}
 }
 
@@ -149,7 +149,7 @@ static void wide_headers_carry_every_field(void **state)
 		if (segment.flags & SEGMENT_TAGGED)
 			segment.queue = 0;
 		wide_encode(bytes, &segment, i & 1);
-		assert_int_equal(wide_decode(bytes, i & 1, &decoded), FAULT_NONE);
+		assert_int_equal(wide_decode(bytes, i & 1, &decoded), TERM_NONE);
 		assert_memory_equal(&decoded, &segment, sizeof segment);
 	}
 }
@@ -187,7 +187,7 @@ static void a_start_up_frame_is_partial_until_its_last_byte(void **state)
 
 static void a_cut_terminate_keeps_its_whole_parts(void **state)
 {
-	struct terminate got, sent = {FAULT_RDMAP_BOUNDS, true, true, 46, {0x41, 0x41}, {1, 2, 3}};
+	struct terminate got, sent = {TERM_RDMAP_BOUNDS, true, true, 46, {0x41, 0x41}, {1, 2, 3}};
 	uint8_t bytes[TERMINATE_MAX_SIZE];
 
 	(void)state;

@@ -26,8 +26,8 @@ static void check_fpdu(struct fpdu_flow flow, struct segment segment, const void
 
 	assert_hex(frame, size, expected);
 	assert_int_equal(fpdu_measure(&receiver, frame, size), size);
-	assert_int_equal(fpdu_open(&receiver, frame, size, &length), FAULT_NONE);
-	assert_int_equal(ddp_decode(frame + FPDU_ULPDU_AT, length, &decoded), FAULT_NONE);
+	assert_int_equal(fpdu_open(&receiver, frame, size, &length), TERM_NONE);
+	assert_int_equal(ddp_decode(frame + FPDU_ULPDU_AT, length, &decoded), TERM_NONE);
 	assert_memory_equal(&decoded, &segment, sizeof segment);
 	assert_memory_equal(frame + FPDU_ULPDU_AT + header, payload, segment.length);
 }
@@ -67,7 +67,7 @@ static void writes_are_padded_and_summed(void **state)
 static void a_terminate_quotes_the_header(void **state)
 {
 	struct terminate terminate = {
-		.fault = FAULT_TAGGED_BAD_STAG, .has_header = true, .segment_length = 17};
+		.term = TERM_TAGGED_BAD_STAG, .has_header = true, .segment_length = 17};
 	struct segment segment = {
 		.ulp = 0x47, .flags = SEGMENT_LAST, .queue = QUEUE_TERMINATE, .msn = 1};
 	uint8_t body[TERMINATE_MAX_SIZE];
@@ -112,16 +112,16 @@ static void siws_swapped_terminates_are_understood(void **state)
 	struct read_request request;
 
 	(void)state;
-	assert_int_equal(write.fault, FAULT_TAGGED_BAD_STAG);
+	assert_int_equal(write.term, TERM_TAGGED_BAD_STAG);
 	assert_true(write.has_header && !write.has_read_request);
 	assert_int_equal(write.segment_length, 64 + DDP_TAGGED_HEADER);
-	assert_int_equal(read.fault, FAULT_RDMAP_BAD_STAG);
+	assert_int_equal(read.term, TERM_RDMAP_BAD_STAG);
 	assert_true(read.has_read_request);
 	read_request_decode(read.read_request, &request);
 	assert_int_equal(request.source_stag, 0xbad00);
-	assert_int_equal(decode_terminate("21050300").fault, FAULT_UNTAGGED_TOO_LONG);
-	assert_int_equal(decode_terminate("02020000").fault, FAULT_MPA_CRC);
-	assert_int_equal(decode_terminate("02060000").fault, FAULT_RDMAP_OPCODE);
+	assert_int_equal(decode_terminate("21050300").term, TERM_UNTAGGED_TOO_LONG);
+	assert_int_equal(decode_terminate("02020000").term, TERM_MPA_CRC);
+	assert_int_equal(decode_terminate("02060000").term, TERM_RDMAP_OPCODE);
 }
 
 static void atomics_follow_rfc_7306(void **state)
@@ -188,7 +188,7 @@ static void bad_start_up_frames_are_named(void **state)
 	assert_int_equal(frame.flags, MPA_REJECTED);
 }
 
-static enum fault judge_segment(const char *text, struct segment *segment)
+static enum term_code judge_segment(const char *text, struct segment *segment)
 {
 	struct bytes bytes = hex(text);
 
@@ -200,14 +200,14 @@ static void bad_segments_are_named(void **state)
 	struct segment segment;
 
 	(void)state;
-	assert_int_equal(judge_segment("", &segment), FAULT_DDP_LOCAL);
-	assert_int_equal(judge_segment("4143 00000000 00000000 00000001", &segment), FAULT_DDP_LOCAL);
+	assert_int_equal(judge_segment("", &segment), TERM_DDP_LOCAL);
+	assert_int_equal(judge_segment("4143 00000000 00000000 00000001", &segment), TERM_DDP_LOCAL);
 	assert_int_equal(judge_segment("c040 00000001 0000000000000000", &segment),
-			 FAULT_TAGGED_VERSION);
+			 TERM_TAGGED_VERSION);
 	assert_int_equal(judge_segment("4243 00000000 00000000 00000001 00000000", &segment),
-			 FAULT_UNTAGGED_VERSION);
+			 TERM_UNTAGGED_VERSION);
 	assert_int_equal(judge_segment("7d43 00000000 00000100 00000001 00000000", &segment),
-			 FAULT_NONE);
+			 TERM_NONE);
 	assert_int_equal(segment.queue, QUEUE_UNKNOWN);
 	assert_int_equal(segment.flags, SEGMENT_LAST);
 }
@@ -254,7 +254,7 @@ static void the_wide_header_is_as_documented(void **state)
 		   "000000000000002a 00000000 00000000");
 	segment.length = WIDE_MAX_PAYLOAD + 1;
 	wide_encode(bytes, &segment, true);
-	assert_int_equal(wide_decode(bytes, true, &segment), FAULT_DDP_LOCAL);
+	assert_int_equal(wide_decode(bytes, true, &segment), TERM_DDP_LOCAL);
 }
 
 int main(void)

@@ -92,7 +92,7 @@ int direct_eventfd_write(int fd, uint64_t value)
 int direct_epoll_ctl(int epoll, int operation, int fd, const uint32_t *events) __asm__("epoll_ctl");
 int direct_epoll_ctl(int epoll, int operation, int fd, const uint32_t *events)
 {
-	struct fd_use watched = fd_hold(fd);
+	struct fd_use watched = fd_acquire(fd);
 	int result = FD_USE(
 		epoll, (int)CALL(epoll_ctl, SYS_epoll_ctl, number, operation, watched.number, events));
 

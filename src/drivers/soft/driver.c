@@ -1,22 +1,22 @@
 #include "drivers/soft/driver.h"
 
 #include "base/fd.h"
-#include "base/leaving.h"
+#include "base/guest/leaving.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "drivers/soft/connection.h"
-#include "drivers/soft/control.h"
-#include "drivers/soft/datagram.h"
-#include "drivers/soft/handshake.h"
-#include "drivers/soft/inject.h"
-#include "drivers/soft/linger.h"
-#include "drivers/soft/migration.h"
+#include "drivers/soft/connect/connection.h"
+#include "drivers/soft/connect/handshake.h"
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/datagram/datagram.h"
+#include "drivers/soft/datagram/multicast.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/partition.h"
+#include "drivers/soft/device/port.h"
 #include "drivers/soft/monitor.h"
-#include "drivers/soft/multicast.h"
-#include "drivers/soft/numbers.h"
-#include "drivers/soft/partition.h"
-#include "drivers/soft/port.h"
-#include "drivers/soft/transmit.h"
+#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/transport/inject.h"
+#include "drivers/soft/transport/migration.h"
+#include "drivers/soft/transport/transmit.h"
 #include "link/pcap.h"
 #include "link/tap.h"
 #include "stream/tls.h"
@@ -41,7 +41,7 @@ static void device_close(roi_device *device)
 {
 	(void)device;
 	control_lock();
-	numbers_trim();
+	qpn_trim();
 	control_unlock();
 }
 
@@ -151,20 +151,20 @@ static void warn_of_settings(void)
 		log_warn("multipath does nothing on the sctp link: it needs TCP");
 }
 
-static void send_what_is_held(struct qp *qp, void *context)
+static void send_what_waits(struct qp *qp, void *context)
 {
 	bool *unsent = context;
 
-	if (!lock_try(&qp->mover.lock)) {
+	if (!lock_try(&qp->progress.lock)) {
 		/* A verb that a signal handler has interrupted will never go on. */
-		*unsent |= !lock_is_held_by(&qp->mover.lock, leaving_thread());
+		*unsent |= !lock_is_held_by(&qp->progress.lock, leaving_thread());
 		return;
 	}
-	mover_end_lease(&qp->mover);
-	if (qp->mover.owes_ack)
+	progress_end_lease(&qp->progress);
+	if (qp->progress.owes_ack)
 		transmit(qp, true);
-	*unsent |= qp->mover.link && qp->mover.owes_ack;
-	lock_release(&qp->mover.lock);
+	*unsent |= qp->progress.link && qp->progress.owes_ack;
+	lock_release(&qp->progress.lock);
 }
 
 static void log_totals(void)
@@ -187,7 +187,7 @@ static bool send_what_is_owed(enum leaving how)
 
 	bool unsent = linger_has_output() || peers_have_output();
 
-	numbers_each(send_what_is_held, &unsent);
+	qpn_each(send_what_waits, &unsent);
 	if (!unsent && how == LEAVING_BY_EXIT && log_enabled(LOG_LEVEL_INFO))
 		log_totals();
 	control_unlock();
@@ -196,7 +196,7 @@ static bool send_what_is_owed(enum leaving how)
 
 static void follow_interfaces(void)
 {
-	migrations_review();
+	leave_dead_interfaces();
 	multicast_follow_interfaces();
 }
 
@@ -206,9 +206,9 @@ static roi_status start(const roi_driver *driver)
 	control_start();
 	cqs_start();
 	handshakes_start();
-	lessors_start();
+	lease_timers_start();
 	linger_start();
-	numbers_start();
+	qpn_start();
 	partitions_start();
 	qps_start();
 	peers_start();

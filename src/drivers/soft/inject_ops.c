@@ -1,5 +1,5 @@
 /* The operations that the fault setting can make fail. */
-#include "drivers/soft/inject.h"
+#include "drivers/soft/transport/inject.h"
 
 static roi_driver_ops real;
 

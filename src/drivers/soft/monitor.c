@@ -6,8 +6,8 @@
 #include "base/monitor.h"
 #include "base/netns.h"
 #include "base/random.h"
-#include "drivers/soft/control.h"
-#include "drivers/soft/numbers.h"
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/device/control.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -57,11 +57,12 @@ static uint32_t completions_in(const struct cq *cq)
 
 static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 {
-	const struct link *link = qp->mover.link;
-	bool by_hand = !qp->linkage.managed && qp->attr.type != ROI_QP_UD && qp->state >= ROI_QP_RTR;
+	const struct link *link = qp->progress.link;
+	bool is_out_of_band =
+		!qp->connection.managed && qp->attr.type != ROI_QP_UD && qp->state >= ROI_QP_RTR;
 	roi_qp_report *report = &entry->report;
 
-	if (by_hand)
+	if (is_out_of_band)
 		entry->peer_number = qp->params.peer_qp_number;
 	if (link || entry->peer_number) {
 		union address peer = link ? link->peer : address_from_gid(&qp->params.route.gid, 0);
@@ -70,7 +71,7 @@ static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 		snprintf(report->peer, sizeof report->peer, "%s", address_text(&peer).text);
 	}
 	if (!link && !report->cause[0])
-		snprintf(report->cause, sizeof report->cause, "%s", qp->linkage.trouble);
+		snprintf(report->cause, sizeof report->cause, "%s", qp->connection.trouble);
 }
 
 static void describe(struct qp *qp, struct monitor_qp *entry)
@@ -99,7 +100,7 @@ static uint32_t fill_page(struct monitor_page *page, uint32_t number)
 	page->version = MONITOR_VERSION;
 	page->count = 0;
 	control_lock();
-	while (page->count < MONITOR_PAGE_QPS && (qp = numbers_first_from(number))) {
+	while (page->count < MONITOR_PAGE_QPS && (qp = qpn_first_from(number))) {
 		describe(qp, &page->qps[page->count++]);
 		number = qp->number + 1;
 	}
@@ -126,7 +127,7 @@ static void dismiss(struct reader *reader)
 	reader->fd = -1;
 	list_remove(&reader->node);
 	reader_count--;
-	actor_drop(&reader->actor);
+	actor_unref(&reader->actor);
 }
 
 static void serve_reader(struct actor *actor, uint32_t events)

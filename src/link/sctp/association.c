@@ -24,7 +24,7 @@ static struct association *association_at(struct list *node)
 /* Its owner still gets what has come in order. */
 static void expel(struct session *session, roi_status status, const char *cause)
 {
-	session_end(session, status, FAULT_NONE, "%s", cause);
+	session_end(session, status, TERM_NONE, "%s", cause);
 	association_leave(session);
 	if (session->destroyed)
 		session_free(session);
@@ -92,7 +92,7 @@ void association_send(struct session *session, enum protocol protocol, const uin
 	struct chunk *chunk = chunk_from_draft(NULL, length);
 
 	if (!chunk) {
-		session_end(session, ROI_NO_RESOURCES, FAULT_NONE, "out of memory for a chunk");
+		session_end(session, ROI_NO_RESOURCES, TERM_NONE, "out of memory for a chunk");
 		return;
 	}
 	chunk->stream = session->stream;
@@ -299,7 +299,7 @@ static void close_channel(struct association *association)
 	list_remove(&association->node);
 	chunks_trim();
 	actor_stop(&association->actor);
-	actor_drop(&association->actor);
+	actor_unref(&association->actor);
 }
 
 /* The dialler closes after its last session. The listener leaves it time for that, or for another. */

@@ -123,7 +123,7 @@ static void close_socket(struct kernel_socket *socket)
 	actor_stop(&socket->actor);
 	fd_close(socket->fd);
 	socket->fd = -1;
-	actor_drop(&socket->actor);
+	actor_unref(&socket->actor);
 }
 
 static union address local_address(int fd)

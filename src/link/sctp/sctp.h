@@ -169,8 +169,8 @@ void session_free(struct session *session);
 /* Takes the lock for one of the owner's calls. */
 struct session *session_enter(struct link *link);
 void session_wake(struct session *session);
-void session_end(struct session *session, roi_status status, enum fault fault, const char *format, ...)
-	PRINTF_LIKE(4);
+void session_end(struct session *session, roi_status status, enum term_code term, const char *format,
+		 ...) PRINTF_LIKE(4);
 /* Takes over the chunk. */
 void session_take(struct session *session, struct chunk *chunk);
 /* Whether reading should wait for its owner. */

@@ -149,26 +149,26 @@ static void give_credit(struct session *session, const struct chunk *chunk)
 	session_send_control(session, FUNCTION_CREDIT, taken, sizeof taken);
 }
 
-static enum fault decode(const struct session *session, const struct chunk *chunk,
-			 struct arrival *arrival)
+static enum term_code decode(const struct session *session, const struct chunk *chunk,
+			     struct arrival *arrival)
 {
 	const uint8_t *header = chunk->bytes + SSN_SIZE;
 	uint32_t length = chunk->length - SSN_SIZE;
-	enum fault fault = FAULT_DDP_LOCAL;
+	enum term_code term = TERM_DDP_LOCAL;
 
 	*arrival = (struct arrival){.placed = chunk->placed};
 	if (!session->link.extended)
-		fault = ddp_decode(header, length, &arrival->segment);
+		term = ddp_decode(header, length, &arrival->segment);
 	else if (length >= WIDE_HEADER_SIZE)
-		fault = wide_decode(header, false, &arrival->segment);
+		term = wide_decode(header, false, &arrival->segment);
 	if (length && length >= ddp_header_size(header[0]))
 		arrival->raw_header = header;
-	if (fault != FAULT_NONE)
-		return fault;
+	if (term != TERM_NONE)
+		return term;
 	if (session->link.extended && arrival->segment.length != length - WIDE_HEADER_SIZE)
-		return FAULT_DDP_LOCAL;
+		return TERM_DDP_LOCAL;
 	arrival->payload = header + length - arrival->segment.length;
-	return FAULT_NONE;
+	return TERM_NONE;
 }
 
 static bool continues_message(const struct session *session, const struct chunk *chunk,
@@ -196,12 +196,12 @@ static bool follow_message(struct session *session, const struct chunk *chunk,
 	return continues || !chunk->placed;
 }
 
-static enum link_result stop(struct session *session, roi_status status, enum fault fault,
+static enum link_result stop(struct session *session, roi_status status, enum term_code term,
 			     const char *cause)
 {
 	reorder_clear(&session->in);
 	session->trouble.cause[0] = '\0';
-	session_end(session, status, fault, "%s", cause);
+	session_end(session, status, term, "%s", cause);
 	return report_trouble(session);
 }
 
@@ -210,10 +210,10 @@ static enum link_result take_control(struct session *session, const struct chunk
 	uint16_t function = chunk_function(chunk);
 
 	if (function == FUNCTION_TERMINATE)
-		return stop(session, ROI_OK, FAULT_NONE, "the peer has closed the connection");
+		return stop(session, ROI_OK, TERM_NONE, "the peer has closed the connection");
 	if (function == FUNCTION_CREDIT && session->link.extended)
 		return LINK_AGAIN;
-	return stop(session, ROI_PROTOCOL_ERROR, FAULT_NONE,
+	return stop(session, ROI_PROTOCOL_ERROR, TERM_NONE,
 		    "the peer sent a session control message out of turn");
 }
 
@@ -221,17 +221,16 @@ static enum link_result take_control(struct session *session, const struct chunk
 static enum link_result take_segment(struct session *session, const struct chunk *chunk,
 				     struct arrival *arrival)
 {
-	enum fault fault = decode(session, chunk, arrival);
+	enum term_code term = decode(session, chunk, arrival);
 	const struct segment *segment = &arrival->segment;
 
-	if (fault == FAULT_NONE && session->link.extended) {
+	if (term == TERM_NONE && session->link.extended) {
 		give_credit(session, chunk);
 		if (!follow_message(session, chunk, segment))
-			fault = FAULT_DDP_LOCAL;
+			term = TERM_DDP_LOCAL;
 	}
-	if (fault != FAULT_NONE)
-		return stop(session, ROI_PROTOCOL_ERROR, fault,
-			    "the peer sent a malformed DDP segment");
+	if (term != TERM_NONE)
+		return stop(session, ROI_PROTOCOL_ERROR, term, "the peer sent a malformed DDP segment");
 	if (UNLIKELY(session->rtr_response_due) && !segment->length &&
 	    (segment->ulp & RDMAP_OPCODE_MASK) == RDMAP_READ_RESPONSE) {
 		session->rtr_response_due = false;
@@ -302,7 +301,7 @@ void segments_offer_early(struct link *link, early_placer *place, void *context)
 		struct chunk *chunk = reorder_at(&session->in, session->offered_to);
 
 		if (!chunk || chunk->offered || chunk->protocol != PROTOCOL_SEGMENT ||
-		    decode(session, chunk, &arrival) != FAULT_NONE ||
+		    decode(session, chunk, &arrival) != TERM_NONE ||
 		    !continues_message(session, chunk, &arrival.segment))
 			continue;
 		chunk->offered = true;

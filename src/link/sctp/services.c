@@ -8,8 +8,8 @@
 static const struct link_services *libroi;
 
 /* clang-format off */
-void actor_drop(struct actor *actor) { libroi->actor_drop(actor); }
-void actor_hold(struct actor *actor) { libroi->actor_hold(actor); }
+void actor_unref(struct actor *actor) { libroi->actor_unref(actor); }
+void actor_ref(struct actor *actor) { libroi->actor_ref(actor); }
 void actor_init(struct actor *actor, const struct actor_ops *ops, struct roi_loop *loop)
 	{ libroi->actor_init(actor, ops, loop); }
 void actor_kick(struct actor *actor) { libroi->actor_kick(actor); }
@@ -19,7 +19,7 @@ int actor_watch(struct actor *actor, int fd, uint32_t events)
 	{ return libroi->actor_watch(actor, fd, events); }
 const char *error_message(void) { return libroi->error_message(); }
 void fd_close(int fd) { libroi->fd_close(fd); }
-struct fd_use fd_hold(int fd) { return libroi->fd_hold(fd); }
+struct fd_use fd_acquire(int fd) { return libroi->fd_acquire(fd); }
 void fd_note_watch(int fd, int epoll, uint32_t events) { libroi->fd_note_watch(fd, epoll, events); }
 bool fd_own_begin(void) { return libroi->fd_own_begin(); }
 int fd_own_end(int fd) { return libroi->fd_own_end(fd); }

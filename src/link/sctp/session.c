@@ -20,9 +20,9 @@ struct session *session_enter(struct link *link)
 	sctp_lock();
 	session->kicked = false;
 	if (UNLIKELY(session->waker != link->owner) && link->owner) {
-		actor_hold(link->owner);
+		actor_ref(link->owner);
 		if (session->waker)
-			actor_drop(session->waker);
+			actor_unref(session->waker);
 		session->waker = link->owner;
 		session->waiting = true;
 	}
@@ -38,12 +38,13 @@ void session_wake(struct session *session)
 	}
 }
 
-void session_end(struct session *session, roi_status status, enum fault fault, const char *format, ...)
+void session_end(struct session *session, roi_status status, enum term_code term, const char *format,
+		 ...)
 {
 	if (session->trouble.cause[0])
 		return;
 	session->trouble.status = status;
-	session->trouble.fault = fault;
+	session->trouble.term = term;
 	FORMAT_INTO(session->trouble.cause, format);
 	session_wake(session);
 }
@@ -65,7 +66,7 @@ static const char *keep(struct session *session, struct chunk *chunk)
 		reorder_clear(&fullest->in);
 		if (fullest == session)
 			return cause;
-		session_end(fullest, ROI_PROTOCOL_ERROR, FAULT_DDP_LOCAL, "%s", cause);
+		session_end(fullest, ROI_PROTOCOL_ERROR, TERM_DDP_LOCAL, "%s", cause);
 	}
 	switch (reorder_insert(&session->in, chunk)) {
 	case REORDER_BAD_NUMBER:
@@ -87,7 +88,7 @@ void session_take(struct session *session, struct chunk *chunk)
 	session_wake(session);
 	if (session->closing || session->trouble.cause[0] || (objection = keep(session, chunk))) {
 		if (objection)
-			session_end(session, ROI_PROTOCOL_ERROR, FAULT_DDP_LOCAL, "%s", objection);
+			session_end(session, ROI_PROTOCOL_ERROR, TERM_DDP_LOCAL, "%s", objection);
 		chunk_free(chunk);
 		return;
 	}
@@ -145,7 +146,7 @@ void session_free(struct session *session)
 	association_leave(session);
 	reorder_clear(&session->in);
 	if (session->waker)
-		actor_drop(session->waker);
+		actor_unref(session->waker);
 	chunk_free(session->lent);
 	free(session->startup);
 	free(session);
@@ -235,8 +236,8 @@ struct session *session_create(void)
 		.send = segments_send,
 		.flush = segments_flush,
 		.set_waiting = set_waiting,
-		.tend = tend,
-		.review = review,
+		.on_event = tend,
+		.check_health = review,
 		.finish = finish,
 		.destroy = destroy,
 	};
@@ -248,6 +249,6 @@ struct session *session_create(void)
 	}
 	session->link.ops = &ops;
 	session->link.fd = -1;
-	session->link.failure.fault = FAULT_NONE;
+	session->link.failure.term = TERM_NONE;
 	return session;
 }

@@ -24,20 +24,20 @@ static void send_message(struct session *session, struct segment segment, enum r
 }
 
 PRINTF_LIKE(4)
-static void abandon(struct session *session, roi_status status, enum fault fault, const char *format,
+static void abandon(struct session *session, roi_status status, enum term_code term, const char *format,
 		    ...)
 {
 	uint8_t body[TERMINATE_MAX_SIZE];
-	size_t length = terminate_encode(body, &(struct terminate){.fault = (uint16_t)fault});
+	size_t length = terminate_encode(body, &(struct terminate){.term = (uint16_t)term});
 
-	if (fault != FAULT_NONE)
+	if (term != TERM_NONE)
 		send_message(session,
 			     (struct segment){
 				     .queue = QUEUE_TERMINATE, .msn = 1, .length = (uint32_t)length},
 			     RDMAP_TERMINATE, body);
 	FORMAT_INTO(session->link.failure.cause, format);
 	session->link.failure.status = status;
-	session->link.failure.fault = FAULT_NONE;
+	session->link.failure.term = TERM_NONE;
 	session->phase = PHASE_FAILED;
 }
 
@@ -105,16 +105,15 @@ static bool receive_greeting(struct session *session, struct arrival *arrival)
 	const struct link_failure *trouble = &session->trouble;
 
 	if (result == LINK_BROKEN)
-		abandon(session, trouble->status ? trouble->status : ROI_CONNECTION_LOST,
-			trouble->fault, "during start-up with %s, %s", peer_text(session).text,
-			trouble->cause);
+		abandon(session, trouble->status ? trouble->status : ROI_CONNECTION_LOST, trouble->term,
+			"during start-up with %s, %s", peer_text(session).text, trouble->cause);
 	if (result != LINK_DONE)
 		return false;
 
 	const char *cause = startup_termination(arrival);
 
 	if (cause)
-		abandon(session, ROI_CONNECTION_LOST, FAULT_NONE, "%s ended the start-up: %s",
+		abandon(session, ROI_CONNECTION_LOST, TERM_NONE, "%s ended the start-up: %s",
 			peer_text(session).text, cause);
 	return !cause;
 }
@@ -149,7 +148,7 @@ static void await_hello(struct session *session)
 	if (!startup_is_first_on(&arrival.segment, QUEUE_CONTROL, RDMAP_EXTENSION) ||
 	    !hello_decode(arrival.payload, arrival.segment.length, &hello) ||
 	    (!startup->initiator && hello.version > HELLO_VERSION)) {
-		abandon(session, ROI_PROTOCOL_ERROR, FAULT_RDMAP_OPCODE,
+		abandon(session, ROI_PROTOCOL_ERROR, TERM_RDMAP_OPCODE,
 			"%s claimed to be roi, but sent no valid hello", peer_text(session).text);
 		return;
 	}
@@ -192,7 +191,7 @@ static void redial(struct session *session)
 	session->link.deadline = 0;
 	session->phase = PHASE_OPEN;
 	if (status)
-		abandon(session, status, FAULT_NONE, "%s", error_message());
+		abandon(session, status, TERM_NONE, "%s", error_message());
 }
 
 static void fail_to_open(struct session *session)
@@ -207,7 +206,7 @@ static void fail_to_open(struct session *session)
 		startup->redial_pause = startup_next_pause(startup->redial_pause);
 		redial_after(session, MIN(startup->redial_pause, startup->patient_until - now));
 	} else {
-		abandon(session, trouble->status, FAULT_NONE, "cannot connect to %s: %s",
+		abandon(session, trouble->status, TERM_NONE, "cannot connect to %s: %s",
 			peer_text(session).text, trouble->cause);
 	}
 }
@@ -221,7 +220,7 @@ static void initiate(struct session *session)
 	if (!association) {
 		fail_to_open(session);
 	} else if (!fits(session, offer)) {
-		abandon(session, ROI_LIMIT, FAULT_NONE, "too much private data");
+		abandon(session, ROI_LIMIT, TERM_NONE, "too much private data");
 	} else if (association->state == ASSOCIATION_UP &&
 		   session->stream >= association->stream_count) {
 		redial_after(session, 0);
@@ -245,7 +244,7 @@ static void take_termination(struct session *session)
 
 	if (!startup->joined && (!startup->enhanced || startup->offer.knows_peer_is_roi)) {
 		session->terminated = true;
-		abandon(session, ROI_CONNECTION_LOST, FAULT_NONE,
+		abandon(session, ROI_CONNECTION_LOST, TERM_NONE,
 			"%s ended the session without answering", peer_text(session).text);
 		return;
 	}
@@ -289,11 +288,11 @@ static void take_acceptance(struct session *session)
 	bool wants_rtr = startup->peer_to_peer && !startup->place.plain_ddp;
 
 	if (!startup_adopt_depths(link, &startup->offer)) {
-		abandon(session, ROI_LIMIT, FAULT_MPA_IRD,
+		abandon(session, ROI_LIMIT, TERM_MPA_IRD,
 			"%s wants to have %u Reads pending at once; the most is %d",
 			peer_text(session).text, link->peer_offer.ord, LINK_MAX_READ_DEPTH);
 	} else if (wants_rtr && !startup->rtr) {
-		abandon(session, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
+		abandon(session, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
 			"%s takes no form of ready-to-receive message", peer_text(session).text);
 	} else {
 		link->failure.accepted = true;
@@ -314,14 +313,14 @@ static void await_reply(struct session *session)
 		break;
 	case FUNCTION_REJECT:
 		session->terminated = true;
-		abandon(session, ROI_REJECTED, FAULT_NONE, "%s rejected the connection",
+		abandon(session, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
 			peer_text(session).text);
 		break;
 	case FUNCTION_TERMINATE:
 		take_termination(session);
 		break;
 	default:
-		abandon(session, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s gave no valid answer to Initiate",
+		abandon(session, ROI_PROTOCOL_ERROR, TERM_NONE, "%s gave no valid answer to Initiate",
 			peer_text(session).text);
 	}
 }
@@ -336,7 +335,7 @@ static void await_rtr_response(struct session *session)
 		return;
 	if (!chunk || chunk->protocol != PROTOCOL_SEGMENT ||
 	    (may_extend(session) &&
-	     ddp_decode(chunk->bytes + SSN_SIZE, chunk->length - SSN_SIZE, &segment) == FAULT_NONE &&
+	     ddp_decode(chunk->bytes + SSN_SIZE, chunk->length - SSN_SIZE, &segment) == TERM_NONE &&
 	     startup_is_first_on(&segment, QUEUE_CONTROL, RDMAP_EXTENSION))) {
 		session->phase = PHASE_HELLO;
 		return;
@@ -354,7 +353,7 @@ static void await_request(struct session *session)
 		session->startup->enhanced = session->link.peer_offer.has_depths;
 		session->phase = PHASE_ANSWER;
 	} else {
-		abandon(session, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s sent a malformed Initiate",
+		abandon(session, ROI_PROTOCOL_ERROR, TERM_NONE, "%s sent a malformed Initiate",
 			peer_text(session).text);
 	}
 }
@@ -362,11 +361,11 @@ static void await_request(struct session *session)
 static void watch_requester(struct session *session)
 {
 	if (session->peer_terminated || session->trouble.cause[0])
-		abandon(session, ROI_CONNECTION_LOST, FAULT_NONE,
+		abandon(session, ROI_CONNECTION_LOST, TERM_NONE,
 			"the connection with %s ended before its request was answered",
 			peer_text(session).text);
 	else if (session->in.span)
-		abandon(session, ROI_PROTOCOL_ERROR, FAULT_NONE, "%s sent data before our answer",
+		abandon(session, ROI_PROTOCOL_ERROR, TERM_NONE, "%s sent data before our answer",
 			peer_text(session).text);
 }
 
@@ -394,7 +393,7 @@ static void answer(struct session *session, const struct link_offer *offer, bool
 		session_wake(session);
 	} else {
 		session->terminated = true;
-		abandon(session, ROI_REJECTED, FAULT_NONE, "rejected %s", peer_text(session).text);
+		abandon(session, ROI_REJECTED, TERM_NONE, "rejected %s", peer_text(session).text);
 	}
 }
 
@@ -441,7 +440,7 @@ static void await_rtr(struct session *session)
 	if (form == RTR_READ)
 		answer_empty_read(session, &request);
 	else if (!form)
-		abandon(session, ROI_PROTOCOL_ERROR, FAULT_MPA_NO_RTR,
+		abandon(session, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
 			"%s did not open with the agreed ready-to-receive message",
 			peer_text(session).text);
 }

@@ -1,6 +1,6 @@
 /* Ports and dialling, and what the module has once in a process: its lock, thread and back end. */
 #include "base/fd.h"
-#include "base/leaving.h"
+#include "base/guest/leaving.h"
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/netns.h"

@@ -92,7 +92,7 @@ static void close_if_unused(struct tunnel *tunnel)
 	tunnel->fd = -1;
 	alias_is_taken[tunnel->alias] = false;
 	list_remove(&tunnel->node);
-	actor_drop(&tunnel->actor);
+	actor_unref(&tunnel->actor);
 }
 
 struct route *route_create(struct tunnel *tunnel, const union address *local,

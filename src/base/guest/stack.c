@@ -1,0 +1,175 @@
+#include "base/guest/stack.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum {
+	NEEDED = 64 << 10,
+	/* The program's signal handlers run there too. */
+	SPARE_SIZE = 1 << 20,
+	/* valgrind takes a shorter jump of the stack pointer for a large frame. */
+	GUARD_SIZE = 2 << 20,
+	MAPPED_SIZE = GUARD_SIZE + SPARE_SIZE + GUARD_SIZE,
+	LARGEST_MAIN_STACK = 64 << 20,
+};
+
+/* It lies at the top of its stack. A thread has several only if fibres yield inside our calls. */
+struct spare {
+	_Alignas(16) struct spare *next;
+	char *mapping;
+};
+
+_Thread_local struct stack_range stack_with_room;
+
+static _Thread_local struct {
+	bool is_measured;
+	struct spare *spares;
+} self __attribute__((tls_model("initial-exec")));
+
+static pthread_key_t thread_end;
+static bool has_thread_end;
+
+/* The frame pointer leads debuggers and unwinders back to the caller's stack. */
+void stack_switch(void *argument, void (*function)(void *), void *top);
+
+#define DEFINE_SWITCH(code)                                                                   \
+	__asm__(".pushsection .text\n.p2align 4\n.globl stack_switch\n.hidden stack_switch\n" \
+		".type stack_switch, %function\nstack_switch:\n.cfi_startproc\n" code         \
+		".cfi_endproc\n.size stack_switch, . - stack_switch\n.popsection")
+
+#if defined(__x86_64__)
+DEFINE_SWITCH("push %rbp\n"
+	      ".cfi_def_cfa_offset 16\n"
+	      ".cfi_offset %rbp, -16\n"
+	      "mov %rsp, %rbp\n"
+	      ".cfi_def_cfa_register %rbp\n"
+	      "mov %rdx, %rsp\n"
+	      "call *%rsi\n"
+	      "leave\n"
+	      ".cfi_def_cfa %rsp, 8\n"
+	      "ret\n");
+#elif defined(__aarch64__)
+DEFINE_SWITCH("stp x29, x30, [sp, -16]!\n"
+	      ".cfi_def_cfa_offset 16\n"
+	      ".cfi_offset x29, -16\n"
+	      ".cfi_offset x30, -8\n"
+	      "mov x29, sp\n"
+	      ".cfi_def_cfa_register x29\n"
+	      "mov sp, x2\n"
+	      "blr x1\n"
+	      "mov sp, x29\n"
+	      "ldp x29, x30, [sp], 16\n"
+	      ".cfi_def_cfa sp, 0\n"
+	      ".cfi_restore x29\n"
+	      ".cfi_restore x30\n"
+	      "ret\n");
+#else
+void stack_switch(void *argument, void (*function)(void *), void *top)
+{
+	(void)top;
+	function(argument);
+}
+#endif
+
+/* libc would read all of /proc/self/maps. The program's name lies at the very top. */
+static struct stack_range main_stack(void)
+{
+	uintptr_t top = getauxval(AT_EXECFN);
+	struct rlimit limit = {0};
+
+	getrlimit(RLIMIT_STACK, &limit);
+
+	uintptr_t length = MIN(MIN(limit.rlim_cur, LARGEST_MAIN_STACK), top);
+
+	return (struct stack_range){top - length, length};
+}
+
+static struct stack_range thread_stack(void)
+{
+	pthread_attr_t attr;
+	void *start = NULL;
+	size_t length = 0;
+
+	if (pthread_getattr_np(pthread_self(), &attr) == 0) {
+		pthread_attr_getstack(&attr, &start, &length);
+		pthread_attr_destroy(&attr);
+	}
+	return (struct stack_range){(uintptr_t)start, length};
+}
+
+static COLD void measure(void)
+{
+	int saved = errno;
+	struct stack_range whole = gettid() == getpid() ? main_stack() : thread_stack();
+
+	if (whole.length > NEEDED)
+		stack_with_room = (struct stack_range){whole.start + NEEDED, whole.length - NEEDED};
+	self.is_measured = true;
+	errno = saved;
+}
+
+static void free_spares(void *unused)
+{
+	(void)unused;
+	for (struct spare *spare; (spare = self.spares);) {
+		self.spares = spare->next;
+		munmap(spare->mapping, MAPPED_SIZE);
+	}
+}
+
+static void make_key(void)
+{
+	has_thread_end = pthread_key_create(&thread_end, free_spares) == 0;
+}
+
+static COLD struct spare *make_spare(void)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	char *mapping =
+		mmap(NULL, MAPPED_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
+
+	if (mapping == MAP_FAILED)
+		return NULL;
+	if (mprotect(mapping + GUARD_SIZE, SPARE_SIZE, PROT_READ | PROT_WRITE) != 0) {
+		munmap(mapping, MAPPED_SIZE);
+		return NULL;
+	}
+	pthread_once(&once, make_key);
+	if (has_thread_end)
+		pthread_setspecific(thread_end, &self);
+
+	struct spare *spare = (struct spare *)(void *)(mapping + GUARD_SIZE + SPARE_SIZE) - 1;
+
+	spare->mapping = mapping;
+	return spare;
+}
+
+static struct spare *take_spare(void)
+{
+	struct spare *spare = self.spares;
+
+	if (!spare)
+		return make_spare();
+	self.spares = spare->next;
+	return spare;
+}
+
+void stack_call(void (*function)(void *), void *argument)
+{
+	if (UNLIKELY(!self.is_measured))
+		measure();
+
+	struct spare *spare = stack_has_room() ? NULL : take_spare();
+
+	if (!spare) {
+		function(argument);
+		return;
+	}
+	stack_switch(argument, function, spare);
+	spare->next = self.spares;
+	self.spares = spare;
+}

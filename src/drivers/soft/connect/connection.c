@@ -1,0 +1,540 @@
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "drivers/soft/connect/connection_state.h"
+#include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/partition.h"
+#include "drivers/soft/device/port.h"
+#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/queues/failure.h"
+#include "drivers/soft/transport/migration.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "wire/dial.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { PORTS = 1 << 16, NUDGES_PER_RUN = 64 };
+
+/* A program may announce its port just before it listens. */
+#define REFUSAL_PATIENCE (250 * MILLISECOND)
+
+roi_status connection_address_in(union address *address, const struct sockaddr *given)
+{
+	if (!address_from_sockaddr(address, given))
+		return fail(ROI_INVALID, "address family %u is neither IPv4 nor IPv6",
+			    given->sa_family);
+
+	int32_t port = address_port(address), shifted = port ? port + settings()->port_offset : 0;
+
+	if (port && (shifted <= 0 || shifted >= PORTS))
+		return fail(ROI_INVALID, "port %d plus the port-offset of %d is not a port", port,
+			    settings()->port_offset);
+	address_set_port(address, (uint16_t)shifted);
+	return ROI_OK;
+}
+
+void connection_address_out(struct sockaddr_storage *given, const union address *address, bool shifted)
+{
+	union address shown = *address;
+
+	if (shifted && address_port(address))
+		address_set_port(&shown, (uint16_t)(address_port(address) - settings()->port_offset));
+	memset(given, 0, sizeof *given);
+	memcpy(given, &shown, sizeof shown);
+}
+
+static void close_own_link(struct connection *connection)
+{
+	if (!connection->link)
+		return;
+	actor_watch(&connection->actor, -1, 0);
+	linger(connection->link);
+	connection->link = NULL;
+}
+
+/* A connection with no queue pair carries nothing, so whatever comes means that it has ended. */
+static void watch_own_link(struct connection *connection, uint32_t events)
+{
+	struct link *link = connection->link;
+	struct arrival arrival;
+	enum link_result result;
+	unsigned nudges = 0;
+
+	link->ops->on_event(link, events, clock_now());
+	link->ops->flush(link);
+	/* Only a standard peer's nudges, which are empty Writes, pass. */
+	while ((result = link->ops->receive(link, &arrival)) == LINK_DONE &&
+	       (arrival.segment.flags & SEGMENT_TAGGED) && !arrival.segment.length) {
+		/* A flood of them must not keep the control lock. */
+		if (++nudges == NUDGES_PER_RUN) {
+			actor_kick(&connection->actor);
+			return;
+		}
+	}
+	if (result == LINK_AGAIN && !actor_watch(&connection->actor, link->fd, link->events)) {
+		if (link->ops->set_waiting(link, true))
+			actor_kick(&connection->actor);
+		actor_wake_by(&connection->actor, link->deadline);
+		return;
+	}
+	if (result == LINK_BROKEN)
+		connection_ended(connection, link->failure.status, link->failure.cause);
+	else
+		connection_ended(connection, ROI_OK, "the peer has disconnected");
+	close_own_link(connection);
+}
+
+static void connection_run(struct actor *actor, uint32_t events)
+{
+	struct connection *connection = CONTAINER_OF(actor, struct connection, actor);
+
+	control_lock();
+	if (connection->link)
+		watch_own_link(connection, events);
+	if (connection->deferred)
+		deferral_on_timer(connection);
+	control_unlock();
+}
+
+static void connection_free(struct actor *actor)
+{
+	free(CONTAINER_OF(actor, struct connection, actor));
+}
+
+struct connection *connection_allocate(const roi_connection_attr *attr)
+{
+	static const struct actor_ops ops = {.run = connection_run, .free = connection_free};
+	struct connection *connection = calloc(1, sizeof *connection);
+
+	if (!connection)
+		return NULL;
+	actor_init(&connection->actor, &ops, control_loop());
+	connection->attr = *attr;
+	connection->info = ROI_STRUCT(roi_connection_info, .zone = attr->zone);
+	list_init(&connection->requests);
+	return connection;
+}
+
+roi_status connection_create(roi_connection *handle, roi_device *device,
+			     const roi_connection_attr *attr)
+{
+	(void)device;
+	if ((attr->flags & ROI_CONNECTION_DATAGRAM) && settings()->profile == PROFILE_IWARP)
+		return fail(ROI_NOT_SUPPORTED, "the iwarp profile has no datagrams");
+	control_lock();
+
+	roi_status status = control_need_loop();
+	struct connection *connection = status ? NULL : connection_allocate(attr);
+
+	control_unlock();
+	if (!connection)
+		return status ? status : fail(ROI_NO_RESOURCES, "no memory for a connection");
+	connection->handle = handle;
+	roi_driver_set(handle, connection);
+	return ROI_OK;
+}
+
+/* Makes the last change of state, and raises its event. False if the state was not `from`. */
+static bool conclude(struct connection *connection, enum connection_state from, roi_event_code code,
+		     roi_status status, const char *cause)
+{
+	lock_take(&connection->lock);
+
+	bool concludes = connection->state == from;
+
+	if (concludes) {
+		connection->state = CONNECTION_ENDED;
+		snprintf(connection->info.cause, sizeof connection->info.cause, "%s", cause);
+		if (connection->handle)
+			roi_driver_event(connection->handle, code, status);
+	}
+	lock_release(&connection->lock);
+	return concludes;
+}
+
+void connection_ended(struct connection *connection, roi_status status, const char *cause)
+{
+	conclude(connection, CONNECTION_CONNECTED, ROI_DISCONNECTED_EVENT, status, cause);
+}
+
+void connection_release_qp(struct qp *qp)
+{
+	if (qp->connection.manager)
+		qp->connection.manager->qp = NULL;
+	qp->connection.manager = NULL;
+}
+
+/* A queue pair whose states the program manages may be given to another attempt, as on InfiniBand. */
+static void give_back_qp(struct connection *connection, const char *cause)
+{
+	struct qp *qp = connection->qp;
+
+	if (!qp)
+		return;
+	qp_lock(qp);
+	connection_release_qp(qp);
+	snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "%s", cause);
+	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
+		qp_shut_down(qp);
+	else if (qp->state >= ROI_QP_RTR)
+		qp->connection.spent = qp->progress.unfinished = true;
+	else
+		qp->connection.managed = false;
+	progress_rearm(&qp->progress);
+	qp_unlock(qp);
+}
+
+void connection_fail(struct connection *connection, roi_status status, const char *cause)
+{
+	give_back_qp(connection, cause);
+	conclude(connection, connection->state, ROI_CONNECT_FAILED_EVENT, status, cause);
+}
+
+void connection_note_peer(struct connection *connection, const struct link *link, size_t skip)
+{
+	roi_connection_info *info = &connection->info;
+	const struct link_offer *offer = &link->peer_offer;
+
+	info->peer_is_roi = link->extended;
+	info->private_data_length =
+		(uint32_t)(offer->private_length - MIN(skip, offer->private_length));
+	memcpy(info->private_data, offer->private_data + skip, info->private_data_length);
+	if (offer->has_depths) {
+		info->read_depth = (uint8_t)MIN(offer->ird, info->read_depth);
+		info->peer_read_depth = (uint8_t)MIN(offer->ord, MAX_READ_DEPTH);
+	}
+	snprintf(info->peer_identity, sizeof info->peer_identity, "%s",
+		 link->peer_identity ? link->peer_identity : "");
+}
+
+static void announce(struct connection *connection, const struct link *link)
+{
+	/* The dialling end has yet to hear the answer, and its own port. */
+	if (connection->dialled) {
+		connection_note_peer(connection, link, 0);
+		connection_address_out(&connection->info.local, &link->local,
+				       connection->port_was_given);
+	}
+	connection->info.peer_is_roi = link->extended;
+	connection->handshake = NULL;
+	connection->state = CONNECTION_CONNECTED;
+	roi_driver_event(connection->handle, ROI_CONNECTED_EVENT, ROI_OK);
+}
+
+/* Each end comes to the same verdict, before any request has moved. A peer that names no key counts as
+ * a full member of the default partition. */
+static bool refuses_partition(struct connection *connection, struct link *link)
+{
+	uint16_t peers = link->peer_offer.pkey ? link->peer_offer.pkey : PKEY_DEFAULT;
+	char cause[CAUSE_SIZE];
+
+	if (port_pkey_matches(connection->pkey, peers))
+		return false;
+	if (connection->pkey == peers)
+		snprintf(cause, sizeof cause,
+			 "this end and %s are both limited members of partition %#x",
+			 address_text(&link->peer).text, peers);
+	else
+		snprintf(cause, sizeof cause,
+			 "this end's partition key %#x does not match %#x, that of %s",
+			 connection->pkey, peers, address_text(&link->peer).text);
+	log_error("a connection failed: %s", cause);
+	connection->handshake = NULL;
+	linger(link);
+	connection_fail(connection, ROI_DENIED, cause);
+	return true;
+}
+
+static void on_ready(void *owner, struct handshake *handshake, struct link *link)
+{
+	struct connection *connection = owner;
+	struct qp *qp = connection->qp;
+
+	(void)handshake;
+	if (refuses_partition(connection, link))
+		return;
+	if (!qp) {
+		announce(connection, link);
+		connection->link = link;
+		link->owner = &connection->actor;
+		actor_kick(&connection->actor);
+		return;
+	}
+	lock_take(&qp->progress.lock);
+	announce(connection, link);
+	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
+		qp->params.read_depth = (uint8_t)MIN(link->ord, MAX_READ_DEPTH);
+	if (qp->state == ROI_QP_ERROR) {
+		linger(link);
+		connection_ended(connection, ROI_CONNECTION_LOST,
+				 "the queue pair is in the error state");
+	} else {
+		qp_adopt_link(qp, link);
+	}
+	lock_release(&qp->progress.lock);
+}
+
+/* A datagram service answers in a rejection. */
+static bool take_look_up_answer(struct connection *connection, const struct link *link)
+{
+	struct dial_message answer;
+
+	if (!(connection->attr.flags & ROI_CONNECTION_DATAGRAM) ||
+	    !dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &answer) ||
+	    answer.kind != DIAL_FOUND)
+		return false;
+	connection_note_peer(connection, link, DIAL_SIZE);
+	connection->info.peer_qp_number = answer.source;
+	connection->info.peer_qkey = answer.word;
+	return conclude(connection, CONNECTION_STARTING, ROI_CONNECTED_EVENT, ROI_OK, "");
+}
+
+static enum log_level failure_level(const struct connection *connection)
+{
+	return connection->attr.flags & ROI_DRIVER_TENTATIVE ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR;
+}
+
+static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
+{
+	struct connection *connection = owner;
+	const struct link_failure *failure = &link->failure;
+	roi_status status = failure->status ? failure->status : ROI_CONNECTION_LOST;
+
+	(void)handshake;
+	connection->handshake = NULL;
+	if (status == ROI_REJECTED && take_look_up_answer(connection, link))
+		return;
+	if (failure->accepted && status == ROI_CONNECTION_LOST && connection->dialled) {
+		announce(connection, link);
+		give_back_qp(connection, failure->cause);
+		connection_ended(connection, status, failure->cause);
+		return;
+	}
+	if (status == ROI_REJECTED)
+		connection_note_peer(connection, link, 0);
+	/* A rejection is the programs' own business, and so is a peer that gives up. */
+	handshake_log_failure(connection->dialled && status != ROI_REJECTED ? failure_level(connection)
+									    : LOG_LEVEL_INFO,
+			      link, connection->dialled);
+	connection_fail(connection, status, failure->cause);
+}
+
+const struct handshake_ops connection_handshake_ops = {.ready = on_ready, .failed = on_failed};
+
+roi_status connection_make_offer(const struct connection *connection, const roi_connect_params *params,
+				 size_t skip, struct link_offer *offer)
+{
+	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
+
+	if (params->private_data_length > ROI_MAX_PRIVATE_DATA - skip)
+		return fail(ROI_LIMIT, "%u bytes of private data are more than the limit of %zu",
+			    params->private_data_length, ROI_MAX_PRIVATE_DATA - skip);
+	if (MAX(params->read_depth, params->peer_read_depth) > MAX_READ_DEPTH)
+		return fail(ROI_LIMIT, "a read depth can be at most %d", MAX_READ_DEPTH);
+	*offer = (struct link_offer){
+		.ird = manual || params->peer_read_depth ? params->peer_read_depth : MAX_READ_DEPTH,
+		.ord = manual || params->read_depth ? params->read_depth : MAX_READ_DEPTH,
+		.has_depths = true,
+		.rnr_retry = manual ? MIN(params->peer_rnr_retry, ROI_RNR_FOREVER) : ROI_RNR_FOREVER,
+		.private_length = (uint16_t)(skip + params->private_data_length),
+	};
+	if (params->private_data_length)
+		memcpy(offer->private_data + skip, params->private_data, params->private_data_length);
+	return ROI_OK;
+}
+
+static void make_ready(struct qp *qp, const struct link_offer *offer)
+{
+	qp->params.access = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_REMOTE_ATOMIC;
+	qp->params.path_mtu = PORT_MTU;
+	qp->params.peer_qp_number = ROI_QP_NUMBER_CONNECTED;
+	qp->params.rnr_retry = ROI_RNR_FOREVER;
+	qp->params.read_depth = (uint8_t)offer->ord;
+	qp->params.peer_read_depth = (uint8_t)offer->ird;
+	qp->state = ROI_QP_RTS;
+}
+
+static roi_status offer_pkey(struct connection *connection, const struct qp *qp,
+			     struct link_offer *offer)
+{
+	uint16_t pkey_index = qp ? qp->params.pkey_index : 0;
+
+	if (connection->attr.flags & ROI_CONNECTION_DATAGRAM)
+		return ROI_OK;
+	connection->pkey = port_pkey(pkey_index);
+	if (!connection->pkey)
+		return fail(ROI_DENIED, "P_Key index %u holds no key", pkey_index);
+	offer->pkey = connection->pkey == PKEY_DEFAULT ? 0 : connection->pkey;
+	return ROI_OK;
+}
+
+roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
+			      struct link_offer *offer)
+{
+	struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
+	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
+	roi_status status = offer_pkey(connection, qp, offer);
+
+	if (status || !qp || (connection->attr.flags & ROI_CONNECTION_DATAGRAM))
+		return status;
+	if (qp->attr.type == ROI_QP_UD)
+		return fail(ROI_INVALID, "a datagram queue pair cannot be connected");
+	qp_lock(qp);
+	if (qp->connection.managed || qp->progress.link)
+		status = fail(ROI_BAD_STATE, "queue pair %#x has had a connection since its last reset",
+			      qp->number);
+	else if (!manual && qp->state > ROI_QP_INIT && settings()->profile != PROFILE_IWARP)
+		status = fail(ROI_BAD_STATE, "queue pair %#x is in %s, not in RESET or INIT",
+			      qp->number, qp_state_name(qp->state));
+	if (!status) {
+		connection->qp = qp;
+		qp->connection.manager = connection;
+		qp->connection.managed = true;
+		/* Its listener, which a resuming peer calls, is in zone 0. */
+		if (!connection->attr.zone)
+			migration_offer(qp, offer);
+		qp->connection.keeps_ready = qp->connection.takes_peer_rnr = manual;
+		qp->connection.wants_dial = qp->connection.awaits_policy = false;
+		qp->connection.fail_at = qp->connection.redial_at = 0;
+		if (!manual && qp->state != ROI_QP_ERROR)
+			make_ready(qp, offer);
+	}
+	qp_unlock(qp);
+	return status;
+}
+
+void connection_launch(struct connection *connection, struct dial *dial)
+{
+	roi_status status = offer_pkey(connection, connection->qp, &dial->offer);
+
+	if (status)
+		link_port_close(dial->port);
+	else
+		status = handshake_dial(dial, &connection_handshake_ops, connection,
+					&connection->handshake);
+	if (!status)
+		return;
+	LOG_AT(failure_level(connection), "cannot connect to %s: %s", address_text(&dial->peer).text,
+	       error_message());
+	connection_fail(connection, status, error_message());
+}
+
+static roi_status start_dialling(struct connection *connection, const struct sockaddr *address,
+				 const roi_connect_params *params)
+{
+	size_t skip = connection->attr.flags & ROI_CONNECTION_DATAGRAM ? DIAL_SIZE : 0;
+	struct dial dial = {
+		.place = {.zone = connection->attr.zone, .traffic_class = params->traffic_class},
+		.patience_ns = connection->attr.flags & ROI_DRIVER_TENTATIVE ? 0 : REFUSAL_PATIENCE,
+		.timeout_ms = params->timeout_ms,
+	};
+	roi_status status = connection_address_in(&dial.peer, address);
+
+	if (status || (status = connection_make_offer(connection, params, skip, &dial.offer)) ||
+	    (status = connection_take_qp(connection, params, &dial.offer)))
+		return status;
+	if (skip)
+		dial_encode(dial.offer.private_data, &(struct dial_message){.kind = DIAL_LOOK_UP});
+	dial.place.plain_ddp = connection->qp && connection->qp->attr.type == ROI_QP_DDP;
+	dial.port = connection->port;
+	connection->port = NULL;
+	connection->dialled = true;
+	connection->state = CONNECTION_STARTING;
+	connection->info.read_depth = (uint8_t)dial.offer.ord;
+	connection->info.peer_read_depth = (uint8_t)dial.offer.ird;
+	connection_address_out(&connection->info.peer, &dial.peer, true);
+	if (partitions_are_awaited())
+		deferral_add_dial(connection, &dial);
+	else
+		connection_launch(connection, &dial);
+	return ROI_OK;
+}
+
+roi_status connection_dial(roi_connection *handle, const struct sockaddr *address,
+			   const roi_connect_params *params)
+{
+	struct connection *connection = roi_driver_get(handle);
+
+	control_lock();
+
+	roi_status status = connection->state == CONNECTION_IDLE
+				    ? start_dialling(connection, address, params)
+				    : fail(ROI_BAD_STATE, "the connection has been used already");
+
+	control_unlock();
+	return status;
+}
+
+static void hang_up(struct connection *connection)
+{
+	static const char cause[] = "this end has disconnected";
+	struct qp *qp = connection->qp;
+
+	if (connection->handshake || connection->deferred) {
+		if (connection->deferred)
+			deferral_leave(connection);
+		else if (connection->state == CONNECTION_REQUESTED)
+			handshake_reject(connection->handshake, NULL, 0);
+		else
+			handshake_cancel(connection->handshake);
+		connection->handshake = NULL;
+		listener_leave(connection);
+		give_back_qp(connection, cause);
+		conclude(connection, connection->state, ROI_DISCONNECTED_EVENT, ROI_OK, cause);
+	} else if (qp) {
+		qp_lock(qp);
+		qp_shut_down(qp);
+		connection_release_qp(qp);
+		progress_rearm(&qp->progress);
+		qp_unlock(qp);
+	}
+	close_own_link(connection);
+	connection_ended(connection, ROI_OK, cause);
+}
+
+roi_status connection_disconnect(roi_connection *handle)
+{
+	struct connection *connection = roi_driver_get(handle);
+	roi_status status = ROI_OK;
+
+	control_lock();
+	if (connection->state < CONNECTION_STARTING)
+		status = fail(ROI_BAD_STATE, "there is no connection to end");
+	else
+		hang_up(connection);
+	control_unlock();
+	return status;
+}
+
+void connection_destroy(roi_connection *handle)
+{
+	struct connection *connection = roi_driver_get(handle);
+
+	control_lock();
+	lock_take(&connection->lock);
+	connection->handle = NULL;
+	lock_release(&connection->lock);
+	hang_up(connection);
+	listener_leave(connection);
+	deferral_leave(connection);
+	if (connection->port)
+		link_port_close(connection->port);
+	actor_stop(&connection->actor);
+	control_unlock();
+	actor_unref(&connection->actor);
+}
+
+roi_status connection_query(roi_connection *handle, roi_connection_info *info)
+{
+	struct connection *connection = roi_driver_get(handle);
+
+	control_lock();
+	lock_take(&connection->lock);
+	*info = connection->info;
+	lock_release(&connection->lock);
+	control_unlock();
+	return ROI_OK;
+}

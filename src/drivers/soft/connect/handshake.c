@@ -1,0 +1,452 @@
+#include "drivers/soft/connect/handshake.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/log.h"
+#include "base/netlink.h"
+#include "base/settings.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/port.h"
+#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/transport/inject.h"
+#include "link/pcap.h"
+#include "link/tap.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { ACCEPTS_PER_RUN = 32, DESCRIPTORS_FOR_PROGRAM = 8 };
+
+#define OUT_OF_DESCRIPTORS_PAUSE (100 * MILLISECOND)
+/* Callers wait this long for a descriptor to come free, and are then turned away. */
+#define OUT_OF_DESCRIPTORS_PATIENCE (300 * MILLISECOND)
+
+struct acceptor {
+	struct actor actor;
+	struct link_port *port; /* NULL once closed */
+	roi_zone zone;
+	int fd;
+	request_handler *handler;
+	void *owner;
+	struct list pending; /* oldest first */
+	uint32_t pending_count;
+	uint64_t starved_since; /* or 0 */
+};
+
+/* It makes room to accept a connection that can then only be closed. */
+static int spare_fd;
+
+void handshakes_start(void)
+{
+	spare_fd = -1;
+}
+
+static void keep_spare_fd(void)
+{
+	if (spare_fd < 0)
+		spare_fd = FD_OWN(eventfd(0, EFD_CLOEXEC));
+}
+
+static void leave_acceptor(struct handshake *handshake)
+{
+	if (!handshake->acceptor)
+		return;
+	list_remove(&handshake->node);
+	handshake->acceptor->pending_count--;
+	handshake->acceptor = NULL;
+}
+
+/* The caller drops the reference once the link has a new owner or none. */
+static struct link *end(struct handshake *handshake)
+{
+	struct link *link = handshake->link;
+
+	leave_acceptor(handshake);
+	actor_stop(&handshake->actor);
+	handshake->link = NULL;
+	return link;
+}
+
+void handshake_cancel(struct handshake *handshake)
+{
+	struct link *link = end(handshake);
+
+	link->ops->destroy(link);
+	actor_unref(&handshake->actor);
+}
+
+void handshake_reject(struct handshake *handshake, const void *private_data, size_t length)
+{
+	struct link_offer offer = {.private_length = (uint16_t)length};
+	struct link *link = end(handshake);
+
+	if (length)
+		memcpy(offer.private_data, private_data, length);
+	link->ops->answer(link, &offer, false);
+	linger(link);
+	actor_unref(&handshake->actor);
+}
+
+void handshake_log_failure(enum log_level level, const struct link *link, bool dialled)
+{
+	struct address_text peer = address_text(&link->peer);
+
+	if (strstr(link->failure.cause, peer.text))
+		LOG_AT(level, "an %s connection failed: %s", dialled ? "outgoing" : "incoming",
+		       link->failure.cause);
+	else
+		LOG_AT(level, "the connection %s %s failed: %s", dialled ? "to" : "from", peer.text,
+		       link->failure.cause);
+}
+
+static void report_failure(struct handshake *handshake)
+{
+	struct link *link = end(handshake);
+
+	if (handshake->ops)
+		handshake->ops->failed(handshake->owner, handshake, link);
+	else if (link->failure.status == ROI_PROTOCOL_ERROR || link->failure.status == ROI_DENIED)
+		handshake_log_failure(LOG_LEVEL_WARN, link, false);
+	else if (link->failure.status)
+		handshake_log_failure(LOG_LEVEL_INFO, link, false);
+	link->ops->destroy(link);
+	actor_unref(&handshake->actor);
+}
+
+static void give_up(struct handshake *handshake, roi_status status, const char *cause)
+{
+	struct link_failure *failure = &handshake->link->failure;
+
+	failure->status = status;
+	snprintf(failure->cause, sizeof failure->cause, "%s", cause);
+	report_failure(handshake);
+}
+
+static void await(struct handshake *handshake)
+{
+	const struct link *link = handshake->link;
+	int error = actor_watch(&handshake->actor, link->fd, link->events);
+	char cause[CAUSE_SIZE];
+
+	if (error) {
+		give_up(handshake, status_from_errno(error), strerror(error));
+	} else if (clock_now() < handshake->deadline) {
+		actor_wake_by(&handshake->actor, earlier_deadline(handshake->deadline, link->deadline));
+	} else if (handshake->is_put_off) {
+		/* A caller that is just closed on would try again as plain iWARP. */
+		handshake_reject(handshake, NULL, 0);
+	} else {
+		snprintf(cause, sizeof cause, "%s did not %s within %u ms",
+			 address_text(&link->peer).text,
+			 address_port(&link->local) ? "finish start-up" : "answer",
+			 handshake->timeout_ms);
+		give_up(handshake, ROI_TIMEOUT, cause);
+	}
+}
+
+static void step(struct handshake *handshake)
+{
+	struct acceptor *acceptor = handshake->acceptor;
+
+	handshake->link->owner = &handshake->actor;
+	switch (handshake->link->ops->handshake(&handshake->link)) {
+	case LINK_STEP_READY:
+		if (handshake->offer)
+			tap_link(handshake->link, handshake->offer, handshake->dialled);
+		handshake->ops->ready(handshake->owner, handshake, end(handshake));
+		actor_unref(&handshake->actor);
+		return;
+	case LINK_STEP_FAILED:
+		report_failure(handshake);
+		return;
+	case LINK_STEP_REQUESTED:
+		if (acceptor)
+			acceptor->handler(acceptor->owner, handshake);
+		break;
+	case LINK_STEP_PENDING:
+		break;
+	}
+	if (handshake->link)
+		await(handshake);
+}
+
+static void handshake_run(struct actor *actor, uint32_t events)
+{
+	struct handshake *handshake = CONTAINER_OF(actor, struct handshake, actor);
+
+	(void)events;
+	control_lock();
+	if (handshake->link)
+		step(handshake);
+	control_unlock();
+}
+
+static void handshake_free(struct actor *actor)
+{
+	struct handshake *handshake = CONTAINER_OF(actor, struct handshake, actor);
+
+	free(handshake->offer);
+	free(handshake);
+}
+
+static void keep_for_capture(struct handshake *handshake, const struct link_offer *offer)
+{
+	if (pcap_is_on() && (handshake->offer = malloc(sizeof *offer)))
+		*handshake->offer = *offer;
+}
+
+static void set_timeout(struct handshake *handshake, uint32_t timeout_ms)
+{
+	handshake->timeout_ms = timeout_ms;
+	handshake->deadline = clock_now() + timeout_ms * MILLISECOND;
+}
+
+/* Takes over the link, and takes the first step soon. */
+static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms)
+{
+	static const struct actor_ops ops = {.run = handshake_run, .free = handshake_free};
+	struct handshake *handshake = calloc(1, sizeof *handshake);
+
+	if (!handshake) {
+		link->ops->destroy(link);
+		return NULL;
+	}
+	actor_init(&handshake->actor, &ops, control_loop());
+	handshake->link = link;
+	link->owner = &handshake->actor;
+	set_timeout(handshake, timeout_ms);
+	actor_kick(&handshake->actor);
+	return handshake;
+}
+
+/* With no source address, the routing table picks the interface. */
+static roi_status check_interface(const struct dial *dial)
+{
+	const union address *local = dial->port ? link_port_address(dial->port) : &dial->place.local;
+	struct net_route route;
+
+	if (!*settings()->interface || dial->place.zone || !address_is_wildcard(local) ||
+	    address_is_wildcard(&dial->peer) || port_is_local(&dial->peer) ||
+	    route_find(0, &dial->peer, 0, &route) || port_allows(&route.source))
+		return ROI_OK;
+	return fail(ROI_ADDRESS_NOT_LOCAL, "the interface setting excludes %s, where the route starts",
+		    address_text(&route.source).text);
+}
+
+roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
+			  struct handshake **handshake)
+{
+	struct link *link;
+	roi_status status = injecting ? inject_dial() : ROI_OK;
+
+	if (status || (status = check_interface(dial))) {
+		link_port_close(dial->port);
+		return status;
+	}
+	status = dial->peer.any.sa_family == AF_UNSPEC
+			 ? link_open_loop(&link)
+			 : link_dial(&dial->place, dial->port, &dial->peer, &dial->offer,
+				     dial->patience_ns, &link);
+	if (status)
+		return status;
+	*handshake = handshake_create(link, dial->timeout_ms ? dial->timeout_ms
+							     : settings()->connect_timeout_ms);
+	if (!*handshake)
+		return fail(ROI_NO_RESOURCES, "no memory for a connection");
+	(*handshake)->ops = ops;
+	(*handshake)->owner = owner;
+	(*handshake)->dialled = true;
+	keep_for_capture(*handshake, &dial->offer);
+	return ROI_OK;
+}
+
+void handshake_claim(struct handshake *handshake, const struct handshake_ops *ops, void *owner)
+{
+	leave_acceptor(handshake);
+	handshake->is_put_off = false;
+	handshake->ops = ops;
+	handshake->owner = owner;
+	set_timeout(handshake, settings()->connect_timeout_ms);
+}
+
+void handshake_put_off(struct handshake *handshake)
+{
+	if (!handshake->is_put_off)
+		set_timeout(handshake, settings()->connect_timeout_ms);
+	handshake->is_put_off = true;
+}
+
+void handshake_accept(struct handshake *handshake, const struct link_offer *offer)
+{
+	keep_for_capture(handshake, offer);
+	handshake->link->ops->answer(handshake->link, offer, true);
+	set_timeout(handshake, settings()->connect_timeout_ms);
+	actor_kick(&handshake->actor);
+}
+
+/* A good client sends its request at once, so the oldest silent peer is the one to lose. */
+static bool drop_oldest(struct acceptor *acceptor, const char *cause)
+{
+	struct handshake *oldest = LIST_FIRST_OF(&acceptor->pending, struct handshake, node);
+
+	if (oldest)
+		give_up(oldest, ROI_NO_RESOURCES, cause);
+	return oldest != NULL;
+}
+
+static void admit(struct acceptor *acceptor, struct link *link)
+{
+	if (!acceptor->zone && !port_allows(&link->local)) {
+		log_warn("dropped a connection from %s: the interface setting excludes %s",
+			 address_text(&link->peer).text, address_text(&link->local).text);
+		link->ops->destroy(link);
+		return;
+	}
+	if (acceptor->pending_count >= settings()->max_handshakes)
+		drop_oldest(acceptor, "too many handshakes are in progress (see max-handshakes)");
+
+	struct handshake *handshake = handshake_create(link, settings()->handshake_timeout_ms);
+
+	if (!handshake)
+		return;
+	handshake->acceptor = acceptor;
+	list_append(&acceptor->pending, &handshake->node);
+	acceptor->pending_count++;
+}
+
+/* With no descriptor free, accepting fails even if nobody calls. Not through libc, which may be a
+ * preloaded library's. */
+static bool has_caller(const struct acceptor *acceptor)
+{
+	struct pollfd listener = {.fd = fd_number(acceptor->fd), .events = POLLIN};
+
+	return syscall(SYS_ppoll, &listener, 1, &(struct timespec){0}, NULL, 0) != 0;
+}
+
+/* The program needs some descriptors too, to serve the newest caller. False if none was freed. */
+static bool thin_out(struct acceptor *acceptor, int error)
+{
+	uint32_t count = MIN(acceptor->pending_count / 2, (uint32_t)DESCRIPTORS_FOR_PROGRAM);
+
+	for (uint32_t i = 0; i < count; i++)
+		drop_oldest(acceptor, strerror(error));
+	return count;
+}
+
+/* False if the caller has to wait. */
+static bool turn_away_starved(struct acceptor *acceptor, int error)
+{
+	uint64_t now = clock_now();
+
+	if (!acceptor->starved_since)
+		acceptor->starved_since = now;
+	if (now - acceptor->starved_since < OUT_OF_DESCRIPTORS_PATIENCE)
+		return false;
+	fd_close(spare_fd);
+	spare_fd = -1;
+
+	struct link *link = link_port_accept(acceptor->port);
+
+	log_error("cannot accept a connection on %s: %s%s",
+		  address_text(link_port_address(acceptor->port)).text, strerror(error),
+		  error == EMFILE ? " (see ulimit -Hn)" : "");
+	if (link)
+		link->ops->destroy(link);
+	keep_spare_fd();
+	return link != NULL;
+}
+
+static void accept_some(struct acceptor *acceptor)
+{
+	keep_spare_fd();
+	for (int i = 0; i < ACCEPTS_PER_RUN; i++) {
+		struct link *link = link_port_accept(acceptor->port);
+		int error = link ? 0 : errno;
+
+		if (link) {
+			acceptor->starved_since = 0;
+			admit(acceptor, link);
+		} else if (error == EAGAIN) {
+			break;
+		} else if (status_from_errno(error) != ROI_NO_RESOURCES || thin_out(acceptor, error)) {
+			continue;
+		} else if (!has_caller(acceptor)) {
+			break;
+		} else if (!drop_oldest(acceptor, strerror(error)) &&
+			   !turn_away_starved(acceptor, error)) {
+			actor_watch(&acceptor->actor, -1, 0);
+			actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
+			return;
+		}
+	}
+	if (actor_watch(&acceptor->actor, acceptor->fd, EPOLLIN))
+		actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
+}
+
+static void acceptor_run(struct actor *actor, uint32_t events)
+{
+	struct acceptor *acceptor = CONTAINER_OF(actor, struct acceptor, actor);
+
+	(void)events;
+	control_lock();
+	if (acceptor->port)
+		accept_some(acceptor);
+	control_unlock();
+}
+
+static void acceptor_free(struct actor *actor)
+{
+	free(CONTAINER_OF(actor, struct acceptor, actor));
+}
+
+roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
+			 struct acceptor **acceptor)
+{
+	static const struct actor_ops ops = {.run = acceptor_run, .free = acceptor_free};
+	int fd;
+	roi_status status = control_need_loop();
+
+	if (status || (status = link_port_listen(port, &fd)))
+		return status;
+
+	struct acceptor *made = malloc(sizeof *made);
+
+	if (!made)
+		return fail(ROI_NO_RESOURCES, "no memory for a listener");
+	*made = (struct acceptor){
+		.port = port, .zone = zone, .fd = fd, .handler = handler, .owner = owner};
+	list_init(&made->pending);
+	actor_init(&made->actor, &ops, control_loop());
+
+	int error = actor_watch(&made->actor, fd, EPOLLIN);
+
+	if (error) {
+		free(made);
+		return fail_errno(error, "cannot watch a listener");
+	}
+	keep_spare_fd();
+	*acceptor = made;
+	return ROI_OK;
+}
+
+void acceptor_wake(struct acceptor *acceptor)
+{
+	LIST_EACH(node, &acceptor->pending)
+		actor_kick(&CONTAINER_OF(node, struct handshake, node)->actor);
+}
+
+void acceptor_close(struct acceptor *acceptor)
+{
+	while (drop_oldest(acceptor, "the listener has closed"))
+		continue;
+	actor_stop(&acceptor->actor);
+	link_port_close(acceptor->port);
+	acceptor->port = NULL;
+	actor_unref(&acceptor->actor);
+}

@@ -1,0 +1,362 @@
+#include "drivers/soft/connect/out_of_band.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/device/partition.h"
+#include "drivers/soft/device/port.h"
+#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/transport/migration.h"
+#include "drivers/soft/transport/qp_connection.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { MAX_PARKED = 4, FIRST_PATH_MS = 1000 };
+
+/* A refusal may only mean that the peer is between two states. */
+#define REDIAL_PAUSE (20 * MILLISECOND)
+
+static const uint8_t kind_to_dial[] = {
+	[ROI_QP_RC] = DIAL_RC, [ROI_QP_UC] = DIAL_UC, [ROI_QP_XRC_SEND] = DIAL_XRC, [ROI_QP_DDP] = 0};
+static const uint8_t kind_to_accept[] = {[ROI_QP_RC] = DIAL_RC,
+					 [ROI_QP_UC] = DIAL_UC,
+					 [ROI_QP_XRC_RECEIVE] = DIAL_XRC,
+					 [ROI_QP_DDP] = 0};
+
+static bool gid_is_zero(const roi_gid *gid)
+{
+	return memcmp(gid, &(roi_gid){{0}}, sizeof *gid) == 0;
+}
+
+roi_status oob_prepare(struct dial *dial, const roi_gid *gid, uint32_t source_gid_index,
+		       const struct dial_message *message)
+{
+	union address source;
+	uint32_t interface;
+
+	if (!port_source(source_gid_index, &source, &interface))
+		return fail(ROI_ADDRESS_NOT_LOCAL, "GID index %u holds no address", source_gid_index);
+	*dial = (struct dial){
+		.peer = gid_is_zero(gid) ? source : address_from_gid(gid, 0),
+		.offer = {.ird = MAX_READ_DEPTH,
+			  .ord = MAX_READ_DEPTH,
+			  .has_depths = true,
+			  .knows_peer_is_roi = true,
+			  .private_length = DIAL_SIZE},
+	};
+	address_set_port(&dial->peer, qpn_listener_port(message->target));
+	if (address_is_link_local(&dial->peer))
+		dial->peer.v6.sin6_scope_id = interface;
+	/* The peer knows this end by that address, so the connection must come from it if it can. */
+	if (source.any.sa_family == dial->peer.any.sa_family &&
+	    address_is_loopback(&source) == address_is_loopback(&dial->peer))
+		dial->place.local = source;
+	dial_encode(dial->offer.private_data, message);
+	return ROI_OK;
+}
+
+const char *oob_failure(const struct link *link)
+{
+	struct dial_message answer;
+
+	if (link->failure.status == ROI_REJECTED &&
+	    dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &answer))
+		return dial_refusal_text(answer.word);
+	return link->failure.cause;
+}
+
+void oob_refuse(struct handshake *handshake, enum dial_refusal refusal)
+{
+	uint8_t answer[DIAL_SIZE];
+
+	log_info("refused a connection from %s: %s", address_text(&handshake->link->peer).text,
+		 dial_refusal_text(refusal));
+	dial_encode(answer, &(struct dial_message){.kind = DIAL_REFUSED, .word = refusal});
+	list_remove(&handshake->node);
+	handshake_reject(handshake, answer, sizeof answer);
+}
+
+static bool can_take_link(const struct qp *qp)
+{
+	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR && !qp->progress.link &&
+	       !qp->connection.spent && !qp->connection.managed;
+}
+
+static void forget(struct qp_connection *connection, struct handshake *handshake)
+{
+	list_remove(&handshake->node);
+	if (connection->dialled == handshake)
+		connection->dialled = NULL;
+	if (connection->accepted == handshake)
+		connection->accepted = NULL;
+}
+
+static void on_ready(void *owner, struct handshake *handshake, struct link *link)
+{
+	struct qp *qp = owner;
+
+	forget(&qp->connection, handshake);
+	lock_take(&qp->progress.lock);
+	if (can_take_link(qp))
+		qp_adopt_link(qp, link);
+	else
+		linger(link);
+	lock_release(&qp->progress.lock);
+	oob_update(qp);
+}
+
+/* Whether the cause may pass within the time that hardware would spend retrying. */
+static bool may_pass(roi_status status)
+{
+	return status == ROI_REJECTED || status == ROI_CONNECTION_LOST || status == ROI_UNREACHABLE ||
+	       status == ROI_NO_RESOURCES;
+}
+
+/* With the queue pair's lock held. */
+static void note_failed_dial(struct qp *qp, roi_status status, const char *cause)
+{
+	struct qp_connection *connection = &qp->connection;
+	union address peer = address_from_gid(&qp->params.route.gid, 0);
+
+	if (!connection->wants_dial)
+		return;
+	snprintf(connection->trouble, sizeof connection->trouble,
+		 "cannot reach queue pair %#x at %s: %.150s", qp->params.peer_qp_number,
+		 gid_is_zero(&qp->params.route.gid) ? "this host (to reach another, give its GID)"
+						    : address_text(&peer).text,
+		 cause);
+	connection->wants_dial = false;
+	qp_give_up_soon(qp);
+	if (may_pass(status)) {
+		connection->redial_at = clock_now() + REDIAL_PAUSE;
+		actor_wake_by(&qp->progress.actor, connection->redial_at);
+	}
+}
+
+/* With an alternate path the first gets only a short time, unless its host has answered. */
+static bool dials_again(struct qp *qp, const struct link *link)
+{
+	bool has_answered = address_port(&link->local) && link->failure.status == ROI_TIMEOUT;
+
+	if (!migration_has_alternate(qp) || qp->connection.path_answers ||
+	    link->failure.status == ROI_REJECTED)
+		return false;
+	qp->connection.path_answers = true;
+	if (!has_answered)
+		migration_fall_back(qp);
+	return true;
+}
+
+static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
+{
+	struct qp *qp = owner;
+	bool was_dialled = handshake == qp->connection.dialled;
+	bool is_unanswered = link->failure.status == ROI_TIMEOUT && !address_port(&link->local);
+	char cause[CAUSE_SIZE];
+
+	snprintf(cause, sizeof cause, "%.200s%s", oob_failure(link),
+		 is_unanswered ? "; a firewall must let its port-range through" : "");
+	forget(&qp->connection, handshake);
+	lock_take(&qp->progress.lock);
+	if (was_dialled && !dials_again(qp, link))
+		note_failed_dial(qp, link->failure.status, cause);
+	lock_release(&qp->progress.lock);
+	oob_update(qp);
+}
+
+static const struct handshake_ops handshake_ops = {.ready = on_ready, .failed = on_failed};
+
+static bool is_this_host(const roi_gid *gid)
+{
+	union address address = address_from_gid(gid, 0);
+
+	return gid_is_zero(gid) || port_is_local(&address);
+}
+
+static roi_status dial_peer(struct qp *qp)
+{
+	const roi_qp_params *params = &qp->params;
+	struct dial_message message = {
+		.kind = kind_to_dial[qp->attr.type],
+		.pkey = port_pkey(params->pkey_index),
+		.target = params->peer_qp_number,
+		.source = qp->number,
+		.word = params->send_psn,
+	};
+	struct dial dial;
+	roi_status status = qpn_listener_port(message.target)
+				    ? oob_prepare(&dial, &params->route.gid,
+						  params->route.source_gid_index, &message)
+				    : fail(ROI_INVALID, "no queue pair of roi's has such a number");
+
+	if (status)
+		return status;
+	dial.place.traffic_class = params->route.traffic_class;
+	dial.timeout_ms =
+		migration_has_alternate(qp) && !qp->connection.path_answers ? FIRST_PATH_MS : 0;
+	migration_offer(qp, &dial.offer);
+	if (message.target == qp->number && is_this_host(&params->route.gid))
+		dial.peer = (union address){0};
+	return handshake_dial(&dial, &handshake_ops, qp, &qp->connection.dialled);
+}
+
+static bool awaits_policy(const struct qp *qp, bool peer_is_on_this_host)
+{
+	return partitions_are_awaited() &&
+	       !(peer_is_on_this_host && qpn_is_ours(qp->params.peer_qp_number));
+}
+
+static void start_dialling(struct qp *qp)
+{
+	roi_status status = ROI_OK;
+
+	if (awaits_policy(qp, is_this_host(&qp->params.route.gid)))
+		partitions_await(qp);
+	else
+		status = dial_peer(qp);
+	if (status)
+		note_failed_dial(qp, status, error_message());
+}
+
+static struct dial_message request_of(const struct handshake *handshake)
+{
+	const struct link_offer *offer = &handshake->link->peer_offer;
+	struct dial_message message = {0};
+
+	dial_decode(offer->private_data, offer->private_length, &message);
+	return message;
+}
+
+static bool leads_to(const roi_route *route, const union address *peer)
+{
+	union address named = address_from_gid(&route->gid, 0);
+
+	return address_same_host(&named, peer) || (is_this_host(&route->gid) && port_is_local(peer));
+}
+
+static bool names_peer(const struct qp *qp, const union address *peer)
+{
+	return leads_to(&qp->params.route, peer) ||
+	       (migration_has_alternate(qp) && leads_to(&qp->params.alternate_route, peer));
+}
+
+/* Why the queue pair refuses a request as things stand, or 0. */
+static enum dial_refusal objection(const struct qp *qp, const struct handshake *handshake)
+{
+	struct dial_message message = request_of(handshake);
+
+	if (qp->state == ROI_QP_ERROR || qp->connection.spent)
+		return DIAL_IN_ERROR;
+	if (qp->state < ROI_QP_RTR)
+		return 0;
+	if (qp->connection.managed || message.source != qp->params.peer_qp_number ||
+	    !names_peer(qp, &handshake->link->peer))
+		return DIAL_WRONG_PEER;
+	if (!awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
+	    !port_pkey_matches(port_pkey(qp->params.pkey_index), message.pkey))
+		return DIAL_WRONG_PARTITION;
+	return message.word == qp->params.receive_psn ? 0 : DIAL_WRONG_PSN;
+}
+
+/* When both ends dial at once, the lower number's call stands; on two hosts with one number, the lower
+ * address's. */
+static bool own_call_stands(const struct qp *qp, const struct link *incoming)
+{
+	roi_gid own = address_gid(&incoming->local), other = address_gid(&incoming->peer);
+
+	if (qp->number != qp->params.peer_qp_number)
+		return qp->number < qp->params.peer_qp_number;
+	return memcmp(&own, &other, sizeof own) < 0;
+}
+
+static void cancel(struct handshake **handshake)
+{
+	if (*handshake)
+		handshake_cancel(*handshake);
+	*handshake = NULL;
+}
+
+static void update_parked(struct qp *qp, struct handshake *handshake)
+{
+	struct link_offer offer = {.ird = MAX_READ_DEPTH, .ord = MAX_READ_DEPTH, .has_depths = true};
+	struct qp_connection *connection = &qp->connection;
+	enum dial_refusal refusal = objection(qp, handshake);
+
+	if (refusal) {
+		oob_refuse(handshake, refusal);
+	} else if (can_take_link(qp) && !connection->accepted &&
+		   !awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
+		   !(connection->dialled && own_call_stands(qp, handshake->link))) {
+		cancel(&connection->dialled);
+		list_remove(&handshake->node);
+		connection->accepted = handshake;
+		if (!leads_to(&qp->params.route, &handshake->link->peer))
+			migration_fall_back(qp);
+		migration_offer(qp, &offer);
+		handshake_accept(handshake, &offer);
+	}
+}
+
+void oob_update(struct qp *qp)
+{
+	struct qp_connection *connection = &qp->connection;
+
+	lock_take(&qp->progress.lock);
+	if (!can_take_link(qp)) {
+		cancel(&connection->dialled);
+		cancel(&connection->accepted);
+	}
+	LIST_EACH(node, &connection->parked)
+		update_parked(qp, CONTAINER_OF(node, struct handshake, node));
+	if (connection->wants_dial && can_take_link(qp) && !connection->dialled &&
+	    !connection->accepted)
+		start_dialling(qp);
+	lock_release(&qp->progress.lock);
+}
+
+void oob_cancel(struct qp *qp)
+{
+	cancel(&qp->connection.dialled);
+	cancel(&qp->connection.accepted);
+	LIST_EACH(node, &qp->connection.parked)
+		oob_refuse(CONTAINER_OF(node, struct handshake, node), DIAL_NO_QP);
+}
+
+static void hold(struct qp *qp, struct handshake *handshake)
+{
+	struct list *held = &qp->connection.parked;
+	unsigned count = 0;
+
+	handshake_claim(handshake, &handshake_ops, qp);
+	list_append(held, &handshake->node);
+	oob_update(qp);
+	LIST_EACH(node, held)
+		count++;
+	if (count > MAX_PARKED)
+		oob_refuse(CONTAINER_OF(held->next, struct handshake, node), DIAL_BUSY);
+}
+
+void oob_take_request(void *owner, struct handshake *handshake)
+{
+	struct dial_message message = request_of(handshake);
+
+	(void)owner;
+	if (message.kind == DIAL_DATAGRAMS) {
+		peer_take_request(handshake, &message);
+		return;
+	}
+
+	struct qp *qp = qpn_get(message.target);
+
+	if (!qp) {
+		oob_refuse(handshake, DIAL_NO_QP);
+		return;
+	}
+	if (message.kind && message.kind == kind_to_accept[qp->attr.type])
+		hold(qp, handshake);
+	else
+		oob_refuse(handshake, DIAL_WRONG_TYPE);
+	actor_unref(&qp->progress.actor);
+}

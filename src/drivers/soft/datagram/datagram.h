@@ -1,0 +1,36 @@
+/* Unreliable datagram queue pairs. */
+#ifndef ROI_SOFT_DATAGRAM_H
+#define ROI_SOFT_DATAGRAM_H
+
+#include "drivers/soft/device/port.h"
+#include "drivers/soft/queues/qp.h"
+#include "wire/datagram.h"
+
+/* Where a datagram is put together: too much for the caller's stack. */
+struct staging {
+	uint8_t outgoing[PORT_MTU];		     /* under the queue pair's lock */
+	uint8_t incoming[NETWORK_HEADER + PORT_MTU]; /* under its receive lock */
+};
+
+roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *route);
+void address_handle_destroy(roi_ah *handle);
+
+/* Sends what is posted. With the queue pair's lock held. */
+void datagram_transmit(struct qp *qp);
+
+struct delivery {
+	const struct datagram *datagram;
+	const uint8_t *payload;
+	const roi_gid *source, *destination;
+	/* Told of the completion queue that it goes to, while that cannot be destroyed. Optional. */
+	void (*on_queue)(void *context, struct cq *cq);
+	void *context;
+};
+
+/* Gives a datagram to the queue pair that it names, or drops it. */
+void datagram_deliver(const struct delivery *delivery);
+
+/* The same for a queue pair that the caller keeps alive. */
+void datagram_deliver_to(struct qp *qp, const struct delivery *delivery);
+
+#endif

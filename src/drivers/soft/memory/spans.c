@@ -1,0 +1,228 @@
+#include "drivers/soft/memory/spans.h"
+
+#include "drivers/soft/memory/watch.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static struct lock guarded_words;
+
+void spans_start(void)
+{
+	guarded_words = (struct lock){0};
+}
+
+/* Overlapping accesses would never leave the key without a pin. */
+COLD static void let_drain(struct key *key)
+{
+	struct key *owner = key_owner(key);
+
+	key_unpin(key);
+	for (unsigned rounds = 0; owner->drainers;)
+		back_off(&rounds);
+}
+
+enum refusal spans_pin(struct spans *spans, const struct buffer_list *list, uint32_t offset,
+		       uint32_t length)
+{
+	spans->count = 0;
+	spans->indirect = false;
+	for (const roi_sge *sge = list->sge; length;) {
+		if (offset >= sge->length) {
+			offset -= sge++->length;
+			continue;
+		}
+
+		struct key *key;
+		enum refusal refusal =
+			key_pin(sge->key, list->scope, list->right, sge->address, sge->length, &key);
+
+		if (UNLIKELY(refusal)) {
+			spans_unpin(spans);
+			return refusal;
+		}
+		if (UNLIKELY(key_owner(key)->drainers) && !spans->count) {
+			let_drain(key);
+			continue;
+		}
+
+		uint32_t part = MIN(length, sge->length - offset);
+		uintptr_t start = (uintptr_t)key->memory + (sge->address - key->iova) + offset;
+
+		spans->indirect |= key_owner(key)->guarded || key->spans;
+		spans->keys[spans->count] = key;
+		spans->iov[spans->count++] = (struct iovec){(void *)start, part};
+		length -= part;
+		offset = 0;
+		sge++;
+	}
+	return REFUSAL_NONE;
+}
+
+enum refusal spans_check(const struct buffer_list *list, uint32_t length)
+{
+	struct spans spans;
+	enum refusal refusal = spans_pin(&spans, list, 0, length);
+
+	if (!refusal)
+		spans_unpin(&spans);
+	return refusal;
+}
+
+/* A run of bytes that are next to each other in memory. */
+struct piece {
+	uint8_t *memory;
+	size_t length;
+	bool guarded;
+	const struct pages *pinned; /* NULL if on demand */
+};
+
+/* The first of `length` bytes at `at`, which for a key in pieces is the offset into them. */
+static struct piece piece_at(struct key *key, uintptr_t at, size_t length)
+{
+	const struct key *owner = key_owner(key);
+	const struct pages *pages = &owner->pages;
+
+	if (key->spans) {
+		size_t i = 0;
+
+		for (; at >= key->spans[i].iov_len; i++)
+			at -= key->spans[i].iov_len;
+		length = MIN(length, key->spans[i].iov_len - at);
+		at += (uintptr_t)key->spans[i].iov_base;
+		pages = &key->span_pages[i];
+	}
+	return (struct piece){(uint8_t *)at, length, owner->guarded, owner->on_demand ? NULL : pages};
+}
+
+static bool copy_span(struct key *key, const void *start, uint8_t *bytes, size_t length, bool to_memory)
+{
+	for (size_t done = 0; done < length;) {
+		struct piece piece = piece_at(key, (uintptr_t)start + done, length - done);
+
+		if (!piece.guarded && to_memory)
+			words_copy(piece.memory, bytes + done, piece.length);
+		else if (!piece.guarded)
+			memcpy(bytes + done, piece.memory, piece.length);
+		else if (!pages_copy(piece.pinned, piece.memory, bytes + done, piece.length, to_memory))
+			return false;
+		done += piece.length;
+	}
+	return true;
+}
+
+bool buffer_list_read(const struct buffer_list *list, uint32_t offset, uint8_t *to, uint32_t length)
+{
+	struct spans spans;
+	bool readable = true;
+
+	if (spans_pin(&spans, list, offset, length))
+		return false;
+	for (int i = 0; readable && i < spans.count; to += spans.iov[i++].iov_len)
+		readable = copy_span(spans.keys[i], spans.iov[i].iov_base, to, spans.iov[i].iov_len,
+				     false);
+	spans_unpin(&spans);
+	return readable;
+}
+
+static bool write_indirect_ending(struct key *key, const struct iovec *span, uint8_t *from)
+{
+	uintptr_t end = (uintptr_t)span->iov_base + span->iov_len;
+	size_t unit = ending_size((uintptr_t)piece_at(key, end - 1, 1).memory + 1, span->iov_len);
+	size_t body = span->iov_len - unit;
+	uint64_t ending; /* so that it lies in one page */
+
+	if (!copy_span(key, span->iov_base, from, body, true))
+		return false;
+#ifndef __SANITIZE_THREAD__
+	atomic_thread_fence(memory_order_release);
+#endif
+	memcpy(&ending, from + body, unit);
+	return copy_span(key, (void *)(end - unit), (uint8_t *)&ending, unit, true);
+}
+
+bool spans_write(const struct spans *spans, const uint8_t *from, bool last)
+{
+	int plain = spans->count - (last && spans->count);
+	uint8_t *bytes = (uint8_t *)from;
+
+	for (int i = 0; i < plain; bytes += spans->iov[i++].iov_len)
+		if (!copy_span(spans->keys[i], spans->iov[i].iov_base, bytes, spans->iov[i].iov_len,
+			       true))
+			return false;
+	if (plain == spans->count)
+		return true;
+	if (UNLIKELY(spans->indirect))
+		return write_indirect_ending(spans->keys[plain], &spans->iov[plain], bytes);
+	words_copy_with_ending(spans->iov[plain].iov_base, bytes, spans->iov[plain].iov_len);
+	return true;
+}
+
+static struct piece word_of(const struct spans *spans)
+{
+	return piece_at(spans->keys[0], (uintptr_t)spans->iov->iov_base, WORD_SIZE);
+}
+
+bool spans_are_word(const struct spans *spans)
+{
+	struct piece word = word_of(spans);
+
+	return word.length == WORD_SIZE && (uintptr_t)word.memory % WORD_SIZE == 0;
+}
+
+static uint64_t update_in_place(uint64_t *word, word_update *update, const void *context)
+{
+	uint64_t original = __atomic_load_n(word, __ATOMIC_ACQUIRE);
+
+	while (!__atomic_compare_exchange_n(word, &original, update(context, original), true,
+					    __ATOMIC_SEQ_CST, __ATOMIC_ACQUIRE))
+		continue;
+	return original;
+}
+
+/* For a page that is protected, or about to be, so that nothing else writes it. */
+static bool update_protected(struct piece word, word_update *update, const void *context,
+			     uint64_t *original)
+{
+	uint64_t result;
+
+	if (!pages_copy(word.pinned, word.memory, original, WORD_SIZE, false))
+		return false;
+	result = update(context, *original);
+	return pages_copy(word.pinned, word.memory, &result, WORD_SIZE, true);
+}
+
+bool spans_update_word(const struct spans *spans, word_update *update, const void *context,
+		       uint64_t *original)
+{
+	struct piece word = word_of(spans);
+	bool updated = true;
+
+	if (LIKELY(!word.guarded)) {
+		*original = update_in_place((uint64_t *)(void *)word.memory, update, context);
+		return true;
+	}
+	if (word.pinned && pages_are_lost(word.pinned, word.memory, WORD_SIZE))
+		return false;
+	lock_take(&guarded_words);
+	if (!(word.pinned && watch_is_protecting(word.memory)) && pages_word_is_writable(word.memory))
+		*original = update_in_place((uint64_t *)(void *)word.memory, update, context);
+	else
+		updated = update_protected(word, update, context, original);
+	lock_release(&guarded_words);
+	return updated;
+}
+
+void spans_explain(char *text, size_t size, const struct buffer_list *list)
+{
+	for (const roi_sge *sge = list->sge; sge < list->sge + list->count; sge++) {
+		struct buffer_list one = {sge, 1, list->right, list->scope};
+
+		if (spans_check(&one, sge->length) || list->count == 1) {
+			key_explain(text, size, sge->key, list->scope, list->right, sge->address,
+				    sge->length);
+			return;
+		}
+	}
+	snprintf(text, size, "a page of the scatter list is not mapped for this access");
+}

@@ -1,0 +1,241 @@
+#include "drivers/soft/progress/active_set.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "drivers/soft/progress/cq.h"
+
+#include <poll.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum {
+	/* A program that arms the queue after a few polls would only pay for taking leases. */
+	POLLS_BEFORE_LEASE = 8,
+	POLLS_PER_CLOCK = 32,
+	/* Up to this many sockets, trying each is cheaper than asking which is ready. */
+	DIRECT_SOCKETS = 2,
+	IDLE_SWEEPS = 2,
+	/* With no traffic at all, this many stay, so that the next message is not left to the thread.
+	 */
+	KEPT_WHEN_QUIET = 8,
+};
+
+#define SWEEP_PERIOD (4 * MILLISECOND)
+#define PATIENCE (20 * MICROSECOND)
+/* A yield that lasts this long went to a thread that does not yield back. */
+#define LONG_YIELD MILLISECOND
+#define CROWDED_TIME (100 * MILLISECOND)
+/* Longer than a nap, so that two ends that nap in turn meet again. */
+#define CROWDED_PATIENCE (200 * MICROSECOND)
+#define NAP (20 * MICROSECOND)
+
+static _Thread_local uint64_t crowded_until;
+
+void active_set_offer(struct cq *cq, struct progress_source *source)
+{
+	struct active_set *active = &cq->active;
+	size_t place = 0;
+
+	while (place < CQS_PER_SOURCE && source->active_in[place])
+		place++;
+	if (place == CQS_PER_SOURCE || active->claimed == ACTIVE_SOURCES)
+		return;
+	lock_take(&cq->fill_lock);
+	if (active->claimed < ACTIVE_SOURCES) {
+		active->claimed++;
+		actor_ref(&source->actor);
+		source->active_in[place] = cq;
+		active->offered[active->offered_count] = source;
+		active->offered_count++;
+	}
+	lock_release(&cq->fill_lock);
+}
+
+static void admit_offered(struct cq *cq)
+{
+	struct active_set *active = &cq->active;
+
+	if (LIKELY(!atomic_load_explicit(&active->offered_count, memory_order_relaxed)))
+		return;
+	lock_take(&cq->fill_lock);
+	for (unsigned i = 0; i < active->offered_count; i++)
+		active->entries[active->count++] = (struct active_entry){.source = active->offered[i]};
+	active->offered_count = 0;
+	lock_release(&cq->fill_lock);
+}
+
+static void evict(struct cq *cq, unsigned index)
+{
+	struct progress_source *source = cq->active.entries[index].source;
+
+	lock_take(&source->lock);
+	progress_end_lease(source);
+	for (size_t i = 0; i < CQS_PER_SOURCE; i++)
+		if (source->active_in[i] == cq)
+			source->active_in[i] = NULL;
+	lock_release(&source->lock);
+	actor_unref(&source->actor);
+	cq->active.entries[index] = cq->active.entries[--cq->active.count];
+	cq->active.claimed--;
+}
+
+static void sweep(struct cq *cq)
+{
+	struct active_set *active = &cq->active;
+	bool any_active = false;
+
+	for (struct active_entry *entry = active->entries; entry < active->entries + active->count;
+	     entry++) {
+		unsigned activity = entry->source->activity;
+
+		entry->idle_sweeps = activity == entry->activity ? entry->idle_sweeps + 1 : 0;
+		entry->activity = activity;
+		any_active |= !entry->idle_sweeps;
+	}
+	for (unsigned i = active->count; i--;) {
+		const struct active_entry *entry = &active->entries[i];
+		bool in_the_way = any_active || active->count > KEPT_WHEN_QUIET;
+
+		if (entry->source->closed || (entry->idle_sweeps >= IDLE_SWEEPS && in_the_way))
+			evict(cq, i);
+	}
+}
+
+static inline void visit(struct active_set *active, struct progress_source *source)
+{
+	if (!lock_try(&source->lock))
+		return;
+	if (LIKELY(!source->closed)) {
+		if (UNLIKELY(!source->leased) && active->polls_since_arming >= POLLS_BEFORE_LEASE)
+			progress_lease(source, active->lease_timer);
+		source->may_gather = atomic_load_explicit(&source->leased, memory_order_relaxed);
+		progress_poll(source);
+		progress_rearm(source);
+		/* Again, since a visit that moves bulk can outlast a tick of the lease. */
+		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
+	}
+	lock_release(&source->lock);
+}
+
+static void poll_ready_sockets(struct active_set *active, struct progress_source **sources,
+			       struct pollfd *sockets, unsigned count)
+{
+	bool ask = count > DIRECT_SOCKETS;
+
+	/* Not through libc, where the thread could be cancelled with our lock held. */
+	if (ask && syscall(SYS_ppoll, sockets, count, &(struct timespec){0}, NULL, 0) <= 0)
+		return;
+	for (unsigned i = 0; i < count; i++)
+		if (!ask || sockets[i].revents)
+			visit(active, sources[i]);
+}
+
+static void poll_all(struct active_set *active)
+{
+	struct progress_source *sources[ACTIVE_SOURCES];
+	struct pollfd sockets[ACTIVE_SOURCES];
+	unsigned socket_count = 0;
+
+	for (unsigned i = 0; i < active->count; i++) {
+		struct progress_source *source = active->entries[i].source;
+		int fd = atomic_load_explicit(&source->poll_fd, memory_order_relaxed);
+
+		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
+		atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
+		if (fd < 0 || source->has_work || !source->leased) {
+			visit(active, source);
+		} else {
+			sources[socket_count] = source;
+			sockets[socket_count++] =
+				(struct pollfd){.fd = fd_number(fd), .events = POLLIN};
+		}
+	}
+	if (socket_count)
+		poll_ready_sockets(active, sources, sockets, socket_count);
+}
+
+static unsigned total_activity(const struct active_set *active)
+{
+	unsigned total = 0;
+
+	for (unsigned i = 0; i < active->count; i++)
+		total += active->entries[i].source->activity;
+	return total;
+}
+
+static bool look_at_clock(struct cq *cq)
+{
+	struct active_set *active = &cq->active;
+	uint64_t now = clock_now();
+	unsigned activity = total_activity(active);
+
+	if (active->idle_polls < POLLS_PER_CLOCK || activity != active->activity)
+		active->idle_since = now;
+	active->activity = activity;
+	active->polls_since_clock = 0;
+	if (now >= active->sweep_at) {
+		active->sweep_at = now + SWEEP_PERIOD;
+		sweep(cq);
+	}
+	if (now - active->idle_since < PATIENCE)
+		return false;
+	if (now >= crowded_until)
+		return true;
+	if (now - active->idle_since < CROWDED_PATIENCE)
+		return false;
+	active->idle_since = now;
+	return true;
+}
+
+bool active_set_poll(struct cq *cq)
+{
+	struct active_set *active = &cq->active;
+
+	admit_offered(cq);
+	poll_all(active);
+	active->polls_since_arming += active->polls_since_arming < POLLS_BEFORE_LEASE;
+	active->idle_polls += active->idle_polls < POLLS_PER_CLOCK;
+	return UNLIKELY(++active->polls_since_clock >= POLLS_PER_CLOCK) && look_at_clock(cq);
+}
+
+void active_set_end_leases(struct cq *cq)
+{
+	admit_offered(cq);
+	cq->active.polls_since_arming = 0;
+	for (unsigned i = 0; i < cq->active.count; i++) {
+		struct progress_source *source = cq->active.entries[i].source;
+
+		if (!source->leased)
+			continue;
+		lock_take(&source->lock);
+		progress_end_lease(source);
+		lock_release(&source->lock);
+	}
+}
+
+void active_set_clear(struct cq *cq)
+{
+	admit_offered(cq);
+	while (cq->active.count)
+		evict(cq, 0);
+}
+
+/* Yielding suits a crowd of pollers. Beside threads that compute it gives up a whole slice each time,
+ * while a short sleep earns the CPU back as soon as it ends. */
+void active_set_give_way(void)
+{
+	leases_give_up_idle();
+
+	uint64_t start = clock_now();
+
+	if (start < crowded_until) {
+		nanosleep(&(struct timespec){.tv_nsec = NAP}, NULL);
+		return;
+	}
+	sched_yield();
+
+	uint64_t now = clock_now();
+
+	if (now - start > LONG_YIELD)
+		crowded_until = now + CROWDED_TIME;
+}

@@ -1,0 +1,385 @@
+#include "drivers/soft/progress/progress.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "drivers/soft/progress/cq.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define LEASE_TICK MILLISECOND
+#define TURN_TIME (10 * MICROSECOND)
+#define SPINS_PER_CLOCK 4
+#define HEALTH_CHECK_PERIOD SECOND
+/* How long the thread keeps looking after a burst, which spares the sender a wake-up for the next. */
+#define SPIN_TIME (50 * MICROSECOND)
+/* How long a source stays with the thread after a lease held something up. It doubles if that recurs.
+ */
+#define SHORTEST_BAN (2 * MILLISECOND)
+#define LONGEST_BAN (512 * MILLISECOND)
+
+struct lease_timer {
+	struct actor actor;
+	struct lock lock;
+	struct list leases;
+	struct lease_timer *next;
+};
+
+static _Atomic(struct lease_timer *) lease_timers;
+
+static void expire(struct progress_source *source)
+{
+	source->polled = false;
+	source->lease_expired = true;
+	actor_kick(&source->actor);
+}
+
+static void lease_timer_run(struct actor *actor, uint32_t events)
+{
+	struct lease_timer *lease_timer = CONTAINER_OF(actor, struct lease_timer, actor);
+
+	(void)events;
+	lock_take(&lease_timer->lock);
+	LIST_EACH(node, &lease_timer->leases) {
+		struct progress_source *source = CONTAINER_OF(node, struct progress_source, lease);
+
+		if (!atomic_exchange_explicit(&source->polled, false, memory_order_relaxed))
+			expire(source);
+	}
+	if (!list_is_empty(&lease_timer->leases))
+		actor_wake_by(actor, clock_now() + LEASE_TICK);
+	lock_release(&lease_timer->lock);
+}
+
+void leases_give_up_idle(void)
+{
+	for (struct lease_timer *lease_timer = lease_timers; lease_timer;
+	     lease_timer = lease_timer->next) {
+		if (!lock_try(&lease_timer->lock))
+			continue;
+		LIST_EACH(node, &lease_timer->leases) {
+			struct progress_source *source =
+				CONTAINER_OF(node, struct progress_source, lease);
+
+			if (pthread_equal(source->leaseholder, pthread_self()) &&
+			    !source->lease_expired &&
+			    !atomic_exchange_explicit(&source->polled_lately, false,
+						      memory_order_relaxed))
+				expire(source);
+		}
+		lock_release(&lease_timer->lock);
+	}
+}
+
+void lease_timers_start(void)
+{
+	lease_timers = NULL;
+}
+
+static struct lease_timer *find_lease_timer(const struct roi_loop *loop)
+{
+	struct lease_timer *lease_timer = lease_timers;
+
+	while (lease_timer && lease_timer->actor.loop != loop)
+		lease_timer = lease_timer->next;
+	return lease_timer;
+}
+
+struct lease_timer *lease_timer_of(struct roi_loop *loop)
+{
+	static const struct actor_ops ops = {.run = lease_timer_run};
+	struct lease_timer *lease_timer = find_lease_timer(loop);
+
+	if (lease_timer || !(lease_timer = calloc(1, sizeof *lease_timer)))
+		return lease_timer;
+	actor_init(&lease_timer->actor, &ops, loop);
+	list_init(&lease_timer->leases);
+	lease_timer->next = lease_timers;
+	lease_timers = lease_timer;
+	return lease_timer;
+}
+
+static bool is_leased(const struct progress_source *source)
+{
+	return atomic_load_explicit(&source->leased, memory_order_relaxed);
+}
+
+static void watch_link(struct progress_source *source, bool waiting)
+{
+	struct link *link = source->link;
+	uint32_t events = is_leased(source) ? 0 : link->events;
+
+	if (source->input_paused && events)
+		events = (events & ~(uint32_t)EPOLLIN) | (source->hung_up ? 0 : EPOLLRDHUP);
+	if (source->output_broken)
+		events &= ~(uint32_t)EPOLLOUT;
+
+	int error = actor_watch(&source->actor, link->fd, events);
+
+	if (UNLIKELY(error)) {
+		log_warn("cannot watch the connection to %s, so it is polled: %s",
+			 address_text(&link->peer).text, strerror(error));
+		actor_wake_by(&source->actor, clock_now() + LEASE_TICK);
+	}
+	if (!waiting && !source->link_waiting)
+		return;
+	source->link_waiting = waiting;
+	if (link->ops->set_waiting(link, waiting) && !source->input_paused)
+		source->unfinished = true;
+}
+
+/* One at a time: a joint load of flags just written waits for every earlier store, the ring's too. */
+static inline bool has_left_work(const volatile struct progress_source *source)
+{
+	return source->unfinished || source->holding || source->owes_ack || source->blocked;
+}
+
+void progress_rearm(struct progress_source *source)
+{
+	struct link *link = source->link;
+	bool leased = is_leased(source);
+
+	if (link) {
+		if (!leased || source->link_waiting)
+			watch_link(source, !leased && !source->spin_until);
+		if (UNLIKELY(!source->check_at) && source->activity != source->checked_activity) {
+			source->check_at = clock_now() + HEALTH_CHECK_PERIOD;
+			actor_wake_by(&source->actor, source->check_at);
+		}
+		if (UNLIKELY(link->deadline))
+			actor_wake_by(&source->actor, link->deadline);
+		atomic_store_explicit(&source->poll_fd, link->in_memory ? -1 : link->fd,
+				      memory_order_relaxed);
+	}
+	if (has_left_work(source) || (link && link->has_input))
+		atomic_store_explicit(&source->has_work, true, memory_order_relaxed);
+	if (UNLIKELY(source->wants_control) || (!leased && source->unfinished))
+		actor_kick(&source->actor);
+}
+
+void progress_wake(struct progress_source *source)
+{
+	source->has_work = true;
+	actor_kick(&source->actor);
+}
+
+static bool any_queue_is_armed(const struct progress_source *source)
+{
+	for (size_t i = 0; i < CQS_PER_SOURCE; i++) {
+		const struct cq *cq = atomic_load_explicit(&source->active_in[i], memory_order_relaxed);
+
+		if (cq && cq_is_armed(cq))
+			return true;
+	}
+	return false;
+}
+
+void progress_lease(struct progress_source *source, struct lease_timer *lease_timer)
+{
+	if (!source->link || any_queue_is_armed(source))
+		return;
+
+	uint64_t now = clock_now();
+
+	if (now < source->unleasable_until)
+		return;
+	source->leased = true;
+	source->lease_expired = false;
+	source->spin_until = 0;
+	source->lease_timer = lease_timer;
+	source->leaseholder = pthread_self();
+	watch_link(source, false);
+	lock_take(&lease_timer->lock);
+	list_append(&lease_timer->leases, &source->lease);
+	actor_wake_by(&lease_timer->actor, now + LEASE_TICK);
+	lock_release(&lease_timer->lock);
+}
+
+void progress_poll_in_post(struct progress_source *source)
+{
+	struct lease_timer *lease_timer =
+		is_leased(source) ? NULL : find_lease_timer(source->actor.loop);
+
+	if (lease_timer)
+		progress_lease(source, lease_timer);
+	/* Arming does not wait for a post, so it may have missed the lease. */
+	if (any_queue_is_armed(source))
+		progress_end_lease(source);
+	if (!is_leased(source))
+		return;
+	atomic_store_explicit(&source->polled, true, memory_order_relaxed);
+	atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
+	source->ops->poll(source, source->blocked || source->owes_ack);
+}
+
+static void drop_lease(struct progress_source *source)
+{
+	if (!is_leased(source))
+		return;
+	source->leased = false;
+	source->may_gather = false;
+	lock_take(&source->lease_timer->lock);
+	list_remove(&source->lease);
+	lock_release(&source->lease_timer->lock);
+}
+
+void progress_end_lease(struct progress_source *source)
+{
+	if (!is_leased(source))
+		return;
+	drop_lease(source);
+	if (source->has_work)
+		progress_poll(source);
+	progress_rearm(source);
+}
+
+/* The program polled and then turned away, while the peer or its own posts were waiting. */
+static void ban_leases(struct progress_source *source, uint64_t now)
+{
+	bool recurs = now < source->unleasable_until + 2 * source->unleasable_for + 4 * LEASE_TICK;
+
+	source->unleasable_for = recurs ? MIN(4 * source->unleasable_for, LONGEST_BAN) : SHORTEST_BAN;
+	source->unleasable_until = now + source->unleasable_for;
+}
+
+static void pass_events(struct progress_source *source, uint32_t events, uint64_t now)
+{
+	struct link *link = source->link;
+
+	if (source->input_paused && (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)))
+		source->hung_up = true;
+	link->ops->on_event(link, events, now);
+}
+
+/* A turn of the loop takes as long as a dozen messages in memory, so a stream gets more than one visit.
+ */
+static void keep_polling(struct progress_source *source, uint64_t until)
+{
+	do
+		for (int i = 0; i < SPINS_PER_CLOCK; i++)
+			progress_poll(source);
+	while (!source->polled && clock_now() < until);
+}
+
+static void poll_on_thread(struct progress_source *source, uint64_t now)
+{
+	bool expired = is_leased(source) && source->lease_expired && !source->polled;
+	bool held = source->holding;
+	unsigned served = source->served, segments = source->segments;
+
+	source->lease_expired = false;
+	if (expired)
+		drop_lease(source);
+	source->on_thread = true;
+	progress_poll(source);
+	if (source->spin_until && source->link && source->link->in_memory)
+		keep_polling(source, now + TURN_TIME);
+	source->on_thread = false;
+	if (expired && (held || source->served != served))
+		ban_leases(source, now);
+
+	unsigned moved = source->segments - segments;
+	bool was_spinning = source->spin_until;
+
+	if (is_leased(source) || source->polled || !source->link)
+		source->spin_until = 0;
+	else if (moved > 2 || (moved && source->spin_until))
+		source->spin_until = clock_now() + SPIN_TIME;
+	else if (now >= source->spin_until)
+		source->spin_until = 0;
+	source->unfinished |= was_spinning && !source->spin_until && source->owes_ack;
+	if (!is_leased(source))
+		atomic_store_explicit(&source->polled, false, memory_order_relaxed);
+}
+
+/* A link is reviewed each second while it has traffic or asks for it, and then left alone. */
+static void check_health(struct progress_source *source, uint64_t now)
+{
+	if (!source->link || !source->check_at || now < source->check_at)
+		return;
+
+	unsigned activity = source->activity;
+	bool again = source->link->ops->check_health(source->link, now) ||
+		     activity != source->checked_activity;
+
+	source->checked_activity = activity;
+	source->check_at = again ? now + HEALTH_CHECK_PERIOD : 0;
+}
+
+static void progress_run(struct actor *actor, uint32_t events)
+{
+	struct progress_source *source = CONTAINER_OF(actor, struct progress_source, actor);
+
+	lock_take(&source->lock);
+	if (source->closed) {
+		lock_release(&source->lock);
+		return;
+	}
+
+	uint64_t now = clock_now();
+
+	if (source->link)
+		pass_events(source, events, now);
+	check_health(source, now);
+	poll_on_thread(source, now);
+	actor_wake_by(actor, earlier_deadline(source->ops->on_timer(source, now), source->check_at));
+
+	bool wants_control = source->wants_control;
+
+	source->wants_control = false;
+	progress_rearm(source);
+	if (source->spin_until)
+		actor_kick(actor);
+	lock_release(&source->lock);
+	if (wants_control)
+		source->ops->control(source);
+}
+
+static void progress_free(struct actor *actor)
+{
+	struct progress_source *source = CONTAINER_OF(actor, struct progress_source, actor);
+
+	source->ops->free(source);
+}
+
+void progress_init(struct progress_source *source, const struct progress_ops *ops,
+		   struct roi_loop *loop)
+{
+	static const struct actor_ops actor_ops = {.run = progress_run, .free = progress_free};
+
+	source->ops = ops;
+	source->lock.may_favour = true;
+	source->poll_fd = -1;
+	actor_init(&source->actor, &actor_ops, loop);
+}
+
+void progress_close(struct progress_source *source)
+{
+	drop_lease(source);
+	source->closed = true;
+	actor_stop(&source->actor);
+}
+
+void progress_attach(struct progress_source *source, struct link *link)
+{
+	source->link = link;
+	link->owner = &source->actor;
+	source->link_waiting = true;
+	/* Input may have come in with the handshake's last bytes. */
+	source->unfinished = true;
+	progress_note_traffic(source);
+}
+
+struct link *progress_detach(struct progress_source *source)
+{
+	struct link *link = source->link;
+
+	drop_lease(source);
+	actor_watch(&source->actor, -1, 0);
+	source->link = NULL;
+	source->poll_fd = -1;
+	source->unfinished = source->holding = source->owes_ack = source->blocked = false;
+	source->input_paused = source->output_broken = source->hung_up = false;
+	source->spin_until = source->check_at = 0;
+	return link;
+}

@@ -1,0 +1,352 @@
+#include "drivers/soft/queues/qp.h"
+
+#include "base/clock.h"
+#include "drivers/soft/connect/out_of_band.h"
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/datagram/datagram.h"
+#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/driver.h"
+#include "drivers/soft/queues/failure.h"
+#include "drivers/soft/transport/ack.h"
+#include "drivers/soft/transport/deliver.h"
+#include "drivers/soft/transport/inject.h"
+#include "drivers/soft/transport/migration.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/transmit.h"
+#include "stream/multipath.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* How long input that came before ROI_QP_RTR is kept once the peer has closed. */
+#define UNREAD_INPUT_TIME SECOND
+
+static struct counters of_destroyed;
+static uint64_t serials;
+
+void qps_start(void)
+{
+	of_destroyed = (struct counters){0};
+}
+
+static void qp_poll(struct progress_source *source, bool has_work)
+{
+	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
+
+	if (has_work)
+		transmit(qp, source->owes_ack && ack_is_overdue(qp));
+	if (!source->link)
+		return;
+	source->input_paused = qp->state < ROI_QP_RTR || injected_outage;
+	if (source->input_paused || !deliver(qp) || !source->link)
+		return;
+	qp_activate(qp);
+
+	bool acknowledge = ack_is_owed(qp) && !ack_can_wait(qp);
+
+	if (acknowledge || transmit_is_due(qp))
+		transmit(qp, acknowledge);
+	else
+		source->owes_ack = ack_is_owed(qp);
+}
+
+static bool has_passed(uint64_t deadline, uint64_t now)
+{
+	return deadline && deadline <= now;
+}
+
+/* It limits the wait for a receive, and not the replay, which may be long. */
+static uint64_t rnr_deadline(const struct qp *qp)
+{
+	return qp->out.awaits_receive ? qp->out.rnr_deadline : 0;
+}
+
+static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
+{
+	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
+
+	if (atomic_exchange(&qp->overflowed, false) && qp->state != ROI_QP_ERROR &&
+	    qp->state != ROI_QP_RESET) {
+		qp->error_event = ROI_QP_FATAL_EVENT;
+		qp_fail(qp, ROI_WC_FLUSHED, "its completion queue has overflowed");
+	}
+	migration_notice(qp);
+	if (has_passed(rnr_deadline(qp), now))
+		qp_fail(qp, ROI_WC_RNR_EXCEEDED_ERR,
+			"the peer had no receive posted, and rnr_retry allows no more waiting");
+	if (qp->in.rejected && has_passed(qp->in.deadline, now))
+		qp_enter_error(qp, ROI_WC_FLUSHED);
+	if (source->hung_up && qp->state < ROI_QP_RTR) {
+		if (!qp->in.deadline)
+			qp->in.deadline = now + UNREAD_INPUT_TIME;
+		if (has_passed(qp->in.deadline, now))
+			qp_lose_link(qp, ROI_OK, "the peer closed the connection");
+	}
+	/* Whatever it was for is over, unless an injected outage hides it: then it starts again. */
+	if (has_passed(qp->in.deadline, now))
+		qp->in.deadline = 0;
+
+	uint64_t deadline = earlier_deadline(qp_connection_on_timer(qp, now), qp->in.ack.ride_by);
+
+	return earlier_deadline(deadline, earlier_deadline(rnr_deadline(qp), qp->in.deadline));
+}
+
+static void qp_control(struct progress_source *source)
+{
+	control_lock();
+	if (!source->closed)
+		oob_update(CONTAINER_OF(source, struct qp, progress));
+	control_unlock();
+}
+
+static void free_queues(struct qp *qp)
+{
+	ring_free(&qp->sq.ring);
+	for (size_t i = 0; i < DDP_QUEUES; i++)
+		ring_free(&qp->receives[i]);
+}
+
+static void qp_free(struct progress_source *source)
+{
+	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
+
+	free_queues(qp);
+	free(qp->staging);
+	free(qp);
+}
+
+static void datagram_poll(struct progress_source *source, bool has_work)
+{
+	if (has_work)
+		datagram_transmit(CONTAINER_OF(source, struct qp, progress));
+}
+
+static const struct progress_ops connected_ops = {qp_poll, qp_on_timer, qp_control, qp_free};
+static const struct progress_ops datagram_ops = {datagram_poll, qp_on_timer, qp_control, qp_free};
+
+static void *driver_data(const void *handle)
+{
+	return handle ? roi_driver_get(handle) : NULL;
+}
+
+static roi_status create_queues(struct qp *qp)
+{
+	const roi_qp_attr *attr = &qp->attr;
+	bool receives = !attr->srq && attr->type != ROI_QP_XRC_SEND && attr->type != ROI_QP_XRC_RECEIVE;
+	roi_status status = send_queue_create(&qp->sq, attr);
+
+	qp->receive_queue_count = !receives ? 0 : attr->type == ROI_QP_DDP ? DDP_QUEUES : 1;
+	for (uint32_t i = 0; !status && i < qp->receive_queue_count; i++)
+		status = receive_queue_create(&qp->receives[i], attr->receive_requests,
+					      attr->receive_sge);
+	if (!status && attr->type == ROI_QP_UD && !(qp->staging = malloc(sizeof *qp->staging)))
+		return fail(ROI_NO_RESOURCES, "no memory for a queue pair's datagrams");
+	return status;
+}
+
+/* The queue whose vector serves it. */
+static struct cq *home_of(const struct qp *qp)
+{
+	return qp->receive_cq ? qp->receive_cq : qp->send_cq;
+}
+
+static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, struct qp **made)
+{
+	struct qp *qp = calloc(1, sizeof *qp);
+
+	if (!qp)
+		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
+	qp->handle = handle;
+	qp->attr = *attr;
+	qp->scope = (struct key_scope){pd, ++serials, &qp->holds};
+	qp->send_cq = driver_data(attr->send_cq);
+	qp->receive_cq = driver_data(attr->receive_cq);
+	qp->srq = driver_data(attr->srq);
+	qp->xrcd = attr->type == ROI_QP_XRC_RECEIVE ? driver_data(attr->xrcd) : NULL;
+	qp->receive_lock = attr->type == ROI_QP_UD ? &qp->datagram_lock : &qp->progress.lock;
+	qp->terminate.term = TERM_NONE;
+	list_init(&qp->connection.parked);
+
+	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : vector_loop(1);
+	roi_status status = loop ? create_queues(qp) : ROI_NO_RESOURCES;
+
+	if (status) {
+		qp_free(&qp->progress);
+		return status;
+	}
+	progress_init(&qp->progress, attr->type == ROI_QP_UD ? &datagram_ops : &connected_ops, loop);
+	*made = qp;
+	return ROI_OK;
+}
+
+static void enrol(struct qp *qp)
+{
+	roi_driver_set(qp->handle, qp);
+	if (home_of(qp))
+		list_append(&home_of(qp)->served, &qp->on_vector);
+	if (qp->xrcd)
+		list_append(&qp->xrcd->qps, &qp->in_xrcd);
+	if (qp->attr.type == ROI_QP_UD)
+		peers_add_user();
+}
+
+roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
+		     const roi_qp_attr *attr, uint32_t *number)
+{
+	struct qp *qps[1 << MAX_QP_RANGE_LOG2] = {0};
+	roi_status status = ROI_OK;
+
+	(void)device;
+	control_lock();
+	for (uint32_t i = 0; !status && i < count; i++)
+		status = allocate(handles[i], pd, attr, &qps[i]);
+	if (!status && qps[0]) {
+		qps[0]->range_size = count;
+		status = qpn_assign(qps, count);
+		*number = qps[0]->number;
+	}
+	for (uint32_t i = 0; i < count && qps[i]; i++) {
+		if (status)
+			qp_free(&qps[i]->progress);
+		else
+			enrol(qps[i]);
+	}
+	control_unlock();
+	return status;
+}
+
+static void add_counters(struct qp *qp, void *context)
+{
+	struct counters *total = context;
+
+	qp_lock(qp);
+	total->messages_sent += qp->counters.messages_sent;
+	total->messages_received += qp->counters.messages_received;
+	total->bytes_sent += qp->counters.bytes_sent + qp->counters.bytes_served;
+	total->bytes_received += qp->counters.bytes_received + qp->counters.bytes_read;
+	total->errors += qp->counters.errors;
+	total->dropped += qp->counters.dropped;
+	total->migrations += qp->counters.migrations;
+	total->direct += qp->counters.direct;
+	total->placed_early += qp->counters.placed_early;
+	qp_unlock(qp);
+}
+
+struct counters qp_totals(void)
+{
+	struct counters total = of_destroyed;
+
+	qpn_each(add_counters, &total);
+	return total;
+}
+
+roi_status qp_destroy(roi_qp *handle)
+{
+	struct qp *qp = roi_driver_get(handle);
+
+	control_lock();
+	if (qp->groups) {
+		control_unlock();
+		return fail(ROI_BUSY, "queue pair %#x is still in a multicast group", qp->number);
+	}
+	qp_lock(qp);
+	qp_reset(qp);
+	progress_close(&qp->progress);
+	free_queues(qp);
+	qp_unlock(qp);
+	oob_cancel(qp);
+	/* They are known by its number, which the next queue pair may get. */
+	qp_purge_completions(qp);
+	qpn_release(qp);
+	list_remove(&qp->on_vector);
+	list_remove(&qp->in_xrcd);
+	add_counters(qp, &of_destroyed);
+	if (qp->attr.type == ROI_QP_UD)
+		peers_remove_user();
+	control_unlock();
+	actor_unref(&qp->progress.actor);
+	return ROI_OK;
+}
+
+void qp_lock(struct qp *qp)
+{
+	lock_take(&qp->progress.lock);
+	if (qp->receive_lock != &qp->progress.lock)
+		lock_take(qp->receive_lock);
+}
+
+void qp_unlock(struct qp *qp)
+{
+	if (qp->receive_lock != &qp->progress.lock)
+		lock_release(qp->receive_lock);
+	lock_release(&qp->progress.lock);
+}
+
+void qp_purge_completions(struct qp *qp)
+{
+	if (qp->send_cq)
+		cq_purge(qp->send_cq, qp->number);
+	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
+		cq_purge(qp->receive_cq, qp->number);
+	if (qp->xrcd)
+		cqs_purge_xrc(qp->number);
+}
+
+static roi_qp_wait waiting_for(const struct qp *qp)
+{
+	bool pending = qp->sq.completed != qp->sq.ring.end;
+
+	if (qp->in.starved)
+		return ROI_WAIT_LOCAL_RECEIVE;
+	if (qp->state < ROI_QP_RTR && (qp->progress.link || !list_is_empty(&qp->connection.parked)))
+		return ROI_WAIT_STATE;
+	if (!pending)
+		return qp->progress.blocked ? ROI_WAIT_LINK : ROI_WAIT_NOTHING;
+	if (qp->state == ROI_QP_DRAIN && !qp->params.draining)
+		return ROI_WAIT_STATE;
+	if (!qp->progress.link)
+		return ROI_WAIT_CONNECTION;
+	if (qp->out.awaits_receive)
+		return ROI_WAIT_PEER_RECEIVE;
+	if (qp->progress.blocked)
+		return ROI_WAIT_LINK;
+	return qp->out.reads ? ROI_WAIT_RESPONSE : ROI_WAIT_ACKNOWLEDGEMENT;
+}
+
+void qp_describe(struct qp *qp, roi_qp_report *report)
+{
+	struct counters counters = {0};
+
+	add_counters(qp, &counters);
+	qp_lock(qp);
+
+	const struct link *link = qp->progress.link;
+
+	*report = ROI_STRUCT(
+		roi_qp_report, .state = qp->state, .waiting = waiting_for(qp),
+		.sends_pending = qp->sq.ring.end - qp->sq.completed,
+		.receives_posted = qp->in.has_receive, .messages_sent = counters.messages_sent,
+		.messages_received = counters.messages_received, .bytes_sent = counters.bytes_sent,
+		.bytes_received = counters.bytes_received, .errors = counters.errors,
+		.dropped = counters.dropped, .direct = counters.direct,
+		.placed_early = counters.placed_early, .migrations = counters.migrations);
+	for (uint32_t i = 0; i < qp->receive_queue_count; i++)
+		report->receives_posted += ring_count(&qp->receives[i]);
+	if (link) {
+		snprintf(report->link, sizeof report->link, "%s", link->ops->name);
+		snprintf(report->peer, sizeof report->peer, "%s", address_text(&link->peer).text);
+		report->path_count = multipath_describe(link->fd, report->paths, sizeof report->paths);
+	}
+	memcpy(report->cause, qp->cause, sizeof report->cause);
+	qp_unlock(qp);
+}
+
+roi_status qp_inspect(roi_qp *handle, roi_qp_report *report)
+{
+	control_lock();
+	qp_describe(roi_driver_get(handle), report);
+	control_unlock();
+	return ROI_OK;
+}

@@ -1,0 +1,292 @@
+#include "drivers/soft/queues/failure.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/transmit.h"
+#include "wire/ddp.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+void qp_report(struct qp *qp, const char *format, ...)
+{
+	const struct link *link = qp->progress.link;
+	char cause[2 * CAUSE_SIZE];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(cause, sizeof cause, format, arguments);
+	va_end(arguments);
+	qp->counters.errors++;
+	if (!qp->cause[0])
+		snprintf(qp->cause, sizeof qp->cause, "%.*s", CAUSE_SIZE - 1, cause);
+	log_error("queue pair %#x%s%s: %s", qp->number, link ? " to " : "",
+		  link ? address_text(&link->peer).text : "", cause);
+}
+
+static void flush_everything(struct qp *qp, roi_wc_status status)
+{
+	qp->state = ROI_QP_ERROR;
+	qp->params.draining = false;
+	send_queue_flush(qp, status);
+	receive_stop_waiting(qp);
+	receive_flush(qp);
+	if (qp->error_event)
+		roi_driver_event(qp->handle, qp->error_event, ROI_PROTOCOL_ERROR);
+	if (qp->attr.srq)
+		roi_driver_event(qp->handle, ROI_QP_LAST_RECEIVE_EVENT, ROI_OK);
+	qp_stop_connecting(qp);
+}
+
+static void enter_error(struct qp *qp, roi_wc_status status)
+{
+	bool has_own_lock = qp->receive_lock != &qp->progress.lock;
+
+	if (qp->state == ROI_QP_ERROR)
+		return;
+	if (qp->progress.link) {
+		transmit_last_words(qp, false);
+		qp_close_link(qp);
+	}
+	if (has_own_lock)
+		lock_take(qp->receive_lock);
+	flush_everything(qp, status);
+	if (has_own_lock)
+		lock_release(qp->receive_lock);
+}
+
+void qp_enter_error(struct qp *qp, roi_wc_status status)
+{
+	bool broke_protocol = qp->terminate.term != TERM_NONE || qp->error_event;
+
+	enter_error(qp, status);
+	qp_end_connection(qp, broke_protocol ? ROI_PROTOCOL_ERROR : ROI_CONNECTION_LOST, qp->cause);
+}
+
+void qp_shut_down(struct qp *qp)
+{
+	if (qp->progress.link) {
+		transmit_last_words(qp, true);
+		qp_close_link(qp);
+	}
+	if (qp->state != ROI_QP_ERROR)
+		flush_everything(qp, ROI_WC_FLUSHED);
+	qp_end_connection(qp, ROI_OK, "this end has disconnected");
+}
+
+void qp_fail(struct qp *qp, roi_wc_status status, const char *cause)
+{
+	qp_report(qp, "%s", cause);
+	qp_enter_error(qp, status);
+}
+
+/* Without a Terminate, a standard peer would take the close for an orderly end. */
+static void fail_locally(struct qp *qp, roi_wc_status status)
+{
+	const struct link *link = qp->progress.link;
+
+	if (!link || link->extended || qp->terminate.term != TERM_NONE) {
+		qp_enter_error(qp, status);
+		return;
+	}
+	qp->terminate = (struct terminate){.term = TERM_RDMAP_LOCAL};
+	enter_error(qp, status);
+	qp_end_connection(qp, ROI_CONNECTION_LOST, qp->cause);
+}
+
+void qp_enter_send_error(struct qp *qp)
+{
+	if (qp_is_reliable(qp)) {
+		fail_locally(qp, ROI_WC_FLUSHED);
+		return;
+	}
+	qp->state = ROI_QP_SEND_ERROR;
+	qp->params.draining = false;
+	send_queue_flush(qp, ROI_WC_FLUSHED);
+}
+
+/* Prepares a Terminate that quotes the segment that has just arrived. */
+static void quote_arrival(struct qp *qp, enum term_code term)
+{
+	const struct arrival *arrival = &qp->in.arrival;
+	const struct segment *segment = &arrival->segment;
+	struct terminate *terminate = &qp->terminate;
+	bool is_local = (term & 0x0f00) == 0;
+
+	*terminate = (struct terminate){.term = (uint16_t)term};
+	if (is_local || (!arrival->raw_header && !qp->in.has_arrival))
+		return;
+	if (arrival->raw_header)
+		memcpy(terminate->header, arrival->raw_header, ddp_header_size(arrival->raw_header[0]));
+	else
+		ddp_encode(terminate->header, segment);
+	terminate->has_header = true;
+	terminate->segment_length =
+		(uint16_t)MIN(ddp_header_size(terminate->header[0]) + segment->length, UINT16_MAX);
+	terminate->has_read_request = term < TERM_DDP_LOCAL && qp->in.has_arrival && arrival->payload &&
+				      segment->ulp == (RDMAP_VERSION_1 | RDMAP_READ_REQUEST) &&
+				      segment->length == RDMAP_READ_REQUEST_SIZE;
+	if (terminate->has_read_request)
+		memcpy(terminate->read_request, arrival->payload, RDMAP_READ_REQUEST_SIZE);
+}
+
+static bool is_protection_error(uint16_t term)
+{
+	return (term & 0x0f00) == 0x0100 && term < TERM_MPA_CLOSED && term != TERM_TAGGED_VERSION;
+}
+
+static roi_event_code event_of(uint16_t term)
+{
+	if ((term & 0x0f00) == 0)
+		return ROI_QP_FATAL_EVENT;
+	return is_protection_error(term) ? ROI_QP_ACCESS_ERROR_EVENT : ROI_QP_REQUEST_ERROR_EVENT;
+}
+
+void qp_reject(struct qp *qp, enum term_code term, roi_wc_status receive_status, const char *format,
+	       ...)
+{
+	struct inbound *in = &qp->in;
+	char cause[2 * CAUSE_SIZE];
+	va_list arguments;
+
+	if (in->rejected)
+		return;
+	va_start(arguments, format);
+	vsnprintf(cause, sizeof cause, format, arguments);
+	va_end(arguments);
+	qp_report(qp, "%s", cause);
+	quote_arrival(qp, term);
+	/* The program learns of it once: from the receive if there is one, else from an event. */
+	if (in->has_receive && receive_status != ROI_WC_FLUSHED)
+		receive_complete(qp,
+				 &(roi_completion){.status = receive_status, .opcode = ROI_OP_RECEIVE});
+	else
+		qp->error_event = event_of((uint16_t)term);
+	if (!qp_uses_acks(qp) || !ring_count(&qp->responses)) {
+		qp_enter_error(qp, ROI_WC_FLUSHED);
+		return;
+	}
+	in->rejected = true;
+	qp_put_off_terminate(qp);
+	actor_wake_by(&qp->progress.actor, in->deadline);
+}
+
+void qp_put_off_terminate(struct qp *qp)
+{
+	qp->in.deadline = clock_now() + settings()->peer_timeout_ms * MILLISECOND;
+}
+
+static bool has_pending_send(const struct qp *qp)
+{
+	return qp->sq.completed != qp->sq.ring.end;
+}
+
+void qp_reject_response(struct qp *qp, enum term_code term, const char *cause)
+{
+	quote_arrival(qp, term);
+	if (!has_pending_send(qp))
+		qp->error_event = event_of((uint16_t)term);
+	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR, cause);
+}
+
+void qp_fail_sink(struct qp *qp, const struct buffer_list *list)
+{
+	char cause[CAUSE_SIZE];
+
+	spans_explain(cause, sizeof cause, list);
+	qp_report(qp, "a response cannot be placed: %s", cause);
+	fail_locally(qp, ROI_WC_LOCAL_PROTECTION_ERR);
+}
+
+static roi_wc_status status_of(uint16_t term)
+{
+	if (is_protection_error(term))
+		return ROI_WC_REMOTE_ACCESS_ERR;
+	if (term == TERM_UNTAGGED_NO_BUFFER)
+		return ROI_WC_RNR_EXCEEDED_ERR;
+	return (term & 0x0f00) == 0 ? ROI_WC_REMOTE_OP_ERR : ROI_WC_REMOTE_INVALID_ERR;
+}
+
+/* The wire has no code for an operation that a queue pair's access flags forbid. */
+static const char *refusal_text(uint16_t term)
+{
+	return term == TERM_RDMAP_OPCODE ? "its queue pair's type or access flags forbid it"
+					 : term_text(term);
+}
+
+/* Between roi ends the oldest pending request is the one refused, since all before it are acknowledged.
+ * Another peer may mean one that has completed already, so the program also gets an event. */
+void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
+{
+	struct terminate terminate = {.term = TERM_RDMAP_UNSPECIFIED};
+	uint8_t copy[TERMINATE_MAX_SIZE];
+	bool exact = qp->progress.link->extended && has_pending_send(qp);
+	const struct request *request = exact ? send_queue_at(&qp->sq, qp->sq.completed) : NULL;
+
+	length = MIN(length, sizeof copy);
+	if (length)
+		memcpy(copy, body, length);
+	if (!terminate_decode(copy, length, &terminate))
+		terminate.term = TERM_RDMAP_UNSPECIFIED;
+	if (!qp_is_reliable(qp)) {
+		qp_lose_link(qp, ROI_PROTOCOL_ERROR, term_text(terminate.term));
+		return;
+	}
+	if (exact && request->opcode != ROI_OP_SEND && !request_is_local(request))
+		qp_report(qp,
+			  "the peer refused %s %#" PRIx64 " (%u bytes at %#" PRIx64 ", key %#x): %s",
+			  request_name(request), request->id, request->length, request->remote_address,
+			  request->remote_key, refusal_text(terminate.term));
+	else if (exact)
+		qp_report(qp, "the peer refused %s %#" PRIx64 " (%u bytes): %s", request_name(request),
+			  request->id, request->length, term_text(terminate.term));
+	else
+		qp_report(qp, "the peer ended the connection with Terminate %x/%x/%02x: %s",
+			  terminate.term >> 12, terminate.term >> 8 & 0xf, terminate.term & 0xff,
+			  term_text(terminate.term));
+	if (!exact)
+		qp->error_event = event_of(terminate.term);
+	/* Nothing may follow a Terminate, in either direction. */
+	qp->progress.output_broken = true;
+	enter_error(qp, status_of(terminate.term));
+	qp_end_connection(qp, ROI_PROTOCOL_ERROR, qp->cause);
+}
+
+void qp_take_link_failure(struct qp *qp)
+{
+	const struct link_failure failure = qp->progress.link->failure;
+
+	if (failure.term == TERM_NONE && failure.status != ROI_PROTOCOL_ERROR) {
+		/* A roi peer says goodbye first, so a bare close means that its process has ended. */
+		bool vanished = !failure.status && qp->progress.link->extended;
+
+		qp_lose_link(qp, vanished ? ROI_CONNECTION_LOST : failure.status, failure.cause);
+		return;
+	}
+	if (failure.term != TERM_NONE && !qp->in.rejected)
+		quote_arrival(qp, failure.term);
+	qp->error_event = ROI_QP_FATAL_EVENT;
+	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR, failure.cause);
+}
+
+void qp_lose_link(struct qp *qp, roi_status status, const char *cause)
+{
+	struct qp_connection *connection = &qp->connection;
+	const struct link *link = qp->progress.link;
+	bool flushes = connection->managed && (status || !connection->keeps_ready || !link->extended);
+	bool was_rejecting = qp->in.rejected;
+
+	snprintf(connection->trouble, sizeof connection->trouble, "lost %s: %.180s",
+		 address_text(&link->peer).text, cause);
+	log_info("queue pair %#x %s", qp->number, connection->trouble);
+	qp_drop_lost_link(qp);
+	if (status && flushes && has_pending_send(qp))
+		qp_report(qp, "%s", connection->trouble);
+	if (flushes || was_rejecting)
+		enter_error(qp, status ? ROI_WC_RETRY_EXCEEDED_ERR : ROI_WC_FLUSHED);
+	qp_end_connection(qp, status, connection->trouble);
+}

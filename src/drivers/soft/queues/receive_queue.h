@@ -1,0 +1,68 @@
+/* Posted receives, of one queue pair or shared. */
+#ifndef ROI_SOFT_RECEIVE_QUEUE_H
+#define ROI_SOFT_RECEIVE_QUEUE_H
+
+#include "base/list.h"
+#include "base/lock.h"
+#include "drivers/soft/device/capacity.h"
+#include "drivers/soft/queues/ring.h"
+
+#include <roi/driver.h>
+
+struct qp;
+
+/* In a queue, `sge` has only the room that the queue was made with. */
+struct receive {
+	uint64_t id;
+	uint32_t length; /* at most MAX_MESSAGE */
+	uint32_t sge_count;
+	roi_sge sge[MAX_SGE];
+};
+
+struct xrcd {
+	struct lock lock;
+	struct list srqs; /* under `lock` */
+	struct list qps;  /* under the control lock */
+};
+
+struct srq {
+	struct lock lock;
+	struct ring receives;
+	uint32_t limit;
+	struct list starved; /* queue pairs that have told their peer "not ready" */
+
+	roi_srq *handle;
+	const roi_pd *pd;
+	uint32_t max_sge, number;
+	struct xrcd *xrcd;
+	struct cq *cq; /* with `xrcd` */
+	struct list in_xrcd;
+};
+
+roi_status receive_queue_create(struct ring *queue, uint32_t capacity, uint32_t max_sge);
+
+roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted);
+
+/* Moves the next receive from `srq`, or else from the queue pair's own `queue`, to `qp->in.receive`.
+ * If a shared queue has none and `wait`, the queue pair is prodded when one is posted. */
+bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait);
+
+void receive_stop_waiting(struct qp *qp);
+
+/* Completes all of a queue pair's own receives as flushed, or drops them. */
+void receive_flush(struct qp *qp);
+void receive_drop_all(struct qp *qp);
+
+roi_status srq_create(roi_srq *handle, roi_pd *pd, const roi_srq_attr *attr);
+void srq_destroy(roi_srq *handle);
+roi_status srq_modify(roi_srq *handle, const roi_srq_attr *attr, uint32_t changes);
+roi_status srq_query(roi_srq *handle, roi_srq_attr *attr);
+roi_status srq_post(roi_srq *handle, const roi_receive *requests, uint32_t count, uint32_t *posted);
+
+roi_status xrcd_create(roi_xrcd *handle, roi_device *device);
+void xrcd_destroy(roi_xrcd *handle);
+
+/* It stays valid while the lock of a queue pair in the domain is held. NULL if there is none. */
+struct srq *xrcd_find(struct xrcd *xrcd, uint32_t number);
+
+#endif

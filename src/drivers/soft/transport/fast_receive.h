@@ -1,0 +1,76 @@
+/* The quick way in for a Send or Write that is one segment from a roi peer. It refuses nothing:
+ * whatever is out of the ordinary is left for the responder. With the queue pair's lock held. */
+#ifndef ROI_SOFT_FAST_RECEIVE_H
+#define ROI_SOFT_FAST_RECEIVE_H
+
+#include "drivers/soft/transport/responder.h"
+#include "wire/rdmap.h"
+
+/* It stays open for as long as fast_receive() succeeds. */
+static inline bool fast_receive_is_open(const struct qp *qp)
+{
+	return qp->progress.link->extended && qp->attr.type <= ROI_QP_UC && !qp->in.discarding &&
+	       !qp->in.rejected && !qp->in.write_length && !qp->in.has_receive &&
+	       (atomic_load_explicit(&qp->state, memory_order_relaxed) != ROI_QP_RTR || qp->announced);
+}
+
+ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segment,
+				      const uint8_t *payload)
+{
+	roi_sge sge = {segment->tagged_offset, segment->length, segment->stag};
+	uint8_t *memory = qp->params.access & ROI_ACCESS_REMOTE_WRITE
+				  ? region_cache_memory(&qp->scope, ROI_ACCESS_REMOTE_WRITE, &sge)
+				  : NULL;
+
+	if (UNLIKELY(!memory))
+		return false;
+	words_copy_with_ending(memory, payload, sge.length);
+	region_cache_finish(&qp->holds);
+	qp->progress.served++;
+	qp->in.last_write_length = sge.length;
+	count_request(qp, segment, sge.length);
+	return true;
+}
+
+ALWAYS_INLINE bool fast_receive_send(struct qp *qp, const struct segment *segment,
+				     const uint8_t *payload)
+{
+	const struct receive *receive = &qp->in.receive;
+
+	if (UNLIKELY(segment->queue != QUEUE_SEND || segment->message_offset ||
+		     !need_receive(qp, QUEUE_SEND) || !receive->sge_count ||
+		     receive->sge->length < segment->length))
+		return false;
+
+	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, 0, &qp->holds};
+	uint8_t *memory = region_cache_memory(&scope, ROI_ACCESS_LOCAL_WRITE, receive->sge);
+	roi_completion completion = {.opcode = ROI_OP_RECEIVE, .length = segment->length};
+
+	if (UNLIKELY(!memory))
+		return false;
+	words_copy_with_ending(memory, payload, segment->length);
+	region_cache_finish(&qp->holds);
+	note_immediate(&completion, segment);
+	qp->in.msn[QUEUE_SEND]++;
+	qp->in.last_write_length = 0;
+	count_request(qp, segment, segment->length);
+	receive_complete(qp, &completion);
+	return true;
+}
+
+/* Carries the request out, or else leaves it all to be done. */
+ALWAYS_INLINE bool fast_receive(struct qp *qp, const struct segment *segment, const uint8_t *payload)
+{
+	unsigned flags = segment->flags & ~(unsigned)SEGMENT_WANTS_ACK;
+
+	if (!segment->length || segment->length != segment->message_length)
+		return false;
+	if (segment->ulp == (RDMAP_VERSION_1 | RDMAP_WRITE))
+		return flags == (SEGMENT_TAGGED | SEGMENT_LAST) &&
+		       fast_receive_write(qp, segment, payload);
+	return segment->ulp == (RDMAP_VERSION_1 | RDMAP_SEND) &&
+	       (flags & ~(unsigned)SEGMENT_IMMEDIATE) == SEGMENT_LAST &&
+	       fast_receive_send(qp, segment, payload);
+}
+
+#endif

@@ -1,0 +1,337 @@
+#include "drivers/soft/transport/inject.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/port.h"
+#include "drivers/soft/queues/failure.h"
+#include "drivers/soft/transport/qp_connection.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define FOR_EVER UINT64_MAX
+#define log_fault(format, ...) log_unlimited(LOG_LEVEL_WARN, "fault: " format, __VA_ARGS__)
+
+bool injecting;
+atomic_bool injected_outage;
+
+static struct {
+	struct fault_spec spec;
+	_Atomic uint64_t occasions[MAX_FAULT_RULES];
+	_Atomic uint64_t outage_end;
+	atomic_bool killed;
+
+	/* Under the control lock. The actor does what reaches beyond one queue pair. */
+	struct actor actor;
+	uint64_t opened_at;
+	bool port_is_down, is_dead;
+} faults;
+
+void inject_start(void)
+{
+	memset(&faults, 0, sizeof faults);
+	injected_outage = false;
+	injecting = !fault_spec_parse(settings()->fault, &faults.spec) && faults.spec.count;
+}
+
+/* SplitMix64's finaliser. */
+static uint64_t scramble(uint64_t value)
+{
+	value = (value ^ value >> 30) * UINT64_C(0xbf58476d1ce4e5b9);
+	value = (value ^ value >> 27) * UINT64_C(0x94d049bb133111eb);
+	return value ^ value >> 31;
+}
+
+/* Counts an occasion, and gives its number if the rule fires on it, or else 0. */
+static uint64_t fires(const struct fault_rule *rule)
+{
+	size_t index = (size_t)(rule - faults.spec.rules);
+	uint64_t count = ++faults.occasions[index];
+	uint64_t draw =
+		scramble(scramble(faults.spec.seed * MAX_FAULT_RULES + index + 1) + count) % 1000000;
+
+	if (rule->nth	  ? count == rule->nth
+	    : rule->every ? count % rule->every == 0
+			  : !rule->share || draw < rule->share)
+		return count;
+	return 0;
+}
+
+#define EACH_RULE(rule)                                           \
+	for (const struct fault_rule *(rule) = faults.spec.rules; \
+	     (rule) < faults.spec.rules + faults.spec.count; (rule)++)
+
+roi_status inject_verb(enum fault_verb verb)
+{
+	uint64_t count;
+
+	/* Arming cannot fail on an adapter, and programs need it to learn of the flushes. */
+	if (faults.killed && verb != VERB_REQ_NOTIFY_CQ)
+		return fail(ROI_DEVICE_GONE, "the fault setting has killed the device");
+	EACH_RULE(rule)
+	{
+		if (rule->kind != INJECT_VERB || rule->verb != verb || !(count = fires(rule)))
+			continue;
+		log_fault("call %" PRIu64 " of %s fails", count, fault_verb_name(verb));
+		return fail(ROI_NO_RESOURCES, "the fault setting has made it fail");
+	}
+	return ROI_OK;
+}
+
+roi_status inject_dial(void)
+{
+	uint64_t count;
+
+	if (injected_outage)
+		return fail(ROI_UNREACHABLE, "the fault setting has taken the port down");
+	EACH_RULE(rule)
+	{
+		if (rule->kind != INJECT_REFUSE || !(count = fires(rule)))
+			continue;
+		log_fault("connection attempt %" PRIu64 " is refused", count);
+		return fail(ROI_REFUSED, "the fault setting has refused it");
+	}
+	return ROI_OK;
+}
+
+static void break_link(struct qp *qp)
+{
+	static const char cause[] = "the fault setting has broken the connection";
+	struct link *link = qp->progress.link;
+
+	if (link->resumable) {
+		link->ops->steer(link, &(struct stream_steering){.leave_because = cause});
+		return;
+	}
+	qp->progress.output_broken = true;
+	qp_lose_link(qp, ROI_CONNECTION_LOST, cause);
+	qp->connection.spent = true;
+}
+
+static void break_if_linked(struct qp *qp, void *unused)
+{
+	(void)unused;
+	lock_take(&qp->progress.lock);
+	if (qp->progress.link)
+		break_link(qp);
+	progress_rearm(&qp->progress);
+	lock_release(&qp->progress.lock);
+}
+
+static void prod(struct qp *qp, void *unused)
+{
+	(void)unused;
+	progress_wake(&qp->progress);
+}
+
+static void put_in_error(struct qp *qp, void *unused)
+{
+	(void)unused;
+	lock_take(&qp->progress.lock);
+	qp->progress.output_broken = qp->progress.link;
+	if (qp->state != ROI_QP_RESET)
+		qp_enter_error(qp, ROI_WC_FLUSHED);
+	progress_rearm(&qp->progress);
+	lock_release(&qp->progress.lock);
+}
+
+/* The flags take effect at once, so that the outcome does not depend on when the actor runs. */
+static void strike_device(const struct fault_rule *rule)
+{
+	if (rule->kind == INJECT_KILL) {
+		if (!atomic_exchange(&faults.killed, true))
+			log_fault("%s", "the device dies");
+	} else {
+		log_fault("the port goes down %s", rule->time ? "for a time" : "for good");
+	}
+	faults.outage_end = rule->time && !faults.killed ? clock_now() + rule->time : FOR_EVER;
+	injected_outage = true;
+	actor_kick(&faults.actor);
+}
+
+static void run_timed_rule(const struct fault_rule *rule, uint64_t now)
+{
+	if (now < faults.opened_at + rule->after) {
+		actor_wake_by(&faults.actor, faults.opened_at + rule->after);
+	} else if (faults.occasions[rule - faults.spec.rules]++) {
+		return;
+	} else if (rule->kind == INJECT_BREAK) {
+		log_fault("%s", "every connection breaks");
+		qpn_each(break_if_linked, NULL);
+	} else {
+		strike_device(rule);
+	}
+}
+
+static void follow_outage(uint64_t now)
+{
+	if (injected_outage && !faults.port_is_down) {
+		faults.port_is_down = true;
+		port_force_down(true);
+	}
+	if (faults.port_is_down && now >= faults.outage_end) {
+		log_fault("%s", "the port comes up");
+		injected_outage = false;
+		faults.port_is_down = false;
+		port_force_down(false);
+		qpn_each(prod, NULL);
+	}
+	if (faults.port_is_down && faults.outage_end != FOR_EVER)
+		actor_wake_by(&faults.actor, faults.outage_end);
+}
+
+static void faults_run(struct actor *actor, uint32_t events)
+{
+	uint64_t now = clock_now();
+
+	(void)actor, (void)events;
+	control_lock();
+	EACH_RULE(rule)
+	if (rule->after)
+		run_timed_rule(rule, now);
+	if (faults.killed && !faults.is_dead) {
+		faults.is_dead = true;
+		port_raise(ROI_DEVICE_FATAL_EVENT);
+		qpn_each(put_in_error, NULL);
+	}
+	follow_outage(now);
+	control_unlock();
+}
+
+roi_status inject_start_timers(void)
+{
+	static const struct actor_ops ops = {.run = faults_run};
+
+	control_lock();
+
+	roi_status status = control_need_loop();
+
+	if (!status && !faults.opened_at) {
+		faults.opened_at = clock_now();
+		actor_init(&faults.actor, &ops, control_loop());
+		actor_kick(&faults.actor);
+	}
+	control_unlock();
+	return status;
+}
+
+static bool concerns(const struct fault_rule *rule, const struct qp *qp, const struct request *request)
+{
+	static const enum fault_operation operations[] = {
+		[ROI_OP_SEND] = OPERATION_SEND,		  [ROI_OP_WRITE] = OPERATION_WRITE,
+		[ROI_OP_READ] = OPERATION_READ,		  [ROI_OP_FETCH_ADD] = OPERATION_ATOMIC,
+		[ROI_OP_COMPARE_SWAP] = OPERATION_ATOMIC,
+	};
+
+	if (rule->after || rule->kind == INJECT_VERB || rule->kind == INJECT_REFUSE)
+		return false;
+	if (rule->kind == INJECT_DROP)
+		return !qp_is_reliable(qp);
+	if (rule->kind == INJECT_BREAK && !qp_is_reliable(qp))
+		return false;
+	return !rule->operation || rule->operation == operations[request->opcode];
+}
+
+static void delay(struct request *request, uint64_t until)
+{
+	request->not_before =
+		request->injection & INJECTED_DELAY ? MAX(request->not_before, until) : until;
+	request->injection |= INJECTED_DELAY;
+}
+
+static void apply(const struct fault_rule *rule, uint64_t count, struct request *request)
+{
+	const char *name = request_name(request);
+
+	switch (rule->kind) {
+	case INJECT_REQUEST:
+		log_fault("request %" PRIu64 " (%s %#" PRIx64 ") fails: %s", count, name, request->id,
+			  roi_wc_status_text(rule->status));
+		request->status = (uint8_t)rule->status;
+		break;
+	case INJECT_DELAY:
+		log_fault("request %" PRIu64 " (%s %#" PRIx64 ") waits %" PRIu64 " us", count, name,
+			  request->id, rule->time / MICROSECOND);
+		delay(request, clock_now() + rule->time);
+		break;
+	case INJECT_DROP:
+		log_fault("unreliable request %" PRIu64 " (%s %#" PRIx64 ") is dropped", count, name,
+			  request->id);
+		request->injection |= INJECTED_DROP;
+		break;
+	case INJECT_BREAK:
+		log_fault("the connection breaks at request %" PRIu64 " (%s %#" PRIx64 ")", count, name,
+			  request->id);
+		request->injection |= INJECTED_BREAK;
+		break;
+	default:
+		strike_device(rule);
+	}
+}
+
+/* Hardware retries through a short outage, and gives up on a long one. */
+static void meet_outage(const struct qp *qp, struct request *request)
+{
+	uint64_t give_up_at = clock_now() + qp_retry_time(qp), end = faults.outage_end;
+
+	if (faults.killed) {
+		request->status = ROI_WC_FLUSHED;
+	} else if (!qp_is_reliable(qp)) {
+		request->injection |= INJECTED_DROP;
+	} else {
+		delay(request, MIN(end, give_up_at));
+		if (end > give_up_at && !request->status)
+			request->status = ROI_WC_RETRY_EXCEEDED_ERR;
+	}
+}
+
+void inject_into_request(struct qp *qp, struct request *request)
+{
+	uint64_t count;
+
+	if (request_is_local(request))
+		return;
+	EACH_RULE(rule)
+	if (concerns(rule, qp, request) && (count = fires(rule)))
+		apply(rule, count, request);
+	if (injected_outage)
+		meet_outage(qp, request);
+}
+
+bool inject_holds_back(struct qp *qp, struct request *request)
+{
+	if (!(request->injection & INJECTED_DELAY))
+		return false;
+	if (clock_now() >= request->not_before) {
+		request->injection &= (uint8_t)~INJECTED_DELAY;
+		return false;
+	}
+	actor_wake_by(&qp->progress.actor, request->not_before);
+	return true;
+}
+
+bool inject_fate(struct qp *qp, struct request *request)
+{
+	if (request->injection & INJECTED_BREAK) {
+		request->injection &= (uint8_t)~INJECTED_BREAK;
+		/* Failing the request closes the link once those before it have completed, so the same
+		 * requests succeed every time. */
+		if (qp->progress.link && qp->progress.link->resumable)
+			break_link(qp);
+		else
+			request->status = ROI_WC_RETRY_EXCEEDED_ERR;
+	}
+	if (request->status) {
+		send_queue_halt(qp, request->status, "");
+		return true;
+	}
+	if (!(request->injection & INJECTED_DROP))
+		return false;
+	request->done = true;
+	qp->sq.sent++;
+	qp->counters.dropped++;
+	return true;
+}

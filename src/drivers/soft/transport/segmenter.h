@@ -1,0 +1,32 @@
+/* Cutting a message into segments, and giving them to the link. With the queue pair's lock held. */
+#ifndef ROI_SOFT_SEGMENTER_H
+#define ROI_SOFT_SEGMENTER_H
+
+#include "drivers/soft/memory/spans.h"
+#include "drivers/soft/queues/qp.h"
+
+enum step {
+	STEP_FINISHED, /* the whole message has gone */
+	STEP_MORE,
+	STEP_BLOCKED,
+	STEP_REFUSED, /* its memory cannot be read */
+};
+
+struct message {
+	struct segment header; /* of the first segment; the length and the last flag are filled in */
+	const uint8_t *bytes;  /* the payload, or NULL if it is in `list` */
+	struct buffer_list list;
+};
+
+/* Sends the next segment, or the rest of one, of a message of which `*offset` bytes have gone. `flags`
+ * are enum link_send_flags. */
+enum step segmenter_send(struct qp *qp, struct message *message, uint32_t *offset, unsigned flags);
+
+/* Sends a message as one short segment, whose header lacks only the length and the last flag. */
+bool segmenter_send_short(struct qp *qp, struct segment *header, const void *bytes, uint32_t length);
+
+/* Sends a message of one short segment. False if the link did not take it. */
+bool segmenter_send_whole(struct qp *qp, struct segment header, const void *bytes, uint32_t length,
+			  unsigned flags);
+
+#endif

@@ -1,0 +1,48 @@
+/* Turning requests, responses and acknowledgements into segments. With the queue pair's lock held. */
+#ifndef ROI_SOFT_TRANSMIT_H
+#define ROI_SOFT_TRANSMIT_H
+
+#include "drivers/soft/transport/fast_send.h"
+
+/* Sends what it can, within a budget, and an acknowledgement that is owed if `acknowledge`. */
+void transmit(struct qp *qp, bool acknowledge);
+
+/* The same after a post. While earlier requests are unacknowledged and a poll is sure to come, it lets
+ * the new ones gather in the link. */
+void transmit_posted(struct qp *qp);
+
+/* In a stream of short posts to a link in memory, several wait to go as one burst. Like anything that
+ * is gathered, they go at the next poll or when the lease ends. False if `last` must go now. */
+static inline bool transmit_defer(struct qp *qp, const struct request *last)
+{
+	/* With this many requests unacknowledged, posts are a stream; and this many make a burst. */
+	enum { STREAM_DEPTH = 4, BURST = 32 };
+	struct progress_source *source = &qp->progress;
+
+	/* The program's next posts may depend on a signalled one's completion. */
+	if ((last->flags & (ROI_SEND_SIGNALED | ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) ||
+	    qp->out.sequence - qp->out.acked < STREAM_DEPTH || qp->sq.ring.end - qp->sq.sent >= BURST ||
+	    last->length - 1 >= BUNDLED_LENGTH || !source->may_gather || !source->link->in_memory ||
+	    qp->out.window)
+		return false;
+	if (UNLIKELY(!source->holding)) {
+		source->holding = qp->out.unflushed = true;
+		atomic_store_explicit(&source->has_work, true, memory_order_relaxed);
+	}
+	return true;
+}
+
+/* Gives the link the posts that were waiting for a burst, before sending stops. */
+void transmit_deferred(struct qp *qp);
+
+/* Gives the link a segment of the oldest response, if it is between messages. */
+void transmit_responses(struct qp *qp);
+
+/* Whether anything but an acknowledgement waits to be sent. */
+bool transmit_is_due(struct qp *qp);
+
+/* Ends the link's output: the segment in progress, and then the Terminate, or else what is owed and
+ * perhaps a goodbye. It leaves the link fit only for closing. */
+void transmit_last_words(struct qp *qp, bool goodbye);
+
+#endif

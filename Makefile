@@ -22,7 +22,7 @@ endef
 .NOTPARALLEL:
 
 all: ## Build build/bin/roi, which works in place
-	$(call build,-DROI_LTO=ON)
+	$(call build,-DROI_LTO=ON -DROI_ASSERT=OFF)
 
 demo: needs-demo all ## Run a stock client and server over roi
 	@scripts/demo $(BUILD)/bin/roi
@@ -72,7 +72,7 @@ help:
 
 .PHONY: with-tests
 with-tests:
-	$(call build,-DROI_LTO=ON -DROI_TESTS=ON)
+	$(call build,-DROI_LTO=ON -DROI_TESTS=ON -DROI_ASSERT=ON)
 
 needs-%:
 	@scripts/install-deps $*

@@ -1,6 +1,7 @@
 # Build options, compiler flags, and the helper that declares a layer.
 
 option(ROI_TESTS "Build the tests" OFF)
+option(ROI_ASSERT "Check invariants and locking, at a cost in speed" ${ROI_TESTS})
 option(ROI_WERROR "Treat warnings as errors" OFF)
 option(ROI_LTO "Optimise across layers at link time, if the compiler can" OFF)
 set(ROI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
@@ -22,6 +23,9 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 
 add_compile_definitions(_GNU_SOURCE ROI_VERSION="${PROJECT_VERSION}")
 add_compile_options(-Wall -Wextra -fno-semantic-interposition -fno-plt)
+if(ROI_ASSERT)
+	string(REPLACE -DNDEBUG "" CMAKE_C_FLAGS_RELWITHDEBINFO "${CMAKE_C_FLAGS_RELWITHDEBINFO}")
+endif()
 if(ROI_WERROR)
 	add_compile_options(-Werror)
 endif()

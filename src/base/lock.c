@@ -84,7 +84,7 @@ void fence_other_threads(void)
 	errno = saved;
 }
 
-static bool can_favour(void)
+static bool can_bias(void)
 {
 #ifdef __SANITIZE_THREAD__
 	return false;
@@ -93,11 +93,11 @@ static bool can_favour(void)
 #endif
 }
 
-static void end_favour(struct lock *lock)
+static void revoke_bias(struct lock *lock)
 {
-	lock->favouring = false;
-	if (lock->favours_ended < MOST_DOUBLINGS)
-		lock->favours_ended++;
+	lock->is_biased = false;
+	if (lock->revocations < MOST_DOUBLINGS)
+		lock->revocations++;
 	fence_other_threads();
 }
 
@@ -108,21 +108,22 @@ static void count_run(struct lock *lock)
 	lock->run =
 		atomic_load_explicit(&lock->runner, memory_order_relaxed) == self ? lock->run + 1 : 0;
 	atomic_store_explicit(&lock->runner, self, memory_order_relaxed);
-	if (lock->run != (uint32_t)FIRST_RUN << lock->favours_ended || lock_thread_is_ours)
+	if (lock->run != (uint32_t)FIRST_RUN << lock->revocations || lock_thread_is_ours)
 		return;
-	if (!lock->favourite && can_favour())
-		lock->favourite = self;
-	lock->favouring = lock->favourite == self;
+	if (!lock->bias_owner && can_bias())
+		lock->bias_owner = self;
+	lock->is_biased = lock->bias_owner == self;
 }
 
-/* With `held` taken. If the favourite is inside and `wait` is false, it gives `held` back and fails. */
-bool lock_settle_favour(struct lock *lock, bool wait)
+/* With `held` taken. If the bias's owner is inside and `wait` is false, it gives `held` back and fails.
+ */
+bool lock_settle_bias(struct lock *lock, bool wait)
 {
 	int saved = errno;
 
-	if (UNLIKELY(atomic_load_explicit(&lock->favouring, memory_order_relaxed)))
-		end_favour(lock);
-	for (unsigned rounds = 0; UNLIKELY(lock->favourite_inside); await_release(lock, &rounds)) {
+	if (UNLIKELY(atomic_load_explicit(&lock->is_biased, memory_order_relaxed)))
+		revoke_bias(lock);
+	for (unsigned rounds = 0; UNLIKELY(lock->owner_inside); await_release(lock, &rounds)) {
 		if (!wait) {
 			atomic_store_explicit(&lock->held, 0, memory_order_release);
 			return false;

@@ -1,9 +1,9 @@
 /* A lock for short sections. Releasing it is a plain store, which the shared-memory path needs.
  *
- * A lock that `may_favour` comes to favour the first thread that takes it many times running. That
- * thread then takes it with no atomic instruction, which is most of the cost of a message in memory.
- * Any other ends the favour first, with membarrier() standing in for the fence that the favourite
- * leaves out. */
+ * A lock that `may_bias` becomes biased to the first thread that takes it many times running. That
+ * thread, the bias's owner, then takes it with no atomic instruction, which is most of the cost of a
+ * message in memory. Any other revokes the bias first, with membarrier() standing in for the fence
+ * that the owner leaves out. */
 #ifndef ROI_BASE_LOCK_H
 #define ROI_BASE_LOCK_H
 
@@ -17,20 +17,20 @@ struct lock {
 	atomic_uint held;
 	atomic_uint sleepers;
 
-	bool may_favour;
-	atomic_bool favouring;
-	atomic_bool favourite_inside; /* only the favourite writes it */
-	uint8_t favours_ended;	      /* each doubles the run that earns the next */
+	bool may_bias;
+	atomic_bool is_biased;
+	atomic_bool owner_inside; /* only the bias's owner writes it */
+	uint8_t revocations;	  /* each doubles the run that earns the next */
 	uint32_t run;
-	_Atomic(const void *) favourite; /* once set, it never changes */
+	_Atomic(const void *) bias_owner; /* once set, it never changes */
 	_Atomic(const void *) runner;
 };
 
-/* Its address names the thread. A thread that sets it is never favoured. */
+/* Its address names the thread. No lock is biased to a thread that sets it. */
 extern _Thread_local bool lock_thread_is_ours __attribute__((tls_model("initial-exec")));
 
 /* Registers for membarrier(), which takes milliseconds once a process has threads. So it comes before
- * ours start, and never on the data path. Until then no lock favours anyone. */
+ * ours start, and never on the data path. Until then no lock is biased. */
 void locks_start(void);
 
 /* Returns once every other thread of the process has passed a full memory barrier, so that they need
@@ -47,30 +47,29 @@ bool back_off_unless_tired(unsigned *rounds, bool is_limited);
 /* The slow halves of what follows. */
 void lock_wait(struct lock *lock);
 void lock_wake(struct lock *lock);
-bool lock_settle_favour(struct lock *lock, bool wait);
+bool lock_settle_bias(struct lock *lock, bool wait);
 
-static inline bool lock_is_favourite(const struct lock *lock)
+static inline bool lock_is_bias_owner(const struct lock *lock)
 {
-	return atomic_load_explicit(&lock->favourite, memory_order_relaxed) == &lock_thread_is_ours;
+	return atomic_load_explicit(&lock->bias_owner, memory_order_relaxed) == &lock_thread_is_ours;
 }
 
-/* Whether a thread that is standing still holds a lock that `may_favour`. It is named as above. */
+/* Whether a thread that is standing still holds a lock that `may_bias`. It is named as above. */
 static inline bool lock_is_held_by(const struct lock *lock, const void *thread)
 {
-	return lock->favourite_inside ? lock->favourite == thread
-				      : lock->held && lock->runner == thread;
+	return lock->owner_inside ? lock->bias_owner == thread : lock->held && lock->runner == thread;
 }
 
-ALWAYS_INLINE bool lock_enter_as_favourite(struct lock *lock)
+ALWAYS_INLINE bool lock_enter_biased(struct lock *lock)
 {
-	if (!lock_is_favourite(lock) ||
-	    atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed))
+	if (!lock_is_bias_owner(lock) ||
+	    atomic_load_explicit(&lock->owner_inside, memory_order_relaxed))
 		return false;
-	atomic_store_explicit(&lock->favourite_inside, true, memory_order_relaxed);
+	atomic_store_explicit(&lock->owner_inside, true, memory_order_relaxed);
 	atomic_signal_fence(memory_order_seq_cst);
-	if (LIKELY(atomic_load_explicit(&lock->favouring, memory_order_acquire)))
+	if (LIKELY(atomic_load_explicit(&lock->is_biased, memory_order_acquire)))
 		return true;
-	atomic_store_explicit(&lock->favourite_inside, false, memory_order_release);
+	atomic_store_explicit(&lock->owner_inside, false, memory_order_release);
 	return false;
 }
 
@@ -81,18 +80,18 @@ static inline bool lock_grab(struct lock *lock)
 
 ALWAYS_INLINE bool lock_try(struct lock *lock)
 {
-	return LIKELY(lock_enter_as_favourite(lock)) ||
-	       (lock_grab(lock) && (!lock->may_favour || lock_settle_favour(lock, false)));
+	return LIKELY(lock_enter_biased(lock)) ||
+	       (lock_grab(lock) && (!lock->may_bias || lock_settle_bias(lock, false)));
 }
 
 ALWAYS_INLINE void lock_take(struct lock *lock)
 {
-	if (LIKELY(lock_enter_as_favourite(lock)))
+	if (LIKELY(lock_enter_biased(lock)))
 		return;
 	if (!lock_grab(lock))
 		lock_wait(lock);
-	if (lock->may_favour)
-		lock_settle_favour(lock, true);
+	if (lock->may_bias)
+		lock_settle_bias(lock, true);
 }
 
 ALWAYS_INLINE void lock_release(struct lock *lock)
@@ -101,9 +100,9 @@ ALWAYS_INLINE void lock_release(struct lock *lock)
 	 * wakes by its timeout. */
 	unsigned sleepers = atomic_load_explicit(&lock->sleepers, memory_order_relaxed);
 
-	if (LIKELY(lock_is_favourite(lock) &&
-		   atomic_load_explicit(&lock->favourite_inside, memory_order_relaxed)))
-		atomic_store_explicit(&lock->favourite_inside, false, memory_order_release);
+	if (LIKELY(lock_is_bias_owner(lock) &&
+		   atomic_load_explicit(&lock->owner_inside, memory_order_relaxed)))
+		atomic_store_explicit(&lock->owner_inside, false, memory_order_release);
 	else
 		atomic_store_explicit(&lock->held, 0, memory_order_release);
 	if (UNLIKELY(sleepers))

@@ -111,7 +111,7 @@ roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr
 		return status;
 	}
 	cq->handle = handle;
-	cq->poll_lock.may_favour = cq->fill_lock.may_favour = true;
+	cq->poll_lock.may_bias = cq->fill_lock.may_bias = true;
 	cq->timestamps = attr->flags & ROI_CQ_TIMESTAMPS;
 	set_moderation(cq, attr);
 	list_init(&cq->served);

@@ -348,7 +348,7 @@ void progress_init(struct progress_source *source, const struct progress_ops *op
 	static const struct actor_ops actor_ops = {.run = progress_run, .free = progress_free};
 
 	source->ops = ops;
-	source->lock.may_favour = true;
+	source->lock.may_bias = true;
 	source->poll_fd = -1;
 	actor_init(&source->actor, &actor_ops, loop);
 }

@@ -5,7 +5,7 @@ set_source_files_properties(base/guest/intercept.c base/guest/ranges.c drivers/s
 roi_layer(roi_wire wire PkgConfig::ISAL)
 roi_layer(roi_stream stream roi_wire roi_base)
 roi_layer(roi_fabric fabric roi_stream roi_wire)
-roi_layer(roi_link link roi_stream roi_wire)
+roi_layer(roi_link "link;link/capture;link/shm;link/mpa;link/choose" roi_stream roi_wire)
 roi_layer(roi_soft "drivers/soft;drivers/soft/*" roi_link)
 
 foreach(part link/sctp stream/openssl framework check verbs manager cli drivers/kernel)

@@ -1,4 +1,4 @@
-/* A transport makes links: it has ports, listens and dials. link.c chooses one by the settings. */
+/* A transport makes links: it has ports, listens and dials. choose/ picks one by the settings. */
 #ifndef ROI_LINK_TRANSPORT_H
 #define ROI_LINK_TRANSPORT_H
 

@@ -4,7 +4,7 @@
 
 #include "../unit/memory_stream.h"
 #include "base/settings.h"
-#include "link/mpa.h"
+#include "link/mpa/mpa.h"
 #include "wire/wide.h"
 
 enum options {

@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/settings.h"
-#include "link/mpa.h"
+#include "link/mpa/mpa.h"
 
 #include "memory_stream.h"
 #include "seeded.h"

@@ -1,5 +1,5 @@
 /* The ring by itself, against a queue of what was written. */
-#include "link/shm_ring.h"
+#include "link/shm/ring.h"
 
 #include "shm_support.h"
 

@@ -3,8 +3,8 @@
 #define ROI_TESTS_SHM_SUPPORT_H
 
 #include "base/clock.h"
-#include "link/shm.h"
-#include "link/shm_layout.h"
+#include "link/shm/layout.h"
+#include "link/shm/shm.h"
 
 #include <poll.h>
 #include <setjmp.h>

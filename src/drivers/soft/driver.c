@@ -17,8 +17,8 @@
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/transmit.h"
-#include "link/pcap.h"
-#include "link/tap.h"
+#include "link/capture/pcap.h"
+#include "link/capture/tap.h"
 #include "stream/tls.h"
 
 #include <inttypes.h>

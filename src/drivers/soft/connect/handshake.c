@@ -9,8 +9,8 @@
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/transport/inject.h"
-#include "link/pcap.h"
-#include "link/tap.h"
+#include "link/capture/pcap.h"
+#include "link/capture/tap.h"
 
 #include <errno.h>
 #include <poll.h>

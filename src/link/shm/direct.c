@@ -12,7 +12,7 @@
  * (F_SETOWN) pins the process that the number stood for, which then proves that it maps this link.
  * It could still exit or exec() just before a call, so each call first touches the target's canary, a
  * page at a random address, and stops there in any other address space. */
-#include "link/shm_direct.h"
+#include "link/shm/direct.h"
 
 #include "base/clock.h"
 #include "base/fd.h"

@@ -4,7 +4,7 @@
 
 #include "base/lock.h"
 #include "link/link.h"
-#include "link/shm_layout.h"
+#include "link/shm/layout.h"
 
 /* It bounds how long a post, or a revocation, can take. */
 enum { SHM_MAX_DIRECT = 1024 * 1024 };

@@ -1,4 +1,4 @@
-#include "link/shm_bulk.h"
+#include "link/shm/bulk.h"
 
 #include "base/clock.h"
 

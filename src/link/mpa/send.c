@@ -1,4 +1,4 @@
-#include "link/mpa.h"
+#include "link/mpa/mpa.h"
 
 #include "base/buffer.h"
 #include "stream/cursor.h"

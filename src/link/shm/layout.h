@@ -66,7 +66,7 @@ struct shm_lane {
 	/* The peer's: how far it has read this ring. */
 	alignas(SHM_APART) _Atomic uint64_t head;
 
-	/* The peer's copy to or from this end's memory; see shm_direct.c. */
+	/* The peer's copy to or from this end's memory; see direct.c. */
 	alignas(SHM_APART) _Atomic uint32_t copying; /* the STag, or 0 */
 	_Atomic int32_t copier;			     /* its thread */
 	_Atomic uint64_t challenge;

@@ -1,4 +1,4 @@
-#include "link/shm_ring.h"
+#include "link/shm/ring.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

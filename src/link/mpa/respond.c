@@ -1,4 +1,4 @@
-#include "link/mpa.h"
+#include "link/mpa/mpa.h"
 
 #include "base/clock.h"
 #include "base/log.h"

@@ -1,9 +1,9 @@
-#include "link/mpa.h"
+#include "link/mpa/mpa.h"
 
 #include "base/log.h"
 #include "base/random.h"
 #include "base/settings.h"
-#include "link/shm.h"
+#include "link/shm/shm.h"
 #include "link/startup.h"
 #include "stream/resume.h"
 #include "wire/hello.h"

@@ -1,4 +1,4 @@
-#include "link/pcap.h"
+#include "link/capture/pcap.h"
 
 #include "base/error.h"
 #include "base/fd.h"

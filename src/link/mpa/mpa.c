@@ -1,9 +1,9 @@
-#include "link/mpa.h"
+#include "link/mpa/mpa.h"
 
 #include "base/clock.h"
 #include "base/netns.h"
 #include "base/settings.h"
-#include "link/shm.h"
+#include "link/shm/shm.h"
 #include "link/transport.h"
 #include "stream/tcp.h"
 #include "wire/wide.h"

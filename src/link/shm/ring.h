@@ -6,8 +6,8 @@
 #define ROI_LINK_SHM_RING_H
 
 #include "base/util.h"
-#include "link/shm_bulk.h"
-#include "link/shm_layout.h"
+#include "link/shm/bulk.h"
+#include "link/shm/layout.h"
 
 #include <stdbool.h>
 #include <string.h>

@@ -3,12 +3,12 @@
  *
  * Waking. An end that is about to sleep says so, fences, and looks for work; an end that has made work
  * fences, and looks for a sleeper. So one of them sees the other. */
-#include "link/shm_link.h"
+#include "link/shm/shm_link.h"
 
 #include "base/fd.h"
 #include "base/settings.h"
-#include "link/shm_direct.h"
-#include "link/shm_ring.h"
+#include "link/shm/direct.h"
+#include "link/shm/ring.h"
 
 #include <errno.h>
 #include <stdio.h>

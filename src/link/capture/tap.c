@@ -1,9 +1,9 @@
-#include "link/tap.h"
+#include "link/capture/tap.h"
 
 #include "base/buffer.h"
 #include "base/lock.h"
 #include "base/log.h"
-#include "link/pcap.h"
+#include "link/capture/pcap.h"
 #include "stream/cursor.h"
 #include "wire/bundle.h"
 #include "wire/bytes.h"

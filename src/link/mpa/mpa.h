@@ -1,11 +1,11 @@
 /* The link that runs MPA on a byte stream. Its parts are:
  *
- *   mpa.c          its life, timers and closing
- *   mpa_start.c    the steps of start-up, and the initiator's Request, with redialling
- *   mpa_respond.c  the responder's Reply
- *   mpa_greet.c    ready-to-receive messages, hellos, and the move to shared memory
- *   mpa_receive.c  input
- *   mpa_send.c     output
+ *   mpa.c      its life, timers and closing
+ *   start.c    the steps of start-up, and the initiator's Request, with redialling
+ *   respond.c  the responder's Reply
+ *   greet.c    ready-to-receive messages, hellos, and the move to shared memory
+ *   receive.c  input
+ *   send.c     output
  *
  * Frames are standard FPDUs until each roi end has sent its hello, and wide frames from then on. */
 #ifndef ROI_LINK_MPA_H
@@ -131,7 +131,7 @@ void mpa_become_ready(struct mpa_link *mpa);
 /* The peer's first FPDU has been validated. */
 void mpa_note_heard(struct mpa_link *mpa);
 
-/* mpa_start.c */
+/* start.c */
 
 enum link_step mpa_handshake(struct link **link);
 
@@ -150,13 +150,13 @@ void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags
 /* Fails start-up if the link setting demands shared memory, and that is out of the question. */
 bool mpa_misses_shm(struct mpa_link *mpa, bool extended);
 
-/* mpa_respond.c */
+/* respond.c */
 
 void mpa_await_request(struct mpa_link *mpa);
 void mpa_watch_requester(struct mpa_link *mpa);
 void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
 
-/* mpa_greet.c. Each of these may change the phase. */
+/* greet.c. Each of these may change the phase. */
 
 /* The initiator's first FPDUs. `rtr` holds the forms that the responder takes, if it wants one. */
 void mpa_greet(struct mpa_link *mpa, uint8_t rtr);
@@ -170,7 +170,7 @@ void mpa_start_resuming(struct mpa_link *mpa);
 /* Queues a Write that places nothing. */
 void mpa_queue_empty_write(struct mpa_link *mpa);
 
-/* mpa_receive.c */
+/* receive.c */
 
 enum link_result mpa_receive(struct link *link, struct arrival *arrival);
 enum link_result mpa_place(struct link *link, const struct iovec *iov, int count, size_t *placed);
@@ -183,7 +183,7 @@ enum link_result mpa_await_input(struct mpa_link *mpa);
 enum link_result mpa_discard_input(struct mpa_link *mpa);
 void mpa_free_input(struct mpa_input *in);
 
-/* mpa_send.c */
+/* send.c */
 
 enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
 			  int count, unsigned flags, size_t *taken);

@@ -1,13 +1,13 @@
 /* The initiator listens on a random name in the abstract Unix namespace, which belongs to its network
  * namespace and leaves no file. Anyone there can see the name, so the responder proves itself with a
  * secret from the invitation, which it sends along with the memory. */
-#include "link/shm.h"
+#include "link/shm/shm.h"
 
 #include "base/fd.h"
 #include "base/netns.h"
 #include "base/random.h"
-#include "link/shm_layout.h"
-#include "link/shm_link.h"
+#include "link/shm/layout.h"
+#include "link/shm/shm_link.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,7 @@
+/* `roi devices`: lists the devices and their addresses. */
 #include "base/address.h"
-#include "cli/command.h"
-#include "cli/output.h"
+#include "cli/common/command.h"
+#include "cli/common/output.h"
 
 #include <roi/roi.h>
 #include <stdio.h>

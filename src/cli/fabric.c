@@ -1,9 +1,10 @@
+/* `roi fabric`: lists what the fabric manager knows. */
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "cli/ask.h"
-#include "cli/command.h"
-#include "cli/output.h"
+#include "cli/common/ask.h"
+#include "cli/common/command.h"
+#include "cli/common/output.h"
 
 #include <ctype.h>
 #include <inttypes.h>

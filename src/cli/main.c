@@ -1,9 +1,14 @@
-#include "cli/options.h"
-#include "cli/output.h"
+/* Finds the subcommand, and runs it. */
+#include "cli/common/options.h"
+#include "cli/common/output.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+
+extern const struct command run_command, bench_command, devices_command, settings_command;
+extern const struct command manager_command, fabric_command;
+extern const struct command top_command, doctor_command;
 
 static const struct command *const commands[] = {
 	&run_command,	  &bench_command,    &top_command,     &doctor_command,

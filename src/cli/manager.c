@@ -1,8 +1,9 @@
+/* `roi manager`: loads the fabric manager's module, and runs it. */
 #include "manager/manager.h"
 
-#include "cli/command.h"
-#include "cli/module.h"
-#include "cli/output.h"
+#include "cli/common/command.h"
+#include "cli/common/module.h"
+#include "cli/common/output.h"
 
 #include <dlfcn.h>
 

@@ -1,9 +1,10 @@
+/* `roi run`: starts a program with the verbs face preloaded. */
 #include "base/settings.h"
-#include "cli/command.h"
-#include "cli/module.h"
-#include "cli/options.h"
-#include "cli/output.h"
-#include "cli/program.h"
+#include "cli/common/command.h"
+#include "cli/common/module.h"
+#include "cli/common/options.h"
+#include "cli/common/output.h"
+#include "cli/common/program.h"
 
 #include <errno.h>
 #include <fcntl.h>

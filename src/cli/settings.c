@@ -1,6 +1,7 @@
+/* `roi settings`: lists the settings and their values. */
 #include "base/settings.h"
-#include "cli/command.h"
-#include "cli/output.h"
+#include "cli/common/command.h"
+#include "cli/common/output.h"
 
 #include <stdio.h>
 

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c */*.c)
 add_library(roi SHARED ${sources})
 add_library(roi::roi ALIAS roi)
 target_include_directories(roi

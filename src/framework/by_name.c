@@ -2,8 +2,8 @@
 #include "base/address.h"
 #include "base/clock.h"
 #include "base/settings.h"
-#include "framework/handles.h"
-#include "framework/sized.h"
+#include "framework/core/sized.h"
+#include "framework/objects/handles.h"
 
 #include <errno.h>
 #include <netdb.h>

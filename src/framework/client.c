@@ -1,7 +1,9 @@
+/* Attaching and detaching clients, and giving them their events. */
 #include "base/fd.h"
 #include "base/log.h"
-#include "framework/device.h"
-#include "framework/sized.h"
+#include "framework/core/sized.h"
+#include "framework/fabric/node.h"
+#include "framework/host/registry.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -25,7 +27,7 @@ roi_status roi_attach(const roi_client_attr *attr, roi_client **client)
 
 	TRY(read_client_attr(&wanted, attr));
 	CHECK_GIVEN(client);
-	TRY(registry_start());
+	TRY(registry_start(&node_hooks));
 
 	roi_client *made = calloc(1, sizeof(*made));
 	if (!made)

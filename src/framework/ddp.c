@@ -1,4 +1,5 @@
-#include "framework/handles.h"
+/* Bare DDP messages, as requests on a queue pair. */
+#include "framework/objects/handles.h"
 
 /* Where the upper protocol's byte sits in `immediate`, above its word. */
 enum { ULP_BYTE_SHIFT = 32 };

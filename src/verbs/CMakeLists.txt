@@ -1,7 +1,7 @@
 # The preloaded library: libibverbs, the rdma_cm device under librdmacm, and the hooks on libc.
-file(GLOB sources CONFIGURE_DEPENDS *.c cm/*.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c core/*.c data_path/*.c objects/*.c cm/*.c)
 file(GLOB hooks CONFIGURE_DEPENDS hooks/*.c)
-file(GLOB loader CONFIGURE_DEPENDS loader/*.c)
+file(GLOB loader CONFIGURE_DEPENDS loader/*.c rebind/*.c)
 
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(roi-verbs MODULE ${sources} ${hooks} ${loader})

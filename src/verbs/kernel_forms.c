@@ -1,5 +1,5 @@
 /* What librdmacm borrows from libibverbs: reading sysfs, and converting the kernel's structures. */
-#include "verbs/objects.h"
+#include "verbs/core/objects.h"
 
 #include <fcntl.h>
 #include <infiniband/sa.h>

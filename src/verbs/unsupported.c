@@ -1,6 +1,6 @@
 /* Verbs that have no meaning on this device. Each must still be defined, or the stock library's would
  * be given our objects. None reads its arguments, so they are declared with none. */
-#include "verbs/objects.h"
+#include "verbs/core/objects.h"
 
 #define REFUSE(type, name, failure, reason)                   \
 	type refuse_##name(void) SYMBOL(name);                \

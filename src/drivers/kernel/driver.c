@@ -1,3 +1,4 @@
+/* The plug-in's entry point, and its table of operations. */
 #include "drivers/kernel/kernel.h"
 
 static roi_driver_ops operations = {.size = sizeof(roi_driver_ops)};

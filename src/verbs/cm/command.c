@@ -1,7 +1,7 @@
 /* Decodes a command, finds its id, runs it and copies its response out. */
 #include "verbs/cm/cm.h"
 #include "verbs/cm/internal.h"
-#include "verbs/loader/thread_sanitizer.h"
+#include "verbs/rebind/thread_sanitizer.h"
 
 #include <pthread.h>
 #include <string.h>

@@ -1,3 +1,4 @@
+/* Tables of the numbers by which librdmacm names ids and groups. */
 #include "verbs/cm/internal.h"
 
 #include <stdlib.h>

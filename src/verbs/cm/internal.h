@@ -10,7 +10,7 @@
 
 #include "base/address.h"
 #include "base/list.h"
-#include "verbs/face.h"
+#include "verbs/core/face.h"
 
 #include <errno.h>
 #include <infiniband/verbs.h>

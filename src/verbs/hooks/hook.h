@@ -5,7 +5,7 @@
 #ifndef ROI_VERBS_HOOKS_HOOK_H
 #define ROI_VERBS_HOOKS_HOOK_H
 
-#include "verbs/face.h"
+#include "verbs/core/face.h"
 
 #include <dlfcn.h>
 #include <errno.h>

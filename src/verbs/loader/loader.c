@@ -2,10 +2,10 @@
  *
  * Preloading wins only the look-ups that start in the global scope, and only for the names that we
  * know. The rest are put right here, after a library is relocated and before its constructors run. */
-#include "verbs/face.h"
-#include "verbs/loader/library.h"
+#include "verbs/core/face.h"
 #include "verbs/loader/newer.h"
-#include "verbs/loader/thread_sanitizer.h"
+#include "verbs/rebind/library.h"
+#include "verbs/rebind/thread_sanitizer.h"
 
 #include <dlfcn.h>
 #include <errno.h>

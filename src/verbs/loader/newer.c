@@ -1,6 +1,6 @@
 #include "verbs/loader/newer.h"
 
-#include "verbs/face.h"
+#include "verbs/core/face.h"
 
 #include <errno.h>
 #include <fnmatch.h>

@@ -1,0 +1,19 @@
+/* A command's options: reading them, and its help. */
+#ifndef ROI_CLI_COMMON_OPTIONS_H
+#define ROI_CLI_COMMON_OPTIONS_H
+
+#include "cli/common/command.h"
+
+bool is_help_option(const char *argument);
+void print_command_help(const struct command *command);
+
+/* Reads the options in `arguments`, puts the settings among them in the environment, checks the
+ * environment, and runs the command. Returns the exit status. */
+int invoke(const struct command *command, char **arguments);
+
+enum { INTERFACE_TEXT_SIZE = 64 };
+
+/* Whether the interface setting names one that this host lacks, and the first such. */
+bool find_absent_interface(char name[INTERFACE_TEXT_SIZE]);
+
+#endif

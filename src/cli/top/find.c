@@ -1,0 +1,189 @@
+/* Finds this user's roi processes: those that hold a listener which their network namespace lists. */
+#include "base/fd.h"
+#include "base/netns.h"
+#include "cli/top/top.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+enum { PATH_SIZE = 64, LINE_SIZE = 512 };
+
+struct listener {
+	char inode[32]; /* as the link in /proc/PID/fd reads */
+	char name[TOP_NAME_SIZE];
+};
+
+struct namespace_listeners {
+	ino_t inode;
+	struct listener *listeners;
+	size_t count;
+};
+
+struct search {
+	struct namespace_listeners *namespaces;
+	size_t count;
+	ino_t own_namespace;
+};
+
+struct path {
+	char text[PATH_SIZE];
+};
+
+static struct path path_of(pid_t pid, const char *file)
+{
+	struct path path;
+
+	snprintf(path.text, sizeof(path.text), "/proc/%d/%s", pid, file);
+	return path;
+}
+
+static void read_listeners(pid_t pid, struct namespace_listeners *space)
+{
+	FILE *table = fopen(path_of(pid, "net/unix").text, "re");
+	char line[LINE_SIZE], flags[16], inode[24];
+	struct listener found;
+
+	while (table && fgets(line, sizeof(line), table)) {
+		if (!strstr(line, " @" MONITOR_PREFIX) ||
+		    sscanf(line, "%*s %*s %*s %15s %*s %*s %20s @%63s", flags, inode, found.name) !=
+			    3 ||
+		    strcmp(flags, "00010000") != 0) /* listening */
+			continue;
+		snprintf(found.inode, sizeof(found.inode), "socket:[%.20s]", inode);
+		space->listeners = top_grow(space->listeners, space->count, sizeof(found));
+		space->listeners[space->count++] = found;
+	}
+	if (table)
+		fclose(table);
+}
+
+static const struct namespace_listeners *listeners_in(struct search *search, ino_t inode, pid_t member)
+{
+	for (size_t i = 0; i < search->count; i++)
+		if (search->namespaces[i].inode == inode)
+			return &search->namespaces[i];
+	search->namespaces = top_grow(search->namespaces, search->count, sizeof(*search->namespaces));
+
+	struct namespace_listeners *space = &search->namespaces[search->count++];
+
+	*space = (struct namespace_listeners){.inode = inode};
+	read_listeners(member, space);
+	return space;
+}
+
+static const struct listener *listener_held_by(pid_t pid, const struct namespace_listeners *space)
+{
+	DIR *descriptors = space->count ? opendir(path_of(pid, "fd").text) : NULL;
+	const struct listener *held = NULL;
+
+	for (struct dirent *entry; descriptors && !held && (entry = readdir(descriptors));) {
+		char target[sizeof(held->inode)] = "";
+
+		if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof(target) - 1) < 0)
+			continue;
+		for (size_t i = 0; i < space->count; i++)
+			if (!strcmp(space->listeners[i].inode, target))
+				held = &space->listeners[i];
+	}
+	if (descriptors)
+		closedir(descriptors);
+	return held;
+}
+
+/* "PID (NAME) STATE ...", where the name may hold anything. */
+static void read_name_and_state(struct top_process *process)
+{
+	char line[LINE_SIZE] = "";
+	int fd = open(path_of(process->pid, "stat").text, O_RDONLY | O_CLOEXEC);
+	bool was_read = fd >= 0 && read(fd, line, sizeof(line) - 1) > 0;
+	const char *start = strchr(line, '('), *end = strrchr(line, ')');
+
+	if (fd >= 0)
+		close(fd);
+	if (!was_read || !start || !end || strlen(end) < 3) {
+		process->reach = REACH_GONE;
+		return;
+	}
+	snprintf(process->name, sizeof(process->name), "%.*s", (int)(end - start - 1), start + 1);
+	process->reach = end[2] == 'T' || end[2] == 't' ? REACH_STOPPED : REACH_SILENT;
+}
+
+static void call(struct top_process *process, const struct listener *listener, roi_zone zone)
+{
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	size_t length = strlen(listener->name),
+	       size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
+	int fd = netns_socket(zone, AF_UNIX, SOCK_SEQPACKET, 0);
+
+	if (fd < 0)
+		return;
+	memcpy(address.sun_path + 1, listener->name, length);
+	if (connect(fd, (struct sockaddr *)&address, (socklen_t)size)) {
+		if (errno == ECONNREFUSED)
+			process->reach = REACH_GONE;
+	} else if (monitor_peer_is_own_user(fd)) {
+		process->fd = fd;
+		return;
+	}
+	fd_close(fd);
+}
+
+static void call_across_namespaces(struct top_process *process, const struct listener *listener)
+{
+	roi_zone zone;
+
+	if (netns_open(path_of(process->pid, "ns/net").text, &zone)) {
+		process->reach = REACH_OTHER_NAMESPACE;
+		return;
+	}
+	call(process, listener, zone);
+	netns_drop(zone);
+}
+
+static void consider(struct search *search, pid_t pid, struct survey *survey)
+{
+	struct top_process process = {.pid = pid, .fd = -1};
+	struct stat directory, space;
+
+	if (stat(path_of(pid, "").text, &directory) || directory.st_uid != geteuid() ||
+	    stat(path_of(pid, "ns/net").text, &space))
+		return;
+
+	const struct listener *listener =
+		listener_held_by(pid, listeners_in(search, space.st_ino, pid));
+
+	if (!listener)
+		return;
+	read_name_and_state(&process);
+	if (process.reach == REACH_SILENT && space.st_ino == search->own_namespace)
+		call(&process, listener, 0);
+	else if (process.reach == REACH_SILENT)
+		call_across_namespaces(&process, listener);
+	survey->processes = top_grow(survey->processes, survey->count, sizeof(process));
+	survey->processes[survey->count++] = process;
+}
+
+void survey_find(struct survey *survey)
+{
+	struct stat own = {0};
+	DIR *processes = stat("/proc/self/ns/net", &own) ? NULL : opendir("/proc");
+	struct search search = {.own_namespace = own.st_ino};
+
+	for (struct dirent *entry; processes && (entry = readdir(processes));) {
+		pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+
+		if (pid > 0)
+			consider(&search, pid, survey);
+	}
+	if (processes)
+		closedir(processes);
+	for (size_t i = 0; i < search.count; i++)
+		free(search.namespaces[i].listeners);
+	free(search.namespaces);
+}

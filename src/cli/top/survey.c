@@ -1,0 +1,160 @@
+/* Collects the answers of all processes at once, and compares them with the last. */
+#include "base/clock.h"
+#include "base/fd.h"
+#include "cli/common/output.h"
+#include "cli/top/top.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdlib.h>
+
+/* A survey ends when all have been silent for the first, or after the second. */
+enum { SILENCE_MS = 1000, LONGEST_SECONDS = 10 };
+
+void *top_grow(void *array, size_t count, size_t item_size)
+{
+	/* Its room is the next power of two. */
+	if (count & (count - 1))
+		return array;
+	array = reallocarray(array, MAX(2 * count, 1), item_size);
+	if (!array)
+		exit(complain(EXIT_FAILURE, "out of memory"));
+	return array;
+}
+
+static void hang_up(struct top_process *process, enum reach reach)
+{
+	fd_close(process->fd);
+	process->fd = -1;
+	process->reach = reach;
+	process->answered_at = clock_now();
+	if (reach != REACH_ANSWERED)
+		process->qp_count = 0;
+}
+
+/* False if it cannot follow what has come. Rising numbers also bound how much can. */
+static bool add_qp(struct top_process *process, struct monitor_qp *qp)
+{
+	roi_qp_report *report = &qp->report;
+
+	if (qp->number > ROI_QP_NUMBER_MULTICAST ||
+	    (process->qp_count && qp->number <= process->qps[process->qp_count - 1].now.number))
+		return false;
+	report->link[sizeof(report->link) - 1] = report->peer[sizeof(report->peer) - 1] = '\0';
+	report->cause[sizeof(report->cause) - 1] = '\0';
+	process->qps = top_grow(process->qps, process->qp_count, sizeof(*process->qps));
+	process->qps[process->qp_count++] = (struct top_qp){.now = *qp};
+	return true;
+}
+
+static void take_page(struct top_process *process)
+{
+	struct monitor_page page;
+	ssize_t size = recv(process->fd, &page, sizeof(page), MSG_TRUNC);
+
+	if (size <= 0) {
+		if (size == 0 || errno != EAGAIN)
+			hang_up(process, REACH_SILENT);
+		return;
+	}
+
+	bool valid = (size_t)size >= monitor_page_size(0) && page.version == MONITOR_VERSION &&
+		     page.count <= MONITOR_PAGE_QPS && (size_t)size == monitor_page_size(page.count);
+
+	for (uint32_t i = 0; valid && i < page.count; i++)
+		valid = add_qp(process, &page.qps[i]);
+	if (!valid || page.count < MONITOR_PAGE_QPS)
+		hang_up(process, valid ? REACH_ANSWERED : REACH_OTHER_VERSION);
+}
+
+/* False when there is nothing more to wait for. */
+static bool take_pages(struct survey *survey, struct pollfd *watches)
+{
+	bool awaited = false;
+
+	for (size_t i = 0; i < survey->count; i++) {
+		watches[i] = (struct pollfd){.fd = survey->processes[i].fd, .events = POLLIN};
+		awaited |= watches[i].fd >= 0;
+	}
+	if (!awaited || poll(watches, survey->count, SILENCE_MS) == 0)
+		return false;
+	for (size_t i = 0; i < survey->count; i++)
+		if (watches[i].revents)
+			take_page(&survey->processes[i]);
+	return true;
+}
+
+static void collect(struct survey *survey)
+{
+	struct pollfd *watches = top_grow(NULL, 0, (survey->count + 1) * sizeof(*watches));
+	uint64_t deadline = clock_now() + LONGEST_SECONDS * SECOND;
+	size_t kept = 0;
+
+	while (take_pages(survey, watches) && clock_now() < deadline)
+		;
+	free(watches);
+	for (size_t i = 0; i < survey->count; i++) {
+		struct top_process *process = &survey->processes[i];
+
+		if (process->fd >= 0)
+			hang_up(process, REACH_SILENT);
+		if (process->reach != REACH_GONE)
+			survey->processes[kept++] = *process;
+	}
+	survey->count = kept;
+}
+
+/* A count falls when its number has passed to a new queue pair. */
+static double rate(uint64_t now, uint64_t before, double seconds)
+{
+	return now > before ? (double)(now - before) / seconds : 0;
+}
+
+static void compare_qp(struct top_qp *qp, const struct monitor_qp *earlier, double seconds)
+{
+	const roi_qp_report *now = &qp->now.report, *before = &earlier->report;
+
+	qp->sent_rate = rate(now->bytes_sent, before->bytes_sent, seconds);
+	qp->received_rate = rate(now->bytes_received, before->bytes_received, seconds);
+	qp->message_rate = rate(now->messages_sent + now->messages_received,
+				before->messages_sent + before->messages_received, seconds);
+	qp->stuck =
+		qp->now.progress == earlier->progress && now->state != ROI_QP_ERROR &&
+		((now->waiting && before->waiting) || (qp->now.unsignalled && earlier->unsignalled));
+}
+
+static void compare_process(struct top_process *process, const struct top_process *before)
+{
+	double seconds = (double)(process->answered_at - before->answered_at) / SECOND;
+	size_t at = 0;
+
+	for (size_t i = 0; i < process->qp_count; i++) {
+		struct top_qp *qp = &process->qps[i];
+
+		while (at < before->qp_count && before->qps[at].now.number < qp->now.number)
+			at++;
+		if (at < before->qp_count && before->qps[at].now.number == qp->now.number)
+			compare_qp(qp, &before->qps[at].now, seconds);
+	}
+}
+
+void survey_renew(struct survey *survey)
+{
+	struct survey before = *survey;
+
+	*survey = (struct survey){0};
+	survey_find(survey);
+	collect(survey);
+	for (size_t i = 0; i < survey->count; i++)
+		for (size_t j = 0; j < before.count; j++)
+			if (survey->processes[i].pid == before.processes[j].pid)
+				compare_process(&survey->processes[i], &before.processes[j]);
+	survey_free(&before);
+}
+
+void survey_free(struct survey *survey)
+{
+	for (size_t i = 0; i < survey->count; i++)
+		free(survey->processes[i].qps);
+	free(survey->processes);
+}

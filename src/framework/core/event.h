@@ -1,0 +1,77 @@
+/* A client's queue of events. Each object holds a slot for every event that it can raise, so raising
+ * allocates nothing, and a repeat finds its slot taken. The queue's lock comes after all others. */
+#ifndef ROI_FRAMEWORK_CORE_EVENT_H
+#define ROI_FRAMEWORK_CORE_EVENT_H
+
+#include "base/list.h"
+#include "framework/core/doorbell.h"
+#include "framework/core/object.h"
+
+#include <pthread.h>
+
+struct event_slot {
+	struct list queued;
+	struct event_source *source;
+	roi_event_code code;
+	uint32_t detail; /* the status, or for ROI_PORT_CHANGE_EVENT the changes */
+	bool pending;
+};
+
+/* Under the queue's lock. */
+struct event_source {
+	struct event_queue *queue;
+	struct object *object;	 /* NULL for the coming and going of a device */
+	const char *device_name; /* or NULL */
+	void *context;
+	struct event_slot *slots;
+	uint32_t slot_count;
+	bool muted; /* its events stay out of the queue */
+	/* A request belongs to its listener until its first event is delivered. */
+	struct event_source *listener;
+	struct list sibling;
+	struct list requests;
+};
+
+struct event_queue {
+	pthread_mutex_t lock;
+	pthread_cond_t changed;
+	struct list events;
+	bool has_news;		  /* the doorbell has yet to ring for it */
+	struct doorbell doorbell; /* without a handler */
+	roi_event_handler *handler;
+	void *context;
+	/* The dispatcher, and the sources of the event that its handler has. */
+	bool dispatching, stopping;
+	void *free_on_exit;
+	const struct event_source *running[2];
+};
+
+roi_status event_queue_open(struct event_queue *queue, roi_event_handler *handler, void *context);
+
+/* Frees `owner`, which holds the queue, as soon as no handler runs. */
+void event_queue_close(struct event_queue *queue, void *owner);
+
+roi_status event_queue_get(struct event_queue *queue, uint64_t deadline, roi_event *event);
+
+void event_source_init(struct event_source *source, struct event_queue *queue, struct object *object,
+		       struct event_slot *slots, uint32_t slot_count);
+void event_source_set_context(struct event_source *source, void *context);
+bool event_source_is_idle(struct event_source *source);
+
+void event_raise(struct event_source *source, roi_event_code code, uint32_t detail);
+void event_raise_request(struct event_source *request, struct event_source *listener);
+
+/* Holds back the source's events, and those of its undelivered requests. Waits for a handler that has
+ * one, unless it is the caller. */
+void event_source_mute(struct event_source *source);
+void event_source_unmute(struct event_source *source);
+
+/* Takes an undelivered request from a listener, in place of its event, or returns NULL. */
+struct object *event_take_request(struct event_source *listener);
+struct object *event_await_request(struct event_source *listener, uint64_t deadline);
+
+/* Waits for one of two events of a muted source, and takes it. */
+void event_await(struct event_source *source, roi_event_code one, roi_event_code other,
+		 roi_event *event);
+
+#endif

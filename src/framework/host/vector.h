@@ -1,0 +1,17 @@
+/* Completion vectors, and the groups that they form. The default group has the first handler ids. */
+#ifndef ROI_FRAMEWORK_HOST_VECTOR_H
+#define ROI_FRAMEWORK_HOST_VECTOR_H
+
+#include "drivers/soft/driver.h"
+
+/* Reads the groups from the settings. No thread starts until vector_loop() asks for it. */
+roi_status vectors_plan(void);
+void vectors_forget(void);
+
+uint32_t vector_count(void);
+roi_status vector_check(uint32_t handler_id);
+
+/* Gives the next vector of a handle's group, or of the default group for NULL. */
+roi_status vector_take_turn(const roi_device *device, const roi_cq_sched *sched, uint32_t *handler_id);
+
+#endif

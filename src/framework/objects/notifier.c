@@ -1,0 +1,108 @@
+/* Notifiers: one descriptor for the notifications of many completion queues. */
+#include "base/fd.h"
+#include "framework/objects/handles.h"
+
+roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
+{
+	roi_notifier *made;
+
+	TRY(object_check(device, KIND_DEVICE));
+	CHECK_GIVEN(notifier);
+	TRY(object_create(&made, sizeof(*made), KIND_NOTIFIER, device));
+
+	roi_status status = doorbell_open(&made->doorbell);
+	if (status) {
+		object_destroy(&made->object);
+		return status;
+	}
+	pthread_mutex_init(&made->lock, NULL);
+	sem_init(&made->wake, 0, 0);
+	list_init(&made->ready);
+	*notifier = made;
+	return ROI_OK;
+}
+
+roi_status roi_notifier_destroy(roi_notifier *notifier)
+{
+	if (object_is_inherited(notifier))
+		return ROI_OK;
+	TRY(object_check_unused(notifier, KIND_NOTIFIER));
+	fd_close(notifier->doorbell.fd);
+	sem_destroy(&notifier->wake);
+	pthread_mutex_destroy(&notifier->lock);
+	object_destroy(&notifier->object);
+	return ROI_OK;
+}
+
+int roi_notifier_fd(roi_notifier *notifier)
+{
+	return object_check(notifier, KIND_NOTIFIER) ? -1 : fd_number(notifier->doorbell.fd);
+}
+
+void notifier_post(roi_notifier *notifier, roi_cq *cq)
+{
+	pthread_mutex_lock(&notifier->lock);
+	if (cq->untaken++ == 0)
+		list_append(&notifier->ready, &cq->ready);
+	doorbell_raise(&notifier->doorbell);
+	bool wakes = notifier->sleepers > 0;
+	notifier->sleepers -= wakes;
+	pthread_mutex_unlock(&notifier->lock);
+	doorbell_ring(&notifier->doorbell);
+	if (wakes)
+		sem_post(&notifier->wake);
+}
+
+/* A queue with more to give goes to the back, so that none starves the others. */
+static void set_untaken(roi_notifier *notifier, roi_cq *cq, uint64_t untaken)
+{
+	list_remove(&cq->ready);
+	cq->untaken = untaken;
+	if (untaken)
+		list_append(&notifier->ready, &cq->ready);
+	if (list_is_empty(&notifier->ready))
+		doorbell_lower(&notifier->doorbell);
+}
+
+void notifier_forget(roi_notifier *notifier, roi_cq *cq)
+{
+	pthread_mutex_lock(&notifier->lock);
+	set_untaken(notifier, cq, 0);
+	pthread_mutex_unlock(&notifier->lock);
+}
+
+static bool take(roi_notifier *notifier, bool will_sleep, roi_cq **cq, void **context)
+{
+	pthread_mutex_lock(&notifier->lock);
+	roi_cq *first = LIST_FIRST_OF(&notifier->ready, roi_cq, ready);
+	if (first) {
+		set_untaken(notifier, first, first->untaken - 1);
+		if (cq)
+			*cq = first;
+		if (context)
+			*context = first->attr.context;
+	} else {
+		notifier->sleepers += will_sleep;
+	}
+	pthread_mutex_unlock(&notifier->lock);
+	return first != NULL;
+}
+
+/* Unlike poll(), a semaphore goes on waiting after a signal handler that has SA_RESTART. */
+static roi_status sleep_until_woken(roi_notifier *notifier)
+{
+	if (sem_wait(&notifier->wake) < 0)
+		return fail(ROI_INTERRUPTED, "a signal came before any notification");
+	return ROI_OK;
+}
+
+roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq, void **context)
+{
+	uint64_t deadline = deadline_after(timeout_ms);
+
+	TRY(object_check(notifier, KIND_NOTIFIER));
+	while (!take(notifier, !deadline, cq, context))
+		TRY(deadline ? doorbell_wait(&notifier->doorbell, deadline, "notification")
+			     : sleep_until_woken(notifier));
+	return ROI_OK;
+}

@@ -1,0 +1,80 @@
+/* The life of an object within its context. */
+#include "verbs/core/objects.h"
+
+#include <stdlib.h>
+
+void *face_allocate(const char *verb, size_t size)
+{
+	void *memory = calloc(1, size);
+
+	if (!memory)
+		face_refuse(verb, ENOMEM, "out of memory");
+	return memory;
+}
+
+void *face_discard(void *memory)
+{
+	int error = errno;
+
+	free(memory);
+	errno = error;
+	return NULL;
+}
+
+uint32_t object_add(struct object *object, struct ibv_context *context, enum object_kind kind)
+{
+	pthread_mutex_lock(&face_lock);
+	*object = (struct object){.context = context_of(context), .generation = face_generation};
+	list_append(&object->context->objects[kind], &object->link);
+	uint32_t handle = ++registry.last_handle;
+	pthread_mutex_unlock(&face_lock);
+	return handle;
+}
+
+void object_count(struct object *object, int change)
+{
+	pthread_mutex_lock(&face_lock);
+	object->users += (unsigned)change;
+	pthread_mutex_unlock(&face_lock);
+}
+
+int object_retire(const char *verb, struct object *object)
+{
+	int cancellation;
+
+	if (check_alive(verb, object))
+		return errno;
+	if (object_is_inherited(object))
+		return 0;
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
+	pthread_mutex_lock(&face_lock);
+	unsigned users = object->users;
+	if (!users) {
+		struct acknowledgement_wait wait = {verb, "ibv_ack_async_event", &face_acknowledged,
+						    &face_lock, .taker = object->event_taker};
+
+		object->retired = true;
+		async_drop_locked(object->context, object);
+		while (object->unacknowledged && !object->context->closing)
+			await_acknowledgement(&wait, object->unacknowledged);
+	}
+	pthread_mutex_unlock(&face_lock);
+	pthread_setcancelstate(cancellation, NULL);
+	if (!users)
+		return 0;
+	return face_refuse(verb, EBUSY, "it is still in use by %u other object%s", users,
+			   users == 1 ? "" : "s");
+}
+
+int object_remove(const char *verb, struct object *object, roi_status status)
+{
+	if (object_is_inherited(object))
+		return 0;
+	pthread_mutex_lock(&face_lock);
+	if (status)
+		object->retired = false;
+	else
+		list_remove(&object->link);
+	pthread_mutex_unlock(&face_lock);
+	return face_result(verb, status);
+}

@@ -1,0 +1,319 @@
+/* Creating, opening and destroying queue pairs. */
+#include "verbs/objects/calls.h"
+
+#include <search.h>
+#include <stdlib.h>
+
+static const char create_verb[] = "ibv_create_qp";
+
+static int compare_numbers(const void *a, const void *b)
+{
+	return (int)((const struct endpoint *)a)->number - (int)((const struct endpoint *)b)->number;
+}
+
+static struct endpoint *find_locked(uint32_t number)
+{
+	struct endpoint key = {.number = number};
+	struct endpoint **found = number <= ROI_QP_NUMBER_MULTICAST
+					  ? tfind(&key, &registry.endpoints, compare_numbers)
+					  : NULL;
+
+	return found ? *found : NULL;
+}
+
+roi_qp *face_find_qp(uint32_t number)
+{
+	if (!face_device())
+		return NULL;
+	pthread_mutex_lock(&face_lock);
+	struct endpoint *endpoint = find_locked(number);
+	roi_qp *handle = endpoint ? endpoint->handle : NULL;
+	pthread_mutex_unlock(&face_lock);
+	return handle;
+}
+
+static bool publish(struct endpoint *endpoint)
+{
+	pthread_mutex_lock(&face_lock);
+	bool added = tsearch(endpoint, &registry.endpoints, compare_numbers);
+	pthread_mutex_unlock(&face_lock);
+	return added;
+}
+
+static void join_locked(struct qp *qp, struct endpoint *endpoint)
+{
+	qp->endpoint = endpoint;
+	qp->handle = endpoint->handle;
+	qp->ibv.qp_num = endpoint->number;
+	list_append(&endpoint->openers, &qp->opener);
+}
+
+/* The queue pair ends with its last opener. */
+static void leave(struct qp *qp)
+{
+	struct endpoint *endpoint = qp->endpoint;
+
+	pthread_mutex_lock(&face_lock);
+	list_remove(&qp->opener);
+	bool last = list_is_empty(&endpoint->openers);
+	if (last)
+		tdelete(endpoint, &registry.endpoints, compare_numbers);
+	pthread_mutex_unlock(&face_lock);
+	if (last) {
+		face_result("ibv_destroy_qp", roi_qp_destroy(endpoint->handle));
+		free(endpoint);
+	}
+}
+
+static void count_uses(struct qp *qp, int change)
+{
+	struct ibv_qp *ibv = &qp->ibv;
+
+	if (ibv->pd && !qp->xrcd)
+		object_count(&FACE(pd, ibv->pd)->object, change);
+	if (ibv->send_cq)
+		object_count(&FACE(cq, ibv->send_cq)->object, change);
+	if (ibv->recv_cq && ibv->recv_cq != ibv->send_cq)
+		object_count(&FACE(cq, ibv->recv_cq)->object, change);
+	if (ibv->srq)
+		object_count(&FACE(srq, ibv->srq)->object, change);
+	if (qp->xrcd)
+		object_count(&qp->xrcd->object, change);
+	if (ibv->qp_type == IBV_QPT_UD)
+		atomic_fetch_add(&FACE(pd, ibv->pd)->datagram_qps, change);
+}
+
+static struct qp *allocate(const char *verb, struct ibv_context *context, enum ibv_qp_type type)
+{
+	struct qp *qp = context_device(context) ? face_allocate(verb, sizeof(*qp)) : NULL;
+
+	if (!qp)
+		return NULL;
+	qp->ibv.context = context;
+	qp->ibv.qp_type = type;
+	pthread_mutex_init(&qp->ibv.mutex, NULL);
+	pthread_cond_init(&qp->ibv.cond, NULL);
+	list_init(&qp->groups);
+	return qp;
+}
+
+static struct ibv_qp *finish(struct qp *qp)
+{
+	count_uses(qp, 1);
+	qp->ibv.handle = object_add(&qp->object, qp->ibv.context, KIND_QP);
+	return &qp->ibv;
+}
+
+static int translate_type(enum ibv_qp_type type, roi_qp_type *result)
+{
+	static const struct {
+		enum ibv_qp_type verbs;
+		roi_qp_type own;
+	} types[] = {
+		{IBV_QPT_RC, ROI_QP_RC},
+		{IBV_QPT_UC, ROI_QP_UC},
+		{IBV_QPT_UD, ROI_QP_UD},
+		{IBV_QPT_XRC_SEND, ROI_QP_XRC_SEND},
+		{IBV_QPT_XRC_RECV, ROI_QP_XRC_RECEIVE},
+	};
+
+	for (size_t i = 0; i < COUNT_OF(types); i++) {
+		if (types[i].verbs == type) {
+			*result = types[i].own;
+			return 0;
+		}
+	}
+	return face_refuse(create_verb,
+			   type == IBV_QPT_RAW_PACKET || type == IBV_QPT_DRIVER ? EOPNOTSUPP : EINVAL,
+			   "the device has no queue pair of type %u", type);
+}
+
+static int check_init(const struct ibv_qp_init_attr_ex *init)
+{
+	const char *verb = "ibv_create_qp_ex";
+	uint32_t mask = init->comp_mask;
+
+	if (check_mask(verb, "comp_mask", mask,
+		       IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+			       IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) ||
+	    (mask & IBV_QP_INIT_ATTR_CREATE_FLAGS &&
+	     check_mask(verb, "create_flags", init->create_flags, 0)) ||
+	    (mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && builder_check(init)))
+		return errno;
+	if (init->qp_type == IBV_QPT_XRC_RECV) {
+		if (!(mask & IBV_QP_INIT_ATTR_XRCD) || !init->xrcd)
+			return face_refuse(verb, EINVAL, "an XRC receiver needs an XRC domain");
+	} else if (!(mask & IBV_QP_INIT_ATTR_PD) || !init->pd) {
+		return face_refuse(verb, EINVAL, "it needs a protection domain");
+	}
+	return 0;
+}
+
+/* Adapters put inline data where the scatter list would be, and programs use that without asking. */
+static uint32_t unasked_inline_size(uint32_t entries)
+{
+	enum { MOST_ENTRIES = 4 };
+
+	return MIN(MIN(entries, MOST_ENTRIES) * (uint32_t)sizeof(struct ibv_sge),
+		   face_attr()->max_inline);
+}
+
+/* Members that the type has no use for may hold anything, so each side is taken only if it exists. */
+static void take_send_side(struct qp *qp, const struct ibv_qp_init_attr_ex *init, roi_qp_attr *attr)
+{
+	qp->ibv.pd = init->pd;
+	qp->ibv.send_cq = init->send_cq;
+	attr->send_cq = init->send_cq ? FACE(cq, init->send_cq)->handle : NULL;
+	attr->flags = init->sq_sig_all ? ROI_QP_SIGNAL_ALL : 0;
+	attr->send_requests = init->cap.max_send_wr;
+	attr->send_sge = init->cap.max_send_sge;
+	attr->inline_size = MAX(init->cap.max_inline_data, unasked_inline_size(attr->send_sge));
+}
+
+static void take_receive_side(struct qp *qp, const struct ibv_qp_init_attr_ex *init, roi_qp_attr *attr)
+{
+	qp->ibv.recv_cq = init->recv_cq;
+	qp->ibv.srq = init->srq;
+	attr->receive_cq = init->recv_cq ? FACE(cq, init->recv_cq)->handle : NULL;
+	if (init->srq) {
+		attr->srq = FACE(srq, init->srq)->handle;
+	} else {
+		attr->receive_requests = init->cap.max_recv_wr;
+		attr->receive_sge = init->cap.max_recv_sge;
+	}
+}
+
+static int create_endpoint(struct qp *qp, roi_qp_attr *attr)
+{
+	roi_pd *domain = qp->ibv.pd ? pd_handle(qp->ibv.pd) : NULL;
+	struct endpoint *endpoint;
+
+	if ((qp->ibv.pd && !domain) || !(endpoint = face_allocate(create_verb, sizeof(*endpoint))))
+		return errno;
+	list_init(&endpoint->openers);
+	endpoint->xrcd = attr->xrcd;
+	attr->context = endpoint;
+	if (face_result(create_verb, roi_qp_create(domain, attr, &endpoint->handle))) {
+		face_discard(endpoint);
+		return errno;
+	}
+	endpoint->number = roi_qp_number(endpoint->handle);
+	pthread_mutex_lock(&face_lock);
+	join_locked(qp, endpoint);
+	pthread_mutex_unlock(&face_lock);
+	if (publish(endpoint))
+		return 0;
+	leave(qp);
+	return face_refuse(create_verb, ENOMEM, "out of memory");
+}
+
+struct ibv_qp *qp_create_ex(struct ibv_context *context, struct ibv_qp_init_attr_ex *init)
+{
+	roi_qp_attr attr = {.size = sizeof(attr)};
+	struct qp *qp;
+
+	if (translate_type(init->qp_type, &attr.type) || check_init(init) ||
+	    !(qp = allocate(create_verb, context, init->qp_type)))
+		return NULL;
+	qp->ibv.qp_context = init->qp_context;
+	if (init->qp_type == IBV_QPT_XRC_RECV) {
+		qp->xrcd = FACE(xrcd, init->xrcd);
+		attr.xrcd = qp->xrcd->handle;
+	} else {
+		take_send_side(qp, init, &attr);
+		if (init->qp_type != IBV_QPT_XRC_SEND)
+			take_receive_side(qp, init, &attr);
+	}
+	if (create_endpoint(qp, &attr))
+		return face_discard(qp);
+	/* An XRC receiver has no use for it, but librdmacm takes an id's domain from its queue pair. */
+	if (init->comp_mask & IBV_QP_INIT_ATTR_PD)
+		qp->ibv.pd = init->pd;
+	roi_qp_query(qp->handle, &attr, NULL);
+	init->cap = qp_capacity(&attr);
+	if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS && builder_create(qp, &init->cap)) {
+		leave(qp);
+		errno = ENOMEM;
+		return face_discard(qp);
+	}
+	return finish(qp);
+}
+
+EXPORT struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
+{
+	struct ibv_qp_init_attr_ex extended = {
+		.qp_context = init->qp_context,
+		.send_cq = init->send_cq,
+		.recv_cq = init->recv_cq,
+		.srq = init->srq,
+		.cap = init->cap,
+		.qp_type = init->qp_type,
+		.sq_sig_all = init->sq_sig_all,
+		.comp_mask = IBV_QP_INIT_ATTR_PD,
+		.pd = pd,
+	};
+	struct ibv_qp *qp = qp_create_ex(pd->context, &extended);
+
+	init->cap = extended.cap;
+	return qp;
+}
+
+static int check_open(const char *verb, const struct ibv_qp_open_attr *attr)
+{
+	const uint32_t needed = IBV_QP_OPEN_ATTR_NUM | IBV_QP_OPEN_ATTR_XRCD | IBV_QP_OPEN_ATTR_TYPE;
+
+	if (check_mask(verb, "comp_mask", attr->comp_mask, needed | IBV_QP_OPEN_ATTR_CONTEXT))
+		return errno;
+	if ((attr->comp_mask & needed) != needed || !attr->xrcd || attr->qp_type != IBV_QPT_XRC_RECV)
+		return face_refuse(verb, EINVAL, "it needs a number, a domain and IBV_QPT_XRC_RECV");
+	return 0;
+}
+
+struct ibv_qp *qp_open(struct ibv_context *context, struct ibv_qp_open_attr *attr)
+{
+	const char *verb = "ibv_open_qp";
+	roi_qp_params params = {.size = sizeof(params)};
+	struct qp *qp;
+
+	if (check_open(verb, attr) || !(qp = allocate(verb, context, IBV_QPT_XRC_RECV)))
+		return NULL;
+	qp->xrcd = FACE(xrcd, attr->xrcd);
+	if (attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT)
+		qp->ibv.qp_context = attr->qp_context;
+	pthread_mutex_lock(&face_lock);
+	struct endpoint *endpoint = find_locked(attr->qp_num);
+	if (endpoint && endpoint->xrcd == qp->xrcd->handle)
+		join_locked(qp, endpoint);
+	pthread_mutex_unlock(&face_lock);
+	if (!qp->endpoint) {
+		face_refuse(verb, EINVAL, "this process has no queue pair %#x in that domain",
+			    attr->qp_num);
+		return face_discard(qp);
+	}
+	roi_qp_query(qp->handle, NULL, &params);
+	qp->ibv.state = (enum ibv_qp_state)params.state;
+	return finish(qp);
+}
+
+EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
+{
+	struct qp *qp = FACE(qp, ibv);
+
+	if (check_alive(__func__, &qp->object))
+		return errno;
+	if (!object_is_inherited(&qp->object)) {
+		if (!list_is_empty(&qp->groups))
+			return face_refuse(__func__, EBUSY, "queue pair %#x is in a multicast group",
+					   ibv->qp_num);
+		object_retire(__func__, &qp->object);
+		leave(qp);
+		object_remove(__func__, &qp->object, ROI_OK);
+		count_uses(qp, -1);
+	}
+	free(qp->builder);
+	free(qp->batch);
+	qp->handle = NULL;
+	ibv->context = &destroyed_context;
+	object_free(&qp->object, qp);
+	return 0;
+}

@@ -18,16 +18,16 @@ target_link_libraries(bare_sctp PRIVATE PkgConfig::USRSCTP PkgConfig::ISAL)
 add_dependencies(floor bare_sctp)
 
 foreach(program scale soak)
-	add_executable(${program} ${program}.c twin.c)
+	add_executable(${program} ${program}.c pair.c)
 	target_link_libraries(${program} PRIVATE PkgConfig::RDMA_CORE)
 endforeach()
 
-add_executable(crowd crowd.c)
-target_link_libraries(crowd PRIVATE roi_fabric)
+add_executable(manager_load manager_load.c)
+target_link_libraries(manager_load PRIVATE roi_fabric)
 
 add_executable(mixed mixed.c)
 target_link_libraries(mixed PRIVATE roi)
 
 if(NOT ROI_TESTS)
-	set_target_properties(crowd floor mixed scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
+	set_target_properties(manager_load floor mixed scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

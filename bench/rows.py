@@ -140,7 +140,7 @@ def regions_row(at: Place) -> Row:
 
 def fabric_rows(at: Place) -> list[Row]:
     def figure(unit: Unit, name: str, title: str) -> Probe:
-        return Printed(at, unit, "crowd 5000 5", name, title)
+        return Printed(at, unit, "manager_load 5000 5", name, title)
 
     return [
         Row("reregistration", figure(Unit.DURATION, "reregistration_s", "after a restart"), [

@@ -1,5 +1,5 @@
 /* What many queue pairs and many memory regions cost. Each figure is printed as "name value". */
-#include "twin.h"
+#include "pair.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +10,7 @@
 
 enum {
 	SOFT_LIMIT = 1024,
-	BATCH = TWIN_BATCH, /* queue pairs with traffic at once */
+	BATCH = PAIR_BATCH, /* queue pairs with traffic at once */
 	BULK = 64 * 1024,
 	SETTLE_SECONDS = 4, /* for idle connections to give memory back */
 	TRIALS = 15,
@@ -38,7 +38,7 @@ static int control_socket;
 
 static void report(const char *name, double value)
 {
-	if (twin_leads)
+	if (pair_leads)
 		printf("%s %.3f\n", name, value);
 }
 
@@ -50,7 +50,7 @@ static void post_send(struct ibv_qp *qp, const void *bytes, uint32_t length)
 			.sg_list = &piece,
 			.num_sge = 1,
 			.opcode = IBV_WR_SEND,
-			.send_flags = IBV_SEND_SIGNALED | (length <= TWIN_INLINE ? IBV_SEND_INLINE : 0),
+			.send_flags = IBV_SEND_SIGNALED | (length <= PAIR_INLINE ? IBV_SEND_INLINE : 0),
 		};
 
 	CHECK(!ibv_post_send(qp, &request, &bad));
@@ -61,12 +61,12 @@ static void greet(long first, int count)
 {
 	for (int i = 0; i < count; i++) {
 		memory.numbers[i] = UINT64_MAX;
-		twin_post_receive(qps[first + i], mr, &memory.numbers[i], sizeof(uint64_t));
+		pair_post_receive(qps[first + i], mr, &memory.numbers[i], sizeof(uint64_t));
 	}
-	twin_meet();
+	pair_meet();
 	for (int i = 0; i < count; i++)
 		post_send(qps[first + i], &(uint64_t){(uint64_t)(first + i)}, sizeof(uint64_t));
-	twin_await(cq, 2 * count);
+	pair_await(cq, 2 * count);
 	for (int i = 0; i < count; i++)
 		CHECK(memory.numbers[i] == (uint64_t)(first + i));
 }
@@ -79,17 +79,17 @@ static int batch_at(long first, long end)
 /* Returns the seconds that it took. */
 static double connect_up_to(long total)
 {
-	double start = twin_seconds();
+	double start = pair_seconds();
 
 	while (qp_count < total) {
 		int count = batch_at(qp_count, total);
 
-		twin_connect(pd, cq, qps + qp_count, count);
+		pair_connect(pd, cq, qps + qp_count, count);
 		greet(qp_count, count);
 		qp_count += count;
 	}
-	twin_meet();
-	return twin_seconds() - start;
+	pair_meet();
+	return pair_seconds() - start;
 }
 
 static void send_bulk_on_all(void)
@@ -97,14 +97,14 @@ static void send_bulk_on_all(void)
 	for (long first = 0; first < qp_count; first += BATCH) {
 		int count = batch_at(first, qp_count);
 
-		for (int i = 0; i < count && !twin_leads; i++)
-			twin_post_receive(qps[first + i], mr, memory.bulk, BULK);
-		twin_meet();
-		for (int i = 0; i < count && twin_leads; i++)
+		for (int i = 0; i < count && !pair_leads; i++)
+			pair_post_receive(qps[first + i], mr, memory.bulk, BULK);
+		pair_meet();
+		for (int i = 0; i < count && pair_leads; i++)
 			post_send(qps[first + i], memory.bulk, BULK);
-		twin_await(cq, count);
+		pair_await(cq, count);
 	}
-	twin_meet();
+	pair_meet();
 }
 
 static int by_value(const void *a, const void *b)
@@ -135,20 +135,20 @@ static double ping_pong(void)
 	enum { ROUNDS = 2000 };
 	double start;
 
-	twin_post_receive(qps[0], mr, memory.numbers, sizeof(uint64_t));
-	twin_meet();
-	start = twin_seconds();
+	pair_post_receive(qps[0], mr, memory.numbers, sizeof(uint64_t));
+	pair_meet();
+	start = pair_seconds();
 	for (int round = 0; round < ROUNDS; round++) {
-		if (twin_leads)
+		if (pair_leads)
 			post_send(qps[0], memory.bulk, sizeof(uint64_t));
 		if (round + 1 < ROUNDS)
-			twin_post_receive(qps[0], mr, memory.numbers, sizeof(uint64_t));
-		twin_await(cq, twin_leads || round ? 2 : 1);
-		if (!twin_leads)
+			pair_post_receive(qps[0], mr, memory.numbers, sizeof(uint64_t));
+		pair_await(cq, pair_leads || round ? 2 : 1);
+		if (!pair_leads)
 			post_send(qps[0], memory.bulk, sizeof(uint64_t));
 	}
-	start = twin_seconds() - start;
-	twin_await(cq, !twin_leads);
+	start = pair_seconds() - start;
+	pair_await(cq, !pair_leads);
 	return start * 1e6 / (2 * ROUNDS);
 }
 
@@ -156,13 +156,13 @@ static void serve_as_control(long total)
 {
 	(void)total;
 	connect_up_to(1);
-	twin_pin(true);
+	pair_pin(true);
 	for (int i = 0; i < TRIALS; i++) {
 		double figure;
 
-		CHECK(!twin_leads || read(control_socket, &figure, sizeof(figure)) == sizeof(figure));
+		CHECK(!pair_leads || read(control_socket, &figure, sizeof(figure)) == sizeof(figure));
 		figure = ping_pong();
-		CHECK(!twin_leads || write(control_socket, &figure, sizeof(figure)) == sizeof(figure));
+		CHECK(!pair_leads || write(control_socket, &figure, sizeof(figure)) == sizeof(figure));
 	}
 }
 
@@ -170,14 +170,14 @@ static void compare_latency(void)
 {
 	double among[TRIALS], alone[TRIALS] = {0};
 
-	twin_pin(true);
+	pair_pin(true);
 	for (int i = 0; i < TRIALS; i++) {
 		among[i] = ping_pong();
-		CHECK(!twin_leads ||
+		CHECK(!pair_leads ||
 		      (write(control_socket, among, sizeof(double)) == sizeof(double) &&
 		       read(control_socket, alone + i, sizeof(double)) == sizeof(double)));
 	}
-	twin_pin(false);
+	pair_pin(false);
 	report("latency_alone_us", median(alone));
 	report("latency_among_idle_us", median(among));
 }
@@ -199,9 +199,9 @@ static void start_control(void)
 /* The larger of the two processes' figures. It includes the queues that the program asked for. */
 static double kib_per_pair(const struct footprint *before)
 {
-	long own = twin_footprint().resident_bytes - before->resident_bytes, other;
+	long own = pair_footprint().resident_bytes - before->resident_bytes, other;
 
-	twin_swap(&own, &other, sizeof(own));
+	pair_swap(&own, &other, sizeof(own));
 	return (double)(own > other ? own : other) / 1024 / (double)qp_count;
 }
 
@@ -212,7 +212,7 @@ static void measure_pairs(long total)
 
 	connect_up_to(1);
 	ping_pong(); /* so that what the first use costs is not counted */
-	before = twin_footprint();
+	before = pair_footprint();
 	seconds = connect_up_to(total / 10);
 	report("setup_at_tenth_us", seconds * 1e6 / (double)qp_count);
 	report("memory_at_tenth_kib", kib_per_pair(&before));
@@ -244,7 +244,7 @@ static void lower_descriptor_limit(void)
 
 static struct ibv_mr *register_memory(size_t length)
 {
-	struct ibv_mr *region = ibv_reg_mr(pd, &memory, length, TWIN_ACCESS);
+	struct ibv_mr *region = ibv_reg_mr(pd, &memory, length, PAIR_ACCESS);
 
 	CHECK(region);
 	return region;
@@ -258,9 +258,9 @@ static void run_pairs(long total, void (*work)(long total))
 	qps = calloc((size_t)total, sizeof(struct ibv_qp *));
 	CHECK(cq && qps);
 	work(total);
-	if (twin_leads && !is_control)
+	if (pair_leads && !is_control)
 		printf("pairs %ld\n", qp_count);
-	twin_meet();
+	pair_meet();
 	while (qp_count)
 		CHECK(!ibv_destroy_qp(qps[--qp_count]));
 	CHECK(!ibv_destroy_cq(cq) && !ibv_dereg_mr(mr));
@@ -271,11 +271,11 @@ static void run_pairs(long total, void (*work)(long total))
 static double cycle_regions(void)
 {
 	enum { ROUNDS = 5000 };
-	double start = twin_seconds();
+	double start = pair_seconds();
 
 	for (int round = 0; round < ROUNDS; round++)
 		CHECK(!ibv_dereg_mr(register_memory(sizeof(uint64_t))));
-	return (twin_seconds() - start) * 1e9 / ROUNDS;
+	return (pair_seconds() - start) * 1e9 / ROUNDS;
 }
 
 static void measure_regions(long total)
@@ -299,7 +299,7 @@ static void measure_regions(long total)
 
 int main(int argc, char **argv)
 {
-	long count = argc == 3 ? twin_parse(argv[2], 20, 100000000) : -1;
+	long count = argc == 3 ? pair_parse(argv[2], 20, 100000000) : -1;
 	bool regions = count > 0 && !strcmp(argv[1], "regions");
 	struct ibv_context *context;
 
@@ -311,8 +311,8 @@ int main(int argc, char **argv)
 	if (!strcmp(argv[1], "pairs"))
 		start_control();
 	if (!regions)
-		twin_start();
-	context = twin_open_device();
+		pair_start();
+	context = pair_open_device();
 	pd = ibv_alloc_pd(context);
 	CHECK(pd);
 	if (regions)
@@ -322,5 +322,5 @@ int main(int argc, char **argv)
 	else
 		run_pairs(count, strcmp(argv[1], "pairs") ? check_pairs : measure_pairs);
 	CHECK(!ibv_dealloc_pd(pd) && !ibv_close_device(context));
-	return regions ? 0 : twin_finish();
+	return regions ? 0 : pair_finish();
 }

@@ -1,6 +1,6 @@
 /* Connects, transfers and disconnects for a given time, by hand and through rdma_cm, and fails unless
  * both processes' memory, mappings and descriptors stay flat. */
-#include "twin.h"
+#include "pair.h"
 
 #include <arpa/inet.h>
 #include <rdma/rdma_cma.h>
@@ -57,9 +57,9 @@ static struct round open_round(struct ibv_context *context)
 	struct round round = {ibv_alloc_pd(context), ibv_create_cq(context, 4, NULL, NULL, 0), NULL, 0};
 
 	CHECK(round.pd && round.cq);
-	round.mr = ibv_reg_mr(round.pd, &memory, sizeof(memory), TWIN_ACCESS);
+	round.mr = ibv_reg_mr(round.pd, &memory, sizeof(memory), PAIR_ACCESS);
 	CHECK(round.mr);
-	twin_swap(&round.mr->rkey, &round.peer_key, sizeof(round.peer_key));
+	pair_swap(&round.mr->rkey, &round.peer_key, sizeof(round.peer_key));
 	return round;
 }
 
@@ -89,15 +89,15 @@ static void transfer(const struct round *round, struct ibv_qp *qp)
 	uint32_t most = (MOST_BYTES / 2) >> next_random() % 18, length = 1 + next_random() % most;
 	const uint8_t *bytes = memory.source + next_random() % (MOST_BYTES - length);
 
-	twin_post_receive(qp, round->mr, memory.received, length);
-	twin_meet();
+	pair_post_receive(qp, round->mr, memory.received, length);
+	pair_meet();
 	post(round, qp, IBV_WR_SEND, bytes, length);
-	twin_await(round->cq, 2);
+	pair_await(round->cq, 2);
 	post(round, qp, IBV_WR_RDMA_WRITE, bytes, length);
-	twin_await(round->cq, 1);
+	pair_await(round->cq, 1);
 	post(round, qp, IBV_WR_RDMA_READ, memory.fetched, length);
-	twin_await(round->cq, 1);
-	twin_meet();
+	pair_await(round->cq, 1);
+	pair_meet();
 	CHECK(!memcmp(memory.received, bytes, length) && !memcmp(memory.fetched, bytes, length));
 	connections++;
 }
@@ -107,7 +107,7 @@ static void round_by_hand(void)
 	struct round round = open_round(device);
 	struct ibv_qp *qps[PAIRS];
 
-	twin_connect(round.pd, round.cq, qps, PAIRS);
+	pair_connect(round.pd, round.cq, qps, PAIRS);
 	for (int i = 0; i < PAIRS; i++)
 		transfer(&round, qps[i]);
 	for (int i = 0; i < PAIRS; i++)
@@ -123,7 +123,7 @@ static struct rdma_cm_id *await_event(struct rdma_event_channel *channel, enum r
 	do {
 		CHECK(!rdma_get_cm_event(channel, &event));
 		if (event->event != type && event->event != RDMA_CM_EVENT_TIMEWAIT_EXIT)
-			twin_fail(__FILE__, __LINE__, rdma_event_str(event->event));
+			pair_fail(__FILE__, __LINE__, rdma_event_str(event->event));
 		id = event->event == type ? event->id : NULL;
 		CHECK(!rdma_ack_cm_event(event));
 	} while (!id);
@@ -146,17 +146,17 @@ static void round_by_cm(void)
 {
 	struct rdma_event_channel *channel = listener->channel;
 	struct round round = open_round(cm_devices[0]);
-	struct ibv_qp_init_attr attributes = twin_qp_attributes(round.cq);
+	struct ibv_qp_init_attr attributes = pair_qp_attributes(round.cq);
 	struct rdma_conn_param terms = {
 		.responder_resources = 1, .initiator_depth = 1, .rnr_retry_count = 7};
 	struct rdma_cm_id *id =
-		twin_leads ? resolve(channel) : await_event(channel, RDMA_CM_EVENT_CONNECT_REQUEST);
+		pair_leads ? resolve(channel) : await_event(channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 
 	CHECK(!rdma_create_qp(id, round.pd, &attributes));
-	CHECK(!(twin_leads ? rdma_connect : rdma_accept)(id, &terms));
+	CHECK(!(pair_leads ? rdma_connect : rdma_accept)(id, &terms));
 	await_event(channel, RDMA_CM_EVENT_ESTABLISHED);
 	transfer(&round, id->qp);
-	if (twin_leads == next_random() % 2)
+	if (pair_leads == next_random() % 2)
 		CHECK(!rdma_disconnect(id));
 	await_event(channel, RDMA_CM_EVENT_DISCONNECTED);
 	rdma_destroy_qp(id);
@@ -175,7 +175,7 @@ static void listen_on_loopback(void)
 	CHECK(!rdma_bind_addr(listener, (struct sockaddr *)&meeting_place) &&
 	      !rdma_listen(listener, 1));
 	port = rdma_get_src_port(listener);
-	twin_swap(&port, &meeting_place.sin_port, sizeof(port));
+	pair_swap(&port, &meeting_place.sin_port, sizeof(port));
 }
 
 static void work_until(double end)
@@ -186,8 +186,8 @@ static void work_until(double end)
 		round_by_hand();
 		for (int i = 0; i < PAIRS; i++)
 			round_by_cm();
-		more = twin_seconds() < end;
-		twin_swap(&more, &other_has_more, sizeof(more));
+		more = pair_seconds() < end;
+		pair_swap(&more, &other_has_more, sizeof(more));
 	} while (more && other_has_more);
 }
 
@@ -206,7 +206,7 @@ static struct footprint settle(const struct footprint *base)
 
 	do {
 		usleep(SETTLE_STEP_US);
-		now = twin_footprint();
+		now = pair_footprint();
 	} while (base && !is_flat(&now, base) && steps++ < SETTLE_STEPS);
 	return now;
 }
@@ -215,8 +215,8 @@ static void print_row(double seconds, const struct footprint *own)
 {
 	struct footprint other;
 
-	twin_swap(own, &other, sizeof(other));
-	if (!twin_leads)
+	pair_swap(own, &other, sizeof(other));
+	if (!pair_leads)
 		return;
 	printf("%7.0f %11ld %7ld %7ld %5ld %5ld %5ld %5ld\n", seconds, connections,
 	       own->resident_bytes / 1024, other.resident_bytes / 1024, own->mappings, other.mappings,
@@ -226,10 +226,10 @@ static void print_row(double seconds, const struct footprint *own)
 
 static void soak(double seconds)
 {
-	double start = twin_seconds();
+	double start = pair_seconds();
 	struct footprint base = {0};
 
-	if (twin_leads)
+	if (pair_leads)
 		printf("%7s %11s %15s %11s %11s\n", "seconds", "connections", "resident KiB",
 		       "mappings", "descriptors");
 	for (int checkpoint = 1; checkpoint <= CHECKPOINTS; checkpoint++) {
@@ -238,7 +238,7 @@ static void soak(double seconds)
 
 		work_until(start + seconds * checkpoint / CHECKPOINTS);
 		now = settle(warm ? &base : NULL);
-		print_row(twin_seconds() - start, &now);
+		print_row(pair_seconds() - start, &now);
 		if (!warm)
 			base = now;
 		CHECK(is_flat(&now, &base));
@@ -247,18 +247,18 @@ static void soak(double seconds)
 
 int main(int argc, char **argv)
 {
-	long seconds = argc == 2 ? twin_parse(argv[1], 1, 1000000) : -1;
+	long seconds = argc == 2 ? pair_parse(argv[1], 1, 1000000) : -1;
 	struct rdma_event_channel *channel;
 
 	if (seconds < 0) {
 		fputs("usage: soak SECONDS (from 1 to 1000000)\n", stderr);
 		return 2;
 	}
-	twin_start();
+	pair_start();
 	memset(&memory, 1, sizeof(memory));
 	for (size_t i = 0; i < MOST_BYTES; i++)
 		memory.source[i] = (uint8_t)next_random();
-	device = twin_open_device();
+	device = pair_open_device();
 	cm_devices = rdma_get_devices(NULL);
 	CHECK(cm_devices && cm_devices[0]);
 	listen_on_loopback();
@@ -267,5 +267,5 @@ int main(int argc, char **argv)
 	CHECK(!rdma_destroy_id(listener) && !ibv_close_device(device));
 	rdma_destroy_event_channel(channel);
 	rdma_free_devices(cm_devices);
-	return twin_finish();
+	return pair_finish();
 }

@@ -1,4 +1,4 @@
-"""Drives the libroi program in tests/puppet, and keeps a model of its memory."""
+"""Drives the libroi program in tests/scripted_peer, and keeps a model of its memory."""
 
 import random
 import socket

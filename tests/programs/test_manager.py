@@ -254,4 +254,4 @@ def test_listings_keep_text_as_text(site, stage):
 
 
 def test_a_crowd_registers_again_after_a_restart(host, stage):
-    assert "nodes 300\n" in host.run(stage.add("bench/crowd"), 300, 0, roi=False)
+    assert "nodes 300\n" in host.run(stage.add("bench/manager_load"), 300, 0, roi=False)

@@ -1,6 +1,7 @@
-/* crowd NODES SECONDS: starts a fabric manager on loopback and registers that many nodes, each with a
- * connection, a service, a group and a subscription to every notice. It kills and restarts the manager,
- * times their reregistration, all at once, and then holds them. Figures are "name value" lines. */
+/* manager_load NODES SECONDS: starts a fabric manager on loopback and registers that many nodes, each
+ * with a connection, a service, a group and a subscription to every notice. It kills and restarts the
+ * manager, times their reregistration, all at once, and then holds them. Figures are "name value"
+ * lines. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "fabric/channel.h"
@@ -28,20 +29,20 @@ static struct {
 	int epoll;
 	pid_t manager;
 	char address[ROI_NAME_SIZE];
-} crowd = {.address = "127.0.0.1:0"};
+} load = {.address = "127.0.0.1:0"};
 
 static void start_manager(void)
 {
 	char self[PATH_MAX], roi[PATH_MAX + 16], line[128];
 	int ends[2];
 
-	if (!realpath("/proc/self/exe", self) || pipe(ends) || (crowd.manager = fork()) < 0)
+	if (!realpath("/proc/self/exe", self) || pipe(ends) || (load.manager = fork()) < 0)
 		err(1, "cannot start a manager");
 	snprintf(roi, sizeof roi, "%s/../bin/roi", dirname(self));
-	if (!crowd.manager) {
+	if (!load.manager) {
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
 		dup2(ends[1], STDOUT_FILENO);
-		execl(roi, roi, "manager", "--listen", crowd.address, NULL);
+		execl(roi, roi, "manager", "--listen", load.address, NULL);
 		err(1, "%s", roi);
 	}
 	close(ends[1]);
@@ -49,27 +50,27 @@ static void start_manager(void)
 	FILE *output = fdopen(ends[0], "r");
 
 	if (!output || !fgets(line, sizeof line, output) ||
-	    sscanf(line, "listening on %63s", crowd.address) != 1)
+	    sscanf(line, "listening on %63s", load.address) != 1)
 		errx(1, "the manager did not start");
 	fclose(output);
 }
 
 static void kill_manager(void)
 {
-	kill(crowd.manager, SIGKILL);
-	waitpid(crowd.manager, NULL, 0);
-	for (size_t i = 0; i < crowd.count; i++)
-		fabric_channel_close(&crowd.nodes[i]);
+	kill(load.manager, SIGKILL);
+	waitpid(load.manager, NULL, 0);
+	for (size_t i = 0; i < load.count; i++)
+		fabric_channel_close(&load.nodes[i]);
 }
 
 static void flush(struct fabric_channel *node, int operation)
 {
 	if (!fabric_channel_flush(node))
-		errx(1, "node %td lost the manager: %s", node - crowd.nodes, node->failure);
+		errx(1, "node %td lost the manager: %s", node - load.nodes, node->failure);
 
 	struct epoll_event event = {fabric_channel_events(node), {.ptr = node}};
 
-	if (epoll_ctl(crowd.epoll, operation, node->stream->fd, &event))
+	if (epoll_ctl(load.epoll, operation, node->stream->fd, &event))
 		err(1, "epoll_ctl");
 }
 
@@ -104,8 +105,8 @@ static void serve(struct fabric_channel *node, uint32_t events)
 	fabric_channel_tend(node, events);
 	while (fabric_channel_receive(node, &message)) {
 		if (message.kind == FABRIC_DONE && message.done.result)
-			errx(1, "node %td was refused: %s", node - crowd.nodes, message.done.cause);
-		crowd.registered += message.kind == FABRIC_DONE && message.id == LAST_ID;
+			errx(1, "node %td was refused: %s", node - load.nodes, message.done.cause);
+		load.registered += message.kind == FABRIC_DONE && message.id == LAST_ID;
 	}
 	flush(node, EPOLL_CTL_MOD);
 }
@@ -113,9 +114,8 @@ static void serve(struct fabric_channel *node, uint32_t events)
 /* Each node sends one heartbeat a second. */
 static void send_due_heartbeats(void)
 {
-	for (uint64_t now = clock_now(); crowd.beat_time < now;
-	     crowd.beat_time += SECOND / crowd.count) {
-		struct fabric_channel *node = &crowd.nodes[crowd.next_beat++ % crowd.count];
+	for (uint64_t now = clock_now(); load.beat_time < now; load.beat_time += SECOND / load.count) {
+		struct fabric_channel *node = &load.nodes[load.next_beat++ % load.count];
 
 		if (!node->stream)
 			continue;
@@ -128,7 +128,7 @@ static void send_due_heartbeats(void)
 static void take_turn(int wait_ms)
 {
 	struct epoll_event events[EVENTS];
-	int count = epoll_wait(crowd.epoll, events, EVENTS, wait_ms);
+	int count = epoll_wait(load.epoll, events, EVENTS, wait_ms);
 
 	for (int i = 0; i < count; i++)
 		serve(events[i].data.ptr, events[i].events);
@@ -138,25 +138,25 @@ static void take_turn(int wait_ms)
 static double register_all(uint8_t flags)
 {
 	struct fabric_endpoints manager;
-	uint64_t start = crowd.beat_time = clock_now();
+	uint64_t start = load.beat_time = clock_now();
 
-	crowd.registered = 0;
-	if (fabric_resolve(crowd.address, &manager))
+	load.registered = 0;
+	if (fabric_resolve(load.address, &manager))
 		errx(1, "%s", error_message());
-	for (uint32_t number = 0; number < crowd.count; number++) {
+	for (uint32_t number = 0; number < load.count; number++) {
 		struct stream *stream;
 
 		if (stream_dial(&(struct stream_route){.peer = manager.addresses[0]}, &stream))
 			errx(1, "%s", error_message());
-		fabric_channel_init(&crowd.nodes[number], stream, NULL);
-		send_registration(&crowd.nodes[number], number, flags);
-		flush(&crowd.nodes[number], EPOLL_CTL_ADD);
+		fabric_channel_init(&load.nodes[number], stream, NULL);
+		send_registration(&load.nodes[number], number, flags);
+		flush(&load.nodes[number], EPOLL_CTL_ADD);
 		if (number % EVENTS == 0)
 			take_turn(0);
 	}
-	while (crowd.registered < crowd.count) {
+	while (load.registered < load.count) {
 		if (clock_now() - start > PATIENCE)
-			errx(1, "only %zu nodes have registered", crowd.registered);
+			errx(1, "only %zu nodes have registered", load.registered);
 		take_turn(10);
 	}
 	return (double)(clock_now() - start) / SECOND;
@@ -167,7 +167,7 @@ static double manager_cpu_seconds(void)
 	clockid_t clock;
 	struct timespec used;
 
-	if (clock_getcpuclockid(crowd.manager, &clock) || clock_gettime(clock, &used))
+	if (clock_getcpuclockid(load.manager, &clock) || clock_gettime(clock, &used))
 		errx(1, "cannot read the manager's clock");
 	return (double)used.tv_sec + (double)used.tv_nsec / SECOND;
 }
@@ -177,7 +177,7 @@ static double manager_memory_kib(void)
 	char path[64], line[128];
 	double kib = 0;
 
-	snprintf(path, sizeof path, "/proc/%d/status", crowd.manager);
+	snprintf(path, sizeof path, "/proc/%d/status", load.manager);
 
 	FILE *status = fopen(path, "r");
 
@@ -202,11 +202,11 @@ static double hold(uint64_t seconds)
 
 int main(int count, char **arguments)
 {
-	if (count != 3 || !(crowd.count = strtoul(arguments[1], NULL, 10)))
-		errx(2, "usage: crowd NODES SECONDS");
-	crowd.nodes = calloc(crowd.count, sizeof *crowd.nodes);
-	crowd.epoll = epoll_create1(EPOLL_CLOEXEC);
-	if (!crowd.nodes || crowd.epoll < 0)
+	if (count != 3 || !(load.count = strtoul(arguments[1], NULL, 10)))
+		errx(2, "usage: manager_load NODES SECONDS");
+	load.nodes = calloc(load.count, sizeof *load.nodes);
+	load.epoll = epoll_create1(EPOLL_CLOEXEC);
+	if (!load.nodes || load.epoll < 0)
 		err(1, "cannot start");
 	start_manager();
 	printf("registration_s %.3f\n", register_all(0));
@@ -217,8 +217,8 @@ int main(int count, char **arguments)
 
 	printf("reregistration_s %.3f\n", register_all(FABRIC_REPLAY));
 	printf("load_percent %.1f\n", hold(strtoul(arguments[2], NULL, 10)));
-	printf("memory_kib %.2f\n", (manager_memory_kib() - empty) / (double)crowd.count);
-	printf("nodes %zu\n", crowd.registered);
+	printf("memory_kib %.2f\n", (manager_memory_kib() - empty) / (double)load.count);
+	printf("nodes %zu\n", load.registered);
 	kill_manager();
 	return 0;
 }

@@ -1,4 +1,4 @@
-#include "twin.h"
+#include "pair.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -15,19 +15,19 @@
 
 enum { PORT = 1, QUEUE_DEPTH = 2, PATIENCE_SECONDS = 60, POLLS_PER_LOOK = 4096 };
 
-bool twin_leads = true;
+bool pair_leads = true;
 static pid_t follower;
 static int channel = -1;
 static cpu_set_t allowed_cpus;
 
-void twin_fail(const char *file, int line, const char *what)
+void pair_fail(const char *file, int line, const char *what)
 {
 	fprintf(stderr, "%s:%d: in the %s process, this failed: %s (errno: %s)\n", file, line,
-		twin_leads ? "first" : "second", what, strerror(errno));
+		pair_leads ? "first" : "second", what, strerror(errno));
 	exit(1);
 }
 
-void twin_start(void)
+void pair_start(void)
 {
 	int channels[2];
 
@@ -35,46 +35,46 @@ void twin_start(void)
 	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, channels));
 	follower = fork();
 	CHECK(follower >= 0);
-	twin_leads = follower;
-	if (!twin_leads)
+	pair_leads = follower;
+	if (!pair_leads)
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
-	channel = channels[twin_leads];
-	close(channels[!twin_leads]);
+	channel = channels[pair_leads];
+	close(channels[!pair_leads]);
 }
 
-int twin_finish(void)
+int pair_finish(void)
 {
 	int status = 0;
 
-	twin_meet();
-	return twin_leads && (waitpid(follower, &status, 0) != follower || status);
+	pair_meet();
+	return pair_leads && (waitpid(follower, &status, 0) != follower || status);
 }
 
-void twin_swap(const void *mine, void *theirs, size_t length)
+void pair_swap(const void *mine, void *theirs, size_t length)
 {
 	CHECK(send(channel, mine, length, MSG_NOSIGNAL) == (ssize_t)length);
 	CHECK(recv(channel, theirs, length, MSG_WAITALL) == (ssize_t)length);
 }
 
-void twin_meet(void)
+void pair_meet(void)
 {
 	char byte = 0;
 
-	twin_swap(&byte, &byte, 1);
+	pair_swap(&byte, &byte, 1);
 }
 
-void twin_pin(bool pinned)
+void pair_pin(bool pinned)
 {
 	cpu_set_t cpus = allowed_cpus;
 	int rank = 0;
 
 	for (int cpu = 0; pinned && CPU_COUNT(&allowed_cpus) > 1 && cpu < CPU_SETSIZE; cpu++)
-		if (CPU_ISSET(cpu, &allowed_cpus) && rank++ != twin_leads)
+		if (CPU_ISSET(cpu, &allowed_cpus) && rank++ != pair_leads)
 			CPU_CLR(cpu, &cpus);
 	CHECK(!sched_setaffinity(0, sizeof(cpus), &cpus));
 }
 
-struct ibv_context *twin_open_device(void)
+struct ibv_context *pair_open_device(void)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
 	struct ibv_context *context;
@@ -86,12 +86,12 @@ struct ibv_context *twin_open_device(void)
 	return context;
 }
 
-struct ibv_qp_init_attr twin_qp_attributes(struct ibv_cq *cq)
+struct ibv_qp_init_attr pair_qp_attributes(struct ibv_cq *cq)
 {
 	return (struct ibv_qp_init_attr){
 		.send_cq = cq,
 		.recv_cq = cq,
-		.cap = {QUEUE_DEPTH, QUEUE_DEPTH, 1, 1, TWIN_INLINE},
+		.cap = {QUEUE_DEPTH, QUEUE_DEPTH, 1, 1, PAIR_INLINE},
 		.qp_type = IBV_QPT_RC,
 	};
 }
@@ -106,7 +106,7 @@ static void make_ready(struct ibv_qp *qp, const struct endpoint *peer)
 	struct ibv_qp_attr attr = {
 		.qp_state = IBV_QPS_INIT,
 		.port_num = PORT,
-		.qp_access_flags = TWIN_ACCESS,
+		.qp_access_flags = PAIR_ACCESS,
 		.path_mtu = IBV_MTU_1024,
 		.dest_qp_num = (uint32_t)peer->number,
 		.ah_attr = {.is_global = 1,
@@ -132,23 +132,23 @@ static void make_ready(struct ibv_qp *qp, const struct endpoint *peer)
 				     IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
 }
 
-void twin_connect(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_qp **qps, int count)
+void pair_connect(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_qp **qps, int count)
 {
-	struct endpoint own[TWIN_BATCH] = {0}, peers[TWIN_BATCH];
+	struct endpoint own[PAIR_BATCH] = {0}, peers[PAIR_BATCH];
 
 	for (int i = 0; i < count; i++) {
-		struct ibv_qp_init_attr attributes = twin_qp_attributes(cq);
+		struct ibv_qp_init_attr attributes = pair_qp_attributes(cq);
 
 		qps[i] = ibv_create_qp(pd, &attributes);
 		CHECK(qps[i] && !ibv_query_gid(pd->context, PORT, 0, &own[i].gid));
 		own[i].number = qps[i]->qp_num;
 	}
-	twin_swap(own, peers, sizeof(own));
+	pair_swap(own, peers, sizeof(own));
 	for (int i = 0; i < count; i++)
 		make_ready(qps[i], &peers[i]);
 }
 
-void twin_post_receive(struct ibv_qp *qp, const struct ibv_mr *mr, void *bytes, uint32_t length)
+void pair_post_receive(struct ibv_qp *qp, const struct ibv_mr *mr, void *bytes, uint32_t length)
 {
 	struct ibv_sge piece = {(uintptr_t)bytes, length, mr->lkey};
 	struct ibv_recv_wr request = {.sg_list = &piece, .num_sge = 1}, *bad;
@@ -160,12 +160,12 @@ void twin_post_receive(struct ibv_qp *qp, const struct ibv_mr *mr, void *bytes, 
 static void check_patience(double *deadline)
 {
 	if (!*deadline)
-		*deadline = twin_seconds() + PATIENCE_SECONDS;
-	CHECK(twin_seconds() < *deadline);
+		*deadline = pair_seconds() + PATIENCE_SECONDS;
+	CHECK(pair_seconds() < *deadline);
 	sched_yield();
 }
 
-void twin_await(struct ibv_cq *cq, int completions)
+void pair_await(struct ibv_cq *cq, int completions)
 {
 	double deadline = 0;
 
@@ -175,14 +175,14 @@ void twin_await(struct ibv_cq *cq, int completions)
 
 		CHECK(count >= 0);
 		if (count && completion.status)
-			twin_fail(__FILE__, __LINE__, ibv_wc_status_str(completion.status));
+			pair_fail(__FILE__, __LINE__, ibv_wc_status_str(completion.status));
 		completions -= count;
 		if (polls % POLLS_PER_LOOK == 0)
 			check_patience(&deadline);
 	}
 }
 
-double twin_seconds(void)
+double pair_seconds(void)
 {
 	struct timespec now;
 
@@ -205,7 +205,7 @@ static long scan(const char *path, const char *label, long *number)
 	return lines;
 }
 
-struct footprint twin_footprint(void)
+struct footprint pair_footprint(void)
 {
 	struct footprint footprint = {.mappings = scan("/proc/self/maps", NULL, NULL)};
 	DIR *descriptors = opendir("/proc/self/fd");
@@ -219,7 +219,7 @@ struct footprint twin_footprint(void)
 	return footprint;
 }
 
-long twin_parse(const char *text, long least, long most)
+long pair_parse(const char *text, long least, long most)
 {
 	char *end;
 	long value = strtol(text, &end, 10);

@@ -1,4 +1,4 @@
-add_executable(target main.c)
+add_executable(target target.c)
 target_link_libraries(target PRIVATE roi)
 
 add_executable(member member.c)

@@ -18,7 +18,7 @@ import fcntl
 import os
 import shutil
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,6 +126,13 @@ def network(stage):
         for host in made.hosts:
             for process in host.processes:
                 print(f"--- {host.address}: {process.name}\n{process.output[-4000:]}")
+
+
+@pytest.fixture
+def keep(network):
+    """keep(thing) closes it when the test ends, before the network goes."""
+    with ExitStack() as stack:
+        yield lambda thing: stack.enter_context(closing(thing))
 
 
 @pytest.fixture

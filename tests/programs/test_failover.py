@@ -7,7 +7,6 @@ import re
 import signal
 import struct
 import time
-from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -21,12 +20,6 @@ PORT, MIXED_PORT, CLIENT_PORT, SERVER_PORT = 7174, 7472, 40000, 41000
 SEEDS = 4
 # At this rate a stock program needs over 15 s, and so is still running when its path is cut.
 CRAWL = "1mbit"
-
-
-@pytest.fixture
-def keep(network):
-    with ExitStack() as stack:
-        yield lambda thing: stack.enter_context(closing(thing))
 
 
 @pytest.fixture

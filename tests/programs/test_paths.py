@@ -1,7 +1,5 @@
 """Verified transfers across a relay that re-cuts the stream, NAT, and a bad line."""
 
-from contextlib import ExitStack, closing
-
 import pytest
 
 from paths import BadLine, Relay
@@ -9,12 +7,6 @@ from sockets import Sockets
 from target import Target, connect, exchange
 
 PORT = 7174
-
-
-@pytest.fixture
-def keep(network):
-    with ExitStack() as stack:
-        yield lambda thing: stack.enter_context(closing(thing))
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ import select
 import socket
 import struct
 import threading
-from contextlib import ExitStack, closing
 
 import pytest
 
@@ -18,12 +17,6 @@ from target import Done, Op, Status, Target, connect, exchange, noise
 
 PORT, PERFTEST_PORT = 7174, 18515
 SETTINGS = {"link": "sctp", "sctp_stack": "usrsctp"}
-
-
-@pytest.fixture
-def keep(network):
-    with ExitStack() as stack:
-        yield lambda thing: stack.enter_context(closing(thing))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import ssl
 import struct
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -34,12 +34,6 @@ def certificates(need):
     need("openssl")
     with closing(Certificates()) as made:
         yield made
-
-
-@pytest.fixture
-def keep(network):
-    with ExitStack() as stack:
-        yield lambda thing: stack.enter_context(closing(thing))
 
 
 @pytest.fixture

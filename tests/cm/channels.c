@@ -1,4 +1,5 @@
 /* Event channels as descriptors, and the counting of events. */
+#include "../asleep.h"
 #include "support.h"
 
 #include <fcntl.h>
@@ -9,8 +10,6 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-
-enum { A_WHILE_MS = 50 };
 
 static void cause_event(struct rdma_cm_id *id)
 {
@@ -69,6 +68,7 @@ struct waiter {
 	pthread_t thread;
 	struct end end;
 	int error;
+	atomic_int id;
 	atomic_bool done;
 };
 
@@ -77,6 +77,7 @@ static void *take_event(void *argument)
 	struct waiter *waiter = argument;
 	struct rdma_cm_event *event;
 
+	waiter->id = gettid();
 	waiter->error =
 		rdma_get_cm_event(waiter->end.channel, &event) ? errno : rdma_ack_cm_event(event);
 	waiter->done = true;
@@ -95,10 +96,8 @@ static void pester(struct waiter *waiter, int flags, int times)
 		sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore, .sa_flags = flags}, NULL));
 	end_open(&waiter->end, RDMA_PS_TCP);
 	pthread_create(&waiter->thread, NULL, take_event, waiter);
-	for (; times && !waiter->done; times--) {
+	for (; falls_asleep(&waiter->id) && times && !waiter->done; times--)
 		pthread_kill(waiter->thread, SIGUSR1);
-		usleep(1000);
-	}
 }
 
 static void a_signal_ends_a_wait(void **state)
@@ -118,7 +117,7 @@ static void a_restarting_signal_does_not(void **state)
 	struct waiter waiter = {0};
 
 	(void)state;
-	pester(&waiter, SA_RESTART, A_WHILE_MS);
+	pester(&waiter, SA_RESTART, 10);
 	assert_false(waiter.done);
 	cause_event(waiter.end.id);
 	pthread_join(waiter.thread, NULL);
@@ -130,6 +129,7 @@ static void *destroy_id(void *argument)
 {
 	struct waiter *waiter = argument;
 
+	waiter->id = gettid();
 	waiter->error = rdma_destroy_id(waiter->end.id);
 	waiter->end.id = NULL;
 	waiter->done = true;
@@ -146,7 +146,7 @@ static void destruction_waits_for_the_acknowledgement(void **state)
 	cause_event(waiter.end.id);
 	assert_ok(rdma_get_cm_event(waiter.end.channel, &event));
 	pthread_create(&waiter.thread, NULL, destroy_id, &waiter);
-	usleep(A_WHILE_MS * 1000);
+	assert_true(falls_asleep(&waiter.id));
 	assert_false(waiter.done);
 	assert_ok(rdma_ack_cm_event(event));
 	pthread_join(waiter.thread, NULL);

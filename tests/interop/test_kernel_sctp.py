@@ -17,6 +17,7 @@ TOPICS = ("atomics bursts completion_queues connecting errors limits not_ready o
           "regions shared_queues states transfer unreliable windows random").split()
 # As in tests/verbs/CMakeLists.txt.
 SHORT_WAITS = {"processes": ["--peer-timeout-ms", 1000]}
+NOT_OVER_SCTP = {"bursts": ["!posts_travel_together"]}
 # usrsctp stops with its process, which then looks like a dead host.
 WITHOUT_STOPS = {"processes": ["!stopped_peer_is_not_dead"]}
 LOOPBACK = {"ipv4": "127.0.0.1", "ipv6": "::1"}
@@ -258,7 +259,7 @@ def run_suite(machines, topic, family, *settings, before, after, arguments=()):
     suite = machines.in_guest(
         "unshare", "--net", "--mount", "bash", "-ec", script, "-", machines.stage.roi, "run", *settings,
         *SHORT_WAITS.get(topic, []), machines.stage.add(f"tests/verbs-{topic}"), *arguments,
-        timeout=600)
+        *NOT_OVER_SCTP.get(topic, []), timeout=600)
     assert suite.wait(600) == 0, re.sub(".*: info: .*\n", "", suite.output)
     assert "over sctp" in suite.output and "[  PASSED  ]" in suite.output
     return suite.output

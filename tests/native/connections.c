@@ -1,4 +1,5 @@
 /* Connecting by name and by address, and the events of a connection. */
+#include "../asleep.h"
 #include "support.h"
 
 #include <pthread.h>
@@ -185,7 +186,7 @@ static void too_much_private_data_is_refused(void **state)
 
 static void *send_late(void *end)
 {
-	readable_within(-1, GLANCE_MS);
+	falls_asleep(&(atomic_int){getpid()});
 	post_send(end, end_sge(end, 0, 5));
 	return NULL;
 }

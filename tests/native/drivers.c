@@ -1,4 +1,5 @@
 /* The driver interface and the delivery of events, seen through a driver that does next to nothing. */
+#include "../asleep.h"
 #include "support.h"
 
 #include <fcntl.h>
@@ -205,8 +206,11 @@ static void block_on_notification(roi_cq *cq, void *context)
 	block_on_event(context, NULL);
 }
 
+static atomic_int destroyer;
+
 static void *destroy_cq(void *cq)
 {
+	destroyer = gettid();
 	if (roi_cq_destroy(cq) == ROI_OK)
 		sem_post(&finished);
 	return NULL;
@@ -217,8 +221,10 @@ static void assert_destruction_waits(roi_cq *cq)
 	pthread_t thread;
 
 	assert_true(comes_within(&entered, PATIENCE_MS));
+	destroyer = 0;
 	pthread_create(&thread, NULL, destroy_cq, cq);
-	assert_false(comes_within(&finished, GLANCE_MS));
+	assert_true(falls_asleep(&destroyer));
+	assert_false(comes_within(&finished, 0));
 	sem_post(&released);
 	assert_true(comes_within(&finished, PATIENCE_MS));
 	pthread_join(thread, NULL);

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { SKIPPED = 77, FAR_ENDS = 16 };
+enum { FAR_ENDS = 16 };
 
 pid_t manager_pid, remote_pid;
 static int far_namespace = -1, policy_fd = -1;
@@ -293,24 +293,15 @@ static bool make_lab(void)
 static int enter_namespaces(void)
 {
 	const char *driver = getenv("ROI_DRIVERS");
-	char *user = geteuid() ? "--map-root-user" : "--net";
-	char probe[128];
 
 	if (driver && *driver) {
 		puts("skipped: only the software device follows a manager");
 		return SKIPPED;
 	}
-	snprintf(probe, sizeof(probe),
-		 "PATH=$PATH:/usr/sbin:/sbin unshare --net %s ip link add type veth", user);
-	if (system(probe) != 0) {
-		puts("skipped: this needs iproute2, veth, and root or user namespaces");
-		return SKIPPED;
-	}
 	unsetenv("ROI_INTERFACE");
 	/* Nothing listens at the first. */
 	setenv("ROI_MANAGER", NEAR ":7469," NEAR, 1);
-	execlp("unshare", "unshare", "--net", user, program, "inside", NULL);
-	return 1;
+	return restart_in_namespace(program);
 }
 
 int lab_main(int argc, char **argv, int (*run_all)(void))

@@ -271,12 +271,14 @@ static void sub_timeout_sets_the_default_deadline(void **state)
 
 static void sm_flag_makes_the_manager_here_step_down(void **state)
 {
+	enum { SHORT_TIMEOUT_MS = 200 };
+
 	(void)state;
 	OK(roi_notice_subscribe(device, ROI_NOTICE_MANAGER_LOST, PATIENCE_MS));
 	change_policy(THIS_NODE "manager = no", ROI_PORT_CHANGE_SM_FLAG);
 	assert_true(fabric_attr().manager_barred);
 	await_notice(ROI_NOTICE_MANAGER_LOST);
-	EXPECT(ROI_IBMF_TIMEOUT, roi_notice_subscribe(device, 0, 4 * GLANCE_MS));
+	EXPECT(ROI_IBMF_TIMEOUT, roi_notice_subscribe(device, 0, SHORT_TIMEOUT_MS));
 	manager_reload("");
 	await_port_changes(ROI_PORT_CHANGE_SM_FLAG);
 	assert_false(fabric_attr().manager_barred);

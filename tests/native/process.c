@@ -68,8 +68,8 @@ static void *outlive_main(void *main_thread)
 
 	pthread_join(*(pthread_t *)main_thread, NULL);
 	pair_open(&pair, ROI_QP_RC);
-	/* Long enough for an exit that comes too soon to show. */
-	usleep(4 * GLANCE_MS * 1000);
+	/* Nothing can prove that an exit will not come too soon, so this gives one time to show. */
+	usleep(200 * 1000);
 	carry(&pair);
 	is_last = true;
 	return NULL;

@@ -233,7 +233,7 @@ static void destroying_a_queue_pair_removes_only_its_completions(void **state)
 		assert_int_equal(completion.status, ROI_WC_FLUSHED);
 		assert_int_equal(completion.opcode, ROI_OP_RECEIVE);
 	}
-	EXPECT(ROI_TIMEOUT, roi_cq_wait(kept.cq, GLANCE_MS, &completion));
+	EXPECT(ROI_TIMEOUT, roi_cq_wait(kept.cq, 0, &completion));
 	end_close(&kept);
 }
 

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -287,4 +288,19 @@ int run_in_child(int (*body)(void))
 		_exit(body());
 	assert_int_equal(waitpid(child, &status, 0), child);
 	return status;
+}
+
+int restart_in_namespace(const char *program)
+{
+	char *user = geteuid() ? "--map-root-user" : "--net";
+	char probe[128];
+
+	snprintf(probe, sizeof(probe),
+		 "PATH=$PATH:/usr/sbin:/sbin unshare --net %s ip link add type veth", user);
+	if (system(probe) != 0) {
+		puts("skipped: this needs iproute2, veth, and root or user namespaces");
+		return SKIPPED;
+	}
+	execlp("unshare", "unshare", "--net", user, program, "inside", NULL);
+	return 1;
 }

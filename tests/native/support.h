@@ -16,7 +16,7 @@
 
 enum {
 	PATIENCE_MS = 20000, /* for what must come */
-	GLANCE_MS = 50,	     /* for what must not */
+	SKIPPED = 77,	     /* an exit status */
 	BUFFER_SIZE = 1 << 16,
 	ALL_RIGHTS = ROI_ACCESS_LOCAL_WRITE | ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ,
 };
@@ -90,5 +90,8 @@ bool readable_within(int fd, int milliseconds);
 
 /* Runs `body` in a child of fork(), and returns what waitpid() reports. */
 int run_in_child(int (*body)(void));
+
+/* Runs `program inside` in a new network namespace. If it cannot, it returns an exit status. */
+int restart_in_namespace(const char *program);
 
 #endif

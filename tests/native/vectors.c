@@ -182,9 +182,11 @@ static void a_blocked_handler_delays_its_own_group_alone(void **state)
 	send_one(&apart);
 	assert_true(comes_within(&other.called, PATIENCE_MS));
 	assert_int_equal(next_completion(apart.a.cq).status, ROI_WC_OK);
-	assert_false(comes_within(&same.called, GLANCE_MS));
+	assert_false(comes_within(&same.called, 0));
 	sem_post(&blocker.released);
 	assert_true(comes_within(&same.called, PATIENCE_MS));
+	/* One thread ran both, so the second could not have run sooner. */
+	assert_int_equal(same.thread_id, blocker.thread_id);
 	assert_int_equal(same.thread_id, handler(SOLO).thread_id);
 
 	pair_close(&blocking);
@@ -233,16 +235,21 @@ static void a_queue_moves_under_load(void **state)
 
 static void moderation_waits_for_a_count_or_a_time(void **state)
 {
-	roi_cq_attr attr = ROI_STRUCT(roi_cq_attr, .moderation_count = 3, .moderation_us = 60000000);
-	struct watch watch = {0};
-	struct pair pair;
+	roi_cq_attr attr = ROI_STRUCT(roi_cq_attr, .moderation_count = 3, .moderation_us = 60000000,
+				      .flags = ROI_CQ_HID, .handler_id = 2);
+	struct watch watch = {0}, later = {0};
+	struct pair pair, marker;
 
 	(void)state;
 	need(ROI_HCA_CQ_MODERATION);
 	need_soft_driver();
 	open_watched(&pair, &watch, attr);
-	for (int i = 0; i < 3; i++) {
-		assert_false(comes_within(&watch.called, GLANCE_MS));
+	open_watched(&marker, &later, (roi_cq_attr){.flags = ROI_CQ_HID, .handler_id = 2});
+	for (unsigned i = 0; i < 3; i++) {
+		/* The same thread runs both handlers, and would have run the other first. */
+		send_one(&marker);
+		await_completions(&later, i + 1);
+		assert_false(comes_within(&watch.called, 0));
 		send_one(&pair);
 		next_completion(pair.a.cq);
 	}
@@ -251,6 +258,7 @@ static void moderation_waits_for_a_count_or_a_time(void **state)
 	OK(roi_cq_modify(pair.b.cq, &attr, ROI_CQ_SET_MODERATION));
 	send_one(&pair);
 	await_completions(&watch, 4);
+	pair_close(&marker);
 	pair_close(&pair);
 }
 

@@ -16,7 +16,7 @@
 #define IP(lines) (system("PATH=$PATH:/usr/sbin:/sbin; echo '" lines "' | ip -batch -") == 0)
 #define SHARED "198.51.100.1"
 
-enum { SKIPPED = 77, PORT = 7000 };
+enum { PORT = 7000 };
 
 static char zone_paths[2][32];
 static roi_zone zones[2];
@@ -296,22 +296,13 @@ static void the_port_follows_its_interface(void **state)
 static int enter_namespaces(char *program)
 {
 	const char *driver = getenv("ROI_DRIVERS");
-	char *user = geteuid() ? "--map-root-user" : "--net";
-	char probe[128];
 
 	if (driver && *driver) {
 		puts("skipped: another driver's devices cannot follow into new namespaces");
 		return SKIPPED;
 	}
-	snprintf(probe, sizeof(probe),
-		 "PATH=$PATH:/usr/sbin:/sbin unshare --net %s ip link add type veth", user);
-	if (system(probe) != 0) {
-		puts("skipped: this needs iproute2, veth, and root or user namespaces");
-		return SKIPPED;
-	}
 	setenv("ROI_INTERFACE", "near", 1);
-	execlp("unshare", "unshare", "--net", user, program, "inside", NULL);
-	return 1;
+	return restart_in_namespace(program);
 }
 
 int main(int argc, char **argv)

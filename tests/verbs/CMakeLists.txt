@@ -24,6 +24,10 @@ endfunction()
 
 # Short, so that the tests which wait for it are.
 set(settings_processes ROI_PEER_TIMEOUT_MS=1000)
+# usrsctp stops with its process, which then looks like a dead host.
+set(not_over_sctp_processes !stopped_peer_is_not_dead)
+# It looks at TCP's segments or at the ring in shared memory.
+set(not_over_sctp_bursts !posts_travel_together)
 
 foreach(topic atomics bursts completion_queues connecting errors limits not_ready ordering processes regions
 		shared_queues states transfer unreliable windows)
@@ -34,8 +38,7 @@ foreach(topic atomics bursts completion_queues connecting errors limits not_read
 	if(ROI_SANITIZE MATCHES thread AND topic MATCHES "not_ready|processes|regions|unreliable")
 		continue()
 	endif()
-	# usrsctp stops with its process, which then looks like a dead host.
-	on_both_ip_versions(roi_test_over_sctp ${topic} ARGS !stopped_peer_is_not_dead)
+	on_both_ip_versions(roi_test_over_sctp ${topic} ARGS ${not_over_sctp_${topic}})
 endforeach()
 roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
@@ -106,6 +109,7 @@ endforeach()
 
 verbs_program(random random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
+roi_test(verbs-random.crc verbs-random PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 on_both_ip_versions(roi_test_under_tls random)
 on_both_ip_versions(roi_test_over_sctp random)
 

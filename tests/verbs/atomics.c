@@ -49,7 +49,9 @@ TEST(result_buffer_must_hold_8_bytes)
 	pair();
 	if (try_post(a, IBV_WR_ATOMIC_FETCH_AND_ADD, .length = 4, .add = 1) != EINVAL)
 		failed(a, 0, IBV_WC_LOC_LEN_ERR);
-	stays_empty(a->send_cq);
+	move_to(a, IBV_QPS_ERR);
+	post(a, IBV_WR_SEND, .id = 1);
+	failed(a, 1, IBV_WC_WR_FLUSH_ERR);
 }
 
 static void *add_ones(void *argument)

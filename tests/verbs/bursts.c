@@ -1,6 +1,10 @@
 /* Streams of short posts from a program that polls, which the device may gather. */
 #include "fixture/fixture.h"
 
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <stdio.h>
+
 enum { POSTS = 59, SIZE = 8 };
 
 /* Both ends poll, so nothing is acknowledged until the receiving one polls again. */
@@ -44,6 +48,73 @@ TEST(posts_arrive_with_no_further_call)
 	start_polling();
 	send_all();
 	expect_all();
+}
+
+static unsigned tcp_segments_sent(void)
+{
+	enum { MOST_DESCRIPTORS = 256 };
+	unsigned total = 0;
+
+	for (int fd = 0; fd < MOST_DESCRIPTORS; fd++) {
+		struct tcp_info info = {0};
+
+		if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) == 0)
+			total += info.tcpi_data_segs_out;
+	}
+	return total;
+}
+
+/* In a bundle, only a header of two words lies between one Send's payload and the next's. */
+__attribute__((no_sanitize("thread"))) static bool holds_a_bundle(const volatile uint64_t *word,
+								  const uint64_t *end)
+{
+	const uint64_t *payloads = (const uint64_t *)a->model;
+
+	for (; word + 3 < end; word++)
+		for (int i = 0; *word && i < POSTS - 1; i++)
+			if (word[0] == payloads[i] && word[3] == payloads[i + 1])
+				return true;
+	return false;
+}
+
+static bool a_ring_holds_a_bundle(void)
+{
+	FILE *maps = fopen("/proc/self/maps", "re");
+	char line[512], rights[5];
+	void *start, *end;
+	bool found = false;
+
+	assert_non_null(maps);
+	while (!found && fgets(line, sizeof(line), maps))
+		found = strstr(line, "/memfd:roi-shm") &&
+			sscanf(line, "%p-%p %4s", &start, &end, rights) == 3 && rights[0] == 'r' &&
+			holds_a_bundle(start, end);
+	fclose(maps);
+	return found;
+}
+
+static bool stream_is_gathered(void)
+{
+	const char *link = getenv("ROI_LINK");
+	unsigned before = tcp_segments_sent();
+
+	send_all();
+	expect_all();
+	if (link && strcmp(link, "tcp") == 0)
+		return tcp_segments_sent() - before < POSTS / 2;
+	return a_ring_holds_a_bundle();
+}
+
+/* So the other tests do test gathering. A thread that loses its core loses its lease too, and then
+ * rightly sends each post at once; it is enough that some stream is gathered. */
+TEST(posts_travel_together)
+{
+	for (uint64_t start = now_ms();; start_over()) {
+		start_polling();
+		if (stream_is_gathered())
+			return;
+		check(in_time(start), "each post travelled alone");
+	}
 }
 
 TEST(posts_arrive_though_the_sender_is_destroyed_at_once)
@@ -134,7 +205,7 @@ TEST(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive)
 	landed(b, WRITES_AT, a, 0, SENDS);
 }
 
-MAIN(CASE(a_refused_write_ends_a_stream_at_its_own_place),
+MAIN(CASE(posts_travel_together), CASE(a_refused_write_ends_a_stream_at_its_own_place),
      CASE(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive),
      CASE(posts_arrive_with_no_further_call), CASE(posts_arrive_though_the_sender_is_destroyed_at_once),
      CASE(posts_under_many_keys_arrive_though_the_sender_is_destroyed_at_once),

@@ -1,4 +1,5 @@
 /* Completion queues, their channels, and asynchronous events. */
+#include "../asleep.h"
 #include "fixture/fixture.h"
 
 #include <fcntl.h>
@@ -35,16 +36,25 @@ static void send_to_b(unsigned flags)
 	done(a, 0);
 }
 
+/* Both queues of `b` share its channel, and this notification must be the next. */
+static void b_is_not_notified(void)
+{
+	arm(b->send_cq, false);
+	post(b, IBV_WR_RDMA_READ);
+	notified(b->send_cq);
+	done(b, 0);
+}
+
 TEST(armed_queue_notifies_once)
 {
 	pair(.channel = true);
 	send_to_b(0);
 	arm(b->receive_cq, false);
-	assert_false(readable(b->channel->fd, 20));
+	b_is_not_notified();
 	send_to_b(0);
 	notified(b->receive_cq);
 	send_to_b(0);
-	assert_false(readable(b->channel->fd, 20));
+	b_is_not_notified();
 }
 
 TEST(solicited_only_waits_for_a_solicited_message_or_an_error)
@@ -52,7 +62,7 @@ TEST(solicited_only_waits_for_a_solicited_message_or_an_error)
 	pair(.channel = true);
 	arm(b->receive_cq, true);
 	send_to_b(0);
-	assert_false(readable(b->channel->fd, 20));
+	b_is_not_notified();
 	send_to_b(IBV_SEND_SOLICITED);
 	notified(b->receive_cq);
 
@@ -146,9 +156,11 @@ TEST(signal_ends_a_blocking_wait)
 }
 
 static atomic_bool destroyed;
+static atomic_int destroyer;
 
 static void *destroy_in_background(void *object)
 {
+	destroyer = gettid();
 	destroyed = destroy(object) == 0;
 	return NULL;
 }
@@ -157,8 +169,9 @@ static pthread_t begin_destroying(void *object)
 {
 	pthread_t thread;
 	destroyed = false;
+	destroyer = 0;
 	assert_int_equal(pthread_create(&thread, NULL, destroy_in_background, object), 0);
-	usleep(30000);
+	assert_true(falls_asleep(&destroyer));
 	assert_false(destroyed);
 	return thread;
 }
@@ -275,7 +288,7 @@ static uint64_t next_timestamp(struct ibv_cq_ex *cq, uint64_t id)
 {
 	struct ibv_poll_cq_attr attr = {0};
 	for (uint64_t start = now_ms(); ibv_start_poll(cq, &attr) != 0;)
-		check(patient(start), "no completion came");
+		check(in_time(start), "no completion came");
 	assert_true(cq->wr_id == id && cq->status == IBV_WC_SUCCESS);
 	assert_int_equal(ibv_wc_read_opcode(cq), IBV_WC_RECV);
 	assert_int_equal(ibv_wc_read_qp_num(cq), b->number);
@@ -307,7 +320,56 @@ TEST(timestamp_is_the_time_of_completion)
 	assert_int_equal(ibv_destroy_cq(ibv_cq_ex_to_cq(cq)), 0);
 }
 
-MAIN(CASE(armed_queue_notifies_once), CASE(solicited_only_waits_for_a_solicited_message_or_an_error),
+/* One queue pair's part in a rally. Its requests carry its index. */
+struct player {
+	struct end *end;
+	uint32_t sent, received;
+};
+
+static void serve(struct player *players, size_t i)
+{
+	uint32_t serial = players[i].sent++;
+
+	receive(players[i].end->peer, .id = i ^ 1, .at = KIB, .length = 8);
+	post(players[i].end, IBV_WR_SEND_WITH_IMM, .id = i, .at = 8 * (serial % 64), .length = 8,
+	     .immediate = serial);
+}
+
+/* A poll visits at most 64. All stay busy until the slowest has finished, so none may be starved. */
+TEST(more_busy_queue_pairs_than_a_poll_visits_all_make_progress)
+{
+	enum { PLAYERS = 80, ROUNDS = 20 };
+	struct ibv_cq *cq = make_cq(64 * PLAYERS, NULL);
+	struct player players[PLAYERS] = {0};
+	unsigned unfinished = PLAYERS, outstanding = PLAYERS;
+
+	for (size_t i = 0; i < PLAYERS; i++)
+		players[i].end = make_end(.cq = cq, .size = 2 * KIB);
+	for (size_t i = 0; i < PLAYERS; i += 2) {
+		join(players[i].end, players[i + 1].end);
+		serve(players, i);
+	}
+	for (uint64_t start = now_ms(); outstanding; outstanding--) {
+		struct ibv_wc wc = next_completion(cq);
+		struct player *player = &players[wc.wr_id];
+
+		check(in_time(start), "%u queue pairs were starved", unfinished);
+		assert_int_equal(wc.status, IBV_WC_SUCCESS);
+		assert_int_equal(wc.qp_num, player->end->number);
+		if (wc.opcode == IBV_WC_SEND)
+			continue;
+		assert_int_equal(be32toh(wc.imm_data), player->received);
+		landed(player->end, KIB, player->end->peer, 8 * (player->received % 64), 8);
+		unfinished -= ++player->received == ROUNDS;
+		if (unfinished) {
+			serve(players, wc.wr_id);
+			outstanding += 2;
+		}
+	}
+}
+
+MAIN(CASE(more_busy_queue_pairs_than_a_poll_visits_all_make_progress), CASE(armed_queue_notifies_once),
+     CASE(solicited_only_waits_for_a_solicited_message_or_an_error),
      CASE(arming_for_solicited_does_not_narrow_an_armed_queue), CASE(no_notification_is_lost),
      CASE(descriptors_honour_nonblock_and_go_into_epoll), CASE(signal_ends_a_blocking_wait),
      CASE(destroying_a_queue_waits_for_the_acknowledgement),

@@ -49,7 +49,8 @@ TEST(queue_pair_connects_to_itself)
 	post(a, IBV_WR_SEND, .id = 1);
 	post(a, IBV_WR_RDMA_WRITE, .id = 2, .remote_at = LONG, .length = LONG);
 	post(a, IBV_WR_RDMA_READ, .id = 3, .at = 2 * LONG, .remote_at = LONG, .length = LONG);
-	stays_empty(a->send_cq);
+	/* Any later message would wait behind the Send, so none can prove this. */
+	stays_empty_for(a->send_cq, GLANCE_MS);
 	receive(a);
 	received(a, 0, 0);
 	for (int id = 1; id <= 3; id++)
@@ -77,8 +78,9 @@ TEST(data_is_held_until_the_peer_reaches_rtr)
 	connect_to(a, b);
 	post(a, IBV_WR_RDMA_WRITE, .id = 1, .at = 8, .remote_at = 8, .length = 8);
 	post(a, IBV_WR_SEND, .id = 2, .length = 8);
-	stays_empty(a->send_cq);
-	stays_empty(b->receive_cq);
+	/* An end in INIT can send nothing that would prove this. */
+	stays_empty_for(a->send_cq, GLANCE_MS);
+	is_empty(b->receive_cq);
 	untouched(b);
 
 	b->peer = a;
@@ -128,16 +130,6 @@ TEST(both_ends_dial_at_once)
 	}
 	landed(a, 8, b, 0, 8);
 	landed(b, 8, a, 0, 8);
-}
-
-static void cannot_reach_its_peer(struct end *end)
-{
-	receive(end, .id = 3);
-	post(end, IBV_WR_RDMA_WRITE, .id = 1, .length = 8);
-	post(end, IBV_WR_SEND, .id = 2);
-	failed(end, 1, IBV_WC_RETRY_EXC_ERR);
-	failed(end, 2, IBV_WC_WR_FLUSH_ERR);
-	receive_failed(end, 3, IBV_WC_WR_FLUSH_ERR);
 }
 
 TEST(number_that_does_not_exist_fails_then_flushes)
@@ -191,7 +183,8 @@ TEST(end_stays_ready_when_its_peer_goes)
 	carries(a);
 	receive(a, .id = 1);
 	destroy_qp(b);
-	stays_empty(a->receive_cq);
+	/* Nothing shows when an end has noticed that its peer has gone. */
+	stays_empty_for(a->receive_cq, GLANCE_MS);
 	no_event();
 	assert_int_equal(state_of(a), IBV_QPS_RTS);
 	post(a, IBV_WR_SEND, .id = 2);

@@ -1,4 +1,5 @@
 /* What libibverbs adds to the device: contexts, shared handles, domains, batches and waits. */
+#include "../asleep.h"
 #include "fixture/fixture.h"
 
 #include <dlfcn.h>
@@ -170,7 +171,7 @@ TEST(long_lists_are_posted_and_polled_whole)
 	assert_ptr_equal(bad, &list[200]);
 
 	int count = 0;
-	for (uint64_t start = now_ms(); count < 200 && patient(start);)
+	for (uint64_t start = now_ms(); count < 200 && in_time(start);)
 		count += ibv_poll_cq(a->send_cq, DEPTH - count, wc + count);
 	assert_int_equal(count, 200);
 	for (int i = 0; i < count; i++)
@@ -235,7 +236,7 @@ TEST(waiting_thread_may_be_cancelled)
 	raised(IBV_EVENT_QP_ACCESS_ERR, b->qp);
 }
 
-static _Atomic pid_t waiter;
+static atomic_int waiter;
 
 static void *wait_on_channel(void *channel)
 {
@@ -253,24 +254,12 @@ static void *wait_on_context(void *context)
 	return NULL;
 }
 
-static bool is_asleep(pid_t thread)
-{
-	char text[64], state = 0;
-	snprintf(text, sizeof(text), "/proc/self/task/%d/stat", thread);
-	FILE *file = fopen(text, "re");
-	bool asleep = file && fscanf(file, "%*s %*s %c", &state) == 1 && state == 'S';
-	if (file)
-		fclose(file);
-	return asleep;
-}
-
 static pthread_t start_waiter(void *(*wait)(void *), void *object)
 {
 	pthread_t thread;
 	waiter = 0;
 	pthread_create(&thread, NULL, wait, object);
-	for (uint64_t start = now_ms(); !is_asleep(waiter);)
-		check(patient(start), "the thread does not wait");
+	check(falls_asleep(&waiter), "the thread does not wait");
 	return thread;
 }
 

@@ -6,20 +6,6 @@
 
 enum { MOST_DESCRIPTORS = 256 };
 
-static void load_alternate(struct end *end, const char *address)
-{
-	struct ibv_qp_attr attr = {.alt_ah_attr = route_between(address, address),
-				   .alt_port_num = 1,
-				   .path_mig_state = IBV_MIG_REARM};
-	assert_int_equal(ibv_modify_qp(end->qp, &attr, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE), 0);
-}
-
-static void force_migration(struct end *end)
-{
-	struct ibv_qp_attr attr = {.path_mig_state = IBV_MIG_MIGRATED};
-	assert_int_equal(ibv_modify_qp(end->qp, &attr, IBV_QP_PATH_MIG_STATE), 0);
-}
-
 static struct ibv_qp_attr query(const struct end *end)
 {
 	struct ibv_qp_attr attr;
@@ -51,8 +37,8 @@ static void await_no_connection(int family)
 
 static void arm_both(const char *address)
 {
-	load_alternate(a, address);
-	load_alternate(b, address);
+	load_alternate(a, address, address);
+	load_alternate(b, address, address);
 	carries(a);
 	assert_int_equal(query(a).path_mig_state, IBV_MIG_ARMED);
 	assert_int_equal(query(b).path_mig_state, IBV_MIG_ARMED);
@@ -118,7 +104,7 @@ TEST(lost_path_migrates_in_the_middle_of_a_write)
 TEST(alternate_at_one_end_alone_is_an_error_event)
 {
 	pair_with_ipv6();
-	load_alternate(a, "::1");
+	load_alternate(a, "::1", "::1");
 	assert_int_equal(query(a).path_mig_state, IBV_MIG_REARM);
 	carries(a);
 	raised(IBV_EVENT_PATH_MIG_ERR, a->qp);

@@ -156,6 +156,12 @@ static void hears(struct end *end, uint64_t id)
 	landed(end, GRH, a, 0, 8);
 }
 
+static void hears_nothing_but_a_header(struct end *end, uint64_t id)
+{
+	received(end, id, GRH);
+	undefined(end, 0, GRH);
+}
+
 static void exercise_group(const char *address, const char *group, const char *other_group)
 {
 	a = make_end(.type = IBV_QPT_UD, .address = address);
@@ -174,9 +180,16 @@ static void exercise_group(const char *address, const char *group, const char *o
 	assert_int_equal(leave(first, group), EINVAL);
 	shout(group, QKEY);
 	hears(second, 1);
-	stays_empty(first->receive_cq);
-	stays_empty(second->receive_cq);
-	stays_empty(outsider->receive_cq);
+	/* Whatever else had reached one of them would come before this. */
+	assert_int_equal(ibv_attach_mcast(first->qp, &gid, 0) | ibv_attach_mcast(outsider->qp, &gid, 0),
+			 0);
+	post(a, IBV_WR_SEND, .ah = make_ah(route_between(address, group)),
+	     .destination = MULTICAST_NUMBER);
+	done(a, 0);
+	hears_nothing_but_a_header(first, 1);
+	hears_nothing_but_a_header(second, 2);
+	hears_nothing_but_a_header(outsider, 0);
+	assert_int_equal(leave(first, group) | leave(outsider, group), 0);
 	assert_int_equal(leave(second, group) | leave(outsider, other_group), 0);
 }
 
@@ -271,20 +284,6 @@ TEST(dead_first_address_falls_back_to_the_alternate)
 	carries(a);
 	raised(IBV_EVENT_PATH_MIG, a->qp);
 	carries(b);
-}
-
-static void load_alternate(struct end *end, const char *source, const char *destination)
-{
-	struct ibv_qp_attr attr = {.alt_ah_attr = route_between(source, destination),
-				   .alt_port_num = 1,
-				   .path_mig_state = IBV_MIG_REARM};
-	assert_int_equal(ibv_modify_qp(end->qp, &attr, IBV_QP_ALT_PATH | IBV_QP_PATH_MIG_STATE), 0);
-}
-
-static void force_migration(struct end *end)
-{
-	struct ibv_qp_attr attr = {.path_mig_state = IBV_MIG_MIGRATED};
-	assert_int_equal(ibv_modify_qp(end->qp, &attr, IBV_QP_PATH_MIG_STATE), 0);
 }
 
 static void has_path(const struct end *end, const char *address, enum ibv_mig_state state)
@@ -404,6 +403,7 @@ static void move_away(void)
 static void fall_silent_when_met(void)
 {
 	meet();
+	catch_up(b);
 	ip("address flush dev roi-far");
 	meet();
 	meet();
@@ -442,7 +442,6 @@ TEST(silent_path_fails_a_send_that_waits_for_a_receive)
 	falls_silent();
 	post(a, IBV_WR_SEND, .id = 1);
 	post(a, IBV_WR_SEND, .id = 2);
-	stays_empty(a->send_cq);
 	meet();
 	meet();
 	fails_in_time();

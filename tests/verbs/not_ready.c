@@ -7,7 +7,7 @@ TEST(send_waits_for_a_receive)
 {
 	pair(.size = LONG);
 	post(a, IBV_WR_SEND, .length = LONG);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	untouched(b);
 	receive(b, .length = LONG);
 	received(b, 0, LONG);
@@ -19,7 +19,7 @@ TEST(write_with_immediate_waits_for_a_receive)
 {
 	pair(.size = LONG);
 	post(a, IBV_WR_RDMA_WRITE_WITH_IMM, .length = LONG);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	receive(b);
 	received(b, 0, LONG);
 	done(a, 0);
@@ -32,7 +32,7 @@ TEST(requests_behind_a_waiting_send_wait_too)
 	post(a, IBV_WR_SEND, .id = 1);
 	post(a, IBV_WR_RDMA_WRITE, .id = 2, .at = 64, .remote_at = 64, .length = MIB - 64);
 	post(a, IBV_WR_RDMA_READ, .id = 3, .length = 8);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	untouched(a);
 	untouched(b);
 	receive(b);
@@ -52,7 +52,7 @@ TEST(requests_before_a_waiting_send_complete)
 	done(a, 2);
 	landed(a, 0, b, 0, LONG);
 	landed(b, LONG, a, LONG, 8);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	receive(b);
 	done(a, 3);
 }
@@ -61,7 +61,7 @@ TEST(other_direction_flows_while_a_send_waits)
 {
 	pair();
 	post(a, IBV_WR_SEND, .id = 1);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	carries(b);
 	post(b, IBV_WR_RDMA_READ, .id = 2, .length = 100);
 	done(b, 2);
@@ -120,8 +120,12 @@ TEST(rnr_retry_zero_fails_the_send)
 	failed(a, 2, IBV_WC_RNR_RETRY_EXC_ERR);
 	failed(a, 3, IBV_WC_WR_FLUSH_ERR);
 	receive(b);
-	stays_empty(b->receive_cq);
 	assert_int_equal(state_of(b), IBV_QPS_RTS);
+	/* This fails only behind all that `a` has sent, and the receive is still there to be flushed.
+	 */
+	post(b, IBV_WR_RDMA_READ, .id = 4);
+	failed(b, 4, IBV_WC_RETRY_EXC_ERR);
+	receive_failed(b, 0, IBV_WC_WR_FLUSH_ERR);
 }
 
 TEST(rnr_retry_zero_is_harmless_with_receives_posted)
@@ -148,8 +152,9 @@ TEST(finite_rnr_retry_succeeds_when_the_receive_comes_in_time)
 	struct ibv_qp_attr attr = {.min_rnr_timer = 0};
 	assert_int_equal(ibv_modify_qp(b->qp, &attr, IBV_QP_MIN_RNR_TIMER), 0);
 	post(a, IBV_WR_SEND);
-	for (int i = 0; i < 5; i++)
-		stays_empty(a->send_cq);
+	nothing_completes(a);
+	/* Time is the subject here: this is twice the shortest wait. */
+	stays_empty_for(a->send_cq, 100);
 	receive(b);
 	done(a, 0);
 }
@@ -162,6 +167,7 @@ static void receive_late(void)
 	assert_int_equal(ibv_modify_qp(b->qp, &attr, IBV_QP_MIN_RNR_TIMER), 0);
 	meet();
 	meet();
+	catch_up(b);
 	receive(b, .length = LONGER_THAN_A_LINK_HOLDS);
 	received(b, 0, LONGER_THAN_A_LINK_HOLDS);
 	meet();
@@ -173,7 +179,6 @@ TEST(replay_may_outlast_the_rnr_timer)
 	uint64_t first_word = load_word(a, 0);
 	meet();
 	post(a, IBV_WR_SEND, .length = LONGER_THAN_A_LINK_HOLDS);
-	stays_empty(a->send_cq);
 	meet();
 	for (uint64_t start = now_ms(); peek_word(b, 0) != first_word;)
 		check(patient(start), "the replay did not start");
@@ -191,7 +196,7 @@ TEST(waiting_send_fails_when_the_peer_goes)
 	pair();
 	carries(a);
 	post(a, IBV_WR_SEND);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	destroy_qp(b);
 	failed(a, 0, IBV_WC_RETRY_EXC_ERR);
 }

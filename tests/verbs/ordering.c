@@ -1,6 +1,8 @@
 /* The order of effects and of completions, signalling, and the slots of the send queue. */
 #include "fixture/fixture.h"
 
+#include <pthread.h>
+
 TEST(requests_complete_in_the_order_posted)
 {
 	const enum ibv_wr_opcode opcodes[] = {IBV_WR_RDMA_READ, IBV_WR_SEND, IBV_WR_RDMA_WRITE};
@@ -96,7 +98,7 @@ TEST(only_signalled_requests_complete)
 		     .unsignalled = i % 5 != 4);
 	done(a, 4);
 	done(a, 9);
-	stays_empty(a->send_cq);
+	carries(a);
 }
 
 TEST(signal_all_overrides_the_request)
@@ -123,7 +125,7 @@ TEST(unsignalled_requests_keep_their_slots)
 		post(a, IBV_WR_SEND, .unsignalled = true);
 		received(b, i, 0);
 	}
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	assert_int_equal(try_post(a, IBV_WR_SEND), ENOMEM);
 }
 
@@ -153,7 +155,6 @@ TEST(list_is_posted_up_to_its_first_bad_request)
 	assert_int_equal(ibv_post_send(a->qp, list, &bad), EINVAL);
 	assert_ptr_equal(bad, &list[1]);
 	done(a, 0);
-	stays_empty(a->send_cq);
 	carries(a);
 }
 
@@ -178,7 +179,50 @@ TEST(list_of_any_length_runs_in_order_up_to_its_bad_request)
 	}
 }
 
-MAIN(CASE(list_of_any_length_runs_in_order_up_to_its_bad_request),
+enum { POSTERS = 2, POSTS_EACH = 1500, SLOTS = 512 };
+
+/* A Send's id is also its immediate data, and chooses its bytes. A refusal shows as a missing Send. */
+static void *post_in_turn(void *first_id)
+{
+	for (uint32_t id = (uint32_t)(uintptr_t)first_id; id < POSTERS * POSTS_EACH; id += POSTERS) {
+		uint64_t start = now_ms();
+
+		while (try_post(a, IBV_WR_SEND_WITH_IMM, .id = id, .immediate = id,
+				.at = 8 * (id % SLOTS), .length = 8,
+				.flags = id % 3 ? 0 : IBV_SEND_INLINE) == ENOMEM)
+			if (!patient(start))
+				return NULL;
+	}
+	return NULL;
+}
+
+TEST(two_threads_post_to_one_queue_pair_each_in_its_own_order)
+{
+	pthread_t threads[POSTERS];
+	uint32_t counts[POSTERS] = {0};
+
+	pair(.depth = SLOTS);
+	carries(a);
+	for (size_t i = 0; i < SLOTS; i++)
+		receive(b, .id = i, .at = 8 * i, .length = 8);
+	for (uintptr_t i = 0; i < POSTERS; i++)
+		assert_int_equal(pthread_create(&threads[i], NULL, post_in_turn, (void *)i), 0);
+	for (size_t i = 0; i < (size_t)POSTERS * POSTS_EACH; i++) {
+		uint32_t id = be32toh(received(b, i, 8).imm_data);
+
+		assert_int_equal(id / POSTERS, counts[id % POSTERS]++);
+		landed(b, 8 * (i % SLOTS), a, 8 * (id % SLOTS), 8);
+		receive(b, .id = i + SLOTS, .at = 8 * (i % SLOTS), .length = 8);
+		done(a, id);
+	}
+	for (int i = 0; i < POSTERS; i++)
+		pthread_join(threads[i], NULL);
+	nothing_completes(a);
+	is_empty(b->receive_cq);
+}
+
+MAIN(CASE(two_threads_post_to_one_queue_pair_each_in_its_own_order),
+     CASE(list_of_any_length_runs_in_order_up_to_its_bad_request),
      CASE(requests_complete_in_the_order_posted), CASE(send_is_delivered_after_earlier_writes),
      CASE(later_write_wins), CASE(read_sees_earlier_writes),
      CASE(fenced_write_leaves_an_earlier_read_its_data), CASE(fenced_send_forwards_what_a_read_fetched),

@@ -113,7 +113,8 @@ TEST(killed_peer_fails_later_sends)
 	establish();
 	receive(a);
 	kill_child();
-	stays_empty(a->receive_cq);
+	/* Nothing shows when an end has noticed that its peer has gone. */
+	stays_empty_for(a->receive_cq, GLANCE_MS);
 	assert_int_equal(state_of(a), IBV_QPS_RTS);
 	post(a, IBV_WR_RDMA_WRITE, .length = LONG);
 	failed(a, 0, IBV_WC_RETRY_EXC_ERR);
@@ -137,29 +138,38 @@ TEST(stopped_peer_is_not_dead)
 	for (int id = 0; id < 8; id++)
 		post(a, IBV_WR_SEND, .id = id, .length = LONG);
 	usleep(2500000);
-	stays_empty(a->send_cq);
+	is_empty(a->send_cq);
 	kill(child, SIGCONT);
 	for (int id = 0; id < 8; id++)
 		done(a, id);
 	landed(b, 0, a, 0, LONG);
 }
 
+/* Its request fails only once it has dealt with all that came before the connection's end. */
+static void find_the_peer_gone(void)
+{
+	meet();
+	post(b, IBV_WR_RDMA_READ);
+	assert_int_not_equal(next_completion(b->send_cq).status, IBV_WC_SUCCESS);
+}
+
 TEST(nothing_is_placed_after_a_read_is_flushed)
 {
-	pair_across(stand_by, .size = LONG + 8);
+	pair_across(find_the_peer_gone, .size = LONG + 8);
 	establish();
 	stop_child();
 	/* The atomic needs the target, so the Read stays outstanding on every link. */
 	post(a, IBV_WR_ATOMIC_FETCH_AND_ADD, .id = 1, .add = 0);
 	post(a, IBV_WR_RDMA_READ, .id = 2, .at = 8, .length = LONG);
-	stays_empty(a->send_cq);
+	/* A stopped peer can send nothing that would prove this. */
+	stays_empty_for(a->send_cq, GLANCE_MS);
 	move_to(a, IBV_QPS_ERR);
 	failed(a, 1, IBV_WC_WR_FLUSH_ERR);
 	failed(a, 2, IBV_WC_WR_FLUSH_ERR);
 	kill(child, SIGCONT);
-	stays_empty(a->send_cq);
 	meet();
 	child_succeeds();
+	is_empty(a->send_cq);
 }
 
 static void receive_then_exit(void)

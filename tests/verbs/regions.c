@@ -198,9 +198,7 @@ TEST(waiting_send_whose_region_has_gone_fails)
 	struct ibv_mr *mr = region(a, 0, 8 * KIB, 0);
 	carries(a);
 	post(a, IBV_WR_SEND, .length = 8 * KIB, .local = mr);
-	/* This is acknowledged behind the Send, which `b` has therefore turned down. */
-	carries(b);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	assert_int_equal(destroy(mr), 0);
 	receive(b, .length = 8 * KIB);
 	failed(a, 0, IBV_WC_LOC_PROT_ERR);

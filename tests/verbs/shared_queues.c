@@ -58,13 +58,14 @@ TEST(empty_queue_makes_every_sender_wait)
 		post(a, IBV_WR_SEND, .id = id);
 		post(c, IBV_WR_SEND, .id = id);
 	}
-	stays_empty(a->send_cq);
+	nothing_completes(a);
+	nothing_completes(c);
 	for (int i = 0; i < 20; i++)
 		for (uint64_t start = now_ms(); try_receive(b) == ENOMEM;) {
 			struct ibv_wc wc;
 			ibv_poll_cq(b->receive_cq, 1, &wc);
 			ibv_poll_cq(d->receive_cq, 1, &wc);
-			check(patient(start), "a sender was never told of the receives");
+			check(in_time(start), "a sender was never told of the receives");
 		}
 	for (int id = 0; id < 10; id++) {
 		done(a, id);
@@ -100,9 +101,9 @@ TEST(error_raises_one_last_wqe_event_and_the_others_go_on)
 	raised(IBV_EVENT_QP_LAST_WQE_REACHED, b->qp);
 	move_to(b, IBV_QPS_ERR);
 	no_event();
-	stays_empty(b->receive_cq);
 	post(c, IBV_WR_SEND);
 	received(d, 1, 0);
+	is_empty(b->receive_cq);
 }
 
 TEST(bad_message_costs_one_receive)
@@ -172,7 +173,8 @@ TEST(xrc_send_chooses_its_queue)
 
 	post(a, IBV_WR_SEND, .id = 2, .at = 8, .length = 8, .srq_number = second);
 	post(a, IBV_WR_SEND, .id = 1, .length = 8, .srq_number = first);
-	stays_empty(first_cq);
+	/* An XRC receiver can send nothing that would prove this. */
+	stays_empty_for(first_cq, GLANCE_MS);
 	receive(b, .id = 2, .at = 8, .length = 8);
 	received(b, 2, 8);
 	assert_int_equal(next_completion(first_cq).wr_id, 1);
@@ -217,7 +219,7 @@ TEST(xrc_receiver_takes_its_completions_with_it)
 	landed(b, 0, a, 0, 8);
 	assert_int_equal(destroy(b->shape.srq), 0);
 	destroy_qp(b);
-	stays_empty(b->receive_cq);
+	is_empty(b->receive_cq);
 }
 
 MAIN(CASE(receives_go_in_order_to_whoever_needs_one), CASE(every_type_can_share_a_queue),

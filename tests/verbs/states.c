@@ -200,8 +200,8 @@ TEST(reset_and_destroy_drop_requests_and_their_completions)
 			rejoin(a, b);
 		else
 			destroy_qp(a);
-		stays_empty(a->send_cq);
-		stays_empty(a->receive_cq);
+		is_empty(a->send_cq);
+		is_empty(a->receive_cq);
 	}
 }
 
@@ -256,9 +256,10 @@ TEST(drain_finishes_what_has_started_and_holds_the_rest)
 	pair();
 	carries(a);
 	post(a, IBV_WR_SEND, .id = 1);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	assert_int_equal(ibv_modify_qp(a->qp, &drain, IBV_QP_STATE | IBV_QP_EN_SQD_ASYNC_NOTIFY), 0);
 	post(a, IBV_WR_RDMA_WRITE, .id = 2, .length = 8);
+	nothing_completes(a);
 	no_event();
 	assert_true(draining(a));
 
@@ -267,7 +268,7 @@ TEST(drain_finishes_what_has_started_and_holds_the_rest)
 	done(a, 1);
 	raised(IBV_EVENT_SQ_DRAINED, a->qp);
 	assert_false(draining(a));
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	untouched(b);
 	carries(b);
 

@@ -33,8 +33,9 @@ TEST(write_is_in_place_when_it_completes)
 		landed(b, 5, a, i, sizes[i]);
 		untouched(b);
 	}
-	stays_empty(b->receive_cq);
-	stays_empty(b->send_cq);
+	/* Each is the first to complete on its queue of `b`. */
+	carries(a);
+	carries(b);
 }
 
 TEST(read_fetches_every_size)
@@ -132,7 +133,7 @@ TEST(inline_data_is_copied_at_the_post_with_no_key)
 	post(a, IBV_WR_RDMA_WRITE, .id = 2, .flags = IBV_SEND_INLINE, .remote_at = 100,
 	     LIST(head, tail));
 	memset(text, 0, sizeof(text));
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	receive(b, .length = 64);
 	received(b, 0, sizeof(text));
 	done(a, 1);

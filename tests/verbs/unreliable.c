@@ -123,7 +123,7 @@ TEST(datagram_with_no_receive_is_dropped)
 	datagram_at(marker, 0);
 	done(a, 0);
 	done(a, 0);
-	stays_empty(b->receive_cq);
+	is_empty(b->receive_cq);
 	carries(a);
 }
 
@@ -270,7 +270,8 @@ TEST(unreliable_connection_does_not_notice_its_peer_going)
 	for (int i = 0; i < 3; i++) {
 		post(a, IBV_WR_SEND, .length = 8);
 		done(a, 0);
-		stays_empty(a->send_cq);
+		/* Nothing shows when an end has noticed that its peer has gone. */
+		stays_empty_for(a->send_cq, GLANCE_MS);
 	}
 }
 

@@ -172,7 +172,7 @@ TEST(send_with_invalidate_revokes_after_the_writes_before_it)
 	post(a, IBV_WR_RDMA_WRITE, .remote_at = AT, .length = LENGTH, .rkey = rkey,
 	     .unsignalled = true);
 	post(a, IBV_WR_SEND_WITH_INV, .length = 8, .rkey = rkey);
-	stays_empty(a->send_cq);
+	nothing_completes(a);
 	receive(b, .length = 8);
 	struct ibv_wc wc = received(b, 0, 8);
 	assert_true((wc.wc_flags & IBV_WC_WITH_INV) && wc.invalidated_rkey == rkey);
@@ -203,7 +203,8 @@ TEST(bind_takes_effect_before_the_send_behind_it_and_only_once)
 	uint32_t rkey = post_bind(make_mw(IBV_MW_TYPE_2), over(b->mr, IBV_ACCESS_REMOTE_WRITE));
 	post(b, IBV_WR_SEND, .id = 2);
 	for (int i = 0; i < 2; i++) {
-		stays_empty(a->receive_cq);
+		catch_up(a);
+		is_empty(a->receive_cq);
 		receive(a);
 		received(a, 0, 0);
 	}

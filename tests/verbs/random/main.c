@@ -1,5 +1,6 @@
 /* Several threads drive connections with random requests, state changes and teardown, against the model
  * in model.h. The seed fixes each thread's dice; the timing between threads is free.
+ * With no SEED it runs several, each for a short while.
  *
  *     verbs-random [SEED [SECONDS]] */
 #include "model.h"
@@ -11,9 +12,10 @@
 #include <sys/mman.h>
 
 #define WORKERS 3
-#define CONNECTIONS 3
+#define CONNECTIONS 4 /* the last is unreliable */
+#define SEEDS 4
 /* So that a slow or busy machine still tests something. */
-#define FEWEST_STEPS 1500
+#define FEWEST_STEPS 400
 #define CQ_ENTRIES (2 * CONNECTIONS * DEPTH)
 
 /* The first sides of a worker's connections share one completion queue, and the second sides another.
@@ -26,9 +28,9 @@ struct worker {
 };
 
 static struct worker workers[WORKERS];
-static uint64_t seed = 1, seconds = 2, deadline;
+static uint64_t seed = 1, seeds = SEEDS, ms_per_seed = 350, deadline;
 static atomic_uint_fast64_t lives;
-static atomic_int working = WORKERS;
+static atomic_int working;
 
 static void create_qp(struct side *side)
 {
@@ -36,7 +38,7 @@ static void create_qp(struct side *side)
 	struct ibv_qp_init_attr attr = {.send_cq = end->send_cq,
 					.recv_cq = end->send_cq,
 					.cap = {DEPTH, DEPTH, 3, 3, end->shape.inline_size},
-					.qp_type = IBV_QPT_RC};
+					.qp_type = end->shape.type};
 	end->qp = ibv_create_qp(pd, &attr);
 	end->mr = ibv_reg_mr(pd, side->buffers, sizeof(*side->buffers), ALL_RIGHTS);
 	check(end->qp && end->mr, "cannot create a side: %s", strerror(errno));
@@ -67,7 +69,8 @@ static void reconnect(struct side *side)
 	begin_life(side->peer);
 	for (int i = 0; i < 2; i++) {
 		connect_to(&both[i]->end, &both[!i]->end);
-		if (below(2))
+		/* An unreliable message may be dropped by a peer that is not ready. */
+		if ((is_reliable(side) || i == 1) && below(2))
 			post_random_request(both[i], true);
 	}
 	lives++;
@@ -94,7 +97,7 @@ static void await_any(struct worker *worker)
 	void *context;
 	if (below(4) == 0) {
 		for (uint64_t start = now_ms(); !poll_worker(worker);)
-			check(patient(start), "nothing completes");
+			check(in_time(start), "nothing completes");
 		return;
 	}
 	for (;;) {
@@ -124,12 +127,24 @@ static void finish_requests(struct worker *worker, struct side *side)
 			post_one_receive(peer);
 }
 
+static void await_messages(struct worker *worker, struct side *sink)
+{
+	while (sink->messages_received != sink->messages_sent)
+		await_any(worker);
+}
+
 static void settle(struct worker *worker, struct side *side)
 {
 	finish_requests(worker, side);
+	/* Its completions say nothing of the target, so only a message behind them does. */
+	if (!is_reliable(side)) {
+		await_messages(worker, side->peer);
+		post_marker(side);
+		finish_requests(worker, side);
+		await_messages(worker, side->peer);
+	}
 	check_target(side->peer, true);
-	while (side->peer->messages_received != side->peer->messages_sent)
-		await_any(worker);
+	await_messages(worker, side->peer);
 }
 
 static void drain_and_resume(struct worker *worker, struct side *side)
@@ -142,7 +157,7 @@ static void drain_and_resume(struct worker *worker, struct side *side)
 	struct ibv_qp_init_attr init;
 	for (uint64_t start = now_ms(); attr.sq_draining; poll_worker(worker)) {
 		post_one_receive(side->peer);
-		check(ibv_query_qp(side->end.qp, &attr, IBV_QP_STATE, &init) == 0 && patient(start),
+		check(ibv_query_qp(side->end.qp, &attr, IBV_QP_STATE, &init) == 0 && in_time(start),
 		      "the send queue does not drain");
 	}
 	move_to(&side->end, IBV_QPS_RTS);
@@ -168,6 +183,12 @@ static void use_a_bad_key(struct worker *worker, struct side *side)
 {
 	if (side->posted - side->completed == DEPTH)
 		return;
+	/* It is dropped, and the connection goes on. */
+	if (!is_reliable(side)) {
+		post_doomed_request(side);
+		settle(worker, side);
+		return;
+	}
 	side->peer->may_fail = true;
 	post_doomed_request(side);
 	finish_requests(worker, side);
@@ -202,14 +223,13 @@ static void step(struct worker *worker)
 	}
 }
 
-static struct side *make_side(struct ibv_cq *cq)
+static struct side *make_side(enum ibv_qp_type type, struct ibv_cq *cq)
 {
 	struct side *side = make_pages(sizeof(*side), PROT_READ | PROT_WRITE);
 	side->buffers = make_pages(sizeof(*side->buffers), PROT_READ | PROT_WRITE);
-	side->end = (struct end){
-		.shape = {.type = IBV_QPT_RC, .address = usual_address(), .inline_size = 64},
-		.send_cq = cq,
-		.memory = side->buffers->target};
+	side->end = (struct end){.shape = {.type = type, .address = usual_address(), .inline_size = 64},
+				 .send_cq = cq,
+				 .memory = side->buffers->target};
 	side->end.peer = &side->end;
 	create_qp(side);
 	return side;
@@ -229,8 +249,9 @@ static void equip(struct worker *worker)
 				     destroy_cq);
 	}
 	for (int i = 0; i < CONNECTIONS; i++) {
-		struct side *side = worker->connections[i] = make_side(worker->cqs[0]);
-		side->peer = make_side(worker->cqs[1]);
+		enum ibv_qp_type type = i < CONNECTIONS - 1 ? IBV_QPT_RC : IBV_QPT_UC;
+		struct side *side = worker->connections[i] = make_side(type, worker->cqs[0]);
+		side->peer = make_side(type, worker->cqs[1]);
 		side->peer->peer = side;
 	}
 }
@@ -271,18 +292,18 @@ static void meddle(void)
 	}
 }
 
-TEST(device_follows_the_model)
+static void run_seed(void)
 {
-	print_message("seed %" PRIu64 ", %" PRIu64 " s\n", seed, seconds);
-	/* cmocka cannot unwind from another thread. */
-	setenv("CMOCKA_TEST_ABORT", "1", 1);
-	alarm((unsigned)seconds + 100);
+	print_message("seed %" PRIu64 ", %" PRIu64 " ms\n", seed, ms_per_seed);
+	alarm((unsigned)(ms_per_seed / 1000) + 100);
+	commons.counter = commons.additions_posted = commons.additions_done = 0;
+	working = WORKERS;
 	seed_thread(seed * 1000);
 	for (size_t i = 0; i < POOL_SIZE; i++)
 		commons.pool[i] = (uint8_t)below(256);
 	commons.mr = make_mr(pd, &commons, offsetof(struct commons, mr), ALL_RIGHTS);
 	fcntl(device->async_fd, F_SETFL, O_NONBLOCK);
-	deadline = now_ms() + 1000 * seconds;
+	deadline = now_ms() + ms_per_seed;
 	for (int i = 0; i < WORKERS; i++) {
 		equip(&workers[i]);
 		assert_int_equal(pthread_create(&workers[i].thread, NULL, work, &workers[i]), 0);
@@ -292,6 +313,16 @@ TEST(device_follows_the_model)
 	for (int i = 0; i < WORKERS; i++)
 		pthread_join(workers[i].thread, NULL);
 	assert_in_range(commons.counter, commons.additions_done, commons.additions_posted);
+}
+
+TEST(device_follows_the_model)
+{
+	/* cmocka cannot unwind from another thread. */
+	setenv("CMOCKA_TEST_ABORT", "1", 1);
+	for (; seeds; seeds--, seed++) {
+		run_seed();
+		start_over();
+	}
 	print_message("%" PRIu64 " requests checked on %" PRIu64 " connections\n",
 		      (uint64_t)commons.requests_done, (uint64_t)lives);
 }
@@ -306,10 +337,15 @@ static bool parse(const char *text, uint64_t *number)
 int main(int argc, char **argv)
 {
 	const struct CMUnitTest tests[] = {CASE(device_follows_the_model)};
+	uint64_t seconds = 2;
 	if (argc > 3 || (argc > 1 && !parse(argv[1], &seed)) ||
 	    (argc > 2 && !parse(argv[2], &seconds))) {
 		fprintf(stderr, "usage: %s [SEED [SECONDS]]\n", argv[0]);
 		return 2;
+	}
+	if (argc > 1) {
+		seeds = 1;
+		ms_per_seed = 1000 * seconds;
 	}
 	begin_program(1, argv);
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -135,17 +135,39 @@ static void post_plan(struct side *side, struct posted plan)
 	HERE(accepted(post_request(&side->end, request)));
 }
 
-void post_random_request(struct side *side, bool signalled)
+/* Whether the next message is sure to be delivered, after posting its receive if that takes one. */
+static bool provide_receive(struct side *sink)
 {
-	const enum ibv_wr_opcode opcodes[] = {
+	if (is_reliable(sink))
+		return true;
+	if (sink->receives_posted == sink->messages_sent)
+		post_one_receive(sink);
+	return sink->receives_posted != sink->messages_sent;
+}
+
+static enum ibv_wr_opcode random_opcode(struct side *side)
+{
+	static const enum ibv_wr_opcode opcodes[] = {
 		IBV_WR_SEND,	   IBV_WR_SEND_WITH_IMM,	IBV_WR_RDMA_WRITE,
 		IBV_WR_RDMA_WRITE, IBV_WR_RDMA_WRITE_WITH_IMM,	IBV_WR_RDMA_READ,
 		IBV_WR_RDMA_READ,  IBV_WR_ATOMIC_FETCH_AND_ADD, IBV_WR_ATOMIC_CMP_AND_SWP,
 	};
+
+	for (;;) {
+		enum ibv_wr_opcode opcode = opcodes[below(COUNT(opcodes))];
+
+		if (fetches(opcode) ? is_reliable(side)
+				    : !takes_receive(opcode) || provide_receive(side->peer))
+			return opcode;
+	}
+}
+
+void post_random_request(struct side *side, bool signalled)
+{
 	uint32_t outstanding = side->posted - side->completed;
 	if (outstanding == DEPTH)
 		return;
-	struct posted plan = {.opcode = opcodes[below(COUNT(opcodes))],
+	struct posted plan = {.opcode = random_opcode(side),
 			      .signalled = signalled || outstanding == DEPTH - 1,
 			      .length = random_length()};
 	/* Half start near the front, so that requests overlap often. */
@@ -159,11 +181,17 @@ void post_random_request(struct side *side, bool signalled)
 
 void post_doomed_request(struct side *side)
 {
+	bool reads = is_reliable(side) && below(2);
 	if (side->posted - side->completed < DEPTH)
-		post_plan(side,
-			  (struct posted){.opcode = below(2) ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
-					  .doomed = true,
-					  .length = 1 + random_length()});
+		post_plan(side, (struct posted){.opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+						.doomed = true,
+						.length = 1 + random_length()});
+}
+
+void post_marker(struct side *side)
+{
+	if (side->posted - side->completed < DEPTH && provide_receive(side->peer))
+		post_plan(side, (struct posted){.opcode = IBV_WR_SEND, .signalled = true});
 }
 
 void post_one_receive(struct side *side)
@@ -207,9 +235,10 @@ static void retire_success(struct side *side)
 	const struct posted *request = &side->requests[slot];
 	const uint8_t *result = side->buffers->results[slot];
 
-	check(!request->doomed && !side->sends_failed, "a request succeeded that had to fail");
+	check(!(request->doomed && is_reliable(side)) && !side->sends_failed,
+	      "a request succeeded that had to fail");
 	commons.requests_done++;
-	side->peer->messages_acknowledged += takes_receive(request->opcode);
+	side->peer->messages_acknowledged += is_reliable(side) && takes_receive(request->opcode);
 	if (request->counts) {
 		uint64_t count;
 		memcpy(&count, result, sizeof(count));
@@ -224,7 +253,7 @@ static void retire_success(struct side *side)
 
 static void retire_failure(struct side *side, enum ibv_wc_status status)
 {
-	bool doomed = side->requests[side->completed++ % DEPTH].doomed;
+	bool doomed = side->requests[side->completed++ % DEPTH].doomed && is_reliable(side);
 	bool expected =
 		side->may_fail && (status == IBV_WC_WR_FLUSH_ERR || status == IBV_WC_RETRY_EXC_ERR);
 	if (side->sends_failed)

@@ -1,8 +1,9 @@
-/* One reliable connection, and a model of what it must do.
+/* One connection, and a model of what it must do.
  *
  * The model applies each request to a copy of the target's memory when it is posted, so the device must
  * behave as if requests ran one at a time, in order. A request that would race with an outstanding Read
- * or atomic is fenced, as a program has to. */
+ * or atomic is fenced, as a program has to. An unreliable connection is given a receive for each
+ * message, and must then lose nothing either. */
 #ifndef TESTS_VERBS_RANDOM_MODEL_H
 #define TESTS_VERBS_RANDOM_MODEL_H
 
@@ -60,12 +61,19 @@ struct commons {
 
 extern struct commons commons;
 
+static inline bool is_reliable(const struct side *side)
+{
+	return side->end.shape.type == IBV_QPT_RC;
+}
+
 void seed_thread(uint64_t seed);
 uint32_t below(uint32_t bound);
 
 /* Each does nothing if the queue is full. */
 void post_random_request(struct side *side, bool signalled);
 void post_doomed_request(struct side *side);
+/* An empty Send. On an unreliable connection, every earlier message must have been received. */
+void post_marker(struct side *side);
 void post_one_receive(struct side *side);
 
 void take_completion(const struct ibv_wc *wc);

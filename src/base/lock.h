@@ -60,6 +60,13 @@ static inline bool lock_is_held_by(const struct lock *lock, const void *thread)
 	return lock->owner_inside ? lock->bias_owner == thread : lock->held && lock->runner == thread;
 }
 
+/* For assertions, and only of a lock that `may_bias`. */
+static inline bool lock_is_mine(const struct lock *lock)
+{
+	return (lock_is_bias_owner(lock) && lock->owner_inside) ||
+	       (lock->held && lock->runner == &lock_thread_is_ours);
+}
+
 ALWAYS_INLINE bool lock_enter_biased(struct lock *lock)
 {
 	if (!lock_is_bias_owner(lock) ||

@@ -27,8 +27,12 @@ static const char *const level_names[] = {
 static _Atomic uint64_t paid_off_at;
 static atomic_uint dropped, refused;
 
+atomic_bool log_may_debug = true;
+
 bool log_enabled(enum log_level level)
 {
+	if (UNLIKELY(log_may_debug) && settings()->log < LOG_LEVEL_DEBUG)
+		log_may_debug = false;
 	return (uint32_t)level <= settings()->log;
 }
 

@@ -7,9 +7,13 @@
 
 #include "base/util.h"
 
+#include <stdatomic.h>
 #include <stdbool.h>
 
 enum log_level { LOG_LEVEL_OFF, LOG_LEVEL_ERROR, LOG_LEVEL_WARN, LOG_LEVEL_INFO, LOG_LEVEL_DEBUG };
+
+/* It spares the data path a call. False once the level is known to be lower. */
+extern atomic_bool log_may_debug;
 
 bool log_enabled(enum log_level level);
 void log_write(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
@@ -28,6 +32,6 @@ void log_unlimited(enum log_level level, const char *format, ...) PRINTF_LIKE(2)
 #define log_warn(...) LOG_AT(LOG_LEVEL_WARN, __VA_ARGS__)
 /* Connections come and go; calls are refused. */
 #define log_info(...) LOG_AT(LOG_LEVEL_INFO, __VA_ARGS__)
-#define log_debug(...) LOG_AT(LOG_LEVEL_DEBUG, __VA_ARGS__)
+#define log_debug(...) (UNLIKELY(log_may_debug) ? LOG_AT(LOG_LEVEL_DEBUG, __VA_ARGS__) : (void)0)
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef ROI_BASE_UTIL_H
 #define ROI_BASE_UTIL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -24,6 +25,11 @@ static inline void prefetch_to_write(const void *line)
 #else
 	__builtin_prefetch(line, 1);
 #endif
+}
+
+static inline bool range_covers(uint64_t start, uint64_t size, uint64_t address, uint64_t length)
+{
+	return address >= start && length <= size && address - start <= size - length;
 }
 
 /* The smallest power of two that is at least `value`, which is at most 2^31. */

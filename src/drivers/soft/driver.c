@@ -1,11 +1,7 @@
 #include "drivers/soft/driver.h"
 
 #include "base/fd.h"
-#include "base/guest/leaving.h"
-#include "base/log.h"
 #include "base/settings.h"
-#include "drivers/soft/connect/connection.h"
-#include "drivers/soft/connect/handshake.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/multicast.h"
@@ -15,13 +11,12 @@
 #include "drivers/soft/monitor.h"
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/transport/inject.h"
-#include "drivers/soft/transport/migration.h"
-#include "drivers/soft/transport/transmit.h"
 #include "link/capture/pcap.h"
 #include "link/capture/tap.h"
 #include "stream/tls.h"
-
-#include <inttypes.h>
+#include "drivers/soft/operations.h"
+#include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/datagram/peer.h"
 
 static unsigned started_generation;
 
@@ -151,65 +146,39 @@ static void warn_of_settings(void)
 		log_warn("multipath does nothing on the sctp link: it needs TCP");
 }
 
-static void send_what_waits(struct qp *qp, void *context)
-{
-	bool *unsent = context;
-
-	if (!lock_try(&qp->progress.lock)) {
-		/* A verb that a signal handler has interrupted will never go on. */
-		*unsent |= !lock_is_held_by(&qp->progress.lock, leaving_thread());
-		return;
-	}
-	progress_end_lease(&qp->progress);
-	if (qp->progress.owes_ack)
-		transmit(qp, true);
-	*unsent |= qp->progress.link && qp->progress.owes_ack;
-	lock_release(&qp->progress.lock);
-}
-
-static void log_totals(void)
-{
-	struct counters total = qp_totals();
-
-	log_info("totals: sent %" PRIu64 " messages and %" PRIu64 " bytes, received %" PRIu64
-		 " messages and %" PRIu64 " bytes, %" PRIu64 " errors, %" PRIu64 " dropped, %" PRIu64
-		 " copied directly",
-		 total.messages_sent, total.bytes_sent, total.messages_received, total.bytes_received,
-		 total.errors, total.dropped, total.direct);
-}
-
-static bool send_what_is_owed(enum leaving how)
-{
-	if (started_generation != fork_generation)
-		return true;
-	if (!control_try_lock())
-		return false;
-
-	bool unsent = linger_has_output() || peers_have_output();
-
-	qpn_each(send_what_waits, &unsent);
-	if (!unsent && how == LEAVING_BY_EXIT && log_enabled(LOG_LEVEL_INFO))
-		log_totals();
-	control_unlock();
-	return !unsent;
-}
-
 static void follow_interfaces(void)
 {
 	leave_dead_interfaces();
 	multicast_follow_interfaces();
 }
 
-static roi_status start(const roi_driver *driver)
+static bool on_leaving(enum leaving how)
 {
+	return started_generation != fork_generation || send_what_is_owed(how);
+}
+
+static void take_request(void *unused, struct handshake *handshake)
+{
+	struct dial_message message = oob_request_of(handshake);
+
+	(void)unused;
+	(message.kind == DIAL_DATAGRAMS ? peer_take_request : oob_take_request)(handshake, &message);
+}
+
+roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id))
+{
+	static const roi_driver driver = {
+		.version = ROI_INTERFACE_VERSION, .size = sizeof driver, .name = "soft", .ops = &ops};
+
 	fd_follow_forks();
-	control_start();
+	control_start(vector_loop);
 	cqs_start();
 	handshakes_start();
 	lease_timers_start();
 	linger_start();
-	qpn_start();
+	qpn_start(take_request);
 	partitions_start();
+	deferrals_start();
 	qps_start();
 	peers_start();
 	monitor_start();
@@ -221,19 +190,11 @@ static roi_status start(const roi_driver *driver)
 	if (injecting)
 		inject_into_ops(&ops);
 	started_generation = fork_generation;
-	leaving_add(send_what_is_owed);
+	leaving_add(on_leaving);
 
 	roi_status status = regions_start();
 
-	if (status || (status = pcap_start()) || (status = port_start(driver, follow_interfaces)))
+	if (status || (status = pcap_start()) || (status = port_start(&driver, follow_interfaces)))
 		return status;
-	return roi_driver_add_device(driver, SOFT_DEVICE_NAME, NULL);
+	return roi_driver_add_device(&driver, SOFT_DEVICE_NAME, NULL);
 }
-
-const roi_driver soft_driver = {
-	.version = ROI_INTERFACE_VERSION,
-	.size = sizeof soft_driver,
-	.name = "soft",
-	.ops = &ops,
-	.start = start,
-};

@@ -4,10 +4,10 @@
 
 #include <roi/driver.h>
 
-extern const roi_driver soft_driver;
+struct roi_loop;
 
-/* What the framework gives this driver beyond roi/driver.h: the event loop of a completion vector,
- * started if need be. NULL leaves a message. */
-struct roi_loop *vector_loop(uint32_t handler_id);
+/* `vector_loop` is what this driver needs beyond roi/driver.h: the event loop of a completion vector,
+ * started if need be, or NULL with a message. */
+roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id));
 
 #endif

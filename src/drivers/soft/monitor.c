@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/operations.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -39,7 +40,7 @@ static unsigned reader_count;
 
 static uint32_t progress_of(const struct qp *qp)
 {
-	if (qp->in.starved)
+	if (qp_lacks_receive(qp))
 		return qp->in.executed;
 	return qp->sq.completed + qp->out.offset + qp->out.response_offset + qp->in.response_length;
 }
@@ -59,7 +60,7 @@ static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 {
 	const struct link *link = qp->progress.link;
 	bool is_out_of_band =
-		!qp->connection.managed && qp->attr.type != ROI_QP_UD && qp->state >= ROI_QP_RTR;
+		qp->connection.by == CONNECTED_OUT_OF_BAND && qp->attr.type != ROI_QP_UD && qp->state >= ROI_QP_RTR;
 	roi_qp_report *report = &entry->report;
 
 	if (is_out_of_band)

@@ -2,12 +2,14 @@
 #include "base/settings.h"
 #include "drivers/soft/connect/connection.h"
 #include "drivers/soft/connect/out_of_band.h"
+#include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
-#include "drivers/soft/queues/failure.h"
-#include "drivers/soft/queues/qp.h"
+#include "drivers/soft/operations.h"
 #include "drivers/soft/transport/migration.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/teardown.h"
 #include "drivers/soft/transport/transmit.h"
 
 #include <string.h>
@@ -30,7 +32,7 @@ enum {
 			SET(MIN_RNR_TIMER),
 };
 
-/* A rule covers every type: what a type has no use for is taken out of it. */
+/* InfiniBand, 11.2.4.2. A rule covers every type: what a type has no use for is taken out of it. */
 static const struct transition {
 	bool legal;
 	uint32_t needs, allows;
@@ -93,13 +95,6 @@ static const struct attribute {
 	{"capacity", 0, 0},
 	{"peer's queue pair number", MEMBER(peer_qp_number)},
 };
-
-const char *qp_state_name(roi_qp_state state)
-{
-	static const char *const names[] = {"RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERROR"};
-
-	return (size_t)state < COUNT_OF(names) ? names[state] : "unknown";
-}
 
 const char *qp_type_name(roi_qp_type type)
 {
@@ -212,7 +207,7 @@ static void copy_attributes(struct qp *qp, const roi_qp_params *params, uint32_t
 	qp->params.send_psn &= PSN_MASK;
 	qp->params.receive_psn &= PSN_MASK;
 	if (changes & SET(ACCESS))
-		region_cache_clear(qp);
+		region_cache_clear(&qp->regions);
 	if (changes & SET(MIGRATION))
 		migration_change(qp, migration);
 	else if (changes & SET(ALTERNATE_ROUTE))
@@ -225,33 +220,33 @@ void qp_reset(struct qp *qp)
 
 	transmit_deferred(qp);
 	/* In the error state already, it gives no completion or event on the way. */
-	qp->state = ROI_QP_ERROR;
+	qp_set_state(qp, ROI_QP_ERROR);
 	qp_shut_down(qp);
 	connection_release_qp(qp);
-	peer_forget(qp);
-	pending_drop(qp);
+	if (qp->datagram) {
+		peer_forget(qp);
+		pending_drop(qp);
+	}
 	send_queue_drop_all(&qp->sq);
 	receive_stop_waiting(qp);
 	receive_drop_all(qp);
-	qp->state = ROI_QP_RESET;
+	qp_set_state(qp, ROI_QP_RESET);
+	qp_set_link_state(qp, LINK_UNWANTED);
+	qp_stop_connecting(qp);
+	qp_clear_outbound(qp);
 	qp->params = (roi_qp_params){0};
-	qp->out = (struct outbound){0};
-	qp->terminate.term = TERM_NONE;
-	qp->error_event = 0;
-	qp->announced = false;
-	qp->overflowed = false;
+	qp->failure = (struct failure){.terminate.term = TERM_NONE};
+	qp->announced = qp->overflowed = connection->path_answers = false;
 	qp->cause[0] = connection->trouble[0] = '\0';
-	connection->managed = connection->keeps_ready = connection->takes_peer_rnr = false;
-	connection->wants_dial = connection->path_answers = connection->spent = false;
-	connection->fail_at = connection->redial_at = 0;
-	connection->awaits_policy = false;
+	connection->by = CONNECTED_OUT_OF_BAND;
 	connection->migration = (struct migration){0};
 }
 
 static void start_draining(struct qp *qp, bool notify)
 {
 	/* One that the peer turned down, and that waits to be replayed, has started too. */
-	bool awaits_replay = qp->out.replay && qp_is_reliable(qp) && qp->sq.sent != qp->sq.ring.end;
+	bool awaits_replay = qp->out.state >= REQUESTER_RNR_WAIT && qp_is_reliable(qp) &&
+			     qp->sq.sent != qp->sq.ring.end;
 	bool has_started =
 		qp->out.offset || qp->out.immediate_is_next || awaits_replay ||
 		(qp->progress.link && qp->progress.link->mid_segment && !qp->out.segment_is_response);
@@ -273,7 +268,7 @@ static void enter(struct qp *qp, roi_qp_state to, const roi_qp_params *params, u
 			start_draining(qp, (changes & SET(NOTIFY_DRAINED)) && params->notify_drained);
 		}
 		qp->params.draining &= to == ROI_QP_DRAIN;
-		qp->state = to;
+		qp_set_state(qp, to);
 	}
 }
 
@@ -307,9 +302,9 @@ roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t chang
 	roi_status status = apply(qp, params, changes);
 	bool was_reset = !status && (changes & SET(STATE)) && qp->state == ROI_QP_RESET;
 
-	if (qp->receive_lock != &qp->progress.lock)
-		lock_release(qp->receive_lock);
-	/* What the old state held back can move now. */
+	qp_unlock(qp);
+	/* What the old state kept back can move now. A datagram may go to its own sender. */
+	lock_take(&qp->progress.lock);
 	qp->progress.has_work = true;
 	if (qp->params.draining)
 		send_queue_retire(qp);

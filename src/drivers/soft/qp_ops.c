@@ -1,12 +1,9 @@
-#include "drivers/soft/queues/qp.h"
-
-#include "base/clock.h"
+/* Making, destroying and describing queue pairs, and what their progress sources call. */
 #include "drivers/soft/connect/out_of_band.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
-#include "drivers/soft/driver.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/ack.h"
 #include "drivers/soft/transport/deliver.h"
@@ -15,13 +12,12 @@
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/transmit.h"
 #include "stream/multipath.h"
+#include "drivers/soft/operations.h"
+#include "drivers/soft/transport/teardown.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* How long input that came before ROI_QP_RTR is kept once the peer has closed. */
-#define UNREAD_INPUT_TIME SECOND
 
 static struct counters of_destroyed;
 static uint64_t serials;
@@ -35,12 +31,12 @@ static void qp_poll(struct progress_source *source, bool has_work)
 {
 	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
 
-	if (has_work)
+	if (has_work && !qp_has_failed(qp))
 		transmit(qp, source->owes_ack && ack_is_overdue(qp));
-	if (!source->link)
+	if (!source->link || qp_has_failed(qp))
 		return;
 	source->input_paused = qp->state < ROI_QP_RTR || injected_outage;
-	if (source->input_paused || !deliver(qp) || !source->link)
+	if (source->input_paused || !deliver(qp) || qp_has_failed(qp))
 		return;
 	qp_activate(qp);
 
@@ -52,15 +48,10 @@ static void qp_poll(struct progress_source *source, bool has_work)
 		source->owes_ack = ack_is_owed(qp);
 }
 
-static bool has_passed(uint64_t deadline, uint64_t now)
-{
-	return deadline && deadline <= now;
-}
-
 /* It limits the wait for a receive, and not the replay, which may be long. */
 static uint64_t rnr_deadline(const struct qp *qp)
 {
-	return qp->out.awaits_receive ? qp->out.rnr_deadline : 0;
+	return qp_awaits_receive(qp) ? qp->out.rnr_deadline : 0;
 }
 
 static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
@@ -69,15 +60,15 @@ static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
 
 	if (atomic_exchange(&qp->overflowed, false) && qp->state != ROI_QP_ERROR &&
 	    qp->state != ROI_QP_RESET) {
-		qp->error_event = ROI_QP_FATAL_EVENT;
+		qp->failure.event = ROI_QP_FATAL_EVENT;
 		qp_fail(qp, ROI_WC_FLUSHED, "its completion queue has overflowed");
 	}
 	migration_notice(qp);
 	if (has_passed(rnr_deadline(qp), now))
 		qp_fail(qp, ROI_WC_RNR_EXCEEDED_ERR,
 			"the peer had no receive posted, and rnr_retry allows no more waiting");
-	if (qp->in.rejected && has_passed(qp->in.deadline, now))
-		qp_enter_error(qp, ROI_WC_FLUSHED);
+	if (qp->in.state == RESPONDER_TERMINATING && has_passed(qp->in.deadline, now))
+		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 	if (source->hung_up && qp->state < ROI_QP_RTR) {
 		if (!qp->in.deadline)
 			qp->in.deadline = now + UNREAD_INPUT_TIME;
@@ -88,7 +79,7 @@ static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
 	if (has_passed(qp->in.deadline, now))
 		qp->in.deadline = 0;
 
-	uint64_t deadline = earlier_deadline(qp_connection_on_timer(qp, now), qp->in.ack.ride_by);
+	uint64_t deadline = earlier_deadline(qp_connection_on_timer(qp, now), qp->in.ack.ride.by);
 
 	return earlier_deadline(deadline, earlier_deadline(rnr_deadline(qp), qp->in.deadline));
 }
@@ -96,7 +87,7 @@ static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
 static void qp_control(struct progress_source *source)
 {
 	control_lock();
-	if (!source->closed)
+	if (source->owner != OWNER_NONE)
 		oob_update(CONTAINER_OF(source, struct qp, progress));
 	control_unlock();
 }
@@ -113,7 +104,7 @@ static void qp_free(struct progress_source *source)
 	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
 
 	free_queues(qp);
-	free(qp->staging);
+	free(qp->datagram);
 	free(qp);
 }
 
@@ -123,8 +114,8 @@ static void datagram_poll(struct progress_source *source, bool has_work)
 		datagram_transmit(CONTAINER_OF(source, struct qp, progress));
 }
 
-static const struct progress_ops connected_ops = {qp_poll, qp_on_timer, qp_control, qp_free};
-static const struct progress_ops datagram_ops = {datagram_poll, qp_on_timer, qp_control, qp_free};
+static const struct progress_ops connected_ops = {qp_poll, qp_on_timer, qp_control, qp_free, qp_tear_down};
+static const struct progress_ops datagram_ops = {datagram_poll, qp_on_timer, qp_control, qp_free, qp_tear_down};
 
 static void *driver_data(const void *handle)
 {
@@ -141,7 +132,7 @@ static roi_status create_queues(struct qp *qp)
 	for (uint32_t i = 0; !status && i < qp->receive_queue_count; i++)
 		status = receive_queue_create(&qp->receives[i], attr->receive_requests,
 					      attr->receive_sge);
-	if (!status && attr->type == ROI_QP_UD && !(qp->staging = malloc(sizeof *qp->staging)))
+	if (!status && attr->type == ROI_QP_UD && !(qp->datagram = calloc(1, sizeof *qp->datagram)))
 		return fail(ROI_NO_RESOURCES, "no memory for a queue pair's datagrams");
 	return status;
 }
@@ -160,16 +151,17 @@ static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, 
 		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
 	qp->handle = handle;
 	qp->attr = *attr;
-	qp->scope = (struct key_scope){pd, ++serials, &qp->holds};
+	qp->scope = (struct key_scope){pd, ++serials};
+	qp->regions.source = &qp->progress;
 	qp->send_cq = driver_data(attr->send_cq);
 	qp->receive_cq = driver_data(attr->receive_cq);
 	qp->srq = driver_data(attr->srq);
 	qp->xrcd = attr->type == ROI_QP_XRC_RECEIVE ? driver_data(attr->xrcd) : NULL;
 	qp->receive_lock = attr->type == ROI_QP_UD ? &qp->datagram_lock : &qp->progress.lock;
-	qp->terminate.term = TERM_NONE;
+	qp->failure.terminate.term = TERM_NONE;
 	list_init(&qp->connection.parked);
 
-	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : vector_loop(1);
+	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : vector_loop_of(1);
 	roi_status status = loop ? create_queues(qp) : ROI_NO_RESOURCES;
 
 	if (status) {
@@ -184,8 +176,9 @@ static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, 
 static void enrol(struct qp *qp)
 {
 	roi_driver_set(qp->handle, qp);
+	qp->progress.number = qp->number;
 	if (home_of(qp))
-		list_append(&home_of(qp)->served, &qp->on_vector);
+		list_append(&home_of(qp)->served, &qp->progress.on_vector);
 	if (qp->xrcd)
 		list_append(&qp->xrcd->qps, &qp->in_xrcd);
 	if (qp->attr.type == ROI_QP_UD)
@@ -260,7 +253,7 @@ roi_status qp_destroy(roi_qp *handle)
 	/* They are known by its number, which the next queue pair may get. */
 	qp_purge_completions(qp);
 	qpn_release(qp);
-	list_remove(&qp->on_vector);
+	list_remove(&qp->progress.on_vector);
 	list_remove(&qp->in_xrcd);
 	add_counters(qp, &of_destroyed);
 	if (qp->attr.type == ROI_QP_UD)
@@ -268,20 +261,6 @@ roi_status qp_destroy(roi_qp *handle)
 	control_unlock();
 	actor_unref(&qp->progress.actor);
 	return ROI_OK;
-}
-
-void qp_lock(struct qp *qp)
-{
-	lock_take(&qp->progress.lock);
-	if (qp->receive_lock != &qp->progress.lock)
-		lock_take(qp->receive_lock);
-}
-
-void qp_unlock(struct qp *qp)
-{
-	if (qp->receive_lock != &qp->progress.lock)
-		lock_release(qp->receive_lock);
-	lock_release(&qp->progress.lock);
 }
 
 void qp_purge_completions(struct qp *qp)
@@ -296,21 +275,19 @@ void qp_purge_completions(struct qp *qp)
 
 static roi_qp_wait waiting_for(const struct qp *qp)
 {
-	bool pending = qp->sq.completed != qp->sq.ring.end;
-
-	if (qp->in.starved)
+	if (qp_lacks_receive(qp))
 		return ROI_WAIT_LOCAL_RECEIVE;
 	if (qp->state < ROI_QP_RTR && (qp->progress.link || !list_is_empty(&qp->connection.parked)))
 		return ROI_WAIT_STATE;
-	if (!pending)
-		return qp->progress.blocked ? ROI_WAIT_LINK : ROI_WAIT_NOTHING;
+	if (!qp_has_pending_send(qp))
+		return qp->progress.output == OUTPUT_BLOCKED ? ROI_WAIT_LINK : ROI_WAIT_NOTHING;
 	if (qp->state == ROI_QP_DRAIN && !qp->params.draining)
 		return ROI_WAIT_STATE;
 	if (!qp->progress.link)
 		return ROI_WAIT_CONNECTION;
-	if (qp->out.awaits_receive)
+	if (qp_awaits_receive(qp))
 		return ROI_WAIT_PEER_RECEIVE;
-	if (qp->progress.blocked)
+	if (qp->progress.output == OUTPUT_BLOCKED)
 		return ROI_WAIT_LINK;
 	return qp->out.reads ? ROI_WAIT_RESPONSE : ROI_WAIT_ACKNOWLEDGEMENT;
 }

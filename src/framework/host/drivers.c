@@ -1,6 +1,7 @@
 /* Loading and starting drivers. */
 #include "base/settings.h"
 #include "drivers/soft/driver.h"
+#include "framework/host/vector.h"
 #include "framework/core/sized.h"
 #include "framework/host/registry.h"
 
@@ -63,7 +64,7 @@ roi_status drivers_start(void)
 	const char *list = settings()->drivers;
 
 	if (!soft_started)
-		TRY(soft_driver.start(&soft_driver));
+		TRY(soft_driver_start(vector_loop));
 	soft_started = true;
 	while (list[plugins_started]) {
 		const char *next = list + plugins_started;

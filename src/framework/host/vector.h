@@ -2,11 +2,14 @@
 #ifndef ROI_FRAMEWORK_HOST_VECTOR_H
 #define ROI_FRAMEWORK_HOST_VECTOR_H
 
-#include "drivers/soft/driver.h"
+#include <roi/driver.h>
 
 /* Reads the groups from the settings. No thread starts until vector_loop() asks for it. */
 roi_status vectors_plan(void);
 void vectors_forget(void);
+
+/* The event loop of a vector, started if need be. NULL leaves a message. */
+struct roi_loop *vector_loop(uint32_t handler_id);
 
 uint32_t vector_count(void);
 roi_status vector_check(uint32_t handler_id);

@@ -1,5 +1,4 @@
-#include "base/clock.h"
-#include "base/log.h"
+/* A connection's life, and its dialling end. listener.c has the other. */
 #include "base/settings.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
@@ -7,9 +6,9 @@
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
-#include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/teardown.h"
 #include "wire/dial.h"
 
 #include <stdio.h>
@@ -44,6 +43,47 @@ void connection_address_out(struct sockaddr_storage *given, const union address 
 		address_set_port(&shown, (uint16_t)(address_port(address) - settings()->port_offset));
 	memset(given, 0, sizeof *given);
 	memcpy(given, &shown, sizeof shown);
+}
+
+void connection_set_state(struct connection *connection, enum connection_state to)
+{
+	static const struct state states[] = {
+		[CONNECTION_IDLE] = {"idle", TO(CONNECTION_LISTENING) | TO(CONNECTION_REQUESTED) |
+						     TO(CONNECTION_STARTING)},
+		[CONNECTION_LISTENING] = {"listening", 0},
+		[CONNECTION_REQUESTED] = {"requested", TO(CONNECTION_STARTING) | TO(CONNECTION_ENDED)},
+		[CONNECTION_STARTING] = {"starting", TO(CONNECTION_CONNECTED) | TO(CONNECTION_ENDED)},
+		[CONNECTION_CONNECTED] = {"connected", TO(CONNECTION_ENDED)},
+		[CONNECTION_ENDED] = {"ended", 0},
+	};
+
+	state_change(states, "connection of", connection->qp ? connection->qp->number : 0,
+		     connection->state, to);
+	connection->state = to;
+}
+
+/* Makes the last change of state, and raises its event. False if the state was not `from`. */
+static bool conclude(struct connection *connection, enum connection_state from, roi_event_code code,
+		     roi_status status, const char *cause)
+{
+	lock_take(&connection->lock);
+
+	bool concludes = connection->state == from;
+
+	if (concludes) {
+		connection_set_state(connection, CONNECTION_ENDED);
+		snprintf(connection->info.cause, sizeof connection->info.cause, "%s", cause);
+		if (connection->handle)
+			roi_driver_event(connection->handle, code, status);
+	}
+	lock_release(&connection->lock);
+	return concludes;
+}
+
+/* Raises the disconnect event if it was connected. Any lock may be held. */
+static void connection_ended(struct connection *connection, roi_status status, const char *cause)
+{
+	conclude(connection, CONNECTION_CONNECTED, ROI_DISCONNECTED_EVENT, status, cause);
 }
 
 static void close_own_link(struct connection *connection)
@@ -137,29 +177,6 @@ roi_status connection_create(roi_connection *handle, roi_device *device,
 	return ROI_OK;
 }
 
-/* Makes the last change of state, and raises its event. False if the state was not `from`. */
-static bool conclude(struct connection *connection, enum connection_state from, roi_event_code code,
-		     roi_status status, const char *cause)
-{
-	lock_take(&connection->lock);
-
-	bool concludes = connection->state == from;
-
-	if (concludes) {
-		connection->state = CONNECTION_ENDED;
-		snprintf(connection->info.cause, sizeof connection->info.cause, "%s", cause);
-		if (connection->handle)
-			roi_driver_event(connection->handle, code, status);
-	}
-	lock_release(&connection->lock);
-	return concludes;
-}
-
-void connection_ended(struct connection *connection, roi_status status, const char *cause)
-{
-	conclude(connection, CONNECTION_CONNECTED, ROI_DISCONNECTED_EVENT, status, cause);
-}
-
 void connection_release_qp(struct qp *qp)
 {
 	if (qp->connection.manager)
@@ -180,10 +197,10 @@ static void give_back_qp(struct connection *connection, const char *cause)
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp_shut_down(qp);
 	else if (qp->state >= ROI_QP_RTR)
-		qp->connection.spent = qp->progress.unfinished = true;
+		qp_set_link_state(qp, LINK_SPENT);
 	else
-		qp->connection.managed = false;
-	progress_rearm(&qp->progress);
+		qp->connection.by = CONNECTED_OUT_OF_BAND;
+	qp->progress.unfinished = true;
 	qp_unlock(qp);
 }
 
@@ -220,7 +237,7 @@ static void announce(struct connection *connection, const struct link *link)
 	}
 	connection->info.peer_is_roi = link->extended;
 	connection->handshake = NULL;
-	connection->state = CONNECTION_CONNECTED;
+	connection_set_state(connection, CONNECTION_CONNECTED);
 	roi_driver_event(connection->handle, ROI_CONNECTED_EVENT, ROI_OK);
 }
 
@@ -263,7 +280,7 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 		actor_kick(&connection->actor);
 		return;
 	}
-	lock_take(&qp->progress.lock);
+	qp_lock(qp);
 	announce(connection, link);
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp->params.read_depth = (uint8_t)MIN(link->ord, MAX_READ_DEPTH);
@@ -274,7 +291,7 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	} else {
 		qp_adopt_link(qp, link);
 	}
-	lock_release(&qp->progress.lock);
+	qp_unlock(qp);
 }
 
 /* A datagram service answers in a rejection. */
@@ -354,7 +371,7 @@ static void make_ready(struct qp *qp, const struct link_offer *offer)
 	qp->params.rnr_retry = ROI_RNR_FOREVER;
 	qp->params.read_depth = (uint8_t)offer->ord;
 	qp->params.peer_read_depth = (uint8_t)offer->ird;
-	qp->state = ROI_QP_RTS;
+	qp_set_state(qp, ROI_QP_RTS);
 }
 
 static roi_status offer_pkey(struct connection *connection, const struct qp *qp,
@@ -383,7 +400,7 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	if (qp->attr.type == ROI_QP_UD)
 		return fail(ROI_INVALID, "a datagram queue pair cannot be connected");
 	qp_lock(qp);
-	if (qp->connection.managed || qp->progress.link)
+	if (qp->connection.by != CONNECTED_OUT_OF_BAND || qp->progress.link)
 		status = fail(ROI_BAD_STATE, "queue pair %#x has had a connection since its last reset",
 			      qp->number);
 	else if (!manual && qp->state > ROI_QP_INIT && settings()->profile != PROFILE_IWARP)
@@ -392,13 +409,12 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	if (!status) {
 		connection->qp = qp;
 		qp->connection.manager = connection;
-		qp->connection.managed = true;
+		qp->connection.tell_manager = connection_ended;
+		qp->connection.by = manual ? CONNECTED_MANUALLY : CONNECTED_BY_MANAGER;
 		/* Its listener, which a resuming peer calls, is in zone 0. */
 		if (!connection->attr.zone)
 			migration_offer(qp, offer);
-		qp->connection.keeps_ready = qp->connection.takes_peer_rnr = manual;
-		qp->connection.wants_dial = qp->connection.awaits_policy = false;
-		qp->connection.fail_at = qp->connection.redial_at = 0;
+		qp_stop_connecting(qp);
 		if (!manual && qp->state != ROI_QP_ERROR)
 			make_ready(qp, offer);
 	}
@@ -442,7 +458,7 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	dial.port = connection->port;
 	connection->port = NULL;
 	connection->dialled = true;
-	connection->state = CONNECTION_STARTING;
+	connection_set_state(connection, CONNECTION_STARTING);
 	connection->info.read_depth = (uint8_t)dial.offer.ord;
 	connection->info.peer_read_depth = (uint8_t)dial.offer.ird;
 	connection_address_out(&connection->info.peer, &dial.peer, true);
@@ -488,7 +504,6 @@ static void hang_up(struct connection *connection)
 		qp_lock(qp);
 		qp_shut_down(qp);
 		connection_release_qp(qp);
-		progress_rearm(&qp->progress);
 		qp_unlock(qp);
 	}
 	close_own_link(connection);

@@ -16,9 +16,6 @@ roi_status connection_reject(roi_connection *handle, const void *private_data, u
 roi_status connection_disconnect(roi_connection *handle);
 roi_status connection_query(roi_connection *handle, roi_connection_info *info);
 
-/* Raises the disconnect event if it was connected. Any lock may be held. */
-void connection_ended(struct connection *connection, roi_status status, const char *cause);
-
 /* Parts a queue pair from its connection, if it has one. With the control lock and its own. */
 void connection_release_qp(struct qp *qp);
 

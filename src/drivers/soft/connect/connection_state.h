@@ -45,6 +45,7 @@ struct connection {
 };
 
 struct connection *connection_allocate(const roi_connection_attr *attr);
+void connection_set_state(struct connection *connection, enum connection_state to);
 
 /* Copies what a link knows of the peer into `info`. `skip` bytes of its private data are our own. */
 void connection_note_peer(struct connection *connection, const struct link *link, size_t skip);

@@ -104,7 +104,7 @@ static void take_request(void *owner, struct handshake *handshake)
 		turn_away(handshake, "there is no memory for it, or the listener is closing");
 		return;
 	}
-	request->state = CONNECTION_REQUESTED;
+	connection_set_state(request, CONNECTION_REQUESTED);
 	request->handshake = handshake;
 	request->listener = listener;
 	list_append(&listener->requests, &request->in_listener);
@@ -129,7 +129,7 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 		status = fail(ROI_BAD_STATE, "only a bound connection can listen");
 	if (!status) {
 		connection->port = NULL;
-		connection->state = CONNECTION_LISTENING;
+		connection_set_state(connection, CONNECTION_LISTENING);
 		connection->backlog = MAX(backlog, SMALLEST_BACKLOG);
 	}
 	if (!status && partitions_are_awaited())
@@ -153,7 +153,7 @@ static void answer_and_close(struct connection *request, const void *private_dat
 {
 	handshake_reject(request->handshake, private_data, length);
 	request->handshake = NULL;
-	request->state = CONNECTION_ENDED;
+	connection_set_state(request, CONNECTION_ENDED);
 	listener_leave(request);
 }
 
@@ -187,7 +187,7 @@ static roi_status accept_request(struct connection *request, const roi_connect_p
 		return ROI_OK;
 	}
 	listener_leave(request);
-	request->state = CONNECTION_STARTING;
+	connection_set_state(request, CONNECTION_STARTING);
 	request->info.read_depth = (uint8_t)MIN(offer.ord, request->info.read_depth);
 	request->info.peer_read_depth = (uint8_t)offer.ird;
 	handshake_accept(request->handshake, &offer);

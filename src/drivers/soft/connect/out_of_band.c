@@ -1,9 +1,7 @@
 #include "drivers/soft/connect/out_of_band.h"
 
-#include "base/clock.h"
-#include "base/log.h"
 #include "drivers/soft/connect/qp_number.h"
-#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
@@ -14,9 +12,6 @@
 #include <string.h>
 
 enum { MAX_PARKED = 4, FIRST_PATH_MS = 1000 };
-
-/* A refusal may only mean that the peer is between two states. */
-#define REDIAL_PAUSE (20 * MILLISECOND)
 
 static const uint8_t kind_to_dial[] = {
 	[ROI_QP_RC] = DIAL_RC, [ROI_QP_UC] = DIAL_UC, [ROI_QP_XRC_SEND] = DIAL_XRC, [ROI_QP_DDP] = 0};
@@ -81,7 +76,7 @@ void oob_refuse(struct handshake *handshake, enum dial_refusal refusal)
 static bool can_take_link(const struct qp *qp)
 {
 	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR && !qp->progress.link &&
-	       !qp->connection.spent && !qp->connection.managed;
+	       qp->connection.state != LINK_SPENT && qp->connection.by == CONNECTED_OUT_OF_BAND;
 }
 
 static void forget(struct qp_connection *connection, struct handshake *handshake)
@@ -98,12 +93,12 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	struct qp *qp = owner;
 
 	forget(&qp->connection, handshake);
-	lock_take(&qp->progress.lock);
+	qp_lock(qp);
 	if (can_take_link(qp))
 		qp_adopt_link(qp, link);
 	else
 		linger(link);
-	lock_release(&qp->progress.lock);
+	qp_unlock(qp);
 	oob_update(qp);
 }
 
@@ -114,20 +109,20 @@ static bool may_pass(roi_status status)
 	       status == ROI_NO_RESOURCES;
 }
 
-/* With the queue pair's lock held. */
+/* With the queue pair's lock parked. */
 static void note_failed_dial(struct qp *qp, roi_status status, const char *cause)
 {
 	struct qp_connection *connection = &qp->connection;
 	union address peer = address_from_gid(&qp->params.route.gid, 0);
 
-	if (!connection->wants_dial)
+	if (connection->state != LINK_DIALLING)
 		return;
 	snprintf(connection->trouble, sizeof connection->trouble,
 		 "cannot reach queue pair %#x at %s: %.150s", qp->params.peer_qp_number,
 		 gid_is_zero(&qp->params.route.gid) ? "this host (to reach another, give its GID)"
 						    : address_text(&peer).text,
 		 cause);
-	connection->wants_dial = false;
+	qp_set_link_state(qp, LINK_UNWANTED);
 	qp_give_up_soon(qp);
 	if (may_pass(status)) {
 		connection->redial_at = clock_now() + REDIAL_PAUSE;
@@ -159,10 +154,10 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 	snprintf(cause, sizeof cause, "%.200s%s", oob_failure(link),
 		 is_unanswered ? "; a firewall must let its port-range through" : "");
 	forget(&qp->connection, handshake);
-	lock_take(&qp->progress.lock);
+	qp_lock(qp);
 	if (was_dialled && !dials_again(qp, link))
 		note_failed_dial(qp, link->failure.status, cause);
-	lock_release(&qp->progress.lock);
+	qp_unlock(qp);
 	oob_update(qp);
 }
 
@@ -213,14 +208,14 @@ static void start_dialling(struct qp *qp)
 	roi_status status = ROI_OK;
 
 	if (awaits_policy(qp, is_this_host(&qp->params.route.gid)))
-		partitions_await(qp);
+		qp_await_policy(qp);
 	else
 		status = dial_peer(qp);
 	if (status)
 		note_failed_dial(qp, status, error_message());
 }
 
-static struct dial_message request_of(const struct handshake *handshake)
+struct dial_message oob_request_of(const struct handshake *handshake)
 {
 	const struct link_offer *offer = &handshake->link->peer_offer;
 	struct dial_message message = {0};
@@ -245,13 +240,13 @@ static bool names_peer(const struct qp *qp, const union address *peer)
 /* Why the queue pair refuses a request as things stand, or 0. */
 static enum dial_refusal objection(const struct qp *qp, const struct handshake *handshake)
 {
-	struct dial_message message = request_of(handshake);
+	struct dial_message message = oob_request_of(handshake);
 
-	if (qp->state == ROI_QP_ERROR || qp->connection.spent)
+	if (qp->state == ROI_QP_ERROR || qp->connection.state == LINK_SPENT)
 		return DIAL_IN_ERROR;
 	if (qp->state < ROI_QP_RTR)
 		return 0;
-	if (qp->connection.managed || message.source != qp->params.peer_qp_number ||
+	if (qp->connection.by != CONNECTED_OUT_OF_BAND || message.source != qp->params.peer_qp_number ||
 	    !names_peer(qp, &handshake->link->peer))
 		return DIAL_WRONG_PEER;
 	if (!awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
@@ -303,17 +298,18 @@ void oob_update(struct qp *qp)
 {
 	struct qp_connection *connection = &qp->connection;
 
-	lock_take(&qp->progress.lock);
+	assert(control_is_mine());
+	qp_lock(qp);
 	if (!can_take_link(qp)) {
 		cancel(&connection->dialled);
 		cancel(&connection->accepted);
 	}
 	LIST_EACH(node, &connection->parked)
 		update_parked(qp, CONTAINER_OF(node, struct handshake, node));
-	if (connection->wants_dial && can_take_link(qp) && !connection->dialled &&
+	if (connection->state == LINK_DIALLING && can_take_link(qp) && !connection->dialled &&
 	    !connection->accepted)
 		start_dialling(qp);
-	lock_release(&qp->progress.lock);
+	qp_unlock(qp);
 }
 
 void oob_cancel(struct qp *qp)
@@ -324,38 +320,30 @@ void oob_cancel(struct qp *qp)
 		oob_refuse(CONTAINER_OF(node, struct handshake, node), DIAL_NO_QP);
 }
 
-static void hold(struct qp *qp, struct handshake *handshake)
+static void park(struct qp *qp, struct handshake *handshake)
 {
-	struct list *held = &qp->connection.parked;
+	struct list *parked = &qp->connection.parked;
 	unsigned count = 0;
 
 	handshake_claim(handshake, &handshake_ops, qp);
-	list_append(held, &handshake->node);
+	list_append(parked, &handshake->node);
 	oob_update(qp);
-	LIST_EACH(node, held)
+	LIST_EACH(node, parked)
 		count++;
 	if (count > MAX_PARKED)
-		oob_refuse(CONTAINER_OF(held->next, struct handshake, node), DIAL_BUSY);
+		oob_refuse(CONTAINER_OF(parked->next, struct handshake, node), DIAL_BUSY);
 }
 
-void oob_take_request(void *owner, struct handshake *handshake)
+void oob_take_request(struct handshake *handshake, const struct dial_message *message)
 {
-	struct dial_message message = request_of(handshake);
-
-	(void)owner;
-	if (message.kind == DIAL_DATAGRAMS) {
-		peer_take_request(handshake, &message);
-		return;
-	}
-
-	struct qp *qp = qpn_get(message.target);
+	struct qp *qp = qpn_get(message->target);
 
 	if (!qp) {
 		oob_refuse(handshake, DIAL_NO_QP);
 		return;
 	}
-	if (message.kind && message.kind == kind_to_accept[qp->attr.type])
-		hold(qp, handshake);
+	if (message->kind && message->kind == kind_to_accept[qp->attr.type])
+		park(qp, handshake);
 	else
 		oob_refuse(handshake, DIAL_WRONG_TYPE);
 	actor_unref(&qp->progress.actor);

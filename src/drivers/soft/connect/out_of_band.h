@@ -1,4 +1,4 @@
-/* Linking queue pairs that were connected by hand. The first to send dials the listener that its peer's
+/* Linking queue pairs that were connected out of band. The first to send dials the listener that its peer's
  * number names. With the control lock held, and no other. */
 #ifndef ROI_SOFT_OUT_OF_BAND_H
 #define ROI_SOFT_OUT_OF_BAND_H
@@ -7,8 +7,9 @@
 #include "drivers/soft/queues/qp.h"
 #include "wire/dial.h"
 
-/* Serves the listeners of numbers.h. */
-request_handler oob_take_request;
+/* What came to the listener of a queue pair's number. */
+struct dial_message oob_request_of(const struct handshake *handshake);
+void oob_take_request(struct handshake *handshake, const struct dial_message *message);
 
 /* Brings the queue pair's handshakes into line with its state: dials, accepts, refuses or cancels. */
 void oob_update(struct qp *qp);

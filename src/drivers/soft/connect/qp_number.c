@@ -2,7 +2,7 @@
 
 #include "base/random.h"
 #include "base/settings.h"
-#include "drivers/soft/connect/out_of_band.h"
+#include "drivers/soft/device/control.h"
 
 #include <stdlib.h>
 
@@ -23,8 +23,11 @@ static struct list blocks;
 static struct lock table_lock;
 static struct block **by_port;
 
-void qpn_start(void)
+static request_handler *request_taker;
+
+void qpn_start(request_handler *take_request)
 {
+	request_taker = take_request;
 	list_init(&blocks);
 	table_lock = (struct lock){0};
 	by_port = NULL;
@@ -46,7 +49,7 @@ static roi_status listen_on(struct block *block, uint16_t number)
 	/* The last port's last number would be the multicast one. */
 	status = block->port == PORTS - 1
 			 ? fail(ROI_ADDRESS_IN_USE, "port 65535 cannot be used")
-			 : acceptor_open(port, 0, oob_take_request, NULL, &block->acceptor);
+			 : acceptor_open(port, 0, request_taker, NULL, &block->acceptor);
 	if (status)
 		link_port_close(port);
 	return status;
@@ -163,6 +166,7 @@ void qpn_trim(void)
 
 void qpn_each(void (*visit)(struct qp *qp, void *context), void *context)
 {
+	assert(control_is_mine());
 	LIST_EACH(node, &blocks) {
 		struct block *block = CONTAINER_OF(node, struct block, node);
 

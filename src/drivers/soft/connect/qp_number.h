@@ -1,18 +1,12 @@
-/* Queue pair numbers. The top 16 bits are a port that this process listens on, so that a number leads a
- * peer here; the low 8 pick one of that listener's queue pairs. */
+/* Handing out queue pair numbers, and the listeners that they lead to (queues/qp.h). */
 #ifndef ROI_SOFT_QP_NUMBER_H
 #define ROI_SOFT_QP_NUMBER_H
 
 #include "drivers/soft/queues/qp.h"
+#include "drivers/soft/connect/handshake.h"
 
-enum { QP_INDEX_BITS = 8 };
-
-static inline uint16_t qpn_listener_port(uint32_t qp_number)
-{
-	return (uint16_t)(qp_number >> QP_INDEX_BITS);
-}
-
-void qpn_start(void);
+/* `take_request` serves the listeners. */
+void qpn_start(request_handler *take_request);
 
 /* These five are called with the control lock held. */
 

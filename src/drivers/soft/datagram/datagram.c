@@ -1,13 +1,11 @@
 #include "drivers/soft/datagram/datagram.h"
 
-#include "base/clock.h"
-#include "base/log.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/multicast.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/partition.h"
-#include "drivers/soft/memory/spans.h"
 #include "drivers/soft/transport/inject.h"
+#include "drivers/soft/transport/qp_connection.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -68,7 +66,7 @@ static enum peer_result route(struct qp *qp, const struct destination *to,
 
 static bool gather(struct qp *qp, const struct request *request, uint8_t *payload)
 {
-	struct buffer_list list = {request->sge, request->sge_count, 0, &qp->scope};
+	struct buffer_list list = request_buffers(qp, request);
 	bool readable = buffer_list_read(&list, 0, payload, request->length);
 	char cause[CAUSE_SIZE];
 
@@ -87,7 +85,7 @@ static bool send_one(struct qp *qp, struct request *request)
 	const uint8_t *payload = is_inline ? (const uint8_t *)request->sge : pending_next(qp);
 	/* Before the key is read, which the policy may change. */
 	bool awaits_policy = partitions_are_awaited();
-	uint8_t *gathered = qp->staging->outgoing;
+	uint8_t *gathered = qp->datagram->outgoing;
 	struct datagram datagram = {
 		.source_qp = qp->number,
 		.target_qp = to->qp_number,
@@ -113,7 +111,7 @@ static bool send_one(struct qp *qp, struct request *request)
 	enum peer_result result = route(qp, to, &datagram, payload ? payload : gathered, awaits_policy);
 
 	if (result == PEER_AWAITS_POLICY)
-		partitions_await(qp);
+		qp_await_policy(qp);
 	if (result == PEER_CONNECTING || result == PEER_AWAITS_POLICY)
 		pending_copy(qp);
 	if (result != PEER_TAKEN && result != PEER_LOST)
@@ -132,9 +130,12 @@ void datagram_transmit(struct qp *qp)
 	peer_flush(qp);
 	if (!request)
 		pending_drop(qp);
+
 	/* Polls try again too, so that a sender that outruns its peer does not wait for the timer. */
-	qp->progress.blocked = request && !qp->connection.awaits_policy;
-	if (qp->progress.blocked) {
+	bool tries_again = request && qp->connection.state != LINK_AWAITING_POLICY;
+
+	progress_set_output(&qp->progress, tries_again ? OUTPUT_BLOCKED : OUTPUT_IDLE);
+	if (tries_again) {
 		qp_activate(qp);
 		actor_wake_by(&qp->progress.actor, clock_now() + RETRY_PAUSE);
 	}
@@ -144,11 +145,11 @@ void datagram_transmit(struct qp *qp)
 static roi_wc_status place(const struct qp *qp, const struct delivery *delivery, uint32_t *flags)
 {
 	const struct receive *receive = &qp->in.receive;
-	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, qp->scope.qp_serial, NULL};
-	struct buffer_list list = {receive->sge, receive->sge_count, ROI_ACCESS_LOCAL_WRITE, &scope};
+	struct key_scope scope;
+	struct buffer_list list = receive_buffers(qp, &scope);
 	uint32_t length = NETWORK_HEADER + delivery->datagram->length;
-	uint8_t *message = qp->staging->incoming;
-	struct spans spans;
+	uint8_t *message = qp->datagram->incoming;
+	char cause[CAUSE_SIZE];
 
 	if (length > receive->length) {
 		log_error("queue pair %#x: a receive has room for %u bytes, and a datagram needs %u "
@@ -161,15 +162,7 @@ static roi_wc_status place(const struct qp *qp, const struct delivery *delivery,
 		*flags |= ROI_WC_IPV4;
 	if (delivery->datagram->length)
 		memcpy(message + NETWORK_HEADER, delivery->payload, delivery->datagram->length);
-
-	bool written = !spans_pin(&spans, &list, 0, length);
-	char cause[CAUSE_SIZE];
-
-	if (written) {
-		written = spans_write(&spans, message, true);
-		spans_unpin(&spans);
-	}
-	if (written)
+	if (!buffer_list_write(&list, 0, message, length, true))
 		return ROI_WC_OK;
 	spans_explain(cause, sizeof cause, &list);
 	log_error("queue pair %#x: a receive failed: %s", qp->number, cause);

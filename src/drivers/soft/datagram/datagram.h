@@ -5,9 +5,13 @@
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/queues/qp.h"
 #include "wire/datagram.h"
+#include "drivers/soft/datagram/pending.h"
 
-/* Where a datagram is put together: too much for the caller's stack. */
-struct staging {
+/* What only a datagram queue pair has. */
+struct datagram_qp {
+	struct peer *peer; /* of its latest datagram */
+	struct pending_list pending;
+	/* Where a datagram is put together: too much for the caller's stack. */
 	uint8_t outgoing[PORT_MTU];		     /* under the queue pair's lock */
 	uint8_t incoming[NETWORK_HEADER + PORT_MTU]; /* under its receive lock */
 };

@@ -14,13 +14,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { BUCKETS = 1024, DATAGRAMS_PER_VISIT = 32, IDLE_TIMEOUTS = 6 };
+enum { BUCKETS = 1024, DATAGRAMS_PER_POLL = 32, IDLE_TIMEOUTS = 6 };
 
 /* A send queue waits this long for a peer that is connecting or full. After that the peer's datagrams
  * are dropped at once, so that it does not hold up those for others. */
 #define PATIENCE SECOND
 /* A peer that could not be reached is not dialled again for this long. */
-#define MOURNING (100 * MILLISECOND)
+#define REDIAL_DELAY (100 * MILLISECOND)
 
 struct peer_name {
 	roi_gid local, remote;
@@ -86,7 +86,7 @@ static void remove_peer(struct peer *peer)
 }
 
 /* With the peer's lock held. */
-static void lose(struct peer *peer, const char *cause, uint64_t mourning)
+static void lose(struct peer *peer, const char *cause, uint64_t redial_delay)
 {
 	union address remote = address_from_gid(&peer->name.remote, (uint16_t)peer->name.port);
 
@@ -95,7 +95,7 @@ static void lose(struct peer *peer, const char *cause, uint64_t mourning)
 	if (peer->progress.link)
 		linger(progress_detach(&peer->progress));
 	peer->unflushed = false;
-	peer->forget_at = clock_now() + mourning;
+	peer->forget_at = clock_now() + redial_delay;
 	actor_wake_by(&peer->progress.actor, peer->forget_at);
 }
 
@@ -104,11 +104,11 @@ static void flush(struct peer *peer)
 	struct progress_source *source = &peer->progress;
 	enum link_result result = source->link->ops->flush(source->link);
 
-	peer->unflushed = source->blocked = result == LINK_AGAIN;
-	source->output_broken |= result == LINK_BROKEN;
+	peer->unflushed = result == LINK_AGAIN;
+	progress_set_output(source, result == LINK_DONE ? OUTPUT_IDLE : result == LINK_AGAIN ? OUTPUT_BLOCKED : OUTPUT_BROKEN);
 }
 
-static void settle_on(struct peer *peer, struct cq *cq)
+static void move_to(struct peer *peer, struct cq *cq)
 {
 	if (!peer->has_home)
 		actor_move(&peer->progress.actor, cq->actor.loop);
@@ -116,9 +116,9 @@ static void settle_on(struct peer *peer, struct cq *cq)
 	cq_activate(cq, &peer->progress);
 }
 
-static void settle_on_receiver(void *context, struct cq *cq)
+static void move_to_receiver(void *context, struct cq *cq)
 {
-	settle_on(context, cq);
+	move_to(context, cq);
 }
 
 /* False if the connection has ended. */
@@ -138,11 +138,11 @@ static bool take_arrival(struct peer *peer, const struct arrival *arrival)
 	progress_note_traffic(&peer->progress);
 	peer->progress.segments++;
 	datagram_deliver(&(struct delivery){&datagram, arrival->payload, &peer->name.remote,
-					    &peer->name.local, settle_on_receiver, peer});
+					    &peer->name.local, move_to_receiver, peer});
 	return true;
 }
 
-static void peer_visit(struct progress_source *source, bool has_work)
+static void peer_poll(struct progress_source *source, bool has_work)
 {
 	struct peer *peer = CONTAINER_OF(source, struct peer, progress);
 	struct link *link = source->link;
@@ -153,7 +153,7 @@ static void peer_visit(struct progress_source *source, bool has_work)
 		return;
 	if (has_work && peer->unflushed)
 		flush(peer);
-	for (int i = 0; i < DATAGRAMS_PER_VISIT; i++) {
+	for (int i = 0; i < DATAGRAMS_PER_POLL; i++) {
 		enum link_result result = link->ops->receive(link, &arrival);
 
 		if (result == LINK_BROKEN)
@@ -186,7 +186,7 @@ static void say_goodbye(struct peer *peer, uint64_t now)
 	peer->idle_at = now + settings()->peer_timeout_ms * MILLISECOND;
 }
 
-static void review_idleness(struct peer *peer, uint64_t now)
+static void check_idleness(struct peer *peer, uint64_t now)
 {
 	/* It knows the peer's other addresses, which a new one would not. */
 	bool is_worth_keeping = peer->progress.link->resumable && peers.count <= MAX_DATAGRAM_PEERS / 2;
@@ -199,7 +199,7 @@ static void review_idleness(struct peer *peer, uint64_t now)
 		say_goodbye(peer, now);
 }
 
-static uint64_t peer_attend(struct progress_source *source, uint64_t now)
+static uint64_t peer_on_timer(struct progress_source *source, uint64_t now)
 {
 	struct peer *peer = CONTAINER_OF(source, struct peer, progress);
 
@@ -208,7 +208,7 @@ static uint64_t peer_attend(struct progress_source *source, uint64_t now)
 	if (source->link && source->input_paused)
 		return peer->policy_due;
 	if (source->link && peer->idle_at <= now)
-		review_idleness(peer, now);
+		check_idleness(peer, now);
 	if (source->link)
 		return peer->idle_at;
 
@@ -234,7 +234,7 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	start_idle_time(peer, clock_now());
 	peer->policy_due = clock_now() + settings()->connect_timeout_ms * MILLISECOND;
 	if (!link->extended)
-		lose(peer, "it is not roi, or is in the iwarp profile", MOURNING);
+		lose(peer, "it is not roi, or is in the iwarp profile", REDIAL_DELAY);
 	progress_rearm(&peer->progress);
 	lock_release(&peer->progress.lock);
 }
@@ -249,7 +249,7 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 		log_warn("datagrams to %s are dropped: %s", address_text(&link->peer).text,
 			 oob_failure(link));
 	lock_take(&peer->progress.lock);
-	lose(peer, oob_failure(link), peer->was_dialled ? MOURNING : 0);
+	lose(peer, oob_failure(link), peer->was_dialled ? REDIAL_DELAY : 0);
 	lock_release(&peer->progress.lock);
 }
 
@@ -262,11 +262,11 @@ static void peer_control(struct progress_source *source)
 	control_lock();
 	lock_take(&source->lock);
 
-	bool is_over = !source->closed && peer->forget_at && peer->forget_at <= clock_now();
+	bool is_over = source->owner != OWNER_NONE && peer->forget_at && peer->forget_at <= clock_now();
 
-	if (!source->closed && peer->dial &&
+	if (source->owner != OWNER_NONE && peer->dial &&
 	    handshake_dial(peer->dial, &handshake_ops, peer, &peer->handshake))
-		lose(peer, error_message(), MOURNING);
+		lose(peer, error_message(), REDIAL_DELAY);
 	free(peer->dial);
 	peer->dial = NULL;
 	lock_release(&source->lock);
@@ -286,7 +286,7 @@ static void peer_free(struct progress_source *source)
 /* With the table's lock held. It goes behind others of the same name, which go on being used. */
 static struct peer *add_peer(const struct peer_name *name)
 {
-	static const struct progress_ops ops = {peer_visit, peer_attend, peer_control, peer_free};
+	static const struct progress_ops ops = {peer_poll, peer_on_timer, peer_control, peer_free, NULL};
 	struct peer *peer = peers.count < MAX_DATAGRAM_PEERS ? calloc(1, sizeof *peer) : NULL;
 	struct peer **at = bucket_of(name);
 
@@ -431,7 +431,7 @@ static enum peer_result send_locked(struct peer *peer, const struct datagram *da
 	struct iovec iov = {(void *)payload, datagram->length};
 	size_t taken = 0;
 
-	if (!link || peer->progress.output_broken || peer->has_said_goodbye)
+	if (!link || peer->progress.output == OUTPUT_BROKEN || peer->has_said_goodbye)
 		return wait_or_drop(peer, PEER_CONNECTING);
 	peer->unflushed = true;
 	if (link->ops->send(link, &segment, &iov, datagram->length != 0, LINK_SEND_COPY, &taken) !=
@@ -447,31 +447,31 @@ enum peer_result peer_send(struct qp *qp, const struct destination *to, const st
 {
 	struct peer_name name = {to->source, to->gid, qpn_listener_port(to->qp_number)};
 
-	if (qp->peer &&
-	    (qp->peer->progress.closed || memcmp(&qp->peer->name, &name, sizeof name) != 0)) {
+	if (qp->datagram->peer &&
+	    (qp->datagram->peer->progress.owner == OWNER_NONE || memcmp(&qp->datagram->peer->name, &name, sizeof name) != 0)) {
 		peer_flush(qp);
 		peer_forget(qp);
 	}
-	if (!qp->peer && (!name.port || !(qp->peer = find_or_dial(qp, to, &name))))
+	if (!qp->datagram->peer && (!name.port || !(qp->datagram->peer = find_or_dial(qp, to, &name))))
 		return PEER_LOST;
-	lock_take(&qp->peer->progress.lock);
+	lock_take(&qp->datagram->peer->progress.lock);
 
-	enum peer_result result = send_locked(qp->peer, datagram, payload);
+	enum peer_result result = send_locked(qp->datagram->peer, datagram, payload);
 
-	lock_release(&qp->peer->progress.lock);
+	lock_release(&qp->datagram->peer->progress.lock);
 	return result;
 }
 
 void peer_flush(struct qp *qp)
 {
-	struct peer *peer = qp->peer;
+	struct peer *peer = qp->datagram->peer;
 
 	if (!peer)
 		return;
 	lock_take(&peer->progress.lock);
 	if (peer->progress.link && peer->unflushed) {
 		flush(peer);
-		settle_on(peer, qp->receive_cq);
+		move_to(peer, qp->receive_cq);
 		progress_rearm(&peer->progress);
 	}
 	lock_release(&peer->progress.lock);
@@ -479,7 +479,7 @@ void peer_flush(struct qp *qp)
 
 void peer_forget(struct qp *qp)
 {
-	if (qp->peer)
-		actor_unref(&qp->peer->progress.actor);
-	qp->peer = NULL;
+	if (qp->datagram->peer)
+		actor_unref(&qp->datagram->peer->progress.actor);
+	qp->datagram->peer = NULL;
 }

@@ -1,8 +1,7 @@
 #include "drivers/soft/datagram/pending.h"
 
-#include "drivers/soft/device/port.h"
-#include "drivers/soft/memory/spans.h"
-#include "drivers/soft/queues/qp.h"
+#include "drivers/soft/datagram/datagram.h"
+
 
 #include <stdlib.h>
 
@@ -14,60 +13,54 @@ struct pending {
 	uint8_t payload[];
 };
 
-static void drop_first(struct pendings *pendings)
+static void drop_first(struct pending_list *list)
 {
-	struct pending *first = pendings->first;
+	struct pending *first = list->first;
 
-	pendings->first = first->next;
-	if (!pendings->first)
-		pendings->last = NULL;
+	list->first = first->next;
+	if (!list->first)
+		list->last = NULL;
 	free(first);
 }
 
 const uint8_t *pending_next(struct qp *qp)
 {
-	struct pendings *pendings = &qp->pendings;
+	struct pending_list *list = &qp->datagram->pending;
 
-	while (pendings->first && (int32_t)(pendings->first->index - qp->sq.sent) < 0)
-		drop_first(pendings);
-	if (!pendings->first || pendings->first->index != qp->sq.sent)
+	while (list->first && (int32_t)(list->first->index - qp->sq.sent) < 0)
+		drop_first(list);
+	if (!list->first || list->first->index != qp->sq.sent)
 		return NULL;
-	return pendings->first->payload;
+	return list->first->payload;
 }
 
 void pending_drop(struct qp *qp)
 {
-	while (qp->pendings.first)
-		drop_first(&qp->pendings);
-}
-
-static bool read_payload(struct qp *qp, const struct request *request, uint8_t *payload)
-{
-	struct buffer_list list = {request->sge, request->sge_count, 0, &qp->scope};
-
-	return buffer_list_read(&list, 0, payload, request->length);
+	while (qp->datagram->pending.first)
+		drop_first(&qp->datagram->pending);
 }
 
 /* A request that is at fault gets no copy, and fails when its turn comes. */
 static bool take(struct qp *qp, uint32_t index)
 {
 	const struct request *request = send_queue_at(&qp->sq, index);
-	struct pendings *pendings = &qp->pendings;
+	struct pending_list *list = &qp->datagram->pending;
 
 	if (request->flags & ROI_SEND_INLINE)
 		return true;
 
+	struct buffer_list buffers = request_buffers(qp, request);
 	struct pending *pending =
 		request->length > PORT_MTU ? NULL : malloc(sizeof *pending + request->length);
 
-	if (!pending || !read_payload(qp, request, pending->payload)) {
+	if (!pending || !buffer_list_read(&buffers, 0, pending->payload, request->length)) {
 		free(pending);
 		return false;
 	}
 	pending->next = NULL;
 	pending->index = index;
-	*(pendings->last ? &pendings->last->next : &pendings->first) = pending;
-	pendings->last = pending;
+	*(list->last ? &list->last->next : &list->first) = pending;
+	list->last = pending;
 	return true;
 }
 
@@ -77,7 +70,7 @@ void pending_copy(struct qp *qp)
 
 	pending_next(qp);
 
-	uint32_t index = qp->pendings.last ? qp->pendings.last->index + 1 : queue->sent;
+	uint32_t index = qp->datagram->pending.last ? qp->datagram->pending.last->index + 1 : queue->sent;
 
 	while (index != queue->ring.end && index - queue->sent < MAX_PENDING && take(qp, index))
 		index++;

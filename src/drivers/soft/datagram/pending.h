@@ -11,7 +11,7 @@
 struct qp;
 
 /* In the order of the send queue. All zeros is empty. */
-struct pendings {
+struct pending_list {
 	struct pending *first, *last;
 };
 

@@ -13,11 +13,18 @@
 
 #include <roi/status.h>
 
-void control_start(void);
+/* `vector_loop` is what driver.h was given. */
+void control_start(struct roi_loop *(*vector_loop)(uint32_t handler_id));
+
+/* The event loop of a completion vector, started if need be. NULL leaves a message. */
+struct roi_loop *vector_loop_of(uint32_t handler_id);
 
 void control_lock(void);
 bool control_try_lock(void);
 void control_unlock(void);
+
+/* For assertions. */
+bool control_is_mine(void);
 
 /* Starts the thread if need be. With the lock held. */
 roi_status control_need_loop(void);

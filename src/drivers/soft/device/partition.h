@@ -4,9 +4,7 @@
 
 #include "drivers/soft/device/port.h"
 
-struct qp;
-
-enum { PKEY_FULL_MEMBER = 0x8000, PKEY_DEFAULT = 0xffff };
+enum { PKEY_FULL_MEMBER = 0x8000, PKEY_DEFAULT = 0xffff, MANAGED_PKEYS = 64 };
 
 #define POLICY_IS_OVERDUE "no fabric manager has given this node its partitions (see manager-required)"
 
@@ -16,17 +14,23 @@ void partitions_start(void);
 /* Whether traffic with other processes must wait for a manager's first policy. It ends under the
  * control lock, and what waits is then woken. */
 bool partitions_are_awaited(void);
-
-/* Starts the queue pair's wait for that, after which its requests fail. With its lock held. */
-void partitions_await(struct qp *qp);
+void partitions_end_wait(void);
 
 uint32_t partitions_length(void);
 roi_status partitions_query(roi_device *device, uint32_t index, uint16_t *pkey);
-void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed);
+
+/* True if that changes the table. With the control lock held. */
+bool partitions_replace(const uint16_t *pkeys, uint32_t count, uint16_t before[MANAGED_PKEYS]);
 
 /* The key at an index of the port's table, or 0, which matches nothing. */
 uint16_t port_pkey(uint32_t index);
 
+static inline uint16_t partition_of(uint16_t pkey)
+{
+	return pkey & (PKEY_FULL_MEMBER - 1);
+}
+
+/* InfiniBand, 10.9.3. */
 static inline bool port_pkey_matches(uint16_t a, uint16_t b)
 {
 	return (a & ~PKEY_FULL_MEMBER) && !((a ^ b) & ~PKEY_FULL_MEMBER) &&

@@ -9,7 +9,7 @@
 #include "base/netlink.h"
 #include "base/settings.h"
 #include "drivers/soft/device/partition.h"
-#include "drivers/soft/driver.h"
+#include "drivers/soft/device/control.h"
 
 #include <errno.h>
 #include <pthread.h>
@@ -304,7 +304,7 @@ static roi_status start_following(void)
 {
 	/* It keeps its first reference, so it is never freed. */
 	static const struct actor_ops follower_ops = {.run = follow};
-	struct roi_loop *loop = vector_loop(1);
+	struct roi_loop *loop = vector_loop_of(1);
 
 	if (!loop)
 		return ROI_NO_RESOURCES;

@@ -82,7 +82,7 @@ static bool make_room(void)
 	return true;
 }
 
-/* No tag may make a key 0 or all ones, which programs use for "none". */
+/* RFC 5040, 8.1.1, item 8. No tag may make a key 0 or all ones, which programs use for "none". */
 static uint32_t draw_stag(void)
 {
 	for (;;) {
@@ -103,7 +103,7 @@ static struct key *new_key(void)
 	struct key *key = calloc(1, sizeof *key);
 
 	if (key)
-		list_init(&key->holds);
+		list_init(&key->cached);
 	return key;
 }
 
@@ -127,7 +127,7 @@ static struct key *enter_key(void)
 static struct key *assign(struct key *key, enum key_kind kind, const roi_pd *pd)
 {
 	if (key) {
-		key->pd = pd;
+		key->view.pd = pd;
 		key->kind = kind;
 	}
 	return key;
@@ -238,15 +238,9 @@ static inline enum refusal check(const struct key *key, const struct key_scope *
 {
 	if (key->region && !(right & REMOTE_RIGHTS))
 		return REFUSAL_BAD_KEY;
-	if ((key->pd && key->pd != scope->pd) || (key->qp_serial && key->qp_serial != scope->qp_serial))
+	if (key->qp_serial && key->qp_serial != scope->qp_serial)
 		return REFUSAL_WRONG_SCOPE;
-	if ((key->access & right) != right)
-		return REFUSAL_NO_RIGHT;
-	if (length && address + length - 1 < address)
-		return REFUSAL_WRAP;
-	if (!key_covers(key, address, length))
-		return REFUSAL_BOUNDS;
-	return REFUSAL_NONE;
+	return view_check(&key->view, scope->pd, right, address, length);
 }
 
 enum refusal key_pin(uint32_t stag, const struct key_scope *scope, uint32_t right, uint64_t address,
@@ -284,21 +278,21 @@ static const char *right_name(uint32_t right)
 static void explain_bounds(char *text, size_t size, const struct key *key, uint64_t address,
 			   uint64_t length)
 {
-	bool before = address < key->iova;
-	uint64_t excess = before ? key->iova - address : address - key->iova + length - key->length;
+	bool before = address < key->view.iova;
+	uint64_t excess = before ? key->view.iova - address : address - key->view.iova + length - key->view.length;
 
 	if (excess > length) {
 		snprintf(text, size,
 			 "%" PRIu64 " bytes at %#" PRIx64 " lie outside key %#x (%" PRIu64
 			 " bytes at %#" PRIx64 ")",
-			 length, address, key->stag, key->length, key->iova);
+			 length, address, key->stag, key->view.length, key->view.iova);
 		return;
 	}
 	snprintf(text, size,
 		 "%" PRIu64 " bytes at %#" PRIx64 " %s %" PRIu64 " byte%s %s key %#x (%" PRIu64
 		 " bytes at %#" PRIx64 ")",
 		 length, address, before ? "start" : "run", excess, excess == 1 ? "" : "s",
-		 before ? "before the start of" : "past the end of", key->stag, key->length, key->iova);
+		 before ? "before the start of" : "past the end of", key->stag, key->view.length, key->view.iova);
 }
 
 void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope *scope, uint32_t right,
@@ -316,7 +310,7 @@ void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope 
 		break;
 	case REFUSAL_WRONG_SCOPE:
 		snprintf(text, size, "key %#x belongs to another %s", stag,
-			 key->pd == scope->pd ? "queue pair" : "protection domain");
+			 key->view.pd == scope->pd ? "queue pair" : "protection domain");
 		break;
 	case REFUSAL_NO_RIGHT:
 		snprintf(text, size, "key %#x lacks the %s right", stag, right_name(right));

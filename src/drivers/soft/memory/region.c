@@ -18,10 +18,10 @@ static struct key *reserved;
 
 static void describe(struct key *key, const roi_driver_region *region)
 {
-	key->memory = region->address;
-	key->iova = region->iova;
-	key->length = region->length;
-	key->access = region->access;
+	key->view.memory = region->address;
+	key->view.iova = region->iova;
+	key->view.length = region->length;
+	key->view.access = region->access;
 	key->on_demand = region->on_demand;
 	key->relaxed = region->relaxed;
 	key->qp_serial = 0;
@@ -32,13 +32,13 @@ static void describe(struct key *key, const roi_driver_region *region)
 /* Takes the memory that has been described, in `count` spans if it has any. */
 static void take_memory(struct key *key, uint32_t count)
 {
-	bool is_written = key->access & ROI_ACCESS_LOCAL_WRITE;
+	bool is_written = key->view.access & ROI_ACCESS_LOCAL_WRITE;
 
 	atomic_store_explicit(&key->guarded, key->on_demand, memory_order_relaxed);
 	if (key->on_demand)
 		return;
 	if (!key->spans)
-		watch_pages(&key->pages, key, key->memory, key->length, is_written);
+		watch_pages(&key->pages, key, key->view.memory, key->view.length, is_written);
 	for (key->span_count = 0; key->span_count < count; key->span_count++)
 		watch_pages(&key->span_pages[key->span_count], key,
 			    key->spans[key->span_count].iov_base, key->spans[key->span_count].iov_len,
@@ -179,7 +179,7 @@ static roi_status change_rights(struct key *key, roi_pd *pd, const roi_driver_re
 		key->pages.are_written = region->access & ROI_ACCESS_LOCAL_WRITE;
 	else
 		take_memory(key, 0);
-	key->pd = pd;
+	key->view.pd = pd;
 	key->kind = KEY_REGION;
 	key_publish(key, key->stag);
 	keys->local = keys->remote = key->stag;
@@ -191,8 +191,8 @@ roi_status region_reregister(roi_mr *mr, roi_pd *pd, const roi_driver_region *re
 {
 	struct key *key = NULL, *old = roi_driver_get(mr);
 
-	if (region->keeps_keys && old->kind == KEY_REGION && old->memory == region->address &&
-	    old->length == region->length && old->iova == region->iova)
+	if (region->keeps_keys && old->kind == KEY_REGION && old->view.memory == region->address &&
+	    old->view.length == region->length && old->view.iova == region->iova)
 		return change_rights(old, pd, region, keys);
 
 	roi_status status = create_region(pd, region, &key);
@@ -241,7 +241,7 @@ static roi_status prefetch_one(const struct key_scope *scope, const roi_sge *sge
 
 	if (!refusal) {
 		bool on_demand = key->on_demand && !key->spans;
-		void *memory = (void *)((uintptr_t)key->memory + (sge->address - key->iova));
+		void *memory = view_memory(&key->view, sge->address);
 		bool usable = on_demand && pages_usable(memory, sge->length, for_writing);
 
 		key_unpin(key);
@@ -333,7 +333,7 @@ static bool bind_locked(struct key *window, const struct key_scope *scope,
 {
 	bool per_qp = window->kind == KEY_QP_WINDOW;
 
-	if (window->pd != scope->pd || (!per_qp && window->kind != KEY_PD_WINDOW))
+	if (window->view.pd != scope->pd || (!per_qp && window->kind != KEY_PD_WINDOW))
 		return REFUSE("key %#x is not a window of this protection domain", request->key);
 	if (per_qp && window->valid)
 		return REFUSE("window %#x is still bound: invalidate it first", window->valid);
@@ -351,8 +351,7 @@ static bool bind_locked(struct key *window, const struct key_scope *scope,
 		return true;
 	}
 	describe(window, &(roi_driver_region){
-				 .address = (void *)((uintptr_t)region->memory +
-						     (request->address - region->iova)),
+				 .address = view_memory(&region->view, request->address),
 				 .length = request->length,
 				 .iova = request->zero_based ? 0 : request->address,
 				 .access = request->access & REMOTE_RIGHTS,
@@ -411,7 +410,7 @@ static bool fast_register_locked(struct key *key, const struct key_scope *scope,
 	const struct iovec *pieces = request->is_scattered ? request->pieces : &request->only;
 	uint32_t count = request->is_scattered ? request->count : 1;
 
-	if (key->kind != KEY_FAST_REGION || key->pd != scope->pd)
+	if (key->kind != KEY_FAST_REGION || key->view.pd != scope->pd)
 		return REFUSE("key %#x was not allocated in this protection domain", request->key);
 	if (key->valid)
 		return REFUSE("key %#x is still registered: invalidate it first", key->valid);
@@ -455,12 +454,12 @@ static bool invalidate_locked(struct key *key, const struct key_scope *scope, ui
 {
 	if (key->kind != KEY_FAST_REGION && key->kind != KEY_QP_WINDOW)
 		return REFUSE("key %#x is neither a type 2 window nor a fast registration", stag);
-	if (key->pd != scope->pd)
+	if (key->view.pd != scope->pd)
 		return REFUSE("key %#x belongs to another protection domain", stag);
 	if (key->stag != stag || (by_peer && !key->valid))
 		return REFUSE("key %#x is not valid", stag);
 	if (by_peer &&
-	    (!(key->access & REMOTE_RIGHTS) || (key->qp_serial && key->qp_serial != scope->qp_serial)))
+	    (!(key->view.access & REMOTE_RIGHTS) || (key->qp_serial && key->qp_serial != scope->qp_serial)))
 		return REFUSE("key %#x grants nothing to this peer", stag);
 	/* RFC 5040, 8.1.1, item 7. */
 	if (by_peer && key->stream && key->stream != scope->qp_serial)

@@ -1,53 +1,53 @@
 #include "drivers/soft/memory/region_cache.h"
 
-#include "drivers/soft/queues/qp.h"
-
 /* A program that goes through many regions would otherwise pay for a replacement with each message. */
 enum { MISSES_PER_REPLACEMENT = 32 };
 
-static void release(struct qp *qp, size_t place)
+static struct cached_region *region_of(struct cache_entry *entry)
 {
-	struct hold *hold = &qp->holds.entries[place];
-	struct link *link = qp->progress.link;
-	struct key *key = hold->key;
+	return &entry->cache->regions[entry - entry->cache->entries];
+}
 
-	if (!key)
+static void release(struct cache_entry *entry)
+{
+	if (!entry || !entry->key)
 		return;
-	if (hold->granted)
-		link->ops->revoke(link, qp->holds.keys[place].name);
-	lock_take(&key->cached_lock);
-	list_remove(&hold->node);
-	lock_release(&key->cached_lock);
-	hold->key = NULL;
-	qp->holds.keys[place] = (struct held_key){0};
+
+	struct link *link = entry->cache->source->link;
+
+	if (entry->granted)
+		link->ops->revoke(link, region_of(entry)->stag);
+	lock_take(&entry->key->cached_lock);
+	list_remove(&entry->node);
+	lock_release(&entry->key->cached_lock);
+	entry->key = NULL;
+	*region_of(entry) = (struct cached_region){0};
 }
 
-/* The place of a key, or of an unused entry for NULL, or CACHED_REGIONS. */
-static size_t place_of(const struct holds *holds, const struct key *key)
+/* A key's entry, or an unused one for NULL, or NULL. */
+static struct cache_entry *entry_of(struct region_cache *cache, const struct key *key)
 {
-	size_t place = 0;
-
-	while (place < CACHED_REGIONS && holds->entries[place].key != key)
-		place++;
-	return place;
+	for (size_t i = 0; i < CACHED_REGIONS; i++)
+		if (cache->entries[i].key == key)
+			return &cache->entries[i];
+	return NULL;
 }
 
-/* The key is pinned, so whoever revokes it will find the hold. */
-static size_t take(struct qp *qp, struct key *key)
+/* The key is pinned, so whoever revokes it will find the entry. */
+static struct cache_entry *enter(struct region_cache *cache, struct key *key)
 {
-	struct holds *holds = &qp->holds;
-	size_t place = place_of(holds, NULL);
+	struct cache_entry *entry = entry_of(cache, NULL);
 
-	if (place == CACHED_REGIONS)
-		place = holds->next++ % CACHED_REGIONS;
-	release(qp, place);
-	holds->entries[place] = (struct hold){.key = key, .qp = qp};
-	holds->keys[place] =
-		(struct held_key){key->stag, key->access, key->pd, key->iova, key->length, key->memory};
+	assert(lock_is_mine(&cache->source->lock) && key->pins);
+	if (!entry)
+		entry = &cache->entries[cache->next++ % CACHED_REGIONS];
+	release(entry);
+	*entry = (struct cache_entry){.key = key, .cache = cache};
+	*region_of(entry) = (struct cached_region){key->stag, key->view};
 	lock_take(&key->cached_lock);
-	list_append(&key->holds, &holds->entries[place].node);
+	list_append(&key->cached, &entry->node);
 	lock_release(&key->cached_lock);
-	return place;
+	return entry;
 }
 
 static bool is_ordinary(const struct key *key)
@@ -55,108 +55,94 @@ static bool is_ordinary(const struct key *key)
 	return key->kind == KEY_REGION && !key->guarded;
 }
 
-COLD static const struct held_key *miss(struct holds *holds, uint32_t name)
+COLD static const struct cached_region *miss(struct region_cache *cache, uint32_t stag)
 {
-	if (place_of(holds, NULL) == CACHED_REGIONS && ++holds->misses % MISSES_PER_REPLACEMENT)
+	if (!entry_of(cache, NULL) && ++cache->misses % MISSES_PER_REPLACEMENT)
 		return NULL;
 
-	struct key *key = key_pin_unchecked(name);
-	const struct held_key *held = NULL;
+	struct key *key = key_pin_unchecked(stag);
+	const struct cached_region *region = key && is_ordinary(key) ? region_of(enter(cache, key)) : NULL;
 
-	if (key && is_ordinary(key))
-		held = &holds->keys[take(CONTAINER_OF(holds, struct qp, holds), key)];
 	if (key)
 		key_unpin(key);
-	return held;
+	return region;
 }
 
-const struct held_key *region_cache_find(struct holds *holds, uint32_t name)
+const struct cached_region *region_cache_find(struct region_cache *cache, uint32_t stag)
 {
-	for (size_t place = 0; place < CACHED_REGIONS; place++)
-		if (holds->keys[place].name == name)
-			return &holds->keys[place];
-	return miss(holds, name);
+	for (size_t i = 0; i < CACHED_REGIONS; i++)
+		if (cache->regions[i].stag == stag)
+			return &cache->regions[i];
+	return miss(cache, stag);
 }
 
-void region_cache_grant(struct qp *qp, struct key *key)
+void region_cache_grant(struct region_cache *cache, struct key *key, uint32_t rights)
 {
-	struct link *link = qp->progress.link;
-	uint32_t rights = key->access & qp->params.access;
+	struct link *link = cache->source->link;
+	struct cache_entry *entry = entry_of(cache, key);
 
-	if (!is_ordinary(key) || qp->attr.type != ROI_QP_RC)
+	if (!is_ordinary(key) || (entry && entry->granted))
 		return;
-
-	size_t place = place_of(&qp->holds, key);
-	struct hold *hold = &qp->holds.entries[place < CACHED_REGIONS ? place : take(qp, key)];
-
-	if (hold->granted)
-		return;
-	hold->granted = true;
+	(entry ? entry : enter(cache, key))->granted = true;
+	rights &= key->view.access;
 	link->ops->grant(link, &(struct link_grant){
 				       .stag = key->stag,
 				       .readable = rights & ROI_ACCESS_REMOTE_READ,
 				       .writable = rights & ROI_ACCESS_REMOTE_WRITE,
-				       .offset = key->iova,
-				       .length = key->length,
-				       .memory = key->memory,
+				       .offset = key->view.iova,
+				       .length = key->view.length,
+				       .memory = key->view.memory,
 			       });
 }
 
-void region_cache_clear(struct qp *qp)
+void region_cache_clear(struct region_cache *cache)
 {
-	for (size_t place = 0; place < CACHED_REGIONS; place++)
-		release(qp, place);
+	for (size_t i = 0; i < CACHED_REGIONS; i++)
+		release(&cache->entries[i]);
 }
 
-static struct qp *first_holder(struct key *key)
+/* With a reference to its source. */
+static struct region_cache *first_cache_with(struct key *key)
 {
 	lock_take(&key->cached_lock);
 
-	struct hold *hold = LIST_FIRST_OF(&key->holds, struct hold, node);
-	struct qp *qp = hold ? hold->qp : NULL;
+	struct cache_entry *entry = LIST_FIRST_OF(&key->cached, struct cache_entry, node);
+	struct region_cache *cache = entry ? entry->cache : NULL;
 
-	if (qp)
-		actor_ref(&qp->progress.actor);
+	if (cache)
+		actor_ref(&cache->source->actor);
 	lock_release(&key->cached_lock);
-	return qp;
+	return cache;
 }
 
 void region_caches_forget(struct key *key)
 {
-	for (struct qp *qp; (qp = first_holder(key));) {
-		lock_take(&qp->progress.lock);
-
-		size_t place = place_of(&qp->holds, key);
-
-		if (place < CACHED_REGIONS)
-			release(qp, place);
-		lock_release(&qp->progress.lock);
-		actor_unref(&qp->progress.actor);
+	for (struct region_cache *cache; (cache = first_cache_with(key));) {
+		lock_take(&cache->source->lock);
+		release(entry_of(cache, key));
+		lock_release(&cache->source->lock);
+		actor_unref(&cache->source->actor);
 	}
 }
 
-static struct held_key *held_by(struct hold *hold)
-{
-	return &hold->qp->holds.keys[hold - hold->qp->holds.entries];
-}
-
-/* False if nothing holds the key. A queue pair keeps its link for as long as it is in the list. */
-static bool spoil_holds(struct key *key)
+/* False if the key is in no cache. A source keeps its link for as long as it is in the key's list. */
+static bool spoil_entries(struct key *key)
 {
 	lock_take(&key->cached_lock);
 
-	bool is_held = key->guarded && !list_is_empty(&key->holds);
+	bool is_cached = key->guarded && !list_is_empty(&key->cached);
 
-	for (struct list *node = key->holds.next; is_held && node != &key->holds; node = node->next) {
-		struct hold *hold = CONTAINER_OF(node, struct hold, node);
-		struct link *link = hold->qp->progress.link;
+	for (struct list *node = key->cached.next; is_cached && node != &key->cached; node = node->next) {
+		struct cache_entry *entry = CONTAINER_OF(node, struct cache_entry, node);
+		struct link *link = entry->cache->source->link;
 
-		held_by(hold)->pd = NULL;
+		/* No domain has that address. */
+		__atomic_store_n(&region_of(entry)->view.pd, (const roi_pd *)entry, __ATOMIC_SEQ_CST);
 		if (link->ops->revoke)
-			link->ops->revoke(link, held_by(hold)->name);
+			link->ops->revoke(link, region_of(entry)->stag);
 	}
 	lock_release(&key->cached_lock);
-	return is_held;
+	return is_cached;
 }
 
 static bool is_in_use(struct key *key)
@@ -164,10 +150,10 @@ static bool is_in_use(struct key *key)
 	bool in_use = false;
 
 	lock_take(&key->cached_lock);
-	LIST_EACH(node, &key->holds) {
-		struct hold *hold = CONTAINER_OF(node, struct hold, node);
+	LIST_EACH(node, &key->cached) {
+		struct cache_entry *entry = CONTAINER_OF(node, struct cache_entry, node);
 
-		in_use |= hold->qp->holds.in_use == held_by(hold)->name;
+		in_use |= entry->cache->in_use == region_of(entry)->stag;
 	}
 	lock_release(&key->cached_lock);
 	return in_use;
@@ -177,7 +163,7 @@ bool region_caches_evict(struct key *key, bool may_give_up)
 {
 	bool waits = true;
 
-	if (!spoil_holds(key))
+	if (!spoil_entries(key))
 		return true;
 	fence_other_threads();
 	for (unsigned rounds = 0; waits && is_in_use(key);)

@@ -1,81 +1,76 @@
-/* The few regions that a connected queue pair holds on to. It uses them under its own lock with no pin,
- * which saves two atomic instructions a message, and it may grant them to a peer on this host, which
+/* The few regions that a connected queue pair has lately used. It uses them under its own lock with no
+ * pin, which saves two atomic instructions a message, and it may grant them to a peer on this host, which
  * then copies by itself while this end is not polling.
  *
- * Only ordinary regions are held. They are revoked only by calls that hold no queue pair's lock, so
- * revoking can take the lock of each queue pair that holds one. */
+ * Only ordinary regions are cached. They are revoked only by calls that hold no queue pair's lock, so
+ * revoking can take the lock of each queue pair that has one. */
 #ifndef ROI_SOFT_REGION_CACHE_H
 #define ROI_SOFT_REGION_CACHE_H
 
 #include "drivers/soft/memory/key.h"
+#include "drivers/soft/progress/progress.h"
 
 enum { CACHED_REGIONS = 4 };
 
-struct qp;
-
-struct hold {
-	struct key *key; /* NULL when unused */
-	bool granted;
-	struct qp *qp;
-	struct list node; /* in its key's list, under the key's `cached_lock` */
+/* Only an eviction changes it while it is cached. */
+struct cached_region {
+	uint32_t stag; /* 0 when unused */
+	struct key_view view;
 };
 
-/* What an access is checked against. Only an eviction changes it while the key is held. */
-struct held_key {
-	uint32_t name, access;	  /* 0 when unused */
-	const roi_pd *_Atomic pd; /* NULL once it is evicted */
-	uint64_t iova, length;
-	uint8_t *memory;
-};
-
-struct holds {
-	struct held_key keys[CACHED_REGIONS];
-	_Atomic uint32_t in_use; /* the key whose memory is being touched, or 0 */
+struct region_cache {
+	struct cached_region regions[CACHED_REGIONS];
+	_Atomic uint32_t in_use; /* the STag whose memory is being touched, or 0 */
 	unsigned misses, next;	 /* to be replaced */
-	struct hold entries[CACHED_REGIONS];
+	struct progress_source *source;
+
+	/* For each region, what the data path does not need. */
+	struct cache_entry {
+		struct key *key; /* NULL when unused */
+		bool granted;
+		struct region_cache *cache;
+		struct list node; /* in its key's list, under the key's `cached_lock` */
+	} entries[CACHED_REGIONS];
 };
 
-/* All but the last two are called with the queue pair's lock held, and while it has a link. */
+/* All but the last two are called with the source's lock held, and while it has a link. */
 
-/* The key, if it is held or worth holding from now on, or NULL. */
-const struct held_key *region_cache_find(struct holds *holds, uint32_t name);
+/* The region, if it is cached or worth caching from now on, or NULL. */
+const struct cached_region *region_cache_find(struct region_cache *cache, uint32_t stag);
 
-static inline void region_cache_finish(struct holds *holds)
+static inline void region_cache_finish(struct region_cache *cache)
 {
-	atomic_store_explicit(&holds->in_use, 0, memory_order_release);
+	atomic_store_explicit(&cache->in_use, 0, memory_order_release);
 }
 
-/* The memory for an access through a key that is held. NULL says nothing of the access: pin the key.
- * The pointer lasts until region_cache_finish(), or the next call here. */
-ALWAYS_INLINE uint8_t *region_cache_memory(const struct key_scope *scope, uint32_t right,
+/* The memory for an access through a cached region. NULL says nothing of the access: pin the key. The
+ * pointer lasts until region_cache_finish(), or the next call here. */
+ALWAYS_INLINE uint8_t *region_cache_memory(struct region_cache *cache, const roi_pd *pd, uint32_t right,
 					   const roi_sge *sge)
 {
-	const struct held_key *key = scope->holds->keys;
+	const struct cached_region *region = cache->regions;
 
 	/* region_caches_evict() supplies the fence. */
-	atomic_store_explicit(&scope->holds->in_use, sge->key, memory_order_release);
+	atomic_store_explicit(&cache->in_use, sge->key, memory_order_release);
 	atomic_signal_fence(memory_order_seq_cst);
-	if (key->name != sge->key && (++key)->name != sge->key)
-		key = region_cache_find(scope->holds, sge->key);
-	if (UNLIKELY(!key || atomic_load_explicit(&key->pd, memory_order_relaxed) != scope->pd ||
-		     (key->access & right) != right ||
-		     !range_covers(key->iova, key->length, sge->address, sge->length))) {
-		region_cache_finish(scope->holds);
-		return NULL;
-	}
-	return key->memory + (sge->address - key->iova);
+	if (region->stag != sge->key && (++region)->stag != sge->key)
+		region = region_cache_find(cache, sge->key);
+	if (LIKELY(region && !view_check(&region->view, pd, right, sge->address, sge->length)))
+		return view_memory(&region->view, sge->address);
+	region_cache_finish(cache);
+	return NULL;
 }
 
-/* The peer has just used this pinned key rightly. */
-void region_cache_grant(struct qp *qp, struct key *key);
+/* The peer has just used this pinned key rightly, through a queue pair that allows `rights`. */
+void region_cache_grant(struct region_cache *cache, struct key *key, uint32_t rights);
 
-void region_cache_clear(struct qp *qp);
+void region_cache_clear(struct region_cache *cache);
 
 /* After key_revoke(), with no lock held. */
 void region_caches_forget(struct key *key);
 
-/* Once the key is guarded and drained: ends the accesses that go past its pins. It takes no queue
- * pair's lock, so any may be held. False if it gave up waiting. */
+/* Once the key is guarded and drained: ends the accesses that go past its pins. It takes no source's
+ * lock, so any may be held. False if it gave up waiting. */
 bool region_caches_evict(struct key *key, bool may_give_up);
 
 #endif

@@ -47,7 +47,7 @@ enum refusal spans_pin(struct spans *spans, const struct buffer_list *list, uint
 		}
 
 		uint32_t part = MIN(length, sge->length - offset);
-		uintptr_t start = (uintptr_t)key->memory + (sge->address - key->iova) + offset;
+		uintptr_t start = (uintptr_t)view_memory(&key->view, sge->address) + offset;
 
 		spans->indirect |= key_owner(key)->guarded || key->spans;
 		spans->keys[spans->count] = key;
@@ -156,6 +156,21 @@ bool spans_write(const struct spans *spans, const uint8_t *from, bool last)
 		return write_indirect_ending(spans->keys[plain], &spans->iov[plain], bytes);
 	words_copy_with_ending(spans->iov[plain].iov_base, bytes, spans->iov[plain].iov_len);
 	return true;
+}
+
+enum refusal buffer_list_write(const struct buffer_list *list, uint32_t offset,
+				       const uint8_t *from, uint32_t length, bool last)
+{
+	struct spans spans;
+	enum refusal refusal = spans_pin(&spans, list, offset, length);
+
+	if (UNLIKELY(refusal))
+		return refusal;
+
+	bool written = spans_write(&spans, from, last);
+
+	spans_unpin(&spans);
+	return written ? REFUSAL_NONE : REFUSAL_UNMAPPED;
 }
 
 static struct piece word_of(const struct spans *spans)

@@ -51,6 +51,10 @@ typedef uint64_t word_update(const void *context, uint64_t word);
 bool spans_update_word(const struct spans *spans, word_update *update, const void *context,
 		       uint64_t *original);
 
+/* Pins, writes and unpins. */
+enum refusal buffer_list_write(const struct buffer_list *list, uint32_t offset, const uint8_t *from,
+			       uint32_t length, bool last);
+
 /* Says why the list was refused. */
 void spans_explain(char *text, size_t size, const struct buffer_list *list);
 

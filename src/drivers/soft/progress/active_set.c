@@ -1,6 +1,5 @@
 #include "drivers/soft/progress/active_set.h"
 
-#include "base/clock.h"
 #include "base/fd.h"
 #include "drivers/soft/progress/cq.h"
 
@@ -19,15 +18,6 @@ enum {
 	 */
 	KEPT_WHEN_QUIET = 8,
 };
-
-#define SWEEP_PERIOD (4 * MILLISECOND)
-#define PATIENCE (20 * MICROSECOND)
-/* A yield that lasts this long went to a thread that does not yield back. */
-#define LONG_YIELD MILLISECOND
-#define CROWDED_TIME (100 * MILLISECOND)
-/* Longer than a nap, so that two ends that nap in turn meet again. */
-#define CROWDED_PATIENCE (200 * MICROSECOND)
-#define NAP (20 * MICROSECOND)
 
 static _Thread_local uint64_t crowded_until;
 
@@ -96,22 +86,25 @@ static void sweep(struct cq *cq)
 		const struct active_entry *entry = &active->entries[i];
 		bool in_the_way = any_active || active->count > KEPT_WHEN_QUIET;
 
-		if (entry->source->closed || (entry->idle_sweeps >= IDLE_SWEEPS && in_the_way))
+		if (progress_owner(entry->source) == OWNER_NONE || (entry->idle_sweeps >= IDLE_SWEEPS && in_the_way))
 			evict(cq, i);
 	}
 }
 
-static inline void visit(struct active_set *active, struct progress_source *source)
+static inline void poll_source(struct active_set *active, struct progress_source *source)
 {
 	if (!lock_try(&source->lock))
 		return;
-	if (LIKELY(!source->closed)) {
-		if (UNLIKELY(!source->leased) && active->polls_since_arming >= POLLS_BEFORE_LEASE)
-			progress_lease(source, active->lease_timer);
-		source->may_gather = atomic_load_explicit(&source->leased, memory_order_relaxed);
+
+	enum progress_owner owner = progress_owner(source);
+
+	if (LIKELY(owner != OWNER_NONE)) {
+		if (UNLIKELY(owner != OWNER_POLLER) &&
+		    (owner == OWNER_POSTER || active->polls_since_arming >= POLLS_BEFORE_LEASE))
+			progress_lease(source, active->lease_timer, OWNER_POLLER);
 		progress_poll(source);
 		progress_rearm(source);
-		/* Again, since a visit that moves bulk can outlast a tick of the lease. */
+		/* Again, since a poll that moves bulk can outlast a tick of the lease. */
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 	}
 	lock_release(&source->lock);
@@ -127,7 +120,7 @@ static void poll_ready_sockets(struct active_set *active, struct progress_source
 		return;
 	for (unsigned i = 0; i < count; i++)
 		if (!ask || sockets[i].revents)
-			visit(active, sources[i]);
+			poll_source(active, sources[i]);
 }
 
 static void poll_all(struct active_set *active)
@@ -142,8 +135,8 @@ static void poll_all(struct active_set *active)
 
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 		atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
-		if (fd < 0 || source->has_work || !source->leased) {
-			visit(active, source);
+		if (fd < 0 || source->has_work || !progress_is_leased(source)) {
+			poll_source(active, source);
 		} else {
 			sources[socket_count] = source;
 			sockets[socket_count++] =
@@ -177,14 +170,7 @@ static bool look_at_clock(struct cq *cq)
 		active->sweep_at = now + SWEEP_PERIOD;
 		sweep(cq);
 	}
-	if (now - active->idle_since < PATIENCE)
-		return false;
-	if (now >= crowded_until)
-		return true;
-	if (now - active->idle_since < CROWDED_PATIENCE)
-		return false;
-	active->idle_since = now;
-	return true;
+	return poller_gives_way(&active->idle_since, crowded_until, now);
 }
 
 bool active_set_poll(struct cq *cq)
@@ -205,7 +191,7 @@ void active_set_end_leases(struct cq *cq)
 	for (unsigned i = 0; i < cq->active.count; i++) {
 		struct progress_source *source = cq->active.entries[i].source;
 
-		if (!source->leased)
+		if (!progress_is_leased(source))
 			continue;
 		lock_take(&source->lock);
 		progress_end_lease(source);
@@ -220,8 +206,6 @@ void active_set_clear(struct cq *cq)
 		evict(cq, 0);
 }
 
-/* Yielding suits a crowd of pollers. Beside threads that compute it gives up a whole slice each time,
- * while a short sleep earns the CPU back as soon as it ends. */
 void active_set_give_way(void)
 {
 	leases_give_up_idle();
@@ -233,9 +217,5 @@ void active_set_give_way(void)
 		return;
 	}
 	sched_yield();
-
-	uint64_t now = clock_now();
-
-	if (now - start > LONG_YIELD)
-		crowded_until = now + CROWDED_TIME;
+	crowded_until = crowded_after_yield(start, clock_now());
 }

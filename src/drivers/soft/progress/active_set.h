@@ -1,4 +1,4 @@
-/* The sources that a completion queue's polls visit: those with recent traffic, and at most
+/* The sources that a completion queue's polls move: those with recent traffic, and at most
  * ACTIVE_SOURCES. The vector's thread serves the others, so a poll costs the same however many are
  * idle. */
 #ifndef ROI_SOFT_ACTIVE_SET_H
@@ -35,7 +35,7 @@ void active_set_offer(struct cq *cq, struct progress_source *source);
 
 /* The next three are called with the poll lock held. */
 
-/* Visits the members. True if polls have found nothing for so long that others should have the CPU. */
+/* Polls the members. True if polls have found nothing for so long that others should have the CPU. */
 bool active_set_poll(struct cq *cq);
 void active_set_end_leases(struct cq *cq);
 void active_set_clear(struct cq *cq);

@@ -1,10 +1,7 @@
 #include "drivers/soft/progress/cq.h"
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "drivers/soft/device/control.h"
-#include "drivers/soft/driver.h"
-#include "drivers/soft/queues/qp.h"
 
 #include <stdlib.h>
 
@@ -85,7 +82,7 @@ static void set_moderation(struct cq *cq, const roi_cq_attr *attr)
 static roi_status find_vector(uint32_t handler_id, struct roi_loop **loop,
 			      struct lease_timer **lease_timer)
 {
-	*loop = vector_loop(handler_id);
+	*loop = vector_loop_of(handler_id);
 	if (!*loop)
 		return ROI_NO_RESOURCES;
 	control_lock();
@@ -152,7 +149,7 @@ static roi_status move_to_vector(struct cq *cq, uint32_t handler_id)
 	lock_release(&cq->poll_lock);
 	actor_move(&cq->actor, loop);
 	LIST_EACH(node, &cq->served) {
-		struct progress_source *source = &CONTAINER_OF(node, struct qp, on_vector)->progress;
+		struct progress_source *source = CONTAINER_OF(node, struct progress_source, on_vector);
 
 		lock_take(&source->lock);
 		actor_move(&source->actor, loop);
@@ -189,20 +186,20 @@ static inline uint32_t take(struct cq *cq, roi_completion *completions, uint32_t
 /* True if it is time to let others have the CPU. */
 ALWAYS_INLINE bool poll_once(struct cq *cq, roi_completion *completions, uint32_t room, uint32_t *count)
 {
-	bool bored = false;
+	bool gives_way = false;
 
 	lock_take(&cq->poll_lock);
 	atomic_store_explicit(&cq->polls, atomic_load_explicit(&cq->polls, memory_order_relaxed) + 1,
 			      memory_order_relaxed);
 	*count = take(cq, completions, room);
 	if (!*count) {
-		bored = active_set_poll(cq);
+		gives_way = active_set_poll(cq);
 		*count = take(cq, completions, room);
 	}
 	if (*count)
 		cq->active.idle_polls = 0;
 	lock_release(&cq->poll_lock);
-	return bored && !*count;
+	return gives_way && !*count;
 }
 
 roi_status cq_poll(roi_cq *handle, roi_completion *completions, uint32_t room, uint32_t *count)
@@ -233,7 +230,7 @@ roi_status cq_arm(roi_cq *handle, bool solicited_only)
 	return ROI_OK;
 }
 
-/* Whether an armed queue fires now. */
+/* Whether an armed queue fires now. InfiniBand, 11.4.2.2. */
 static bool fires(struct cq *cq, const roi_completion *completion)
 {
 	if (cq->armed == ARMED_SOLICITED && !completion->status &&
@@ -298,6 +295,7 @@ void cq_purge(struct cq *cq, uint32_t qp_number)
 
 void cq_serve_xrc(struct cq *cq)
 {
+	assert(control_is_mine());
 	if (!list_is_linked(&cq->in_xrc))
 		list_append(&xrc_queues, &cq->in_xrc);
 }

@@ -26,7 +26,7 @@ struct cq {
 
 	roi_cq *handle;	    /* NULL once destroyed */
 	struct actor actor; /* on its vector; it times moderation */
-	struct list served; /* queue pairs that share its vector, under the control lock */
+	struct list served; /* sources that share its vector, under the control lock */
 	struct list in_xrc; /* once it has been an XRC shared queue's; under the control lock */
 	struct active_set active;
 };
@@ -91,7 +91,7 @@ static inline bool cq_polls(const struct cq *cq, const struct progress_source *s
 	return false;
 }
 
-/* Has the queue's polls visit the source, if there is room. With the source's lock held. */
+/* Has the queue's polls move the source, if there is room. With the source's lock held. */
 static inline void cq_activate(struct cq *cq, struct progress_source *source)
 {
 	if (!cq_polls(cq, source))

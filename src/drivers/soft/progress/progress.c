@@ -1,22 +1,11 @@
 #include "drivers/soft/progress/progress.h"
 
-#include "base/clock.h"
-#include "base/log.h"
 #include "drivers/soft/progress/cq.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define LEASE_TICK MILLISECOND
-#define TURN_TIME (10 * MICROSECOND)
-#define SPINS_PER_CLOCK 4
-#define HEALTH_CHECK_PERIOD SECOND
-/* How long the thread keeps looking after a burst, which spares the sender a wake-up for the next. */
-#define SPIN_TIME (50 * MICROSECOND)
-/* How long a source stays with the thread after a lease held something up. It doubles if that recurs.
- */
-#define SHORTEST_BAN (2 * MILLISECOND)
-#define LONGEST_BAN (512 * MILLISECOND)
+enum { SPINS_PER_CLOCK = 4 };
 
 struct lease_timer {
 	struct actor actor;
@@ -26,6 +15,29 @@ struct lease_timer {
 };
 
 static _Atomic(struct lease_timer *) lease_timers;
+
+#define ANY_OUTPUT (TO(OUTPUT_IDLE) | TO(OUTPUT_GATHERING) | TO(OUTPUT_BLOCKED) | TO(OUTPUT_BROKEN))
+
+const struct state output_states[] = {
+	[OUTPUT_IDLE] = {"idle", ANY_OUTPUT},
+	[OUTPUT_GATHERING] = {"gathering", ANY_OUTPUT},
+	[OUTPUT_BLOCKED] = {"blocked", ANY_OUTPUT},
+	[OUTPUT_BROKEN] = {"broken", TO(OUTPUT_IDLE)},
+};
+
+static void set_owner(struct progress_source *source, enum progress_owner to)
+{
+	static const struct state owners[] = {
+		[OWNER_THREAD] = {"thread", TO(OWNER_POSTER) | TO(OWNER_POLLER) | TO(OWNER_NONE)},
+		[OWNER_POSTER] = {"poster", TO(OWNER_THREAD) | TO(OWNER_POLLER)},
+		[OWNER_POLLER] = {"poller", TO(OWNER_THREAD)},
+		[OWNER_NONE] = {"none", 0},
+	};
+
+	assert(lock_is_mine(&source->lock));
+	state_change(owners, "owner of", source->number, source->owner, to);
+	source->owner = to;
+}
 
 static void expire(struct progress_source *source)
 {
@@ -99,19 +111,14 @@ struct lease_timer *lease_timer_of(struct roi_loop *loop)
 	return lease_timer;
 }
 
-static bool is_leased(const struct progress_source *source)
-{
-	return atomic_load_explicit(&source->leased, memory_order_relaxed);
-}
-
 static void watch_link(struct progress_source *source, bool waiting)
 {
 	struct link *link = source->link;
-	uint32_t events = is_leased(source) ? 0 : link->events;
+	uint32_t events = progress_is_leased(source) ? 0 : link->events;
 
 	if (source->input_paused && events)
 		events = (events & ~(uint32_t)EPOLLIN) | (source->hung_up ? 0 : EPOLLRDHUP);
-	if (source->output_broken)
+	if (source->output == OUTPUT_BROKEN)
 		events &= ~(uint32_t)EPOLLOUT;
 
 	int error = actor_watch(&source->actor, link->fd, events);
@@ -131,13 +138,27 @@ static void watch_link(struct progress_source *source, bool waiting)
 /* One at a time: a joint load of flags just written waits for every earlier store, the ring's too. */
 static inline bool has_left_work(const volatile struct progress_source *source)
 {
-	return source->unfinished || source->holding || source->owes_ack || source->blocked;
+	return source->unfinished || source->owes_ack ||
+	       (unsigned)source->output - OUTPUT_GATHERING <= OUTPUT_BLOCKED - OUTPUT_GATHERING;
+}
+
+/* Carrying one out may bring another to light. */
+COLD static void carry_out_failure(struct progress_source *source)
+{
+	while (source->has_failure) {
+		source->has_failure = false;
+		source->ops->on_failure(source);
+	}
 }
 
 void progress_rearm(struct progress_source *source)
 {
+	assert(lock_is_mine(&source->lock));
+	if (UNLIKELY(source->has_failure))
+		carry_out_failure(source);
+
 	struct link *link = source->link;
-	bool leased = is_leased(source);
+	bool leased = progress_is_leased(source);
 
 	if (link) {
 		if (!leased || source->link_waiting)
@@ -174,50 +195,53 @@ static bool any_queue_is_armed(const struct progress_source *source)
 	return false;
 }
 
-void progress_lease(struct progress_source *source, struct lease_timer *lease_timer)
+void progress_lease(struct progress_source *source, struct lease_timer *timer, enum progress_owner as)
 {
+	if (progress_is_leased(source)) {
+		set_owner(source, as);
+		return;
+	}
 	if (!source->link || any_queue_is_armed(source))
 		return;
 
 	uint64_t now = clock_now();
 
-	if (now < source->unleasable_until)
+	if (now < source->ban.until)
 		return;
-	source->leased = true;
+	set_owner(source, as);
 	source->lease_expired = false;
 	source->spin_until = 0;
-	source->lease_timer = lease_timer;
+	source->lease_timer = timer;
 	source->leaseholder = pthread_self();
 	watch_link(source, false);
-	lock_take(&lease_timer->lock);
-	list_append(&lease_timer->leases, &source->lease);
-	actor_wake_by(&lease_timer->actor, now + LEASE_TICK);
-	lock_release(&lease_timer->lock);
+	lock_take(&timer->lock);
+	list_append(&timer->leases, &source->lease);
+	actor_wake_by(&timer->actor, now + LEASE_TICK);
+	lock_release(&timer->lock);
 }
 
 void progress_poll_in_post(struct progress_source *source)
 {
 	struct lease_timer *lease_timer =
-		is_leased(source) ? NULL : find_lease_timer(source->actor.loop);
+		progress_is_leased(source) ? NULL : find_lease_timer(source->actor.loop);
 
 	if (lease_timer)
-		progress_lease(source, lease_timer);
+		progress_lease(source, lease_timer, OWNER_POSTER);
 	/* Arming does not wait for a post, so it may have missed the lease. */
 	if (any_queue_is_armed(source))
 		progress_end_lease(source);
-	if (!is_leased(source))
+	if (!progress_is_leased(source))
 		return;
 	atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 	atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
-	source->ops->poll(source, source->blocked || source->owes_ack);
+	source->ops->poll(source, source->output == OUTPUT_BLOCKED || source->owes_ack);
 }
 
 static void drop_lease(struct progress_source *source)
 {
-	if (!is_leased(source))
+	if (!progress_is_leased(source))
 		return;
-	source->leased = false;
-	source->may_gather = false;
+	set_owner(source, OWNER_THREAD);
 	lock_take(&source->lease_timer->lock);
 	list_remove(&source->lease);
 	lock_release(&source->lease_timer->lock);
@@ -225,21 +249,12 @@ static void drop_lease(struct progress_source *source)
 
 void progress_end_lease(struct progress_source *source)
 {
-	if (!is_leased(source))
+	if (!progress_is_leased(source))
 		return;
 	drop_lease(source);
 	if (source->has_work)
 		progress_poll(source);
 	progress_rearm(source);
-}
-
-/* The program polled and then turned away, while the peer or its own posts were waiting. */
-static void ban_leases(struct progress_source *source, uint64_t now)
-{
-	bool recurs = now < source->unleasable_until + 2 * source->unleasable_for + 4 * LEASE_TICK;
-
-	source->unleasable_for = recurs ? MIN(4 * source->unleasable_for, LONGEST_BAN) : SHORTEST_BAN;
-	source->unleasable_until = now + source->unleasable_for;
 }
 
 static void pass_events(struct progress_source *source, uint32_t events, uint64_t now)
@@ -251,20 +266,20 @@ static void pass_events(struct progress_source *source, uint32_t events, uint64_
 	link->ops->on_event(link, events, now);
 }
 
-/* A turn of the loop takes as long as a dozen messages in memory, so a stream gets more than one visit.
+/* A turn of the loop takes as long as a dozen messages in memory, so a stream gets more than one poll.
  */
 static void keep_polling(struct progress_source *source, uint64_t until)
 {
 	do
 		for (int i = 0; i < SPINS_PER_CLOCK; i++)
 			progress_poll(source);
-	while (!source->polled && clock_now() < until);
+	while (!source->polled && !source->has_failure && clock_now() < until);
 }
 
 static void poll_on_thread(struct progress_source *source, uint64_t now)
 {
-	bool expired = is_leased(source) && source->lease_expired && !source->polled;
-	bool held = source->holding;
+	bool expired = progress_is_leased(source) && source->lease_expired && !source->polled;
+	bool had_gathered = source->output == OUTPUT_GATHERING;
 	unsigned served = source->served, segments = source->segments;
 
 	source->lease_expired = false;
@@ -275,24 +290,23 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 	if (source->spin_until && source->link && source->link->in_memory)
 		keep_polling(source, now + TURN_TIME);
 	source->on_thread = false;
-	if (expired && (held || source->served != served))
-		ban_leases(source, now);
+	/* The program polled and then turned away, while the peer or its own posts were waiting. */
+	if (expired && (had_gathered || source->served != served))
+		ban_leases(&source->ban, now);
 
 	unsigned moved = source->segments - segments;
 	bool was_spinning = source->spin_until;
 
-	if (is_leased(source) || source->polled || !source->link)
+	if (progress_is_leased(source) || source->polled || !source->link)
 		source->spin_until = 0;
-	else if (moved > 2 || (moved && source->spin_until))
-		source->spin_until = clock_now() + SPIN_TIME;
-	else if (now >= source->spin_until)
-		source->spin_until = 0;
+	else
+		source->spin_until = spin_deadline(source->spin_until, moved, moved ? clock_now() : now);
 	source->unfinished |= was_spinning && !source->spin_until && source->owes_ack;
-	if (!is_leased(source))
+	if (!progress_is_leased(source))
 		atomic_store_explicit(&source->polled, false, memory_order_relaxed);
 }
 
-/* A link is reviewed each second while it has traffic or asks for it, and then left alone. */
+/* A link is checked each second while it has traffic or asks for it, and then left alone. */
 static void check_health(struct progress_source *source, uint64_t now)
 {
 	if (!source->link || !source->check_at || now < source->check_at)
@@ -311,7 +325,7 @@ static void progress_run(struct actor *actor, uint32_t events)
 	struct progress_source *source = CONTAINER_OF(actor, struct progress_source, actor);
 
 	lock_take(&source->lock);
-	if (source->closed) {
+	if (source->owner == OWNER_NONE) {
 		lock_release(&source->lock);
 		return;
 	}
@@ -322,6 +336,8 @@ static void progress_run(struct actor *actor, uint32_t events)
 		pass_events(source, events, now);
 	check_health(source, now);
 	poll_on_thread(source, now);
+	if (source->has_failure)
+		progress_rearm(source);
 	actor_wake_by(actor, earlier_deadline(source->ops->on_timer(source, now), source->check_at));
 
 	bool wants_control = source->wants_control;
@@ -356,7 +372,7 @@ void progress_init(struct progress_source *source, const struct progress_ops *op
 void progress_close(struct progress_source *source)
 {
 	drop_lease(source);
-	source->closed = true;
+	set_owner(source, OWNER_NONE);
 	actor_stop(&source->actor);
 }
 
@@ -378,8 +394,8 @@ struct link *progress_detach(struct progress_source *source)
 	actor_watch(&source->actor, -1, 0);
 	source->link = NULL;
 	source->poll_fd = -1;
-	source->unfinished = source->holding = source->owes_ack = source->blocked = false;
-	source->input_paused = source->output_broken = source->hung_up = false;
+	progress_set_output(source, OUTPUT_IDLE);
+	source->unfinished = source->owes_ack = source->input_paused = source->hung_up = false;
 	source->spin_until = source->check_at = 0;
 	return link;
 }

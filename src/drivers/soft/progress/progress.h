@@ -1,4 +1,5 @@
-/* A source is something with traffic to move: a queue pair, or a connection that carries datagrams.
+/* A progress source is something with traffic to move: a queue pair, or a connection that carries
+ * datagrams.
  *
  * Its vector's thread serves it, unless a polling thread holds its lease. A lease keeps the thread from
  * waking for every packet, lets posts gather and acknowledgements wait for a ride, and ends one to two
@@ -7,6 +8,8 @@
 #define ROI_SOFT_PROGRESS_H
 
 #include "base/lock.h"
+#include "base/state.h"
+#include "drivers/soft/device/timing.h"
 #include "link/link.h"
 
 #include <pthread.h>
@@ -18,16 +21,33 @@ struct cq;
 struct lease_timer;
 struct progress_source;
 
+/* All but `control` and `free` are called with the lock held. */
 struct progress_ops {
 	/* Sends what waits and takes what has come, within a budget. Without `has_work`, only
-	 * input can be new. With the lock held. */
+	 * input can be new. */
 	void (*poll)(struct progress_source *source, bool has_work);
-	/* Does what is due, on the thread, after a visit. Returns the next deadline. With the lock
-	 * held. */
+	/* Does what is due, on the thread, after a poll. Returns the next deadline. */
 	uint64_t (*on_timer)(struct progress_source *source, uint64_t now);
-	/* On the thread with no lock held, if `wants_control` was set. */
+	/* On the thread, if `wants_control` was set. */
 	void (*control)(struct progress_source *source);
 	void (*free)(struct progress_source *source);
+	/* From progress_rearm(), if `has_failure` was set. */
+	void (*on_failure)(struct progress_source *source);
+};
+
+/* Who moves its traffic. */
+enum progress_owner {
+	OWNER_THREAD,
+	OWNER_POSTER, /* leased to a program that streams long posts, and may not poll */
+	OWNER_POLLER, /* leased to one that polls, so posts may gather */
+	OWNER_NONE,   /* it is closed */
+};
+
+enum output_state {
+	OUTPUT_IDLE,
+	OUTPUT_GATHERING, /* it waits in the link for company */
+	OUTPUT_BLOCKED,	  /* it waits for room */
+	OUTPUT_BROKEN,	  /* only input is left, for as long as this link lasts */
 };
 
 struct progress_source {
@@ -36,42 +56,62 @@ struct progress_source {
 	const struct progress_ops *ops;
 
 	/* Pollers read these without the lock. */
-	atomic_bool leased, closed;
+	_Atomic enum progress_owner owner;
 	atomic_bool polled;	   /* since the lease timer last looked */
 	atomic_bool polled_lately; /* since its leaseholder last had nothing to do */
-	atomic_bool has_work;	   /* a visit is due whatever the descriptor says */
-	atomic_int poll_fd;	   /* -1 if only a visit can tell whether input waits */
+	atomic_bool has_work;	   /* a poll is due whatever the descriptor says */
+	atomic_int poll_fd;	   /* -1 if only a poll can tell whether input waits */
 	atomic_uint activity;	   /* rises with traffic */
 	_Atomic(struct cq *) active_in[CQS_PER_SOURCE];
 
-	/* Set by the owner, for progress_rearm(). */
-	bool unfinished;    /* a budget ran out */
-	bool holding;	    /* output waits in the link for company */
-	bool blocked;	    /* output waits for room */
-	bool owes_ack;	    /* an acknowledgement waits for a ride */
-	bool input_paused;  /* nothing can be taken now */
-	bool output_broken; /* only input is left */
-	bool wants_control;
+	/* What a poll or a post leaves for progress_rearm(). */
+	enum output_state output;
+	bool unfinished;   /* a budget ran out */
+	bool owes_ack;	   /* an acknowledgement waits for a ride */
+	bool input_paused; /* nothing can be taken now */
+	bool has_failure, wants_control;
 	unsigned served;   /* Writes, Reads and atomics carried out for the peer */
 	unsigned segments; /* of data that came in; a long one counts as several */
 
-	bool may_gather;   /* it is leased to a program that polls, and not only posts */
-	bool on_thread;	   /* during a visit by the vector's thread */
+	bool on_thread;	   /* during a poll by the vector's thread */
 	bool hung_up;	   /* the peer closed while input was paused */
 	bool link_waiting; /* what the link was last told */
 	atomic_bool lease_expired;
 	struct lease_timer *lease_timer;
 	pthread_t leaseholder;
 	struct list lease; /* in the lease timer's list, under its lock */
-	uint64_t unleasable_until, unleasable_for;
+	struct lease_ban ban;
 	uint64_t spin_until;
 	uint64_t check_at;
 	unsigned checked_activity;
+	uint32_t number;       /* for traces: the queue pair's */
+	struct list on_vector; /* in its completion queue's list, under the control lock */
 	struct actor actor;
 };
 
 void progress_init(struct progress_source *source, const struct progress_ops *ops,
 		   struct roi_loop *loop);
+
+static inline enum progress_owner progress_owner(const struct progress_source *source)
+{
+	return atomic_load_explicit(&source->owner, memory_order_relaxed);
+}
+
+static inline bool progress_is_leased(const struct progress_source *source)
+{
+	return progress_owner(source) == OWNER_POSTER || progress_owner(source) == OWNER_POLLER;
+}
+
+/* Asks for a poll soon. It needs no lock. */
+void progress_wake(struct progress_source *source);
+
+/* Ends this thread's leases on what it has stopped polling: the other end of what it now waits for may
+ * be among them. With no lock held. */
+void leases_give_up_idle(void);
+
+/* What times the leases of a loop. With the control lock held. NULL if out of memory. */
+struct lease_timer *lease_timer_of(struct roi_loop *loop);
+void lease_timers_start(void);
 
 /* The rest are called with the lock held. */
 
@@ -81,20 +121,32 @@ void progress_close(struct progress_source *source);
 void progress_attach(struct progress_source *source, struct link *link);
 struct link *progress_detach(struct progress_source *source);
 
+extern const struct state output_states[];
+
+static inline void progress_set_output(struct progress_source *source, enum output_state to)
+{
+	if (source->output == OUTPUT_BROKEN && source->link)
+		return;
+	state_change(output_states, "output of", source->number, source->output, to);
+	source->output = to;
+}
+
 static inline void progress_poll(struct progress_source *source)
 {
 	bool has_work = atomic_load_explicit(&source->has_work, memory_order_relaxed);
 
-	/* This may swallow a prod, whose kick still brings the thread. */
+	assert(lock_is_mine(&source->lock));
+	/* This may swallow a wake, whose kick still brings the thread. */
 	atomic_store_explicit(&source->has_work, false, memory_order_relaxed);
 	source->unfinished = false;
-	source->ops->poll(source, has_work || !source->leased || source->on_thread);
+	source->ops->poll(source, has_work || !progress_is_leased(source) || source->on_thread);
 }
 
-/* Makes sure that someone will do what is left. Every use of the link ends with it. */
+/* Carries out a failure that was recorded, and makes sure that someone will do what is left. Every use
+ * of the link ends with it. */
 void progress_rearm(struct progress_source *source);
 
-/* Notes traffic, which keeps it in the sets that pollers visit and has the link reviewed. */
+/* Notes traffic, which keeps it in the active sets and has the link's health checked. */
 static inline void progress_note_traffic(struct progress_source *source)
 {
 	unsigned activity = atomic_load_explicit(&source->activity, memory_order_relaxed);
@@ -102,25 +154,14 @@ static inline void progress_note_traffic(struct progress_source *source)
 	atomic_store_explicit(&source->activity, activity + 1, memory_order_relaxed);
 }
 
-/* Asks for a visit soon. It needs no lock. */
-void progress_wake(struct progress_source *source);
-
-/* Gives the lease to a poller, unless the thread is needed. */
-void progress_lease(struct progress_source *source, struct lease_timer *lease_timer);
+/* Gives the lease to the caller, as OWNER_POSTER or OWNER_POLLER, unless the thread is needed. */
+void progress_lease(struct progress_source *source, struct lease_timer *timer, enum progress_owner as);
 
 /* Takes or renews the lease and takes input, for a caller that is too busy posting to poll. The source
  * must be in its queues' active sets, so that arming them ends the lease. */
 void progress_poll_in_post(struct progress_source *source);
 
-/* Gives the source back to the thread, and sends what was held. */
+/* Gives the source back to the thread, and sends what has gathered. */
 void progress_end_lease(struct progress_source *source);
-
-/* Ends this thread's leases on what it has stopped polling: the other end of what it now waits for may
- * be among them. With no lock held. */
-void leases_give_up_idle(void);
-
-/* The lease timer that times leases on a loop. With the control lock held. NULL if out of memory. */
-struct lease_timer *lease_timer_of(struct roi_loop *loop);
-void lease_timers_start(void);
 
 #endif

@@ -1,10 +1,6 @@
 #include "drivers/soft/queues/failure.h"
 
-#include "base/clock.h"
-#include "base/log.h"
 #include "base/settings.h"
-#include "drivers/soft/transport/qp_connection.h"
-#include "drivers/soft/transport/transmit.h"
 #include "wire/ddp.h"
 
 #include <inttypes.h>
@@ -28,97 +24,54 @@ void qp_report(struct qp *qp, const char *format, ...)
 		  link ? address_text(&link->peer).text : "", cause);
 }
 
-static void flush_everything(struct qp *qp, roi_wc_status status)
+static void record(struct qp *qp, roi_wc_status send_status, roi_status end_status, bool is_lost_link)
 {
-	qp->state = ROI_QP_ERROR;
-	qp->params.draining = false;
-	send_queue_flush(qp, status);
-	receive_stop_waiting(qp);
-	receive_flush(qp);
-	if (qp->error_event)
-		roi_driver_event(qp->handle, qp->error_event, ROI_PROTOCOL_ERROR);
-	if (qp->attr.srq)
-		roi_driver_event(qp->handle, ROI_QP_LAST_RECEIVE_EVENT, ROI_OK);
-	qp_stop_connecting(qp);
-}
-
-static void enter_error(struct qp *qp, roi_wc_status status)
-{
-	bool has_own_lock = qp->receive_lock != &qp->progress.lock;
-
-	if (qp->state == ROI_QP_ERROR)
+	assert(lock_is_mine(&qp->progress.lock));
+	if (qp_has_failed(qp))
 		return;
-	if (qp->progress.link) {
-		transmit_last_words(qp, false);
-		qp_close_link(qp);
-	}
-	if (has_own_lock)
-		lock_take(qp->receive_lock);
-	flush_everything(qp, status);
-	if (has_own_lock)
-		lock_release(qp->receive_lock);
+	qp->progress.has_failure = true;
+	qp->failure.send_status = send_status;
+	qp->failure.end_status = end_status;
+	qp->failure.is_lost_link = is_lost_link;
 }
 
-void qp_enter_error(struct qp *qp, roi_wc_status status)
+void qp_fail_quietly(struct qp *qp, roi_wc_status status)
 {
-	bool broke_protocol = qp->terminate.term != TERM_NONE || qp->error_event;
+	bool broke_protocol = qp->failure.terminate.term != TERM_NONE || qp->failure.event;
 
-	enter_error(qp, status);
-	qp_end_connection(qp, broke_protocol ? ROI_PROTOCOL_ERROR : ROI_CONNECTION_LOST, qp->cause);
-}
-
-void qp_shut_down(struct qp *qp)
-{
-	if (qp->progress.link) {
-		transmit_last_words(qp, true);
-		qp_close_link(qp);
-	}
-	if (qp->state != ROI_QP_ERROR)
-		flush_everything(qp, ROI_WC_FLUSHED);
-	qp_end_connection(qp, ROI_OK, "this end has disconnected");
+	record(qp, status, broke_protocol ? ROI_PROTOCOL_ERROR : ROI_CONNECTION_LOST, false);
 }
 
 void qp_fail(struct qp *qp, roi_wc_status status, const char *cause)
 {
+	if (qp_has_failed(qp))
+		return;
 	qp_report(qp, "%s", cause);
-	qp_enter_error(qp, status);
+	qp_fail_quietly(qp, status);
 }
 
-/* Without a Terminate, a standard peer would take the close for an orderly end. */
-static void fail_locally(struct qp *qp, roi_wc_status status)
+/* Without a Terminate, a standard peer would take the close for an orderly end: RFC 5040, 7.1. */
+void qp_fail_locally(struct qp *qp, roi_wc_status status)
 {
 	const struct link *link = qp->progress.link;
 
-	if (!link || link->extended || qp->terminate.term != TERM_NONE) {
-		qp_enter_error(qp, status);
+	if (qp_has_failed(qp))
 		return;
-	}
-	qp->terminate = (struct terminate){.term = TERM_RDMAP_LOCAL};
-	enter_error(qp, status);
-	qp_end_connection(qp, ROI_CONNECTION_LOST, qp->cause);
+	qp_fail_quietly(qp, status);
+	if (link && !link->extended && qp->failure.terminate.term == TERM_NONE)
+		qp->failure.terminate = (struct terminate){.term = TERM_RDMAP_LOCAL};
 }
 
-void qp_enter_send_error(struct qp *qp)
-{
-	if (qp_is_reliable(qp)) {
-		fail_locally(qp, ROI_WC_FLUSHED);
-		return;
-	}
-	qp->state = ROI_QP_SEND_ERROR;
-	qp->params.draining = false;
-	send_queue_flush(qp, ROI_WC_FLUSHED);
-}
-
-/* Prepares a Terminate that quotes the segment that has just arrived. */
+/* Prepares a Terminate that quotes the segment that has just arrived: RFC 5040, 4.8. */
 static void quote_arrival(struct qp *qp, enum term_code term)
 {
 	const struct arrival *arrival = &qp->in.arrival;
 	const struct segment *segment = &arrival->segment;
-	struct terminate *terminate = &qp->terminate;
+	struct terminate *terminate = &qp->failure.terminate;
 	bool is_local = (term & 0x0f00) == 0;
 
 	*terminate = (struct terminate){.term = (uint16_t)term};
-	if (is_local || (!arrival->raw_header && !qp->in.has_arrival))
+	if (is_local || (!arrival->raw_header && !qp->in.sink))
 		return;
 	if (arrival->raw_header)
 		memcpy(terminate->header, arrival->raw_header, ddp_header_size(arrival->raw_header[0]));
@@ -127,7 +80,7 @@ static void quote_arrival(struct qp *qp, enum term_code term)
 	terminate->has_header = true;
 	terminate->segment_length =
 		(uint16_t)MIN(ddp_header_size(terminate->header[0]) + segment->length, UINT16_MAX);
-	terminate->has_read_request = term < TERM_DDP_LOCAL && qp->in.has_arrival && arrival->payload &&
+	terminate->has_read_request = term < TERM_DDP_LOCAL && qp->in.sink && arrival->payload &&
 				      segment->ulp == (RDMAP_VERSION_1 | RDMAP_READ_REQUEST) &&
 				      segment->length == RDMAP_READ_REQUEST_SIZE;
 	if (terminate->has_read_request)
@@ -153,7 +106,7 @@ void qp_reject(struct qp *qp, enum term_code term, roi_wc_status receive_status,
 	char cause[2 * CAUSE_SIZE];
 	va_list arguments;
 
-	if (in->rejected)
+	if (in->state == RESPONDER_TERMINATING || qp_has_failed(qp))
 		return;
 	va_start(arguments, format);
 	vsnprintf(cause, sizeof cause, format, arguments);
@@ -165,12 +118,12 @@ void qp_reject(struct qp *qp, enum term_code term, roi_wc_status receive_status,
 		receive_complete(qp,
 				 &(roi_completion){.status = receive_status, .opcode = ROI_OP_RECEIVE});
 	else
-		qp->error_event = event_of((uint16_t)term);
+		qp->failure.event = event_of((uint16_t)term);
 	if (!qp_uses_acks(qp) || !ring_count(&qp->responses)) {
-		qp_enter_error(qp, ROI_WC_FLUSHED);
+		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 		return;
 	}
-	in->rejected = true;
+	qp_set_responder(qp, RESPONDER_TERMINATING);
 	qp_put_off_terminate(qp);
 	actor_wake_by(&qp->progress.actor, in->deadline);
 }
@@ -180,16 +133,11 @@ void qp_put_off_terminate(struct qp *qp)
 	qp->in.deadline = clock_now() + settings()->peer_timeout_ms * MILLISECOND;
 }
 
-static bool has_pending_send(const struct qp *qp)
-{
-	return qp->sq.completed != qp->sq.ring.end;
-}
-
 void qp_reject_response(struct qp *qp, enum term_code term, const char *cause)
 {
 	quote_arrival(qp, term);
-	if (!has_pending_send(qp))
-		qp->error_event = event_of((uint16_t)term);
+	if (!qp_has_pending_send(qp))
+		qp->failure.event = event_of((uint16_t)term);
 	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR, cause);
 }
 
@@ -199,7 +147,7 @@ void qp_fail_sink(struct qp *qp, const struct buffer_list *list)
 
 	spans_explain(cause, sizeof cause, list);
 	qp_report(qp, "a response cannot be placed: %s", cause);
-	fail_locally(qp, ROI_WC_LOCAL_PROTECTION_ERR);
+	qp_fail_locally(qp, ROI_WC_LOCAL_PROTECTION_ERR);
 }
 
 static roi_wc_status status_of(uint16_t term)
@@ -224,7 +172,7 @@ void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
 {
 	struct terminate terminate = {.term = TERM_RDMAP_UNSPECIFIED};
 	uint8_t copy[TERMINATE_MAX_SIZE];
-	bool exact = qp->progress.link->extended && has_pending_send(qp);
+	bool exact = qp->progress.link->extended && qp_has_pending_send(qp);
 	const struct request *request = exact ? send_queue_at(&qp->sq, qp->sq.completed) : NULL;
 
 	length = MIN(length, sizeof copy);
@@ -249,11 +197,10 @@ void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
 			  terminate.term >> 12, terminate.term >> 8 & 0xf, terminate.term & 0xff,
 			  term_text(terminate.term));
 	if (!exact)
-		qp->error_event = event_of(terminate.term);
-	/* Nothing may follow a Terminate, in either direction. */
-	qp->progress.output_broken = true;
-	enter_error(qp, status_of(terminate.term));
-	qp_end_connection(qp, ROI_PROTOCOL_ERROR, qp->cause);
+		qp->failure.event = event_of(terminate.term);
+	/* Nothing may follow a Terminate, in either direction: RFC 5040, 5.4. */
+	progress_set_output(&qp->progress, OUTPUT_BROKEN);
+	record(qp, status_of(terminate.term), ROI_PROTOCOL_ERROR, false);
 }
 
 void qp_take_link_failure(struct qp *qp)
@@ -267,26 +214,18 @@ void qp_take_link_failure(struct qp *qp)
 		qp_lose_link(qp, vanished ? ROI_CONNECTION_LOST : failure.status, failure.cause);
 		return;
 	}
-	if (failure.term != TERM_NONE && !qp->in.rejected)
+	if (failure.term != TERM_NONE && qp->in.state != RESPONDER_TERMINATING)
 		quote_arrival(qp, failure.term);
-	qp->error_event = ROI_QP_FATAL_EVENT;
+	qp->failure.event = ROI_QP_FATAL_EVENT;
 	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR, failure.cause);
 }
 
 void qp_lose_link(struct qp *qp, roi_status status, const char *cause)
 {
-	struct qp_connection *connection = &qp->connection;
-	const struct link *link = qp->progress.link;
-	bool flushes = connection->managed && (status || !connection->keeps_ready || !link->extended);
-	bool was_rejecting = qp->in.rejected;
-
-	snprintf(connection->trouble, sizeof connection->trouble, "lost %s: %.180s",
-		 address_text(&link->peer).text, cause);
-	log_info("queue pair %#x %s", qp->number, connection->trouble);
-	qp_drop_lost_link(qp);
-	if (status && flushes && has_pending_send(qp))
-		qp_report(qp, "%s", connection->trouble);
-	if (flushes || was_rejecting)
-		enter_error(qp, status ? ROI_WC_RETRY_EXCEEDED_ERR : ROI_WC_FLUSHED);
-	qp_end_connection(qp, status, connection->trouble);
+	if (qp_has_failed(qp))
+		return;
+	snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "lost %s: %.180s",
+		 address_text(&qp->progress.link->peer).text, cause);
+	log_info("queue pair %#x %s", qp->number, qp->connection.trouble);
+	record(qp, ROI_WC_FLUSHED, status, true);
 }

@@ -1,25 +1,30 @@
-/* How a queue pair fails. Protocol faults become completion statuses and events here, and nowhere else.
- * With the queue pair's lock held; afterwards its link may be gone. */
+/* Recording that a queue pair has failed. Terminate codes become completion statuses and events here, and
+ * nowhere else. With the queue pair's lock held.
+ *
+ * Only the first failure counts, and the link stays as it is, so a step that fails simply returns. The
+ * failure is carried out before the lock is released (transport/teardown.h). */
 #ifndef ROI_SOFT_FAILURE_H
 #define ROI_SOFT_FAILURE_H
 
-#include "drivers/soft/memory/spans.h"
 #include "drivers/soft/queues/qp.h"
+
+/* Whatever sends or receives in a loop stops at this. */
+static inline bool qp_has_failed(const struct qp *qp)
+{
+	return UNLIKELY(qp->progress.has_failure);
+}
 
 /* Logs and counts an error, and keeps the first as the cause. */
 void qp_report(struct qp *qp, const char *format, ...) PRINTF_LIKE(2) COLD;
 
-/* Goes to ROI_QP_ERROR: the oldest pending send gets `status`, and all else is flushed. */
-void qp_enter_error(struct qp *qp, roi_wc_status status) COLD;
+/* It is to go to ROI_QP_ERROR: the oldest pending send gets `status`, and all else is flushed. */
+void qp_fail_quietly(struct qp *qp, roi_wc_status status) COLD;
 
-/* The same at the program's wish, which the peer hears of as an orderly end. With both locks. */
-void qp_shut_down(struct qp *qp);
-
-/* Reports `cause`, and enters the error state. */
+/* The same, with a report. */
 void qp_fail(struct qp *qp, roi_wc_status status, const char *cause) COLD;
 
-/* A send has failed locally. An unreliable queue pair goes on receiving. */
-void qp_enter_send_error(struct qp *qp) COLD;
+/* The same for a cause at this end, which has been reported. */
+void qp_fail_locally(struct qp *qp, roi_wc_status status) COLD;
 
 /* Refuses the request that has just arrived. Responses to earlier ones go out first, then a Terminate.
  * A receive that it took gets `receive_status`. */

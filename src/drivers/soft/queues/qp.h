@@ -1,38 +1,65 @@
-/* A queue pair. Its source's lock guards it, unless a member says otherwise. */
+/* A queue pair, and its states. Its progress source's lock guards it, unless a member says otherwise.
+ */
 #ifndef ROI_SOFT_QP_H
 #define ROI_SOFT_QP_H
 
-#include "drivers/soft/datagram/pending.h"
 #include "drivers/soft/memory/region_cache.h"
+#include "drivers/soft/memory/spans.h"
 #include "drivers/soft/progress/cq.h"
 #include "drivers/soft/queues/receive_queue.h"
 #include "drivers/soft/queues/send_queue.h"
 
-enum { QP_NUMBER_MASK = 0xffffff };
+/* The top 16 bits of a number are a TCP port that its process listens on, so that the number leads a
+ * peer there. The low 8 pick one of that listener's queue pairs. */
+enum { QP_NUMBER_MASK = 0xffffff, QP_INDEX_BITS = 8 };
+
+static inline uint16_t qpn_listener_port(uint32_t qp_number)
+{
+	return (uint16_t)(qp_number >> QP_INDEX_BITS);
+}
+
+/* RNR is InfiniBand's "receiver not ready" (9.7.5.2.8). Here the responder says when it is ready again,
+ * and the requester then replays from the first request that was not carried out. */
+enum requester_state {
+	REQUESTER_SENDING,
+	REQUESTER_RNR_NAKED, /* it goes back once the segment in progress has ended, and then waits */
+	REQUESTER_REWINDING, /* the same, but the responder is ready already */
+	REQUESTER_RNR_WAIT,
+	REQUESTER_REPLAYING, /* its next segment is marked, as the one at which discarding stops */
+};
+
+/* In all but the first two, requests are discarded. */
+enum responder_state {
+	RESPONDER_READY,
+	RESPONDER_PAUSED,  /* a standard peer cannot be told RNR, so its input waits for a receive */
+	RESPONDER_RNR_DUE, /* it has no receive, and has yet to say so */
+	RESPONDER_RNR,
+	RESPONDER_AWAITING_REPLAY,
+	RESPONDER_DROPPING,    /* the rest of an unreliable message */
+	RESPONDER_TERMINATING, /* responses to earlier requests go out ahead of the Terminate */
+};
 
 /* What this end has sent on the present link. */
 struct outbound {
+	enum requester_state state;
 	uint32_t sequence; /* of the next request, or of the one being sent */
 	uint32_t acked;	   /* the peer has carried out those before it */
 	uint32_t offset;   /* into the request being sent */
 	uint32_t reads;	   /* Reads and atomics that await their response */
 	uint32_t msn[DDP_QUEUES];
-	uint32_t sink_stag; /* a Read's sink is this plus its sequence: valid once, and only for that
-			       Read */
+	/* A Read's sink is this plus its sequence: valid once, and only for that Read. */
+	uint32_t sink_stag;
 	uint32_t response_offset;
 
-	/* A segment that the link has taken in part. */
+	/* The latest segment, which the link may have taken in part. */
 	uint32_t segment_left;
 	bool segment_is_response;
 	bool abandoned; /* its memory has gone */
 
-	bool immediate_is_next; /* toward a standard peer, the Write has gone and its Immediate Data
-				   follows */
+	/* Toward a standard peer: a Write has gone, and its Immediate Data follows. */
+	bool immediate_is_next;
 	bool unflushed;
-	bool responses_turn;
 
-	/* The peer had no receive: go back to `acked`, wait until it has one, and mark the replay. */
-	bool must_rewind, awaits_receive, replay;
 	uint64_t rnr_deadline;
 	/* Unless 0, the most requests in flight. It keeps a slow receiver from having a long queue
 	 * replayed for each receive, and grows with acknowledgements until it is lifted. */
@@ -44,27 +71,25 @@ struct outbound {
 	uint64_t bulk_posted_at;
 };
 
-/* What is to be done with a segment's payload. */
-enum sink { SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
+/* The Data Sink of the segment that is arriving. */
+enum sink { SINK_NO_SEGMENT, SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
 
-/* See ack.h. */
+/* See transport/ack.h. */
 struct ack {
 	uint32_t sent;
-	bool is_urgent;	  /* the peer waits for the one that is owed */
-	unsigned age;	  /* in visits */
-	int credit;	  /* above 0, the program has been answering at once */
-	uint64_t bare_at; /* when one went out alone, if nothing has been posted since */
-	uint64_t ride_by;
+	bool is_urgent; /* the peer waits for the one that is owed */
+	unsigned age;	/* in polls */
+	struct ride ride;
 };
 
 /* What this end is receiving. */
 struct inbound {
-	struct arrival arrival;
-	bool has_arrival;
-	bool was_quiet; /* the last visit found nothing */
+	enum responder_state state;
 	enum sink sink;
+	struct arrival arrival;
+	bool was_quiet; /* the last poll found nothing */
 	uint32_t placed;
-	uint8_t ending[8]; /* a message's last bytes, kept until its payload is proven */
+	uint8_t ending[WORD_SIZE]; /* a message's last bytes, kept until its payload is proven */
 
 	uint32_t executed; /* requests */
 	struct ack ack;
@@ -73,19 +98,14 @@ struct inbound {
 	uint32_t last_write_length;
 	uint32_t send_length; /* placed so far in `receive` */
 	uint32_t response_length;
-
-	bool discarding; /* requests, until one is marked as a replay; on UC, until the message ends */
-	bool rejected;	 /* all further requests, while responses go out ahead of the Terminate */
-	uint64_t deadline; /* for those responses, or for paused input */
+	uint64_t deadline; /* for RESPONDER_TERMINATING, or for paused input */
 
 	/* From here on it outlives the link, and is guarded by `receive_lock`. */
-	bool starved; /* the peer waits for a receive */
-	bool owes_not_ready;
-	atomic_bool receive_posted;
-	struct srq *waits_on;
-	struct list waiter; /* under that queue's lock */
+	atomic_bool receive_posted; /* since the responder lacked one */
 	bool has_receive;
 	uint8_t receive_queue;
+	struct srq *waits_on;
+	struct list waiter; /* under that queue's lock */
 	struct srq *receive_srq;
 	struct receive receive;
 };
@@ -101,33 +121,54 @@ struct response {
 	};
 };
 
-/* See migration.h. */
+/* See transport/migration.h. */
 struct migration {
-	roi_gid peer;	/* the link's, when it was armed */
-	bool is_forced; /* by the program, which awaits the outcome */
-	bool is_untold; /* the alternate was taken before there was a link */
+	roi_gid peer;	/* where the link led when it was last steered */
+	bool is_forced; /* the program has asked for the next move */
+	bool is_untold; /* the alternate has replaced a first path that never had a link */
 };
 
-/* How it gets a link. */
+enum connected_by {
+	CONNECTED_OUT_OF_BAND, /* the program gave it its peer's number */
+	CONNECTED_BY_MANAGER,  /* a roi_connection, now or earlier, which also sets its state */
+	CONNECTED_MANUALLY,    /* one with ROI_CONNECTION_MANUAL, as under rdma_cm */
+};
+
+enum link_state {
+	LINK_UNWANTED,
+	LINK_DIALLING,
+	LINK_AWAITING_POLICY, /* until `fail_at` */
+	LINK_CONNECTED,
+	LINK_SPENT, /* requests were lost with it, or the connection ended: only a reset allows another
+		     */
+};
+
+/* How it gets a link. See transport/qp_connection.h. */
 struct qp_connection {
+	enum link_state state;
+	bool path_answers; /* so dialling need not hurry on to the alternate */
+	struct migration migration;
+	uint64_t redial_at;
+	uint64_t fail_at; /* pending sends fail then */
+	char trouble[CAUSE_SIZE];
+
 	/* Changed only with both the control lock and the queue pair's. */
+	enum connected_by by;
 	struct connection *manager;
-	bool managed;	  /* by a connection, now or earlier: it never dials by hand */
-	bool keeps_ready; /* after the peer's orderly disconnect */
-	bool takes_peer_rnr;
+	void (*tell_manager)(struct connection *manager, roi_status status, const char *cause);
 
 	/* Under the control lock alone. */
 	struct handshake *dialled, *accepted;
 	struct list parked; /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
+};
 
-	struct migration migration;
-	bool wants_dial;
-	bool awaits_policy; /* and `fail_at` limits that wait */
-	bool path_answers;  /* so dialling need not hurry on to the alternate */
-	bool spent; /* requests were lost with the link, or the connection ended: no other can follow */
-	uint64_t redial_at;
-	uint64_t fail_at; /* pending sends fail then */
-	char trouble[CAUSE_SIZE];
+/* See failure.h. */
+struct failure {
+	bool is_lost_link;	    /* the queue pair may outlive that */
+	roi_wc_status send_status;  /* of the oldest pending send */
+	roi_status end_status;	    /* for its connection */
+	struct terminate terminate; /* the last words, unless its code is TERM_NONE */
+	roi_event_code event;	    /* or 0 */
 };
 
 struct counters {
@@ -160,50 +201,41 @@ struct qp {
 
 	roi_qp *handle;
 	roi_qp_params params;
-	bool announced;		    /* ROI_QP_ESTABLISHED_EVENT has been raised */
-	atomic_bool overflowed;	    /* a completion of its own was lost */
-	struct terminate terminate; /* the last words, unless its fault is TERM_NONE */
-	roi_event_code error_event;
-	struct holds holds;
+	bool announced;		/* ROI_QP_ESTABLISHED_EVENT has been raised */
+	atomic_bool overflowed; /* a completion of its own was lost */
+	struct failure failure;
+	struct region_cache regions;
 	struct qp_connection connection;
-	struct peer *peer; /* of its latest datagram */
-	struct pendings pendings;
-	struct staging *staging;
-	uint32_t range_size; /* for the first of a datagram range */
+	struct datagram_qp *datagram; /* for ROI_QP_UD */
+	uint32_t range_size;	      /* for the first of a datagram range */
 	struct xrcd *xrcd;
 	/* Under the control lock. */
 	unsigned groups;
-	struct list on_vector, in_xrcd;
+	struct list in_xrcd;
 	char cause[CAUSE_SIZE];
 };
 
-roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
-		     const roi_qp_attr *attr, uint32_t *number);
-roi_status qp_destroy(roi_qp *handle);
-roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t changes);
-roi_status qp_query(roi_qp *handle, roi_qp_params *params);
-roi_status qp_inspect(roi_qp *handle, roi_qp_report *report);
-
-/* What qp_inspect() gives. With the control lock held. */
-void qp_describe(struct qp *qp, roi_qp_report *report);
-
-const char *qp_state_name(roi_qp_state state);
-const char *qp_type_name(roi_qp_type type);
-
-/* Both of its locks. */
+/* Both of its locks. Unlocking carries out a failure, and sees to what is left: progress_rearm(). */
 void qp_lock(struct qp *qp);
 void qp_unlock(struct qp *qp);
 
-/* Goes to ROI_QP_RESET. With the control lock and both of its own; the caller then purges its queues.
- */
-void qp_reset(struct qp *qp);
+const char *qp_state_name(roi_qp_state state);
 
-/* With the control lock, and none of its own. */
-void qp_purge_completions(struct qp *qp);
+void qp_set_state(struct qp *qp, roi_qp_state to);
+void qp_set_requester(struct qp *qp, enum requester_state to);
+void qp_set_responder(struct qp *qp, enum responder_state to);
 
-/* The counters of every queue pair that the process has had. With the control lock held. */
-struct counters qp_totals(void);
-void qps_start(void);
+/* Nothing but a reset leads out of LINK_SPENT. */
+void qp_set_link_state(struct qp *qp, enum link_state to);
+
+/* Forget all that belonged to a link. */
+void qp_clear_outbound(struct qp *qp);
+void qp_clear_inbound(struct qp *qp);
+
+static inline roi_qp_state qp_state(const struct qp *qp)
+{
+	return atomic_load_explicit(&qp->state, memory_order_relaxed);
+}
 
 static inline bool qp_is_reliable(const struct qp *qp)
 {
@@ -214,6 +246,45 @@ static inline bool qp_is_reliable(const struct qp *qp)
 static inline bool qp_uses_acks(const struct qp *qp)
 {
 	return qp->progress.link->extended && qp->attr.type != ROI_QP_UC;
+}
+
+static inline bool qp_has_pending_send(const struct qp *qp)
+{
+	return qp->sq.completed != qp->sq.ring.end;
+}
+
+static inline bool qp_must_rewind(const struct qp *qp)
+{
+	return qp->out.state == REQUESTER_RNR_NAKED || qp->out.state == REQUESTER_REWINDING;
+}
+
+/* Whether this end waits for the peer to post a receive, or the other way round. */
+static inline bool qp_awaits_receive(const struct qp *qp)
+{
+	return qp->out.state == REQUESTER_RNR_NAKED || qp->out.state == REQUESTER_RNR_WAIT;
+}
+
+static inline bool qp_lacks_receive(const struct qp *qp)
+{
+	return qp->in.state >= RESPONDER_PAUSED && qp->in.state <= RESPONDER_RNR;
+}
+
+/* The buffers of the receive that was taken. They are in a shared queue's domain, for which `scope` is
+ * filled in. */
+ALWAYS_INLINE struct buffer_list receive_buffers(const struct qp *qp, struct key_scope *scope)
+{
+	*scope = qp->scope;
+	if (qp->in.receive_srq)
+		scope->pd = qp->in.receive_srq->pd;
+	return (struct buffer_list){qp->in.receive.sge, qp->in.receive.sge_count,
+				    ROI_ACCESS_LOCAL_WRITE, scope};
+}
+
+static inline struct buffer_list request_buffers(const struct qp *qp, const struct request *request)
+{
+	uint32_t right = request_has_response(request) ? ROI_ACCESS_LOCAL_WRITE : 0;
+
+	return (struct buffer_list){request->sge, request->sge_count, right, &qp->scope};
 }
 
 ALWAYS_INLINE void qp_complete(struct qp *qp, struct cq *cq, roi_completion *completion)
@@ -229,6 +300,7 @@ ALWAYS_INLINE void receive_complete(struct qp *qp, roi_completion *completion)
 {
 	const struct srq *srq = qp->in.receive_srq;
 
+	assert(qp->in.has_receive);
 	completion->id = qp->in.receive.id;
 	qp->in.has_receive = false;
 	qp_complete(qp, srq && srq->cq ? srq->cq : qp->receive_cq, completion);

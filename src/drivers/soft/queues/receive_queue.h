@@ -29,7 +29,7 @@ struct srq {
 	struct lock lock;
 	struct ring receives;
 	uint32_t limit;
-	struct list starved; /* queue pairs that have told their peer "not ready" */
+	struct list waiters; /* queue pairs that lack a receive */
 
 	roi_srq *handle;
 	const roi_pd *pd;
@@ -41,10 +41,11 @@ struct srq {
 
 roi_status receive_queue_create(struct ring *queue, uint32_t capacity, uint32_t max_sge);
 
+roi_status receive_enqueue(struct ring *queue, uint32_t max_sge, const roi_receive *request);
 roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted);
 
 /* Moves the next receive from `srq`, or else from the queue pair's own `queue`, to `qp->in.receive`.
- * If a shared queue has none and `wait`, the queue pair is prodded when one is posted. */
+ * If a shared queue has none and `wait`, the queue pair is woken when one is posted. */
 bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait);
 
 void receive_stop_waiting(struct qp *qp);

@@ -1,4 +1,4 @@
-/* A send queue: posting requests, and completing them in order. */
+/* A send queue: its requests, and completing them in order. */
 #ifndef ROI_SOFT_SEND_QUEUE_H
 #define ROI_SOFT_SEND_QUEUE_H
 
@@ -13,6 +13,14 @@ struct destination {
 	uint8_t source_gid_index, traffic_class, hop_limit;
 	bool is_this_host, is_multicast;
 	uint32_t qp_number, qkey;
+};
+
+/* What is to happen to a request on purpose, when its turn comes. */
+enum injection {
+	INJECTED_NOTHING,
+	INJECTED_DELAY = 1 << 0,
+	INJECTED_DROP = 1 << 1,
+	INJECTED_BREAK = 1 << 2,
 };
 
 struct request {
@@ -75,9 +83,10 @@ static inline struct destination *request_destination(const struct send_queue *q
 /* "Send", "Write" and so on. */
 const char *request_name(const struct request *request);
 
-roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted);
+/* Forgets the latest requests, which have not been started. */
+void send_queue_take_back(struct send_queue *queue, uint32_t count);
 
-/* The request to send next, or NULL if there is none or the state holds it back. */
+/* The request to send next, or NULL if there is none or the state keeps it back. */
 struct request *send_queue_next(struct qp *qp);
 
 /* Fails the next request for a local reason. It completes after those before it. */

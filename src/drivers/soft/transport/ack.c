@@ -1,17 +1,7 @@
 #include "drivers/soft/transport/ack.h"
 
-#include "base/clock.h"
-
-enum {
-	/* One that nobody waits for looks for a ride during this many polls. */
-	LAZY_POLLS = 16,
-	/* Waiting in vain costs the peer RIDE_TIME, so it takes this many quick answers to try again.
-	 */
-	MISS_PENALTY = 32,
-};
-
-#define QUICK_ANSWER (100 * MICROSECOND)
-#define RIDE_TIME (200 * MICROSECOND)
+/* One that nobody waits for looks for a ride during this many polls. */
+enum { LAZY_POLLS = 16 };
 
 /* Each record in a ring costs its reader a cache miss. The thread sends one when it stops looking. */
 static bool can_wait_for_stream(const struct qp *qp)
@@ -24,20 +14,12 @@ bool ack_can_wait(struct qp *qp)
 	const struct progress_source *source = &qp->progress;
 	struct ack *ack = &qp->in.ack;
 
-	/* The poller's next visit sends it, or else the end of the lease. */
-	if (source->on_thread ? can_wait_for_stream(qp) : source->leased)
+	/* The poller's next poll sends it, or else the end of the lease. */
+	if (source->on_thread ? can_wait_for_stream(qp) : progress_is_leased(source))
 		return true;
-	if (source->link->in_memory || ack->ride_by)
+	if (source->link->in_memory || ack->ride.by || !ride_begin(&ack->ride, clock_now()))
 		return false;
-
-	uint64_t now = clock_now();
-
-	if (ack->credit <= 0) {
-		ack->bare_at = now;
-		return false;
-	}
-	ack->ride_by = now + RIDE_TIME;
-	actor_wake_by(&qp->progress.actor, ack->ride_by);
+	actor_wake_by(&qp->progress.actor, ack->ride.by);
 	return true;
 }
 
@@ -47,21 +29,6 @@ bool ack_is_overdue(struct qp *qp)
 	struct ack *ack = &qp->in.ack;
 
 	if (!source->on_thread)
-		return !source->leased || ack->is_urgent || ++ack->age > LAZY_POLLS;
-	if (!ack->ride_by)
-		return !can_wait_for_stream(qp);
-	if (clock_now() < ack->ride_by)
-		return false;
-	ack->ride_by = 0;
-	ack->credit = 1 - MISS_PENALTY;
-	return true;
-}
-
-void ack_note_post(struct qp *qp)
-{
-	struct ack *ack = &qp->in.ack;
-
-	if (ack->credit <= 0 && clock_now() - ack->bare_at < QUICK_ANSWER)
-		ack->credit++;
-	ack->bare_at = 0;
+		return !progress_is_leased(source) || ack->is_urgent || ++ack->age > LAZY_POLLS;
+	return ack->ride.by ? ride_is_missed(&ack->ride, clock_now()) : !can_wait_for_stream(qp);
 }

@@ -17,16 +17,13 @@ static inline void ack_note_sent(struct qp *qp)
 	ack->sent = qp->in.executed;
 	ack->is_urgent = false;
 	ack->age = 0;
-	ack->ride_by = 0;
+	ack->ride.by = 0;
 }
 
 /* Requests have just been carried out. True if someone will come back to their acknowledgement. */
 bool ack_can_wait(struct qp *qp);
 
-/* At the start of a later visit: whether it has waited long enough. */
+/* At the start of a later poll: whether it has waited long enough. */
 bool ack_is_overdue(struct qp *qp);
-
-/* The program posts for the first time since a bare acknowledgement. */
-void ack_note_post(struct qp *qp);
 
 #endif

@@ -11,7 +11,7 @@
 #include <string.h>
 
 enum {
-	/* One visit's share. A poller takes less, so that the program can post receives in between. */
+	/* One poll's share. A poller takes less, so that the program can post receives in between. */
 	SEGMENT_COST = 16 << 10,
 	POLLER_BUDGET = 1 << 20,
 	THREAD_BUDGET = 2 << 20,
@@ -19,7 +19,7 @@ enum {
 	NO_QUEUE = 0xfe,
 };
 
-/* The form of each RDMAP message. */
+/* The form of each RDMAP message: RFC 5040, 4.2, and RFC 7306, 4.2. */
 static const struct form {
 	bool known, is_request;
 	uint8_t queue;
@@ -42,7 +42,7 @@ static const struct form {
 
 #define MALFORMED(term, ...) (qp_reject(qp, term, ROI_WC_FLUSHED, __VA_ARGS__), false)
 
-/* Between roi ends the link keeps order, and MSNs say nothing more. */
+/* RFC 5041, 7.1. Between roi ends the link keeps order, and MSNs say nothing more. */
 static inline bool check_queue(struct qp *qp, const struct segment *segment)
 {
 	bool extended = qp->progress.link->extended;
@@ -59,6 +59,7 @@ static inline bool check_queue(struct qp *qp, const struct segment *segment)
 	return true;
 }
 
+/* RFC 5040, 7.2. */
 static inline bool check_form(struct qp *qp, const struct segment *segment, const struct form *form)
 {
 	unsigned opcode = segment->ulp & RDMAP_OPCODE_MASK;
@@ -93,21 +94,19 @@ static void take_control(struct qp *qp, const struct segment *segment)
 	else if (segment->control == CONTROL_NOT_READY && qp_uses_acks(qp))
 		requester_take_rnr(qp, segment);
 	else if (segment->control == CONTROL_READY)
-		qp->out.awaits_receive = false;
+		requester_take_ready(qp);
 }
 
+/* A replay ends discarding, and so does the end of an unreliable message. */
 static inline bool is_discarded(struct qp *qp, const struct segment *segment)
 {
-	struct inbound *in = &qp->in;
+	enum responder_state state = qp->in.state;
 
-	if (LIKELY(!in->discarding) || in->rejected)
-		return in->rejected;
-	if (!qp_is_reliable(qp) && !(segment->flags & SEGMENT_REPLAY)) {
-		in->discarding = !(segment->flags & SEGMENT_LAST);
-		return true;
-	}
-	in->discarding = !(segment->flags & SEGMENT_REPLAY);
-	return in->discarding;
+	if (LIKELY(state <= RESPONDER_PAUSED) || state == RESPONDER_TERMINATING)
+		return state == RESPONDER_TERMINATING;
+	if (segment->flags & (SEGMENT_REPLAY | (state == RESPONDER_DROPPING ? SEGMENT_LAST : 0)))
+		qp_set_responder(qp, RESPONDER_READY);
+	return !(segment->flags & SEGMENT_REPLAY);
 }
 
 /* False if it must wait for a receive. */
@@ -166,10 +165,8 @@ static inline enum sink admit(struct qp *qp, const struct segment *segment)
 
 static inline enum link_result place_send(struct qp *qp, const struct segment *segment)
 {
-	const struct receive *receive = &qp->in.receive;
-	const struct srq *srq = qp->in.receive_srq;
-	struct key_scope scope = {srq ? srq->pd : qp->scope.pd, qp->scope.qp_serial, &qp->holds};
-	struct buffer_list list = {receive->sge, receive->sge_count, ROI_ACCESS_LOCAL_WRITE, &scope};
+	struct key_scope scope;
+	struct buffer_list list = receive_buffers(qp, &scope);
 	enum refusal refusal;
 	enum link_result result = place_payload(qp, &list, segment->message_offset, &refusal);
 
@@ -227,26 +224,21 @@ static inline enum link_result place(struct qp *qp, const struct segment *segmen
 	}
 }
 
-/* Any step may fail the queue pair, which takes its link away. */
 NEVER_INLINE enum link_result admit_and_place(struct qp *qp)
 {
 	struct inbound *in = &qp->in;
 
 	if (in->sink == SINK_UNDECIDED) {
-		enum sink sink = admit(qp, &in->arrival.segment);
-
-		if (!qp->progress.link)
-			return LINK_DONE;
-		in->sink = sink;
-		qp->progress.input_paused = sink == SINK_UNDECIDED;
-		if (qp->progress.input_paused)
+		in->sink = admit(qp, &in->arrival.segment);
+		qp->progress.input_paused = in->sink == SINK_UNDECIDED;
+		if (qp->progress.input_paused || qp_has_failed(qp))
 			return LINK_AGAIN;
 	}
 
 	enum link_result result = place(qp, &in->arrival.segment);
 
 	if (result == LINK_DONE)
-		in->has_arrival = false;
+		in->sink = SINK_NO_SEGMENT;
 	return result;
 }
 
@@ -272,9 +264,8 @@ NEVER_INLINE void unbundle(struct qp *qp)
 		arrival->segment = segment;
 		arrival->payload = payload;
 		qp->in.sink = SINK_UNDECIDED;
-		qp->in.has_arrival = true;
 		admit_and_place(qp);
-		if (!qp->progress.link)
+		if (qp_has_failed(qp))
 			return;
 		is_open = fast_receive_is_open(qp);
 	}
@@ -289,10 +280,9 @@ static inline enum link_result take_new(struct qp *qp)
 
 	if (segment->ack != qp->out.acked && qp_uses_acks(qp)) {
 		requester_take_ack(qp, segment->ack);
-		if (UNLIKELY(!source->link))
-			return LINK_DONE;
+		if (qp_has_failed(qp))
+			return LINK_AGAIN;
 	}
-	in->sink = SINK_UNDECIDED;
 	in->placed = 0;
 	/* A lone Write that woke the thread goes the long way, where it earns a grant. */
 	if (in->arrival.payload && (!source->on_thread || source->spin_until) &&
@@ -302,7 +292,7 @@ static inline enum link_result take_new(struct qp *qp)
 		unbundle(qp);
 		return LINK_DONE;
 	}
-	in->has_arrival = true;
+	in->sink = SINK_UNDECIDED;
 	return admit_and_place(qp);
 }
 
@@ -320,7 +310,7 @@ static inline bool should_look_up(const struct qp *qp, bool was_quiet)
 
 	return source->link->in_memory &&
 	       (source->on_thread ? source->spin_until && qp->in.ack.is_urgent
-				  : source->leased && was_quiet);
+				  : progress_is_leased(source) && was_quiet);
 }
 
 /* `result` is the link's first, unless a segment was in progress. */
@@ -329,38 +319,38 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 	struct progress_source *source = &qp->progress;
 	struct inbound *in = &qp->in;
 	int64_t budget = source->on_thread ? THREAD_BUDGET : POLLER_BUDGET;
-	uint32_t placed = in->has_arrival ? in->placed : 0;
+	uint32_t placed = in->sink ? in->placed : 0;
 	bool moved = false, was_quiet = in->was_quiet;
 
 	in->was_quiet = false;
 	for (; result == LINK_DONE; result = receive(qp)) {
 		const struct segment *segment = &in->arrival.segment;
 
-		result = in->has_arrival ? admit_and_place(qp) : take_new(qp);
-		if (result != LINK_DONE || !source->link)
+		result = in->sink ? admit_and_place(qp) : take_new(qp);
+		if (result != LINK_DONE || qp_has_failed(qp))
 			break;
 		moved = true;
-		if (in->sink != SINK_DISCARD || segment->queue != QUEUE_CONTROL)
+		if (segment->queue != QUEUE_CONTROL)
 			source->segments += 1 + segment->length / BYTES_OF_A_BURST;
 		/* A Read is answered before later Writes can change what it asked for, if there is
 		 * room. */
-		if (ring_count(&qp->responses) && !source->blocked) {
+		if (ring_count(&qp->responses)) {
 			uint64_t served = qp->counters.bytes_served;
 
 			transmit_responses(qp);
 			budget -= (int64_t)(qp->counters.bytes_served - served);
 		}
 		budget -= SEGMENT_COST + segment->length;
-		if (budget <= 0 || !source->link || should_look_up(qp, was_quiet)) {
-			source->unfinished = source->link && (budget <= 0 || source->on_thread);
+		if (budget <= 0 || qp_has_failed(qp) || should_look_up(qp, was_quiet)) {
+			source->unfinished = budget <= 0 || source->on_thread;
 			return true;
 		}
 	}
-	if (UNLIKELY(result == LINK_BROKEN) && source->link)
+	if (UNLIKELY(result == LINK_BROKEN) && !qp_has_failed(qp))
 		qp_take_link_failure(qp);
-	if (source->link && UNLIKELY(source->link->has_early))
+	if (UNLIKELY(source->link->has_early) && !qp_has_failed(qp))
 		place_out_of_order(qp);
-	if (source->link && in->has_arrival && in->placed != placed) {
+	if (in->sink && in->placed != placed) {
 		source->segments += 1 + in->arrival.segment.length / BYTES_OF_A_BURST;
 		return true;
 	}
@@ -370,7 +360,7 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 
 bool deliver(struct qp *qp)
 {
-	enum link_result result = qp->in.has_arrival ? LINK_DONE : receive(qp);
+	enum link_result result = qp->in.sink ? LINK_DONE : receive(qp);
 
 	if (result != LINK_AGAIN || UNLIKELY(qp->progress.link->has_early))
 		return take_segments(qp, result);

@@ -1,4 +1,4 @@
-/* The quick way in for a Send or Write that is one segment from a roi peer. It refuses nothing:
+/* The fast path in for a Send or Write that is one segment from a roi peer. It refuses nothing:
  * whatever is out of the ordinary is left for the responder. With the queue pair's lock held. */
 #ifndef ROI_SOFT_FAST_RECEIVE_H
 #define ROI_SOFT_FAST_RECEIVE_H
@@ -9,9 +9,8 @@
 /* It stays open for as long as fast_receive() succeeds. */
 static inline bool fast_receive_is_open(const struct qp *qp)
 {
-	return qp->progress.link->extended && qp->attr.type <= ROI_QP_UC && !qp->in.discarding &&
-	       !qp->in.rejected && !qp->in.write_length && !qp->in.has_receive &&
-	       (atomic_load_explicit(&qp->state, memory_order_relaxed) != ROI_QP_RTR || qp->announced);
+	return qp->progress.link->extended && qp->attr.type <= ROI_QP_UC && qp->in.state == RESPONDER_READY && !qp->in.write_length && !qp->in.has_receive &&
+	       (qp_state(qp) != ROI_QP_RTR || qp->announced);
 }
 
 ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segment,
@@ -19,16 +18,15 @@ ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segme
 {
 	roi_sge sge = {segment->tagged_offset, segment->length, segment->stag};
 	uint8_t *memory = qp->params.access & ROI_ACCESS_REMOTE_WRITE
-				  ? region_cache_memory(&qp->scope, ROI_ACCESS_REMOTE_WRITE, &sge)
+				  ? region_cache_memory(&qp->regions, qp->scope.pd, ROI_ACCESS_REMOTE_WRITE, &sge)
 				  : NULL;
 
 	if (UNLIKELY(!memory))
 		return false;
 	words_copy_with_ending(memory, payload, sge.length);
-	region_cache_finish(&qp->holds);
+	region_cache_finish(&qp->regions);
 	qp->progress.served++;
-	qp->in.last_write_length = sge.length;
-	count_request(qp, segment, sge.length);
+	finish_write(qp, segment, sge.length);
 	return true;
 }
 
@@ -42,19 +40,16 @@ ALWAYS_INLINE bool fast_receive_send(struct qp *qp, const struct segment *segmen
 		     receive->sge->length < segment->length))
 		return false;
 
-	struct key_scope scope = {qp->srq ? qp->srq->pd : qp->scope.pd, 0, &qp->holds};
-	uint8_t *memory = region_cache_memory(&scope, ROI_ACCESS_LOCAL_WRITE, receive->sge);
+	struct key_scope scope;
+	struct buffer_list list = receive_buffers(qp, &scope);
+	uint8_t *memory = region_cache_memory(&qp->regions, scope.pd, list.right, list.sge);
 	roi_completion completion = {.opcode = ROI_OP_RECEIVE, .length = segment->length};
 
 	if (UNLIKELY(!memory))
 		return false;
 	words_copy_with_ending(memory, payload, segment->length);
-	region_cache_finish(&qp->holds);
-	note_immediate(&completion, segment);
-	qp->in.msn[QUEUE_SEND]++;
-	qp->in.last_write_length = 0;
-	count_request(qp, segment, segment->length);
-	receive_complete(qp, &completion);
+	region_cache_finish(&qp->regions);
+	finish_send(qp, segment, &completion);
 	return true;
 }
 

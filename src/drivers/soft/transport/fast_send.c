@@ -11,9 +11,8 @@ static inline bool can_start(const struct qp *qp)
 	const struct outbound *out = &qp->out;
 
 	return qp->progress.link->extended && !qp->progress.link->mid_segment && !out->offset &&
-	       !out->window && !(out->must_rewind | out->awaits_receive | out->replay) &&
-	       !qp->in.rejected && !qp->sq.halted &&
-	       atomic_load_explicit(&qp->state, memory_order_relaxed) == ROI_QP_RTS;
+	       !out->window && out->state == REQUESTER_SENDING && qp->in.state != RESPONDER_TERMINATING &&
+	       !qp->sq.halted && qp_state(qp) == ROI_QP_RTS;
 }
 
 /* The payload of a Send or Write of one piece and at most `longest` bytes, or NULL. */
@@ -25,22 +24,7 @@ ALWAYS_INLINE const void *payload_of(struct qp *qp, const struct request *reques
 		return NULL;
 	if (request->flags & ROI_SEND_INLINE)
 		return request->sge;
-	return request->sge_count == 1 ? region_cache_memory(&qp->scope, 0, request->sge) : NULL;
-}
-
-static inline uint8_t ulp_of(const struct request *request, bool is_send)
-{
-	return (uint8_t)(RDMAP_VERSION_1 | (is_send ? send_opcode(request, false) : RDMAP_WRITE));
-}
-
-static inline uint8_t flags_of(const struct request *request, bool is_send)
-{
-	return (uint8_t)((is_send ? 0 : SEGMENT_TAGGED) | ack_flag(request) | immediate_flags(request));
-}
-
-static inline uint64_t immediate_of(const struct request *request)
-{
-	return request->flags & ROI_SEND_IMMEDIATE ? request->immediate : 0;
+	return request->sge_count == 1 ? region_cache_memory(&qp->regions, qp->scope.pd, 0, request->sge) : NULL;
 }
 
 static inline bool send_alone(struct qp *qp)
@@ -52,39 +36,29 @@ static inline bool send_alone(struct qp *qp)
 	if (!payload)
 		return false;
 
-	bool is_send = request->opcode == ROI_OP_SEND;
-	struct segment header = {
-		.ulp = ulp_of(request, is_send),
-		.flags = flags_of(request, is_send),
-		.immediate = immediate_of(request),
-		.message_length = request->length,
-		.target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0,
-	};
+	int queue = request->opcode == ROI_OP_SEND ? QUEUE_SEND : TAGGED;
+	struct segment header = {0};
 
-	if (is_send) {
-		header.msn = qp->out.msn[QUEUE_SEND];
-	} else {
-		header.tagged_offset = request->remote_address;
-		header.stag = request->remote_key;
-	}
+	data_header(&header, qp, request, queue, true);
 	if (!segmenter_send_short(qp, &header, payload, request->length))
 		return false;
-	qp->out.msn[QUEUE_SEND] += is_send;
-	request->sequence = qp->out.sequence++;
-	qp->sq.sent++;
+	request_sent(qp, request, queue);
 	return true;
 }
 
-ALWAYS_INLINE size_t put_request(uint8_t *at, const struct request *request, const void *payload,
-				 bool is_send)
+ALWAYS_INLINE size_t put_request(uint8_t *at, const struct qp *qp, const struct request *request,
+				 const void *payload, int queue)
 {
+	struct segment header = {.length = request->length};
+
+	data_header(&header, qp, request, queue, true);
 	return bundle_put(at,
 			  &(struct bundled){
-				  .word = is_send ? immediate_of(request) : request->remote_address,
-				  .stag = is_send ? 0 : request->remote_key,
-				  .length = (uint16_t)request->length,
-				  .ulp = ulp_of(request, is_send),
-				  .flags = flags_of(request, is_send),
+				  .word = queue == TAGGED ? header.tagged_offset : header.immediate,
+				  .stag = header.stag,
+				  .length = (uint16_t)header.length,
+				  .ulp = header.ulp,
+				  .flags = header.flags,
 			  },
 			  payload);
 }
@@ -104,10 +78,10 @@ static bool send_bundle(struct qp *qp)
 		if (UNLIKELY(!payload))
 			break;
 		if (request->opcode == ROI_OP_SEND) {
-			at += put_request(at, request, payload, true);
+			at += put_request(at, qp, request, payload, QUEUE_SEND);
 			sends++;
 		} else if (!(request->flags & ROI_SEND_IMMEDIATE)) {
-			at += put_request(at, request, payload, false);
+			at += put_request(at, qp, request, payload, TAGGED);
 		} else {
 			break;
 		}
@@ -146,6 +120,6 @@ bool fast_send(struct qp *qp)
 
 	bool sent = qp->sq.ring.end - qp->sq.sent == 1 ? send_alone(qp) : send_several(qp);
 
-	region_cache_finish(&qp->holds);
+	region_cache_finish(&qp->regions);
 	return sent;
 }

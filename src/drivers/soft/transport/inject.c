@@ -1,34 +1,14 @@
 #include "drivers/soft/transport/inject.h"
 
-#include "base/clock.h"
-#include "base/log.h"
 #include "base/settings.h"
-#include "drivers/soft/connect/qp_number.h"
-#include "drivers/soft/device/control.h"
-#include "drivers/soft/device/port.h"
 #include "drivers/soft/queues/failure.h"
-#include "drivers/soft/transport/qp_connection.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#define FOR_EVER UINT64_MAX
-#define log_fault(format, ...) log_unlimited(LOG_LEVEL_WARN, "fault: " format, __VA_ARGS__)
-
 bool injecting;
 atomic_bool injected_outage;
-
-static struct {
-	struct fault_spec spec;
-	_Atomic uint64_t occasions[MAX_FAULT_RULES];
-	_Atomic uint64_t outage_end;
-	atomic_bool killed;
-
-	/* Under the control lock. The actor does what reaches beyond one queue pair. */
-	struct actor actor;
-	uint64_t opened_at;
-	bool port_is_down, is_dead;
-} faults;
+struct faults faults;
 
 void inject_start(void)
 {
@@ -59,10 +39,6 @@ static uint64_t fires(const struct fault_rule *rule)
 		return count;
 	return 0;
 }
-
-#define EACH_RULE(rule)                                           \
-	for (const struct fault_rule *(rule) = faults.spec.rules; \
-	     (rule) < faults.spec.rules + faults.spec.count; (rule)++)
 
 roi_status inject_verb(enum fault_verb verb)
 {
@@ -97,7 +73,7 @@ roi_status inject_dial(void)
 	return ROI_OK;
 }
 
-static void break_link(struct qp *qp)
+void inject_break(struct qp *qp)
 {
 	static const char cause[] = "the fault setting has broken the connection";
 	struct link *link = qp->progress.link;
@@ -106,40 +82,13 @@ static void break_link(struct qp *qp)
 		link->ops->steer(link, &(struct stream_steering){.leave_because = cause});
 		return;
 	}
-	qp->progress.output_broken = true;
+	progress_set_output(&qp->progress, OUTPUT_BROKEN);
 	qp_lose_link(qp, ROI_CONNECTION_LOST, cause);
-	qp->connection.spent = true;
-}
-
-static void break_if_linked(struct qp *qp, void *unused)
-{
-	(void)unused;
-	lock_take(&qp->progress.lock);
-	if (qp->progress.link)
-		break_link(qp);
-	progress_rearm(&qp->progress);
-	lock_release(&qp->progress.lock);
-}
-
-static void prod(struct qp *qp, void *unused)
-{
-	(void)unused;
-	progress_wake(&qp->progress);
-}
-
-static void put_in_error(struct qp *qp, void *unused)
-{
-	(void)unused;
-	lock_take(&qp->progress.lock);
-	qp->progress.output_broken = qp->progress.link;
-	if (qp->state != ROI_QP_RESET)
-		qp_enter_error(qp, ROI_WC_FLUSHED);
-	progress_rearm(&qp->progress);
-	lock_release(&qp->progress.lock);
+	qp_set_link_state(qp, LINK_SPENT);
 }
 
 /* The flags take effect at once, so that the outcome does not depend on when the actor runs. */
-static void strike_device(const struct fault_rule *rule)
+void inject_strike_device(const struct fault_rule *rule)
 {
 	if (rule->kind == INJECT_KILL) {
 		if (!atomic_exchange(&faults.killed, true))
@@ -150,72 +99,6 @@ static void strike_device(const struct fault_rule *rule)
 	faults.outage_end = rule->time && !faults.killed ? clock_now() + rule->time : FOR_EVER;
 	injected_outage = true;
 	actor_kick(&faults.actor);
-}
-
-static void run_timed_rule(const struct fault_rule *rule, uint64_t now)
-{
-	if (now < faults.opened_at + rule->after) {
-		actor_wake_by(&faults.actor, faults.opened_at + rule->after);
-	} else if (faults.occasions[rule - faults.spec.rules]++) {
-		return;
-	} else if (rule->kind == INJECT_BREAK) {
-		log_fault("%s", "every connection breaks");
-		qpn_each(break_if_linked, NULL);
-	} else {
-		strike_device(rule);
-	}
-}
-
-static void follow_outage(uint64_t now)
-{
-	if (injected_outage && !faults.port_is_down) {
-		faults.port_is_down = true;
-		port_force_down(true);
-	}
-	if (faults.port_is_down && now >= faults.outage_end) {
-		log_fault("%s", "the port comes up");
-		injected_outage = false;
-		faults.port_is_down = false;
-		port_force_down(false);
-		qpn_each(prod, NULL);
-	}
-	if (faults.port_is_down && faults.outage_end != FOR_EVER)
-		actor_wake_by(&faults.actor, faults.outage_end);
-}
-
-static void faults_run(struct actor *actor, uint32_t events)
-{
-	uint64_t now = clock_now();
-
-	(void)actor, (void)events;
-	control_lock();
-	EACH_RULE(rule)
-	if (rule->after)
-		run_timed_rule(rule, now);
-	if (faults.killed && !faults.is_dead) {
-		faults.is_dead = true;
-		port_raise(ROI_DEVICE_FATAL_EVENT);
-		qpn_each(put_in_error, NULL);
-	}
-	follow_outage(now);
-	control_unlock();
-}
-
-roi_status inject_start_timers(void)
-{
-	static const struct actor_ops ops = {.run = faults_run};
-
-	control_lock();
-
-	roi_status status = control_need_loop();
-
-	if (!status && !faults.opened_at) {
-		faults.opened_at = clock_now();
-		actor_init(&faults.actor, &ops, control_loop());
-		actor_kick(&faults.actor);
-	}
-	control_unlock();
-	return status;
 }
 
 static bool concerns(const struct fault_rule *rule, const struct qp *qp, const struct request *request)
@@ -268,14 +151,15 @@ static void apply(const struct fault_rule *rule, uint64_t count, struct request 
 		request->injection |= INJECTED_BREAK;
 		break;
 	default:
-		strike_device(rule);
+		inject_strike_device(rule);
 	}
 }
 
 /* Hardware retries through a short outage, and gives up on a long one. */
 static void meet_outage(const struct qp *qp, struct request *request)
 {
-	uint64_t give_up_at = clock_now() + qp_retry_time(qp), end = faults.outage_end;
+	uint64_t give_up_at = clock_now() + retry_time(qp->params.timeout, qp->params.retry_count),
+		 end = faults.outage_end;
 
 	if (faults.killed) {
 		request->status = ROI_WC_FLUSHED;
@@ -301,18 +185,6 @@ void inject_into_request(struct qp *qp, struct request *request)
 		meet_outage(qp, request);
 }
 
-bool inject_holds_back(struct qp *qp, struct request *request)
-{
-	if (!(request->injection & INJECTED_DELAY))
-		return false;
-	if (clock_now() >= request->not_before) {
-		request->injection &= (uint8_t)~INJECTED_DELAY;
-		return false;
-	}
-	actor_wake_by(&qp->progress.actor, request->not_before);
-	return true;
-}
-
 bool inject_fate(struct qp *qp, struct request *request)
 {
 	if (request->injection & INJECTED_BREAK) {
@@ -320,7 +192,7 @@ bool inject_fate(struct qp *qp, struct request *request)
 		/* Failing the request closes the link once those before it have completed, so the same
 		 * requests succeed every time. */
 		if (qp->progress.link && qp->progress.link->resumable)
-			break_link(qp);
+			inject_break(qp);
 		else
 			request->status = ROI_WC_RETRY_EXCEEDED_ERR;
 	}

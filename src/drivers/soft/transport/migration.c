@@ -1,10 +1,6 @@
 #include "drivers/soft/transport/migration.h"
 
-#include "base/log.h"
 #include "base/settings.h"
-#include "drivers/soft/connect/qp_number.h"
-#include "drivers/soft/datagram/peer.h"
-#include "drivers/soft/device/control.h"
 #include "drivers/soft/device/port.h"
 #include "stream/tls.h"
 
@@ -198,34 +194,4 @@ void migration_notice(struct qp *qp)
 	/* A program that knows nothing of failover may take any event for an error. */
 	if (armed || (qp->attr.flags & ROI_QP_FAILOVER))
 		roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
-}
-
-static void leave_dead_interface(struct progress_source *source)
-{
-	static const struct stream_steering away = {
-		.leave_because = "its interface is down, or has lost the address"};
-
-	lock_take(&source->lock);
-
-	struct link *link = source->link;
-
-	if (link && link->resumable && !port_is_running(&link->local)) {
-		link->ops->steer(link, &away);
-		progress_rearm(source);
-	}
-	lock_release(&source->lock);
-}
-
-static void review_qp(struct qp *qp, void *unused)
-{
-	(void)unused;
-	leave_dead_interface(&qp->progress);
-}
-
-void leave_dead_interfaces(void)
-{
-	control_lock();
-	qpn_each(review_qp, NULL);
-	peers_each(leave_dead_interface);
-	control_unlock();
 }

@@ -27,7 +27,4 @@ void migration_fall_back(struct qp *qp);
 /* Tells the program if the link has moved. */
 void migration_notice(struct qp *qp);
 
-/* Takes connections off interfaces that have gone down. With no lock held. */
-void leave_dead_interfaces(void);
-
 #endif

@@ -1,6 +1,5 @@
 #include "drivers/soft/transport/out_of_order.h"
 
-#include "drivers/soft/memory/spans.h"
 #include "drivers/soft/transport/requester.h"
 
 static bool write_if_relaxed(const struct buffer_list *list, uint32_t offset,
@@ -44,10 +43,8 @@ static bool place_send(struct qp *qp, const struct arrival *arrival)
 	    !lies_within(segment->message_offset, segment->length, in->send_length, in->receive.length))
 		return false;
 
-	struct key_scope scope = {in->receive_srq ? in->receive_srq->pd : qp->scope.pd,
-				  qp->scope.qp_serial, qp->scope.holds};
-	struct buffer_list list = {in->receive.sge, in->receive.sge_count, ROI_ACCESS_LOCAL_WRITE,
-				   &scope};
+	struct key_scope scope;
+	struct buffer_list list = receive_buffers(qp, &scope);
 
 	return write_if_relaxed(&list, segment->message_offset, arrival);
 }
@@ -68,13 +65,13 @@ static bool place_read_response(struct qp *qp, const struct arrival *arrival)
 
 /* The link offers only the rest of a message that has started. If its start was placed, it was checked
  * whole and has its receive, and every request before it has been carried out: so it cannot be refused
- * or replayed any more. Its last segment waits, to be the last in memory too. */
+ * or replayed any more. Its last segment waits, to be the last in memory too. RFC 5041, 5.3. */
 static bool place_one(void *context, const struct arrival *arrival)
 {
 	struct qp *qp = context;
 	bool placed = false;
 
-	if (qp->in.discarding || qp->in.rejected || !arrival->segment.length ||
+	if (qp->in.state != RESPONDER_READY || !arrival->segment.length ||
 	    arrival->segment.flags & SEGMENT_LAST)
 		return false;
 	switch (arrival->segment.ulp & RDMAP_OPCODE_MASK) {

@@ -2,21 +2,6 @@
 
 #include "base/buffer.h"
 
-static inline enum refusal write_bytes(const struct buffer_list *list, uint32_t offset,
-				       const uint8_t *bytes, uint32_t length, bool last)
-{
-	struct spans spans;
-	enum refusal refusal = spans_pin(&spans, list, offset, length);
-
-	if (UNLIKELY(refusal))
-		return refusal;
-
-	bool written = spans_write(&spans, bytes, last);
-
-	spans_unpin(&spans);
-	return written ? REFUSAL_NONE : REFUSAL_UNMAPPED;
-}
-
 /* Takes payload from the link into `iov` and then, if `iov` reaches `body`, into `in->ending`. */
 static enum link_result take(struct qp *qp, struct iovec *iov, int count, uint32_t end, uint32_t body)
 {
@@ -48,7 +33,7 @@ COLD static enum link_result take_through_buffer(struct qp *qp, const struct buf
 
 		result = take(qp, iov, end > from, end, body);
 		if (list)
-			*refusal = write_bytes(list, offset + from, buffer,
+			*refusal = buffer_list_write(list, offset + from, buffer,
 					       MIN(in->placed, body) - from, false);
 	} while (result == LINK_DONE && in->placed < in->arrival.segment.length && !*refusal);
 	buffer_return(borrowed);
@@ -60,9 +45,9 @@ static enum link_result take_in_pieces(struct qp *qp, const struct buffer_list *
 {
 	struct inbound *in = &qp->in;
 	const struct segment *segment = &in->arrival.segment;
-	uint32_t held =
+	uint32_t kept =
 		segment->flags & SEGMENT_LAST ? MIN(segment->length, (uint32_t)sizeof in->ending) : 0;
-	uint32_t body = segment->length - held, from = MIN(in->placed, body);
+	uint32_t body = segment->length - kept, from = MIN(in->placed, body);
 	enum link_result result;
 	struct spans spans;
 
@@ -79,7 +64,7 @@ static enum link_result take_in_pieces(struct qp *qp, const struct buffer_list *
 		result = take_through_buffer(qp, list, offset, body, refusal);
 	}
 	if (result == LINK_DONE && !*refusal)
-		*refusal = write_bytes(list, offset + body, in->ending, held, true);
+		*refusal = buffer_list_write(list, offset + body, in->ending, kept, true);
 	return result == LINK_DONE && in->placed < segment->length ? LINK_AGAIN : result;
 }
 
@@ -91,7 +76,7 @@ enum link_result place_payload_slowly(struct qp *qp, const struct buffer_list *l
 	if (!arrival->payload)
 		return take_in_pieces(qp, list, offset, refusal);
 	if (list && LIKELY(!arrival->placed))
-		*refusal = write_bytes(list, offset, arrival->payload, arrival->segment.length,
+		*refusal = buffer_list_write(list, offset, arrival->payload, arrival->segment.length,
 				       arrival->segment.flags & SEGMENT_LAST);
 	return LINK_DONE;
 }

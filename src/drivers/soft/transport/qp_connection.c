@@ -1,22 +1,16 @@
 #include "drivers/soft/transport/qp_connection.h"
 
-#include "base/clock.h"
-#include "base/log.h"
 #include "base/random.h"
 #include "base/settings.h"
-#include "drivers/soft/connect/connection.h"
-#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/device/partition.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
 
 #include <stdio.h>
-#include <string.h>
-
-#define ACK_TIMEOUT_UNIT UINT64_C(4096)
-#define LONGEST_RETRY_TIME SECOND
 
 void qp_adopt_link(struct qp *qp, struct link *link)
 {
+	/* RFC 5041, 4.3: each queue's MSN starts at 1. */
 	for (size_t queue = 0; queue < DDP_QUEUES; queue++) {
 		qp->out.msn[queue] = 1U + (queue <= QUEUE_READ ? link->msns_sent[queue] : 0);
 		qp->in.msn[queue] = 1U + (queue <= QUEUE_READ ? link->msns_received[queue] : 0);
@@ -24,9 +18,9 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 	random_fill(&qp->out.sink_stag, sizeof qp->out.sink_stag);
 	/* Some adapters give STag 0 a meaning, so the count starts far from it. */
 	qp->out.sink_stag = qp->out.sink_stag / 2 + 1;
-	qp->connection.wants_dial = qp->connection.awaits_policy = false;
-	qp->connection.fail_at = qp->connection.redial_at = 0;
 	progress_attach(&qp->progress, link);
+	qp_set_link_state(qp, LINK_CONNECTED);
+	qp_stop_connecting(qp);
 	qp_activate(qp);
 	migration_arm(qp);
 	log_info("queue pair %#x is connected to %s over %s%s%s%s", qp->number,
@@ -35,7 +29,6 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 		 link->peer_identity ? ", and TLS has proved it to be " : "",
 		 link->peer_identity ? link->peer_identity : "");
 	progress_poll(&qp->progress);
-	progress_rearm(&qp->progress);
 }
 
 static void fail_at(struct qp *qp, uint64_t deadline)
@@ -44,90 +37,64 @@ static void fail_at(struct qp *qp, uint64_t deadline)
 	actor_wake_by(&qp->progress.actor, qp->connection.fail_at);
 }
 
-uint64_t qp_retry_time(const struct qp *qp)
-{
-	const roi_qp_params *params = &qp->params;
-	uint64_t time = (ACK_TIMEOUT_UNIT << params->timeout) * (params->retry_count + 1U);
-
-	return params->timeout ? MIN(time, LONGEST_RETRY_TIME) : LONGEST_RETRY_TIME;
-}
-
 /* Hardware retries before it gives up, and programs that are shutting down count on that time. */
 void qp_give_up_soon(struct qp *qp)
 {
-	fail_at(qp, clock_now() + (qp_is_reliable(qp) ? qp_retry_time(qp) : 0));
+	uint64_t time = qp_is_reliable(qp) ? retry_time(qp->params.timeout, qp->params.retry_count) : 0;
+
+	fail_at(qp, clock_now() + time);
+}
+
+static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
+{
+	snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "%s", trouble);
+	fail_at(qp, clock_now() + settings()->connect_timeout_ms * MILLISECOND);
 }
 
 void qp_need_link(struct qp *qp)
 {
-	struct qp_connection *connection = &qp->connection;
+	const struct qp_connection *connection = &qp->connection;
 
-	if (connection->fail_at || connection->wants_dial)
+	if (connection->fail_at || connection->state == LINK_DIALLING)
 		return;
-	if (connection->spent) {
+	if (connection->state == LINK_SPENT) {
 		qp_give_up_soon(qp);
-	} else if (connection->managed) {
+	} else if (connection->by != CONNECTED_OUT_OF_BAND) {
 		return;
 	} else if (qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED) {
-		snprintf(connection->trouble, sizeof connection->trouble,
-			 "no connection was made for it");
-		fail_at(qp, clock_now() + settings()->connect_timeout_ms * MILLISECOND);
+		wait_for_connect_timeout(qp, "no connection was made for it");
 	} else {
-		connection->wants_dial = qp->progress.wants_control = true;
+		qp_set_link_state(qp, LINK_DIALLING);
+		qp->progress.wants_control = true;
 	}
 }
 
-void qp_close_link(struct qp *qp)
+void qp_await_policy(struct qp *qp)
 {
-	struct inbound *in = &qp->in;
-
-	region_cache_clear(qp);
-	receive_stop_waiting(qp);
-	linger(progress_detach(&qp->progress));
-	ring_free(&qp->responses);
-	in->starved = in->owes_not_ready = false;
-	memset(in, 0, offsetof(struct inbound, starved));
-}
-
-void qp_drop_lost_link(struct qp *qp)
-{
-	struct outbound *out = &qp->out;
-	bool partly_sent = out->offset || out->immediate_is_next || qp->progress.link->mid_segment;
-
-	if (!qp_is_reliable(qp))
-		out->acked = out->sequence;
-	qp_close_link(qp);
-	/* With nothing in flight, another link can take up where this one ended. */
-	if (qp_is_reliable(qp) &&
-	    (partly_sent || out->acked != out->sequence || out->reads || out->awaits_receive)) {
-		qp->connection.spent = true;
-		out->rnr_deadline = 0;
-		qp_give_up_soon(qp);
+	if (qp->connection.fail_at)
 		return;
-	}
-	send_queue_retire(qp);
-	*out = (struct outbound){0};
-	/* Peers that dialled meanwhile can have it now, and requests may be waiting. */
-	qp->progress.wants_control = qp->progress.unfinished = true;
+	qp_set_link_state(qp, LINK_AWAITING_POLICY);
+	wait_for_connect_timeout(qp, POLICY_IS_OVERDUE);
 }
 
 void qp_stop_connecting(struct qp *qp)
 {
-	qp->connection.wants_dial = false;
+	if (!qp->progress.link)
+		qp_set_link_state(qp, LINK_UNWANTED);
 	qp->connection.fail_at = qp->connection.redial_at = 0;
-	qp->out = (struct outbound){0};
-	qp->progress.wants_control = true;
 }
 
 void qp_end_connection(struct qp *qp, roi_status status, const char *cause)
 {
-	if (!qp->connection.managed)
+	struct qp_connection *connection = &qp->connection;
+
+	if (connection->by == CONNECTED_OUT_OF_BAND)
 		return;
-	qp->connection.spent = true;
-	if (!qp->connection.trouble[0])
-		snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "%s", cause);
-	if (qp->connection.manager)
-		connection_ended(qp->connection.manager, status, cause);
+	qp_set_link_state(qp, LINK_SPENT);
+	if (!connection->trouble[0])
+		snprintf(connection->trouble, sizeof connection->trouble, "%s", cause);
+	if (connection->manager)
+		connection->tell_manager(connection->manager, status, cause);
 }
 
 /* An unreliable connection's requests complete although nobody got them. */
@@ -147,17 +114,17 @@ uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now)
 {
 	struct qp_connection *connection = &qp->connection;
 
-	if (connection->fail_at && connection->fail_at <= now) {
-		connection->fail_at = connection->redial_at = 0;
-		connection->wants_dial = connection->awaits_policy = false;
+	if (has_passed(connection->fail_at, now)) {
+		qp_stop_connecting(qp);
 		if (qp_is_reliable(qp))
 			qp_fail(qp, ROI_WC_RETRY_EXCEEDED_ERR, connection->trouble);
 		else
 			drop_pending(qp);
 	}
-	if (connection->redial_at && connection->redial_at <= now) {
+	if (has_passed(connection->redial_at, now)) {
 		connection->redial_at = 0;
-		connection->wants_dial = qp->progress.wants_control = true;
+		qp_set_link_state(qp, LINK_DIALLING);
+		qp->progress.wants_control = true;
 	}
 	return earlier_deadline(connection->fail_at, connection->redial_at);
 }

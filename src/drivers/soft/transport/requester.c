@@ -1,17 +1,11 @@
 #include "drivers/soft/transport/requester.h"
 
-#include "base/clock.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/request_header.h"
 #include "wire/bytes.h"
 
 enum { MAX_DIRECT_COPY = 4 << 20, FIRST_WINDOW = 32, LAST_WINDOW = 1024 };
-
-/* Posts closer together than this are a stream, which the ring carries faster than system calls. */
-#define LONE_POST_GAP (MICROSECOND / 2)
-/* A receiver that would be in time on hardware may be off the CPU for this long. */
-#define SHORTEST_RECEIVE_WAIT (50 * MILLISECOND)
 
 /* Mellanox adapters store the depth's logarithm, so programs that run on them may leave it at 0. */
 static uint32_t read_depth(const struct qp *qp)
@@ -26,7 +20,7 @@ struct request *requester_choose(struct qp *qp)
 	struct request *request = send_queue_next(qp);
 	const struct outbound *out = &qp->out;
 
-	if (!request || UNLIKELY(out->awaits_receive || qp->in.rejected))
+	if (!request || UNLIKELY(qp_awaits_receive(qp) || qp->in.state == RESPONDER_TERMINATING))
 		return NULL;
 	if (UNLIKELY(out->window) && out->sequence - out->acked >= out->window)
 		return NULL;
@@ -35,16 +29,10 @@ struct request *requester_choose(struct qp *qp)
 	/* An earlier request may use the key, and may yet be replayed. */
 	if (request->opcode == ROI_OP_INVALIDATE && !request->done && qp->sq.completed != qp->sq.sent)
 		return NULL;
+	/* RFC 5040, 6.1. */
 	if (request_has_response(request) && out->reads && out->reads >= read_depth(qp))
 		return NULL;
 	return request;
-}
-
-static struct buffer_list list_of(const struct qp *qp, const struct request *request)
-{
-	uint32_t right = request_has_response(request) ? ROI_ACCESS_LOCAL_WRITE : 0;
-
-	return (struct buffer_list){request->sge, request->sge_count, right, &qp->scope};
 }
 
 COLD static enum step halt(struct qp *qp, roi_wc_status status, const char *cause)
@@ -55,7 +43,7 @@ COLD static enum step halt(struct qp *qp, roi_wc_status status, const char *caus
 
 COLD static enum step refuse_memory(struct qp *qp, const struct request *request)
 {
-	struct buffer_list list = list_of(qp, request);
+	struct buffer_list list = request_buffers(qp, request);
 	char cause[CAUSE_SIZE];
 
 	spans_explain(cause, sizeof cause, &list);
@@ -80,7 +68,7 @@ static enum step run_local(struct qp *qp, struct request *request)
 static bool is_lone(const struct qp *qp, const struct request *request)
 {
 	if (qp->sq.completed != qp->sq.sent || qp->sq.sent + 1 != qp->sq.ring.end || qp->out.offset ||
-	    qp->progress.link->mid_segment || qp->out.replay)
+	    qp->progress.link->mid_segment || qp->out.state != REQUESTER_SENDING)
 		return false;
 	if (!request->length || request->length > MAX_DIRECT_COPY ||
 	    (request->flags & ROI_SEND_IMMEDIATE))
@@ -93,7 +81,7 @@ static bool is_lone(const struct qp *qp, const struct request *request)
 static bool copy_directly(struct qp *qp, struct request *request)
 {
 	struct link *link = qp->progress.link;
-	struct buffer_list list = list_of(qp, request);
+	struct buffer_list list = request_buffers(qp, request);
 	struct spans spans = {.count = 0};
 	int count = 1;
 
@@ -117,58 +105,12 @@ static bool copy_directly(struct qp *qp, struct request *request)
 	return true;
 }
 
-/* The untagged queue whose MSN the request takes, or -1. */
-static int queue_of(const struct qp *qp, const struct request *request)
+static uint8_t replay_flag(const struct qp *qp)
 {
-	if (request->opcode == ROI_OP_WRITE)
-		return -1;
-	if (qp->attr.type == ROI_QP_DDP)
-		return (int)request->remote_srq;
-	return request_has_response(request) ? QUEUE_READ : QUEUE_SEND;
+	return qp->out.state == REQUESTER_REPLAYING && qp->progress.link->extended ? SEGMENT_REPLAY : 0;
 }
 
-/* Headers are filled in place: copying one that was just written a field at a time stalls. */
-static inline void fill_header(struct segment *header, const struct qp *qp,
-			       const struct request *request, enum rdmap_opcode opcode)
-{
-	int queue = queue_of(qp, request);
-
-	header->ulp = (uint8_t)(RDMAP_VERSION_1 | opcode);
-	header->message_length = request->length;
-	if (queue < 0) {
-		header->flags = SEGMENT_TAGGED;
-		header->stag = request->remote_key;
-		header->tagged_offset = request->remote_address;
-	} else {
-		header->queue = (uint8_t)queue;
-		header->msn = qp->out.msn[queue];
-	}
-	if (qp->progress.link->extended) {
-		header->target = qp->attr.type == ROI_QP_XRC_SEND ? request->remote_srq : 0;
-		header->flags |= ack_flag(request) | (qp->out.replay ? SEGMENT_REPLAY : 0);
-	}
-}
-
-static inline void fill_data_header(struct segment *header, const struct qp *qp,
-				    const struct request *request)
-{
-	bool is_send = request->opcode == ROI_OP_SEND;
-	bool invalidates = is_send && (request->flags & ROI_SEND_INVALIDATE);
-
-	fill_header(header, qp, request, is_send ? send_opcode(request, invalidates) : RDMAP_WRITE);
-	if (UNLIKELY(qp->attr.type == ROI_QP_DDP)) {
-		header->ulp = (uint8_t)(request->immediate >> 32);
-		header->stag = is_send ? (uint32_t)request->immediate : header->stag;
-		return;
-	}
-	if (invalidates)
-		header->stag = request->remote_key;
-	if ((request->flags & ROI_SEND_IMMEDIATE) && qp->progress.link->extended) {
-		header->flags |= immediate_flags(request);
-		header->immediate = request->immediate;
-	}
-}
-
+/* RFC 7306, 6.3. */
 static enum step send_immediate_data(struct qp *qp, const struct request *request, unsigned flags)
 {
 	enum rdmap_opcode opcode =
@@ -191,11 +133,18 @@ static inline enum step send_data(struct qp *qp, const struct request *request, 
 
 	if (UNLIKELY(qp->out.immediate_is_next))
 		return send_immediate_data(qp, request, flags);
-	fill_data_header(&message.header, qp, request);
+	data_header(&message.header, qp, request, request_queue(qp, request), qp->progress.link->extended);
+	message.header.flags |= replay_flag(qp);
+	/* Its upper protocol is the program's own. */
+	if (UNLIKELY(qp->attr.type == ROI_QP_DDP)) {
+		message.header.ulp = (uint8_t)(request->immediate >> 32);
+		if (request->opcode == ROI_OP_SEND)
+			message.header.stag = (uint32_t)request->immediate;
+	}
 	if (request->flags & ROI_SEND_INLINE)
 		message.bytes = (const uint8_t *)request->sge;
 	else
-		message.list = list_of(qp, request);
+		message.list = request_buffers(qp, request);
 
 	enum step step = segmenter_send(qp, &message, &qp->out.offset, flags);
 
@@ -207,6 +156,7 @@ static inline enum step send_data(struct qp *qp, const struct request *request, 
 	return step;
 }
 
+/* RFC 5040, 5.2.1, and RFC 7306, 5.2.1. */
 static enum step send_read_or_atomic(struct qp *qp, const struct request *request, unsigned flags)
 {
 	bool is_read = request->opcode == ROI_OP_READ;
@@ -233,7 +183,8 @@ static enum step send_read_or_atomic(struct qp *qp, const struct request *reques
 						    .compare = request->atomic.compare,
 						    .compare_mask = request->atomic.compare_mask,
 					    });
-	fill_header(&header, qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST);
+	request_header(&header, qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST, QUEUE_READ, qp->progress.link->extended);
+	header.flags |= replay_flag(qp);
 	if (!segmenter_send_whole(qp, header, body,
 				  is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, flags))
 		return STEP_BLOCKED;
@@ -256,7 +207,7 @@ static inline bool is_done_at_once(struct qp *qp, struct request *request)
 {
 	const struct link *link = qp->progress.link;
 	const char *obstacle = link->extended ? NULL : standard_obstacle(qp, request);
-	struct buffer_list list = list_of(qp, request);
+	struct buffer_list list = request_buffers(qp, request);
 
 	if (UNLIKELY(obstacle)) {
 		halt(qp, ROI_WC_LOCAL_OP_ERR, obstacle);
@@ -277,17 +228,6 @@ static inline bool is_done_at_once(struct qp *qp, struct request *request)
 	       qp->attr.type == ROI_QP_RC && is_lone(qp, request) && copy_directly(qp, request);
 }
 
-static inline void note_sent(struct qp *qp, struct request *request)
-{
-	int queue = queue_of(qp, request);
-
-	if (queue >= 0)
-		qp->out.msn[queue]++;
-	request->sequence = qp->out.sequence++;
-	qp->out.offset = 0;
-	qp->sq.sent++;
-}
-
 enum step requester_step(struct qp *qp, struct request *request, unsigned flags)
 {
 	struct outbound *out = &qp->out;
@@ -305,11 +245,12 @@ enum step requester_step(struct qp *qp, struct request *request, unsigned flags)
 
 	if (UNLIKELY(step == STEP_REFUSED))
 		return refuse_memory(qp, request);
-	if (step != STEP_BLOCKED || qp->progress.link->mid_segment)
-		out->replay = false;
+	if (UNLIKELY(out->state == REQUESTER_REPLAYING) && (step != STEP_BLOCKED || qp->progress.link->mid_segment))
+		qp_set_requester(qp, REQUESTER_SENDING);
 	if (step != STEP_FINISHED)
 		return step;
-	note_sent(qp, request);
+	out->offset = 0;
+	request_sent(qp, request, request_queue(qp, request));
 	return STEP_FINISHED;
 }
 
@@ -319,19 +260,18 @@ void requester_rewind(struct qp *qp)
 
 	while (out->sequence != out->acked) {
 		const struct request *request = send_queue_at(&qp->sq, --qp->sq.sent);
-		int queue = queue_of(qp, request);
+		int queue = request_queue(qp, request);
 
 		qp->sq.halted = false;
 		if (request->done || request->status)
 			continue;
 		out->sequence--;
 		out->reads -= request_has_response(request);
-		if (queue >= 0)
+		if (queue != TAGGED)
 			out->msn[queue]--;
 	}
 	out->offset = 0;
-	out->must_rewind = false;
-	out->replay = true;
+	qp_set_requester(qp, qp_awaits_receive(qp) ? REQUESTER_RNR_WAIT : REQUESTER_REPLAYING);
 	out->window = FIRST_WINDOW;
 }
 
@@ -351,35 +291,28 @@ void requester_take_ack(struct qp *qp, uint32_t ack)
 	send_queue_retire(qp);
 }
 
-/* InfiniBand's timer codes: 0 is 655.36 ms, and from 10 us they rise by turns by a half and a third. */
-static uint64_t rnr_delay(uint64_t code)
-{
-	unsigned step = code % 32 ? (unsigned)(code % 32) : 32;
-
-	return 10 * MICROSECOND * (step == 1 ? 1 : step % 2 ? 3U << (step - 3) / 2 : 1U << step / 2);
-}
-
 void requester_take_rnr(struct qp *qp, const struct segment *segment)
 {
 	const struct link *link = qp->progress.link;
 	struct outbound *out = &qp->out;
 	unsigned retries =
-		qp->connection.takes_peer_rnr ? link->peer_offer.rnr_retry : qp->params.rnr_retry;
+		qp->connection.by == CONNECTED_MANUALLY ? link->peer_offer.rnr_retry : qp->params.rnr_retry;
 
 	if (out->acked == out->sequence && !out->offset && !link->mid_segment && !qp->sq.halted) {
 		qp_reject_response(qp, TERM_RDMAP_STREAM,
 				   "the peer turned down a request that was not sent");
 		return;
 	}
-	out->must_rewind = out->awaits_receive = true;
-	if (retries >= ROI_RNR_FOREVER)
-		return;
-
-	uint64_t wait = MAX(retries * rnr_delay(segment->immediate), SHORTEST_RECEIVE_WAIT);
-
+	qp_set_requester(qp, REQUESTER_RNR_NAKED);
 	if (!out->rnr_deadline)
-		out->rnr_deadline = clock_now() + (retries ? wait : 0);
+		out->rnr_deadline = rnr_give_up_at(retries, segment->immediate, clock_now());
 	actor_wake_by(&qp->progress.actor, out->rnr_deadline);
+}
+
+void requester_take_ready(struct qp *qp)
+{
+	if (qp_awaits_receive(qp))
+		qp_set_requester(qp, qp_must_rewind(qp) ? REQUESTER_REWINDING : REQUESTER_REPLAYING);
 }
 
 /* The oldest Read or atomic that awaits its response, if the peer can know of it. */
@@ -411,7 +344,6 @@ void requester_take_atomic_response(struct qp *qp, const uint8_t *body)
 {
 	struct request *request = awaited(qp);
 	struct atomic_response response;
-	struct spans spans;
 
 	atomic_response_decode(body, &response);
 	if (!request || request->opcode == ROI_OP_READ || response.id != request->sequence) {
@@ -420,19 +352,15 @@ void requester_take_atomic_response(struct qp *qp, const uint8_t *body)
 		return;
 	}
 
-	struct buffer_list list = list_of(qp, request);
-	bool placed = !spans_pin(&spans, &list, 0, request->length);
+	struct buffer_list list = request_buffers(qp, request);
 
-	if (placed) {
-		placed = spans_write(&spans, (const uint8_t *)&response.original, true);
-		spans_unpin(&spans);
-	}
-	if (placed)
+	if (!buffer_list_write(&list, 0, (const uint8_t *)&response.original, request->length, true))
 		finish(qp, request);
 	else
 		qp_fail_sink(qp, &list);
 }
 
+/* RFC 5040, 5.2.2. */
 enum sink requester_admit_read_response(struct qp *qp, const struct segment *segment)
 {
 	const struct request *request = awaited(qp);
@@ -461,7 +389,7 @@ uint32_t requester_read_length(const struct qp *qp)
 
 struct buffer_list requester_read_sink(const struct qp *qp)
 {
-	return list_of(qp, awaited(qp));
+	return request_buffers(qp, awaited(qp));
 }
 
 void requester_placed_read_response(struct qp *qp, const struct segment *segment)

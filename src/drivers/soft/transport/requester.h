@@ -22,6 +22,7 @@ void requester_rewind(struct qp *qp);
 /* The rest take what has come. Any of them may fail the queue pair. */
 void requester_take_ack(struct qp *qp, uint32_t ack);
 void requester_take_rnr(struct qp *qp, const struct segment *segment);
+void requester_take_ready(struct qp *qp);
 void requester_take_atomic_response(struct qp *qp, const uint8_t *body);
 
 /* Checks a Read Response's segment against its Read. */

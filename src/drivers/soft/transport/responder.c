@@ -1,7 +1,6 @@
 #include "drivers/soft/transport/responder.h"
 
 #include "base/checker.h"
-#include "base/clock.h"
 #include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
 #include "wire/bytes.h"
@@ -31,7 +30,7 @@ struct access {
 COLD static void drop_message(struct qp *qp)
 {
 	qp->counters.dropped++;
-	qp->in.discarding = !(qp->in.arrival.segment.flags & SEGMENT_LAST);
+	qp_set_responder(qp, qp->in.arrival.segment.flags & SEGMENT_LAST ? RESPONDER_READY : RESPONDER_DROPPING);
 	qp->in.write_length = 0;
 }
 
@@ -42,7 +41,7 @@ COLD static void refuse_access(struct qp *qp, const struct access *access, enum 
 
 	key_explain(cause, sizeof cause, access->stag, &qp->scope, access->right, access->offset,
 		    access->length);
-	if (checker && !qp->in.rejected)
+	if (checker && qp->in.state != RESPONDER_TERMINATING)
 		checker->denied(qp->handle, access->stag, access->name, cause);
 	if (!qp_is_reliable(qp)) {
 		drop_message(qp);
@@ -66,8 +65,8 @@ static inline bool check_access(struct qp *qp, const struct access *access)
 		return false;
 	}
 	/* The program was not polling, so next time the peer need not wait for the thread. */
-	if (qp->progress.on_thread && qp->progress.link->ops->grant)
-		region_cache_grant(qp, key);
+	if (qp->progress.on_thread && qp->progress.link->ops->grant && qp->attr.type == ROI_QP_RC)
+		region_cache_grant(&qp->regions, key, qp->params.access);
 	key_unpin(key);
 	return true;
 }
@@ -119,11 +118,11 @@ COLD static enum sink lack_receive(struct qp *qp)
 		drop_message(qp);
 		return SINK_DISCARD;
 	}
-	in->starved = true;
 	if (qp->progress.link->extended) {
-		in->discarding = in->owes_not_ready = true;
+		qp_set_responder(qp, RESPONDER_RNR_DUE);
 		return SINK_DISCARD;
 	}
+	qp_set_responder(qp, RESPONDER_PAUSED);
 
 	uint64_t now = clock_now();
 
@@ -163,6 +162,7 @@ COLD static enum sink admit_out_of_place(struct qp *qp, const struct segment *se
 	return SINK_DISCARD;
 }
 
+/* RFC 5041, 7.1, for untagged segments. */
 enum sink responder_admit_send(struct qp *qp, const struct segment *segment)
 {
 	uint64_t length =
@@ -185,6 +185,7 @@ enum sink responder_admit_send(struct qp *qp, const struct segment *segment)
 	return SINK_RECEIVE;
 }
 
+/* The same for tagged ones. */
 enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 {
 	if (UNLIKELY(segment->flags & SEGMENT_REPLAY))
@@ -205,7 +206,7 @@ enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 	return check_access(qp, &access) ? SINK_WRITE : SINK_DISCARD;
 }
 
-/* False if the Send's invalidation was refused. */
+/* False if the Send's invalidation was refused. RFC 5040, 5.3. */
 static inline bool apply_send_opcode(struct qp *qp, const struct segment *segment,
 				     roi_completion *completion)
 {
@@ -237,11 +238,7 @@ void responder_placed_send(struct qp *qp, const struct segment *segment)
 		completion.immediate = (uint64_t)segment->ulp << 32 | segment->stag;
 	else if (!apply_send_opcode(qp, segment, &completion))
 		return;
-	note_immediate(&completion, segment);
-	qp->in.msn[segment->queue]++;
-	qp->in.last_write_length = 0;
-	count_request(qp, segment, completion.length);
-	receive_complete(qp, &completion);
+	finish_send(qp, segment, &completion);
 }
 
 void responder_placed_write(struct qp *qp, const struct segment *segment)
@@ -253,9 +250,8 @@ void responder_placed_write(struct qp *qp, const struct segment *segment)
 		qp->progress.served++;
 	if (!(segment->flags & SEGMENT_LAST))
 		return;
-	in->last_write_length = in->write_length;
+	finish_write(qp, segment, in->write_length);
 	in->write_length = 0;
-	count_request(qp, segment, in->last_write_length);
 	if (LIKELY(!(segment->flags & SEGMENT_IMMEDIATE) && qp->attr.type != ROI_QP_DDP))
 		return;
 
@@ -288,6 +284,7 @@ void responder_refuse_write(struct qp *qp, const struct segment *segment, enum r
 		      refusal);
 }
 
+/* RFC 7306, 6.4. */
 bool responder_take_immediate(struct qp *qp, const struct segment *segment, const uint8_t *body)
 {
 	bool solicited = (segment->ulp & RDMAP_OPCODE_MASK) == RDMAP_IMMEDIATE_SOLICITED;
@@ -308,7 +305,7 @@ bool responder_take_immediate(struct qp *qp, const struct segment *segment, cons
 	return true;
 }
 
-/* Makes sure that one more response can be queued. Linux's siw rounds the depth up to a power of two.
+/* Makes sure that one more response can be queued (RFC 5040, 6.1). Linux's siw rounds the depth up to a power of two.
  */
 static bool make_room_for_response(struct qp *qp)
 {
@@ -388,6 +385,7 @@ static void run_atomic(struct qp *qp, const struct segment *segment,
 			  request->offset);
 }
 
+/* RFC 7306, 5.1 and 8.2. */
 void responder_take_atomic(struct qp *qp, const struct segment *segment, const uint8_t *body)
 {
 	struct atomic_request request;
@@ -443,23 +441,24 @@ COLD static void abandon_read(struct qp *qp, const struct response *response,
 	rest.sink_offset += qp->out.response_offset;
 	rest.source_offset += qp->out.response_offset;
 	rest.length -= qp->out.response_offset;
-	qp->terminate = (struct terminate){
+	qp->failure.terminate = (struct terminate){
 		.term = (uint16_t)source_terms[refusal ? refusal : REFUSAL_UNMAPPED],
 		.has_header = true,
 		.has_read_request = true,
 		.segment_length = DDP_UNTAGGED_HEADER + RDMAP_READ_REQUEST_SIZE,
 	};
-	ddp_encode(qp->terminate.header, &header);
-	read_request_encode(qp->terminate.read_request, &rest);
-	qp->error_event = ROI_QP_ACCESS_ERROR_EVENT;
+	ddp_encode(qp->failure.terminate.header, &header);
+	read_request_encode(qp->failure.terminate.read_request, &rest);
+	qp->failure.event = ROI_QP_ACCESS_ERROR_EVENT;
 	spans_explain(cause, sizeof cause, list);
 	qp_report(qp, "cannot finish the peer's Read: %s", cause);
 }
 
+/* RFC 5040, 5.2.2. The memory is read as the response goes, so its key is checked again. */
 static enum step send_read_response(struct qp *qp, const struct response *response, unsigned flags)
 {
 	const struct read_request *read = &response->read;
-	struct key_scope scope = {response->pd, qp->scope.qp_serial, &qp->holds};
+	struct key_scope scope = {response->pd, qp->scope.qp_serial};
 	roi_sge source = {read->source_offset, read->length, read->source_stag};
 	struct message message = {
 		.header = {.ulp = RDMAP_VERSION_1 | RDMAP_READ_RESPONSE,
@@ -485,7 +484,7 @@ enum step responder_step(struct qp *qp, unsigned flags)
 	enum step step = response->is_atomic ? send_atomic_response(qp, response, flags)
 					     : send_read_response(qp, response, flags);
 
-	if (UNLIKELY(qp->in.rejected) &&
+	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) &&
 	    (step == STEP_FINISHED || qp->out.response_offset != sent_before))
 		qp_put_off_terminate(qp);
 	if (step == STEP_FINISHED) {

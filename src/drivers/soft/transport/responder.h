@@ -25,7 +25,7 @@ void responder_take_atomic(struct qp *qp, const struct segment *segment, const u
 /* Sends a segment of the oldest response. */
 enum step responder_step(struct qp *qp, unsigned flags);
 
-/* Steps that shortcut.h shares. */
+/* Steps that fast_receive.h shares. */
 
 static inline bool need_receive(struct qp *qp, uint8_t queue)
 {
@@ -39,7 +39,8 @@ static inline bool need_receive(struct qp *qp, uint8_t queue)
 		return false;
 	in->receive_queue = queue;
 	in->send_length = 0;
-	in->starved = false;
+	if (UNLIKELY(in->state == RESPONDER_PAUSED))
+		qp_set_responder(qp, RESPONDER_READY);
 	in->deadline = 0;
 	return true;
 }
@@ -59,6 +60,22 @@ static inline void note_immediate(roi_completion *completion, const struct segme
 			ROI_WC_IMMEDIATE | (segment->flags & SEGMENT_SOLICITED ? ROI_WC_SOLICITED : 0);
 		completion->immediate = segment->immediate;
 	}
+}
+
+/* Delivers a Send whose last byte has been placed: RFC 5041, 5.4. */
+ALWAYS_INLINE void finish_send(struct qp *qp, const struct segment *segment, roi_completion *completion)
+{
+	note_immediate(completion, segment);
+	qp->in.msn[segment->queue]++;
+	qp->in.last_write_length = 0;
+	count_request(qp, segment, completion->length);
+	receive_complete(qp, completion);
+}
+
+ALWAYS_INLINE void finish_write(struct qp *qp, const struct segment *segment, uint32_t length)
+{
+	qp->in.last_write_length = length;
+	count_request(qp, segment, length);
 }
 
 #endif

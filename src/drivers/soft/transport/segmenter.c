@@ -11,6 +11,7 @@ static inline enum link_result give(struct qp *qp, struct segment *header, const
 	struct link *link = qp->progress.link;
 	bool continues = link->mid_segment;
 
+	assert(lock_is_mine(&qp->progress.lock));
 	header->ack = qp->in.executed;
 
 	enum link_result result = link->ops->send(link, header, iov, count, flags, taken);
@@ -19,7 +20,7 @@ static inline enum link_result give(struct qp *qp, struct segment *header, const
 		ack_note_sent(qp);
 	qp->out.unflushed = true;
 	if (UNLIKELY(result == LINK_BROKEN))
-		qp->progress.output_broken = true;
+		progress_set_output(&qp->progress, OUTPUT_BROKEN);
 	return result;
 }
 

@@ -1,8 +1,7 @@
-/* Cutting a message into segments, and giving them to the link. With the queue pair's lock held. */
+/* Cutting a message into segments, and giving them to the link (RFC 5041, 5.2). With the queue pair's lock held. */
 #ifndef ROI_SOFT_SEGMENTER_H
 #define ROI_SOFT_SEGMENTER_H
 
-#include "drivers/soft/memory/spans.h"
 #include "drivers/soft/queues/qp.h"
 
 enum step {

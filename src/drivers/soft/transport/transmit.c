@@ -1,10 +1,8 @@
 #include "drivers/soft/transport/transmit.h"
 
-#include "base/clock.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/ack.h"
 #include "drivers/soft/transport/fast_send.h"
-#include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/requester.h"
 #include "drivers/soft/transport/responder.h"
@@ -13,9 +11,6 @@
 enum { STEP_COST = 4096, BUDGET = 4 << 20 };
 
 enum { BULK_LENGTH = 32 << 10, BULK_DEPTH = 2 };
-
-/* The longest pause between two posts of a stream. */
-#define BULK_GAP (50 * MICROSECOND)
 
 static bool send_control(struct qp *qp, enum control_message control, uint64_t value, unsigned flags)
 {
@@ -31,19 +26,17 @@ static bool send_control(struct qp *qp, enum control_message control, uint64_t v
 
 static bool owes_rnr(const struct qp *qp)
 {
-	return qp->in.starved && qp->in.discarding && (qp->in.owes_not_ready || qp->in.receive_posted);
+	return qp->in.state == RESPONDER_RNR_DUE || (qp->in.state == RESPONDER_RNR && qp->in.receive_posted);
 }
 
 /* Tells the peer that there is no receive, and later that there is one. */
 COLD static enum step send_rnr(struct qp *qp)
 {
-	struct inbound *in = &qp->in;
+	bool is_ready = qp->in.state == RESPONDER_RNR;
 
-	if (!send_control(qp, in->owes_not_ready ? CONTROL_NOT_READY : CONTROL_READY,
-			  qp->params.min_rnr_timer, 0))
+	if (!send_control(qp, is_ready ? CONTROL_READY : CONTROL_NOT_READY, qp->params.min_rnr_timer, 0))
 		return STEP_BLOCKED;
-	in->starved = in->owes_not_ready;
-	in->owes_not_ready = false;
+	qp_set_responder(qp, is_ready ? RESPONDER_AWAITING_REPLAY : RESPONDER_RNR);
 	return STEP_FINISHED;
 }
 
@@ -58,12 +51,12 @@ static enum step continue_segment(struct qp *qp, unsigned flags)
  * since they may not take two tagged messages at once. */
 static inline bool response_is_next(struct qp *qp, const struct request *request)
 {
-	struct outbound *out = &qp->out;
+	const struct outbound *out = &qp->out;
 
 	if (!ring_count(&qp->responses))
 		return false;
 	if (!request || qp->progress.link->extended || (!out->offset && !out->response_offset))
-		return !request || (out->responses_turn = !out->responses_turn);
+		return !request || !out->segment_is_response;
 	return out->response_offset;
 }
 
@@ -80,7 +73,7 @@ static inline bool take_step(struct qp *qp, enum step *step)
 		*step = continue_segment(qp, 0);
 		return true;
 	}
-	if (UNLIKELY(qp->out.must_rewind))
+	if (UNLIKELY(qp_must_rewind(qp)))
 		requester_rewind(qp);
 	if (UNLIKELY(owes_rnr(qp))) {
 		*step = send_rnr(qp);
@@ -99,7 +92,7 @@ static inline bool take_step(struct qp *qp, enum step *step)
 	return qp->out.segment_is_response || request;
 }
 
-/* False if the link has gone. */
+/* False if the link has no room. */
 static inline bool fill_link(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
@@ -108,8 +101,8 @@ static inline bool fill_link(struct qp *qp)
 
 	while (step != STEP_BLOCKED && take_step(qp, &step)) {
 		if (UNLIKELY(step == STEP_REFUSED)) {
-			qp_enter_error(qp, ROI_WC_FLUSHED);
-			return false;
+			qp_fail_quietly(qp, ROI_WC_FLUSHED);
+			break;
 		}
 		budget -= STEP_COST + (step == STEP_MORE ? source->link->max_payload : 0);
 		if (budget < 0) {
@@ -117,22 +110,22 @@ static inline bool fill_link(struct qp *qp)
 			break;
 		}
 	}
-	source->blocked = step == STEP_BLOCKED;
-	return true;
+	return step != STEP_BLOCKED;
 }
 
-static inline void flush_link(struct qp *qp)
+/* False if the link has no room. */
+static inline bool flush_link(struct qp *qp)
 {
-	struct progress_source *source = &qp->progress;
-	enum link_result result = source->link->ops->flush(source->link);
+	struct link *link = qp->progress.link;
+	enum link_result result = link->ops->flush(link);
 
-	source->holding = false;
 	qp->out.unflushed = result != LINK_DONE;
-	source->blocked |= result == LINK_AGAIN;
-	source->output_broken |= result == LINK_BROKEN;
-	/* With no acknowledgements, a request is complete once the transport has it. */
+	if (UNLIKELY(result == LINK_BROKEN))
+		progress_set_output(&qp->progress, OUTPUT_BROKEN);
+	/* With no acknowledgements, a request is complete once the transport has it: RFC 5040, 5.5. */
 	if (result == LINK_DONE && !qp_uses_acks(qp))
 		qp->out.acked = qp->out.sequence;
+	return result != LINK_AGAIN;
 }
 
 static void transmit_unlinked(struct qp *qp)
@@ -152,24 +145,25 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 {
 	struct progress_source *source = &qp->progress;
 
-	if (LIKELY(!source->output_broken)) {
-		if (!fill_link(qp))
+	if (LIKELY(source->output != OUTPUT_BROKEN)) {
+		bool has_room = fill_link(qp);
+
+		if (qp_has_failed(qp))
 			return;
 		if (acknowledge && ack_is_owed(qp) && !source->link->mid_segment)
-			source->blocked |= !send_control(qp, CONTROL_ACK, 0, 0);
-		if (gather && !source->blocked)
-			source->holding = qp->out.unflushed;
-		else if (qp->out.unflushed)
-			flush_link(qp);
+			has_room &= send_control(qp, CONTROL_ACK, 0, 0);
+		if (qp->out.unflushed && !(gather && has_room))
+			has_room &= flush_link(qp);
+		progress_set_output(source, !has_room	       ? OUTPUT_BLOCKED
+					    : qp->out.unflushed ? OUTPUT_GATHERING
+								: OUTPUT_IDLE);
 	}
-	if (UNLIKELY(source->output_broken))
-		source->blocked = source->holding = false;
-	source->owes_ack = ack_is_owed(qp) && !source->output_broken;
+	source->owes_ack = ack_is_owed(qp) && source->output != OUTPUT_BROKEN;
 	send_queue_retire(qp);
-	if (UNLIKELY(qp->in.rejected) && !ring_count(&qp->responses))
-		qp_enter_error(qp, ROI_WC_FLUSHED);
+	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) && !ring_count(&qp->responses))
+		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 	/* Completing may have let an invalidation start. */
-	if (source->link && !source->blocked && !source->output_broken && requester_next(qp))
+	if (source->output < OUTPUT_BLOCKED && requester_next(qp))
 		source->unfinished = true;
 }
 
@@ -186,9 +180,9 @@ void transmit_deferred(struct qp *qp)
 	const struct link *link = qp->progress.link;
 	struct request *request;
 
-	if (!link || !link->in_memory || !qp->progress.holding || qp->out.must_rewind)
+	if (!link || !link->in_memory || qp->progress.output == OUTPUT_IDLE || qp_must_rewind(qp))
 		return;
-	/* A burst stops at a key that is not held. */
+	/* The fast path stops at a region that is not cached. */
 	while ((request = requester_next(qp)) && request->opcode <= ROI_OP_WRITE &&
 	       request->length <= BUNDLED_LENGTH &&
 	       (fast_send(qp) || requester_step(qp, request, 0) == STEP_FINISHED))
@@ -198,16 +192,16 @@ void transmit_deferred(struct qp *qp)
 static inline void send_posted(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
-	bool gather = source->may_gather && qp->out.acked != qp->out.sequence;
+	bool gather = progress_owner(source) == OWNER_POLLER && qp->out.acked != qp->out.sequence;
 
 	/* First, so that the rest is done while the requests travel. */
-	if (LIKELY(!source->blocked && !source->output_broken && !qp->in.starved &&
+	if (LIKELY(source->output < OUTPUT_BLOCKED && !qp_lacks_receive(qp) &&
 		   !may_copy_directly(qp, send_queue_at(&qp->sq, qp->sq.sent))))
 		fast_send(qp);
 	qp_activate(qp);
-	if (UNLIKELY(qp->in.ack.bare_at))
-		ack_note_post(qp);
-	if (!source->blocked)
+	if (UNLIKELY(qp->in.ack.ride.bare_at))
+		ride_note_post(&qp->in.ack.ride, clock_now());
+	if (source->output != OUTPUT_BLOCKED)
 		transmit_linked(qp, false, gather);
 }
 
@@ -228,7 +222,7 @@ NEVER_INLINE void send_bulk(struct qp *qp)
 	bool streams = clock_now() - qp->out.bulk_posted_at < BULK_GAP;
 
 	send_posted(qp);
-	if (streams && source->link && cq_polls(qp->send_cq, source) &&
+	if (streams && cq_polls(qp->send_cq, source) &&
 	    (!qp->receive_cq || cq_polls(qp->receive_cq, source)))
 		progress_poll_in_post(source);
 	qp->out.bulk_posted_at = clock_now();
@@ -246,21 +240,22 @@ void transmit_posted(struct qp *qp)
 
 void transmit_responses(struct qp *qp)
 {
-	if (qp->progress.link->mid_segment || qp->out.offset || qp->progress.output_broken)
+	if (qp->progress.link->mid_segment || qp->out.offset || qp->progress.output >= OUTPUT_BLOCKED)
 		return;
 	qp->out.segment_is_response = true;
 
 	enum step step = responder_step(qp, 0);
 
-	qp->progress.blocked = step == STEP_BLOCKED;
+	if (step == STEP_BLOCKED)
+		progress_set_output(&qp->progress, OUTPUT_BLOCKED);
 	if (step == STEP_REFUSED)
-		qp_enter_error(qp, ROI_WC_FLUSHED);
+		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 }
 
 bool transmit_is_due(struct qp *qp)
 {
-	return qp->out.unflushed || qp->out.must_rewind || ring_count(&qp->responses) || owes_rnr(qp) ||
-	       qp->in.rejected || requester_next(qp);
+	return qp->out.unflushed || qp_must_rewind(qp) || ring_count(&qp->responses) || owes_rnr(qp) ||
+	       qp->in.state == RESPONDER_TERMINATING || requester_next(qp);
 }
 
 static void send_terminate(struct qp *qp)
@@ -269,7 +264,7 @@ static void send_terminate(struct qp *qp)
 		.ulp = RDMAP_VERSION_1 | RDMAP_TERMINATE, .queue = QUEUE_TERMINATE, .msn = 1};
 	uint8_t body[TERMINATE_MAX_SIZE];
 
-	segmenter_send_whole(qp, header, body, (uint32_t)terminate_encode(body, &qp->terminate),
+	segmenter_send_whole(qp, header, body, (uint32_t)terminate_encode(body, &qp->failure.terminate),
 			     LINK_SEND_FORCE);
 }
 
@@ -277,14 +272,14 @@ void transmit_last_words(struct qp *qp, bool goodbye)
 {
 	const struct link *link = qp->progress.link;
 
-	if (qp->progress.output_broken)
+	if (qp->progress.output == OUTPUT_BROKEN)
 		return;
 	transmit_deferred(qp);
 	if (link->mid_segment && !qp->out.abandoned)
 		continue_segment(qp, LINK_SEND_FORCE);
 	if (link->mid_segment || qp->attr.type == ROI_QP_DDP)
 		return;
-	if (qp->terminate.term != TERM_NONE)
+	if (qp->failure.terminate.term != TERM_NONE)
 		send_terminate(qp);
 	else if (link->extended && (goodbye || ack_is_owed(qp)))
 		send_control(qp, goodbye ? CONTROL_GOODBYE : CONTROL_ACK, 0, LINK_SEND_FORCE);

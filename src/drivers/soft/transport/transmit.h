@@ -22,11 +22,12 @@ static inline bool transmit_defer(struct qp *qp, const struct request *last)
 	/* The program's next posts may depend on a signalled one's completion. */
 	if ((last->flags & (ROI_SEND_SIGNALED | ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) ||
 	    qp->out.sequence - qp->out.acked < STREAM_DEPTH || qp->sq.ring.end - qp->sq.sent >= BURST ||
-	    last->length - 1 >= BUNDLED_LENGTH || !source->may_gather || !source->link->in_memory ||
+	    last->length - 1 >= BUNDLED_LENGTH || progress_owner(source) != OWNER_POLLER || !source->link->in_memory ||
 	    qp->out.window)
 		return false;
-	if (UNLIKELY(!source->holding)) {
-		source->holding = qp->out.unflushed = true;
+	if (UNLIKELY(source->output == OUTPUT_IDLE)) {
+		progress_set_output(source, OUTPUT_GATHERING);
+		qp->out.unflushed = true;
 		atomic_store_explicit(&source->has_work, true, memory_order_relaxed);
 	}
 	return true;
@@ -35,7 +36,7 @@ static inline bool transmit_defer(struct qp *qp, const struct request *last)
 /* Gives the link the posts that were waiting for a burst, before sending stops. */
 void transmit_deferred(struct qp *qp);
 
-/* Gives the link a segment of the oldest response, if it is between messages. */
+/* Gives the link a segment of the oldest response, if it is between messages and has room. */
 void transmit_responses(struct qp *qp);
 
 /* Whether anything but an acknowledgement waits to be sent. */

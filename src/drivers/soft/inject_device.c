@@ -1,5 +1,102 @@
-/* The operations that the fault setting can make fail. */
+/* The fault setting's reach over the whole device: its timed rules, and the operations that can fail. */
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/port.h"
+#include "drivers/soft/operations.h"
+#include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
+
+static void break_if_linked(struct qp *qp, void *unused)
+{
+	(void)unused;
+	qp_lock(qp);
+	if (qp->progress.link)
+		inject_break(qp);
+	qp_unlock(qp);
+}
+
+static void wake(struct qp *qp, void *unused)
+{
+	(void)unused;
+	progress_wake(&qp->progress);
+}
+
+static void put_in_error(struct qp *qp, void *unused)
+{
+	(void)unused;
+	qp_lock(qp);
+	if (qp->progress.link)
+		progress_set_output(&qp->progress, OUTPUT_BROKEN);
+	if (qp->state != ROI_QP_RESET)
+		qp_fail_quietly(qp, ROI_WC_FLUSHED);
+	qp_unlock(qp);
+}
+
+static void run_timed_rule(const struct fault_rule *rule, uint64_t now)
+{
+	if (now < faults.opened_at + rule->after) {
+		actor_wake_by(&faults.actor, faults.opened_at + rule->after);
+	} else if (faults.occasions[rule - faults.spec.rules]++) {
+		return;
+	} else if (rule->kind == INJECT_BREAK) {
+		log_fault("%s", "every connection breaks");
+		qpn_each(break_if_linked, NULL);
+	} else {
+		inject_strike_device(rule);
+	}
+}
+
+static void follow_outage(uint64_t now)
+{
+	if (injected_outage && !faults.port_is_down) {
+		faults.port_is_down = true;
+		port_force_down(true);
+	}
+	if (faults.port_is_down && now >= faults.outage_end) {
+		log_fault("%s", "the port comes up");
+		injected_outage = false;
+		faults.port_is_down = false;
+		port_force_down(false);
+		qpn_each(wake, NULL);
+	}
+	if (faults.port_is_down && faults.outage_end != FOR_EVER)
+		actor_wake_by(&faults.actor, faults.outage_end);
+}
+
+static void faults_run(struct actor *actor, uint32_t events)
+{
+	uint64_t now = clock_now();
+
+	(void)actor, (void)events;
+	control_lock();
+	EACH_RULE(rule)
+	if (rule->after)
+		run_timed_rule(rule, now);
+	if (faults.killed && !faults.is_dead) {
+		faults.is_dead = true;
+		port_raise(ROI_DEVICE_FATAL_EVENT);
+		qpn_each(put_in_error, NULL);
+	}
+	follow_outage(now);
+	control_unlock();
+}
+
+roi_status inject_start_timers(void)
+{
+	static const struct actor_ops ops = {.run = faults_run};
+
+	control_lock();
+
+	roi_status status = control_need_loop();
+
+	if (!status && !faults.opened_at) {
+		faults.opened_at = clock_now();
+		actor_init(&faults.actor, &ops, control_loop());
+		actor_kick(&faults.actor);
+	}
+	control_unlock();
+	return status;
+}
 
 static roi_driver_ops real;
 

@@ -1,0 +1,94 @@
+/* The times that progress, acknowledgements and retries go by, and the rules that use them. A rule takes
+ * the time as an argument and touches nothing but its own record, so it is tested without sleeping. */
+#ifndef ROI_SOFT_TIMING_H
+#define ROI_SOFT_TIMING_H
+
+#include "base/clock.h"
+
+#include <stdbool.h>
+
+/* A lease ends at the first of these ticks that finds no poll since the one before. */
+#define LEASE_TICK MILLISECOND
+/* How long the thread stays with one stream in memory before it looks at the others. */
+#define TURN_TIME (10 * MICROSECOND)
+/* How long the thread keeps looking after a burst, which spares the sender a wake-up for the next. */
+#define SPIN_TIME (50 * MICROSECOND)
+#define HEALTH_CHECK_PERIOD SECOND
+/* A source leaves a completion queue's active set after two of these with no traffic. */
+#define SWEEP_PERIOD (4 * MILLISECOND)
+/* The longest pause between two posts of a stream of long messages. */
+#define BULK_GAP (50 * MICROSECOND)
+/* Posts closer together than this are a stream, which the ring carries faster than direct copies. */
+#define LONE_POST_GAP (MICROSECOND / 2)
+/* How long input that came before ROI_QP_RTR is kept once the peer has closed. */
+#define UNREAD_INPUT_TIME SECOND
+/* A refused dial may only mean that the peer is between two states. */
+#define REDIAL_PAUSE (20 * MILLISECOND)
+
+static inline bool has_passed(uint64_t deadline, uint64_t now)
+{
+	return deadline && deadline <= now;
+}
+
+/* A source stays with the thread for a while after a lease has held something up. */
+
+#define SHORTEST_BAN (2 * MILLISECOND)
+#define LONGEST_BAN (512 * MILLISECOND)
+
+struct lease_ban {
+	uint64_t until, length;
+};
+
+void ban_leases(struct lease_ban *ban, uint64_t now);
+
+/* When the thread is to stop spinning, or 0, given that and the segments that have just come. */
+uint64_t spin_deadline(uint64_t deadline, unsigned segments, uint64_t now);
+
+/* A poller that finds nothing lets others have the CPU. Yielding suits a crowd of pollers. Beside
+ * threads that compute it gives up a whole slice, while a short sleep earns the CPU back at once. */
+
+#define POLLER_PATIENCE (20 * MICROSECOND)
+#define NAP (20 * MICROSECOND)
+/* A yield that lasts this long went to a thread that does not yield back: so nap, for CROWDED_TIME. */
+#define LONG_YIELD MILLISECOND
+#define CROWDED_TIME (100 * MILLISECOND)
+/* Longer than a nap, so that two ends that nap in turn meet again. */
+#define CROWDED_PATIENCE (200 * MICROSECOND)
+
+bool poller_gives_way(uint64_t *idle_since, uint64_t crowded_until, uint64_t now);
+uint64_t crowded_after_yield(uint64_t yielded_at, uint64_t now);
+
+/* An acknowledgement waits to ride on the program's answer, if it has been answering at once. */
+
+#define QUICK_ANSWER (100 * MICROSECOND)
+#define RIDE_TIME (200 * MICROSECOND)
+
+/* Waiting in vain costs the peer RIDE_TIME, so it takes this many quick answers to try again. */
+enum { MISSED_RIDE_PENALTY = 32 };
+
+struct ride {
+	int credit;
+	uint64_t bare_at; /* when one went out alone, if nothing has been posted since */
+	uint64_t by;	  /* while one waits */
+};
+
+/* False if it must go alone. */
+bool ride_begin(struct ride *ride, uint64_t now);
+bool ride_is_missed(struct ride *ride, uint64_t now);
+
+/* The program posts for the first time since `bare_at`. */
+void ride_note_post(struct ride *ride, uint64_t now);
+
+/* InfiniBand's retries. */
+
+#define LONGEST_RETRY_TIME SECOND
+/* A receiver that would be in time on an adapter may be off the CPU for this long. */
+#define SHORTEST_RNR_WAIT (50 * MILLISECOND)
+
+/* How long an adapter would try to reach a silent peer, within LONGEST_RETRY_TIME. */
+uint64_t retry_time(unsigned timeout, unsigned retry_count);
+
+/* When a request that first found no receive `now` fails, or 0 for never. */
+uint64_t rnr_give_up_at(unsigned rnr_retry, uint64_t min_rnr_timer, uint64_t now);
+
+#endif

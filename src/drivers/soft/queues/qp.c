@@ -1,0 +1,116 @@
+#include "drivers/soft/queues/qp.h"
+
+#define ENDS (TO(ROI_QP_RESET) | TO(ROI_QP_ERROR))
+
+/* Looser than what a program may ask for (qp_modify.c), since a connection goes straight to RTS. */
+static const struct state qp_states[] = {
+	[ROI_QP_RESET] = {"RESET", ENDS | TO(ROI_QP_INIT) | TO(ROI_QP_RTS)},
+	[ROI_QP_INIT] = {"INIT", ENDS | TO(ROI_QP_RTR) | TO(ROI_QP_RTS)},
+	[ROI_QP_RTR] = {"RTR", ENDS | TO(ROI_QP_RTS)},
+	[ROI_QP_RTS] = {"RTS", ENDS | TO(ROI_QP_DRAIN) | TO(ROI_QP_SEND_ERROR)},
+	[ROI_QP_DRAIN] = {"SQD", ENDS | TO(ROI_QP_RTS) | TO(ROI_QP_SEND_ERROR)},
+	[ROI_QP_SEND_ERROR] = {"SQE", ENDS | TO(ROI_QP_RTS)},
+	[ROI_QP_ERROR] = {"ERROR", TO(ROI_QP_RESET)},
+};
+
+/* The end of a link leads from any of these to the first, and the peer may say RNR at any time. */
+#define ANY_TIME (TO(REQUESTER_SENDING) | TO(REQUESTER_RNR_NAKED))
+
+static const struct state requester_states[] = {
+	[REQUESTER_SENDING] = {"sending", ANY_TIME | TO(REQUESTER_REPLAYING)},
+	[REQUESTER_RNR_NAKED] = {"RNR", ANY_TIME | TO(REQUESTER_REWINDING) | TO(REQUESTER_RNR_WAIT)},
+	[REQUESTER_REWINDING] = {"rewinding", ANY_TIME | TO(REQUESTER_REPLAYING)},
+	[REQUESTER_RNR_WAIT] = {"RNR wait", ANY_TIME | TO(REQUESTER_REPLAYING)},
+	[REQUESTER_REPLAYING] = {"replaying", ANY_TIME},
+};
+
+#define READY_OR_TERMINATING (TO(RESPONDER_READY) | TO(RESPONDER_TERMINATING))
+
+static const struct state responder_states[] = {
+	[RESPONDER_READY] = {"ready", TO(RESPONDER_PAUSED) | TO(RESPONDER_RNR_DUE) |
+					      TO(RESPONDER_DROPPING) | TO(RESPONDER_TERMINATING)},
+	[RESPONDER_PAUSED] = {"paused", TO(RESPONDER_READY)},
+	[RESPONDER_RNR_DUE] = {"RNR due", READY_OR_TERMINATING | TO(RESPONDER_RNR)},
+	[RESPONDER_RNR] = {"RNR", READY_OR_TERMINATING | TO(RESPONDER_AWAITING_REPLAY)},
+	[RESPONDER_AWAITING_REPLAY] = {"awaiting replay", READY_OR_TERMINATING},
+	[RESPONDER_DROPPING] = {"dropping", TO(RESPONDER_READY)},
+	[RESPONDER_TERMINATING] = {"terminating", TO(RESPONDER_READY)},
+};
+
+#define UNWANTED_OR_SPENT (TO(LINK_UNWANTED) | TO(LINK_SPENT))
+
+static const struct state link_states[] = {
+	[LINK_UNWANTED] = {"unwanted", TO(LINK_DIALLING) | TO(LINK_AWAITING_POLICY) |
+					       TO(LINK_CONNECTED) | TO(LINK_SPENT)},
+	[LINK_DIALLING] = {"dialling",
+			   UNWANTED_OR_SPENT | TO(LINK_AWAITING_POLICY) | TO(LINK_CONNECTED)},
+	[LINK_AWAITING_POLICY] = {"awaiting the policy", UNWANTED_OR_SPENT | TO(LINK_CONNECTED)},
+	[LINK_CONNECTED] = {"connected", UNWANTED_OR_SPENT},
+	[LINK_SPENT] = {"spent", TO(LINK_UNWANTED)},
+};
+
+void qp_lock(struct qp *qp)
+{
+	lock_take(&qp->progress.lock);
+	assert(!qp->progress.has_failure);
+	if (qp->receive_lock != &qp->progress.lock)
+		lock_take(qp->receive_lock);
+}
+
+void qp_unlock(struct qp *qp)
+{
+	if (qp->receive_lock != &qp->progress.lock)
+		lock_release(qp->receive_lock);
+	progress_rearm(&qp->progress);
+	lock_release(&qp->progress.lock);
+}
+
+const char *qp_state_name(roi_qp_state state)
+{
+	return (size_t)state < COUNT_OF(qp_states) ? qp_states[state].name : "unknown";
+}
+
+static void change(const struct qp *qp, const struct state *machine, const char *what, unsigned from,
+		   unsigned to)
+{
+	assert(lock_is_mine(&qp->progress.lock));
+	state_change(machine, what, qp->number, from, to);
+}
+
+void qp_set_state(struct qp *qp, roi_qp_state to)
+{
+	change(qp, qp_states, "queue pair", qp->state, to);
+	qp->state = to;
+}
+
+void qp_set_requester(struct qp *qp, enum requester_state to)
+{
+	change(qp, requester_states, "requester of", qp->out.state, to);
+	qp->out.state = to;
+}
+
+void qp_set_responder(struct qp *qp, enum responder_state to)
+{
+	change(qp, responder_states, "responder of", qp->in.state, to);
+	qp->in.state = to;
+}
+
+void qp_set_link_state(struct qp *qp, enum link_state to)
+{
+	if (qp->connection.state == LINK_SPENT && qp->state != ROI_QP_RESET)
+		return;
+	change(qp, link_states, "link of", qp->connection.state, to);
+	qp->connection.state = to;
+}
+
+void qp_clear_outbound(struct qp *qp)
+{
+	qp_set_requester(qp, REQUESTER_SENDING);
+	qp->out = (struct outbound){0};
+}
+
+void qp_clear_inbound(struct qp *qp)
+{
+	qp_set_responder(qp, RESPONDER_READY);
+	memset(&qp->in, 0, offsetof(struct inbound, receive_posted));
+}

@@ -1,0 +1,160 @@
+/* What must be done to every queue pair: when the partitions or the interfaces change, and at exit. */
+#include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/datagram/multicast.h"
+#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/partition.h"
+#include "drivers/soft/operations.h"
+#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/queues/failure.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/transmit.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+/* A connected end cannot know whether its peer is still a full member, so it fails when it stops being
+ * one itself. Datagrams are checked one by one. */
+static const char *objection(const struct qp *qp, uint16_t before, uint16_t now)
+{
+	if (qp->state == ROI_QP_RESET || qp->state == ROI_QP_ERROR || !before)
+		return NULL;
+	/* It has reached nobody, and so goes on as if it had been made after the policy came. */
+	if (partitions_are_awaited() && !qp->progress.link && now)
+		return NULL;
+	if (partition_of(before) != partition_of(now))
+		return "member";
+	if ((before & ~now & PKEY_FULL_MEMBER) && qp->attr.type != ROI_QP_UD &&
+	    (qp->state >= ROI_QP_RTR || qp->connection.by != CONNECTED_OUT_OF_BAND))
+		return "full member";
+	return NULL;
+}
+
+static void check_membership(struct qp *qp, void *old_table)
+{
+	char cause[CAUSE_SIZE];
+
+	qp_lock(qp);
+
+	uint16_t before = ((const uint16_t *)old_table)[qp->params.pkey_index];
+	const char *lost = objection(qp, before, port_pkey(qp->params.pkey_index));
+
+	if (lost) {
+		snprintf(cause, sizeof cause, "the port is no longer a %s of partition %#x", lost,
+			 partition_of(before));
+		roi_driver_event(qp->handle, ROI_QP_FATAL_EVENT, ROI_DENIED);
+		qp_end_connection(qp, ROI_DENIED, cause);
+		qp_fail(qp, ROI_WC_GENERAL_ERR, cause);
+	}
+	qp_unlock(qp);
+	if (lost)
+		oob_update(qp);
+}
+
+static void end_wait(struct qp *qp, void *unused)
+{
+	(void)unused;
+	qp_lock(qp);
+	if (qp->connection.state == LINK_AWAITING_POLICY) {
+		qp_stop_connecting(qp);
+		progress_wake(&qp->progress);
+	}
+	qp_unlock(qp);
+	oob_update(qp);
+}
+
+static void release_traffic(void)
+{
+	partitions_end_wait();
+	qpn_each(end_wait, NULL);
+	peers_each(progress_wake);
+	multicast_wake();
+	deferrals_release();
+}
+
+void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed)
+{
+	uint16_t before[MANAGED_PKEYS];
+
+	(void)device;
+	control_lock();
+	*changed = partitions_replace(pkeys, count, before);
+	if (*changed)
+		qpn_each(check_membership, before);
+	if (partitions_are_awaited())
+		release_traffic();
+	control_unlock();
+}
+
+static void leave_dead_interface(struct progress_source *source)
+{
+	static const struct stream_steering away = {
+		.leave_because = "its interface is down, or has lost the address"};
+
+	lock_take(&source->lock);
+
+	struct link *link = source->link;
+
+	if (link && link->resumable && !port_is_running(&link->local)) {
+		link->ops->steer(link, &away);
+		progress_rearm(source);
+	}
+	lock_release(&source->lock);
+}
+
+static void check_interface(struct qp *qp, void *unused)
+{
+	(void)unused;
+	leave_dead_interface(&qp->progress);
+}
+
+void leave_dead_interfaces(void)
+{
+	control_lock();
+	qpn_each(check_interface, NULL);
+	peers_each(leave_dead_interface);
+	control_unlock();
+}
+
+static void send_what_waits(struct qp *qp, void *context)
+{
+	bool *unsent = context;
+
+	if (!lock_try(&qp->progress.lock)) {
+		/* A verb that a signal handler has interrupted will never go on. */
+		*unsent |= !lock_is_held_by(&qp->progress.lock, leaving_thread());
+		return;
+	}
+	progress_end_lease(&qp->progress);
+	if (qp->progress.owes_ack)
+		transmit(qp, true);
+	progress_rearm(&qp->progress);
+	*unsent |= qp->progress.link && qp->progress.owes_ack;
+	lock_release(&qp->progress.lock);
+}
+
+static void log_totals(void)
+{
+	struct counters total = qp_totals();
+
+	log_info("totals: sent %" PRIu64 " messages and %" PRIu64 " bytes, received %" PRIu64
+		 " messages and %" PRIu64 " bytes, %" PRIu64 " errors, %" PRIu64 " dropped, %" PRIu64
+		 " copied directly",
+		 total.messages_sent, total.bytes_sent, total.messages_received, total.bytes_received,
+		 total.errors, total.dropped, total.direct);
+}
+
+bool send_what_is_owed(enum leaving how)
+{
+	if (!control_try_lock())
+		return false;
+
+	bool unsent = linger_has_output() || peers_have_output();
+
+	qpn_each(send_what_waits, &unsent);
+	if (!unsent && how == LEAVING_BY_EXIT && log_enabled(LOG_LEVEL_INFO))
+		log_totals();
+	control_unlock();
+	return !unsent;
+}

@@ -1,0 +1,114 @@
+#include "drivers/soft/transport/teardown.h"
+
+#include "drivers/soft/progress/linger.h"
+#include "drivers/soft/queues/failure.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/transmit.h"
+
+static void close_link(struct qp *qp)
+{
+	region_cache_clear(&qp->regions);
+	receive_stop_waiting(qp);
+	linger(progress_detach(&qp->progress));
+	ring_free(&qp->responses);
+	qp_clear_inbound(qp);
+	qp_set_link_state(qp, LINK_UNWANTED);
+}
+
+static void say_last_words(struct qp *qp, bool goodbye)
+{
+	if (!qp->progress.link)
+		return;
+	transmit_last_words(qp, goodbye);
+	close_link(qp);
+}
+
+/* With both locks. InfiniBand, 10.3.1.7. */
+static void flush_everything(struct qp *qp, roi_wc_status status)
+{
+	if (qp->state == ROI_QP_ERROR)
+		return;
+	qp_set_state(qp, ROI_QP_ERROR);
+	qp->params.draining = false;
+	send_queue_flush(qp, status);
+	receive_stop_waiting(qp);
+	receive_flush(qp);
+	if (qp->failure.event)
+		roi_driver_event(qp->handle, qp->failure.event, ROI_PROTOCOL_ERROR);
+	if (qp->attr.srq)
+		roi_driver_event(qp->handle, ROI_QP_LAST_RECEIVE_EVENT, ROI_OK);
+	qp_stop_connecting(qp);
+	qp_clear_outbound(qp);
+	qp->progress.wants_control = true;
+}
+
+static void enter_error(struct qp *qp, roi_wc_status status)
+{
+	bool has_own_lock = qp->receive_lock != &qp->progress.lock;
+
+	say_last_words(qp, false);
+	if (has_own_lock)
+		lock_take(qp->receive_lock);
+	flush_everything(qp, status);
+	if (has_own_lock)
+		lock_release(qp->receive_lock);
+}
+
+/* Requests that went with the link fail soon. With none, another link can take up where it ended. */
+static void drop_link(struct qp *qp)
+{
+	struct outbound *out = &qp->out;
+	bool partly_sent = out->offset || out->immediate_is_next || qp->progress.link->mid_segment;
+
+	if (!qp_is_reliable(qp))
+		out->acked = out->sequence;
+	close_link(qp);
+	if (qp_is_reliable(qp) &&
+	    (partly_sent || out->acked != out->sequence || out->reads || qp_awaits_receive(qp))) {
+		qp_set_link_state(qp, LINK_SPENT);
+		out->rnr_deadline = 0;
+		qp_give_up_soon(qp);
+		return;
+	}
+	send_queue_retire(qp);
+	qp_clear_outbound(qp);
+	/* Peers that dialled meanwhile can have it now, and requests may be waiting. */
+	qp->progress.wants_control = qp->progress.unfinished = true;
+}
+
+static void lose_link(struct qp *qp, roi_status status)
+{
+	const struct qp_connection *connection = &qp->connection;
+	/* On RoCE, an orderly disconnect leaves the queue pair to the program. */
+	bool stays_ready =
+		connection->by == CONNECTED_OUT_OF_BAND ||
+		(connection->by == CONNECTED_MANUALLY && !status && qp->progress.link->extended);
+	bool was_terminating = qp->in.state == RESPONDER_TERMINATING;
+
+	drop_link(qp);
+	if (status && !stays_ready && qp_has_pending_send(qp) && !qp_has_failed(qp))
+		qp_report(qp, "%s", connection->trouble);
+	if (!stays_ready || was_terminating)
+		enter_error(qp, status ? ROI_WC_RETRY_EXCEEDED_ERR : ROI_WC_FLUSHED);
+	qp_end_connection(qp, status, connection->trouble);
+}
+
+void qp_tear_down(struct progress_source *source)
+{
+	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
+
+	if (qp->failure.is_lost_link) {
+		lose_link(qp, qp->failure.end_status);
+		return;
+	}
+	enter_error(qp, qp->failure.send_status);
+	qp_end_connection(qp, qp->failure.end_status, qp->cause);
+}
+
+void qp_shut_down(struct qp *qp)
+{
+	assert(lock_is_mine(&qp->progress.lock) && !qp_has_failed(qp));
+	say_last_words(qp, true);
+	flush_everything(qp, ROI_WC_FLUSHED);
+	qp_end_connection(qp, ROI_OK, "this end has disconnected");
+}

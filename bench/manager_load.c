@@ -102,7 +102,7 @@ static void serve(struct fabric_channel *node, uint32_t events)
 {
 	struct fabric_message message;
 
-	fabric_channel_tend(node, events);
+	fabric_channel_on_event(node, events);
 	while (fabric_channel_receive(node, &message)) {
 		if (message.kind == FABRIC_DONE && message.done.result)
 			errx(1, "node %td was refused: %s", node - load.nodes, message.done.cause);

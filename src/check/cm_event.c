@@ -1,7 +1,7 @@
 /* rdma_cm events that the program has taken and not acknowledged. */
 #include "base/clock.h"
-#include "check/books.h"
 #include "check/hooks/cm_events.h"
+#include "check/records.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
@@ -18,18 +18,18 @@ static void taken(const void *event, const void *id, const char *name)
 {
 	const struct stack *stack = stack_here();
 
-	books_lock();
-	struct held_event *held = books_allocate(sizeof(*held));
+	records_lock();
+	struct held_event *held = records_allocate(sizeof(*held));
 	*held = (struct held_event){
 		.event = event, .id = id, .name = name, .taken = stack, .taker = pthread_self()};
-	list_append(&books.cm_events, &held->link);
-	books_unlock();
+	list_append(&records.cm_events, &held->link);
+	records_unlock();
 }
 
 static void acknowledged(const void *event)
 {
-	books_lock();
-	LIST_EACH(node, &books.cm_events) {
+	records_lock();
+	LIST_EACH(node, &records.cm_events) {
 		struct held_event *held = CONTAINER_OF(node, struct held_event, link);
 
 		if (held->event == event) {
@@ -38,21 +38,21 @@ static void acknowledged(const void *event)
 			break;
 		}
 	}
-	books_unlock();
+	records_unlock();
 }
 
 /* Copies one, if there is any. */
 static bool find_obstacle(const void *id, const void *own_event, struct held_event *found)
 {
 	found->event = NULL;
-	books_lock();
-	LIST_EACH(node, &books.cm_events) {
+	records_lock();
+	LIST_EACH(node, &records.cm_events) {
 		const struct held_event *held = CONTAINER_OF(node, struct held_event, link);
 
 		if (held->id == id && held->event != own_event)
 			*found = *held;
 	}
-	books_unlock();
+	records_unlock();
 	return found->event;
 }
 
@@ -73,11 +73,11 @@ static void destroying(const void *id, const void *own_event)
 
 	if (!pthread_equal(held.taker, pthread_self()))
 		finding->grade = GRADE_WARNING;
-	books_lock();
+	records_lock();
 	report(finding,
 	       "rdma_destroy_id has waited 1 s for %s to be acknowledged with rdma_ack_cm_event",
 	       held.name);
-	books_unlock();
+	records_unlock();
 }
 
 void cm_events_start(void)

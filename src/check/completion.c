@@ -1,6 +1,6 @@
 /* Completion queues, and matching what they give with the requests that were posted. */
 #include "base/settings.h"
-#include "check/books.h"
+#include "check/records.h"
 
 static struct request *oldest_with_id(const struct work_queue *queue, const roi_completion *completion)
 {
@@ -39,7 +39,7 @@ static struct request *find_send(struct queue_pair *qp, const roi_completion *co
 	return oldest_with_id(&qp->sends, completion);
 }
 
-/* The entry that a local protection error is about, as far as the books can tell. */
+/* The entry that a local protection error is about, as far as the records can tell. */
 static const struct piece *faulty_piece(const struct request *request)
 {
 	for (uint32_t i = 0; i < request->count; i++) {
@@ -84,11 +84,11 @@ static void finish_sends(struct request *last, bool succeeded)
 /* Whatever brings data from a peer may tell the program that earlier sends have arrived. */
 static void verify_all_sources(void)
 {
-	LIST_EACH(node, &books.sources)
+	LIST_EACH(node, &records.sources)
 		source_verify(CONTAINER_OF(node, struct request, use));
 }
 
-static void settle(roi_cq *cq, const roi_completion *completion, const roi_qp_report *failure)
+static void match(roi_cq *cq, const roi_completion *completion, const roi_qp_report *failure)
 {
 	struct queue_pair *qp = queue_pair_find(DRIVER(cq), completion->qp_number);
 	bool is_receive = completion->opcode >= ROI_OP_RECEIVE;
@@ -110,20 +110,20 @@ static void settle(roi_cq *cq, const roi_completion *completion, const roi_qp_re
 		finish_sends(request, !completion->status);
 }
 
-static void settle_failure(roi_cq *cq, const roi_completion *completion)
+static void match_failure(roi_cq *cq, const roi_completion *completion)
 {
 	roi_qp_report failure = {0};
 
-	pthread_mutex_lock(&books.inspecting);
-	books_lock();
+	pthread_mutex_lock(&records.inspecting);
+	records_lock();
 	const struct queue_pair *qp = queue_pair_find(DRIVER(cq), completion->qp_number);
-	books_unlock();
+	records_unlock();
 	if (qp)
 		failure = queue_pair_inspect(qp);
-	pthread_mutex_unlock(&books.inspecting);
-	books_lock();
-	settle(cq, completion, &failure);
-	books_unlock();
+	pthread_mutex_unlock(&records.inspecting);
+	records_lock();
+	match(cq, completion, &failure);
+	records_unlock();
 }
 
 static roi_status cq_poll(roi_cq *cq, roi_completion *completions, uint32_t room, uint32_t *count)
@@ -132,12 +132,12 @@ static roi_status cq_poll(roi_cq *cq, roi_completion *completions, uint32_t room
 
 	for (uint32_t i = 0; !status && i < *count; i++) {
 		if (completions[i].status && completions[i].status != ROI_WC_FLUSHED) {
-			settle_failure(cq, &completions[i]);
+			match_failure(cq, &completions[i]);
 			continue;
 		}
-		books_lock();
-		settle(cq, &completions[i], NULL);
-		books_unlock();
+		records_lock();
+		match(cq, &completions[i], NULL);
+		records_unlock();
 	}
 	return status;
 }
@@ -151,11 +151,11 @@ static roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_att
 
 	const struct stack *stack = stack_here();
 
-	books_lock();
+	records_lock();
 	struct completion_queue *cq = record_create(handle, sizeof(*cq), "a completion queue", stack);
 	cq->entries = attr->entries;
 	list_init(&cq->xrc_queues);
-	books_unlock();
+	records_unlock();
 	return ROI_OK;
 }
 
@@ -165,9 +165,9 @@ static roi_status cq_modify(roi_cq *handle, const roi_cq_attr *attr, uint32_t ch
 	roi_status status = DRIVER(handle)->cq_modify(handle, attr, changes);
 
 	if (!status && (changes & ROI_CQ_SET_ENTRIES)) {
-		books_lock();
+		records_lock();
 		cq->entries = attr->entries;
-		books_unlock();
+		records_unlock();
 	}
 	return status;
 }

@@ -2,7 +2,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "base/stderr.h"
-#include "check/books.h"
+#include "check/records.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* Call stacks, and the findings that show them. All but stack_here() need the books locked. */
+/* Call stacks, and the findings that show them. All but stack_here() need the records locked. */
 #ifndef ROI_CHECK_FINDING_H
 #define ROI_CHECK_FINDING_H
 

@@ -1,5 +1,5 @@
 /* What roi allows and common adapters do not. */
-#include "check/books.h"
+#include "check/records.h"
 
 #include <string.h>
 
@@ -21,10 +21,10 @@ static void check(const struct stack *stack, uint32_t value, uint32_t limit, con
 		return;
 	if (!stack)
 		stack = stack_here();
-	books_lock();
+	records_lock();
 	report(WARNING("adapter-limit", {"called", stack}), "%u %s are more than the %u that %s", value,
 	       what, limit, where);
-	books_unlock();
+	records_unlock();
 }
 
 void limits_check_queue(const struct stack *created, uint32_t sge, uint32_t inline_size)
@@ -40,11 +40,11 @@ void limits_check_route(const roi_route *route)
 
 	const struct stack *stack = stack_here();
 
-	books_lock();
+	records_lock();
 	report(WARNING("adapter-limit", {"called", stack}),
 	       "the address has no GID, which roi takes for this host; RoCE needs is_global and the "
 	       "peer's GID");
-	books_unlock();
+	records_unlock();
 }
 
 static void check_private_data(uint32_t length, uint32_t limit)

@@ -1,6 +1,6 @@
 /* The checker's entry points, and what it does at exit. */
 #include "base/error.h"
-#include "check/books.h"
+#include "check/records.h"
 
 #include <execinfo.h>
 #include <stdlib.h>
@@ -17,9 +17,9 @@ void report_misuse(roi_status status, const char *kind, const struct stack *stac
 	if (status != ROI_INVALID && status != ROI_BAD_STATE && status != ROI_LIMIT)
 		return;
 	snprintf(reported_cause, sizeof(reported_cause), "%s", roi_last_error());
-	books_lock();
+	records_lock();
 	report(ERROR(kind, {"called", stack}), "%s", reported_cause);
-	books_unlock();
+	records_unlock();
 }
 
 static void found(bool is_error, const char *kind, const char *text)
@@ -27,9 +27,9 @@ static void found(bool is_error, const char *kind, const char *text)
 	struct finding finding = {
 		is_error ? GRADE_ERROR : GRADE_WARNING, kind, {{"called", stack_here()}}};
 
-	books_lock();
+	records_lock();
 	report(&finding, "%s", text);
-	books_unlock();
+	records_unlock();
 }
 
 static void refused(const char *verb, const char *cause)
@@ -45,11 +45,11 @@ static void overflowed(roi_cq *handle)
 {
 	const struct completion_queue *cq = RECORD(handle);
 
-	books_lock();
+	records_lock();
 	report(ERROR("cq-too-small", {"completion queue created", cq->record.created}),
 	       "a completion queue of %u entries has overflowed, and completions are lost",
 	       cq->entries);
-	books_unlock();
+	records_unlock();
 }
 
 static void denied(roi_qp *handle, uint32_t key, const char *operation, const char *cause)
@@ -57,11 +57,11 @@ static void denied(roi_qp *handle, uint32_t key, const char *operation, const ch
 	const struct queue_pair *qp = RECORD(handle);
 	struct finding finding = {.grade = GRADE_ERROR, .kind = "access-denied"};
 
-	books_lock();
+	records_lock();
 	finding_add_key(&finding, qp->name.driver, key);
 	finding_add_place(&finding, "queue pair created", qp->record.created);
 	report(&finding, "queue pair %#x refused the peer's %s: %s", qp->name.number, operation, cause);
-	books_unlock();
+	records_unlock();
 }
 
 /* For the objects that can only leak. */
@@ -72,9 +72,9 @@ static roi_status note_creation(roi_status status, const void *handle, const cha
 
 	const struct stack *stack = stack_here();
 
-	books_lock();
+	records_lock();
 	record_create(handle, sizeof(struct record), noun, stack);
-	books_unlock();
+	records_unlock();
 	return ROI_OK;
 }
 
@@ -129,8 +129,8 @@ static void start(const struct checker_host *given)
 	/* The first call loads the unwinder, which must not happen inside free(). */
 	backtrace(&frame, 1);
 	host = *given;
-	books_start();
-	pthread_atfork(NULL, NULL, books_start);
+	records_start();
+	pthread_atfork(NULL, NULL, records_start);
 	release_start();
 	cm_events_start();
 }
@@ -139,12 +139,12 @@ static void conclude(int status, void *unused)
 {
 	(void)unused;
 	/* A signal handler has called exit() in the middle of an entry. */
-	if (books_are_mine())
+	if (records_lock_is_mine())
 		return;
-	books_lock();
+	records_lock();
 	report_leaks();
 	bool fails = findings_summarise();
-	books_unlock();
+	records_unlock();
 	if (fails && !status) {
 		fflush(NULL);
 		_exit(EXIT_FINDINGS);

@@ -1,12 +1,12 @@
 /* Records of queue pairs and shared receive queues. */
-#include "check/books.h"
+#include "check/records.h"
 
 #include <search.h>
 
 struct queue_pair *queue_pair_find(const roi_driver_ops *driver, uint32_t number)
 {
 	struct name **found =
-		tfind(&(struct name){driver, number}, &books.queue_pairs_by_number, compare_names);
+		tfind(&(struct name){driver, number}, &records.queue_pairs_by_number, compare_names);
 
 	return found ? CONTAINER_OF(*found, struct queue_pair, name) : NULL;
 }
@@ -38,8 +38,8 @@ static void enter(roi_qp *handle, uint32_t number, const roi_qp_attr *attr, cons
 	qp->shared = RECORD(attr->srq);
 	work_queue_init(&qp->sends, qp->name, attr->send_cq);
 	work_queue_init(&qp->receives, qp->name, attr->receive_cq);
-	list_append(&books.queue_pairs, &qp->link);
-	books_index(&qp->name, &books.queue_pairs_by_number, compare_names);
+	list_append(&records.queue_pairs, &qp->link);
+	records_index(&qp->name, &records.queue_pairs_by_number, compare_names);
 }
 
 static roi_status qp_create(roi_qp *const *qps, uint32_t count, roi_device *device, roi_pd *pd,
@@ -53,13 +53,13 @@ static roi_status qp_create(roi_qp *const *qps, uint32_t count, roi_device *devi
 	const struct stack *stack = stack_here();
 
 	limits_check_queue(stack, MAX(attr->send_sge, attr->receive_sge), attr->inline_size);
-	pthread_mutex_lock(&books.inspecting);
-	books_lock();
+	pthread_mutex_lock(&records.inspecting);
+	records_lock();
 	for (uint32_t i = 0; i < count; i++)
 		enter(qps[i], *number + i, attr, stack);
-	books_unlock();
+	records_unlock();
 	stalls_watch();
-	pthread_mutex_unlock(&books.inspecting);
+	pthread_mutex_unlock(&records.inspecting);
 	return ROI_OK;
 }
 
@@ -67,20 +67,20 @@ static roi_status qp_destroy(roi_qp *handle)
 {
 	struct queue_pair *qp = RECORD(handle);
 
-	pthread_mutex_lock(&books.inspecting);
+	pthread_mutex_lock(&records.inspecting);
 
 	roi_status status = DRIVER(handle)->qp_destroy(handle);
 
 	if (!status) {
-		books_lock();
+		records_lock();
 		work_queue_clear(&qp->sends);
 		work_queue_clear(&qp->receives);
 		list_remove(&qp->link);
-		tdelete(&qp->name, &books.queue_pairs_by_number, compare_names);
-		books_unlock();
+		tdelete(&qp->name, &records.queue_pairs_by_number, compare_names);
+		records_unlock();
 		record_destroy(&qp->record);
 	}
-	pthread_mutex_unlock(&books.inspecting);
+	pthread_mutex_unlock(&records.inspecting);
 	return status;
 }
 
@@ -88,7 +88,7 @@ static void note_state(struct queue_pair *qp, roi_qp_state state)
 {
 	uint64_t sent = state == ROI_QP_RESET ? queue_pair_inspect(qp).messages_sent : 0;
 
-	books_lock();
+	records_lock();
 	qp->sends.stopped = qp->receives.stopped = state == ROI_QP_ERROR;
 	if (state == ROI_QP_RESET) {
 		work_queue_clear(&qp->sends);
@@ -96,14 +96,14 @@ static void note_state(struct queue_pair *qp, roi_qp_state state)
 		qp->next_message = sent;
 		qp->forbids_reads = false;
 	}
-	books_unlock();
+	records_unlock();
 }
 
 static void note_read_depth(struct queue_pair *qp, uint8_t depth)
 {
-	books_lock();
+	records_lock();
 	qp->forbids_reads = !depth;
-	books_unlock();
+	records_unlock();
 }
 
 static roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t changes)
@@ -134,12 +134,12 @@ static roi_status srq_create(roi_srq *handle, roi_pd *pd, const roi_srq_attr *at
 	struct completion_queue *cq = attr->xrcd ? RECORD(attr->cq) : NULL;
 
 	limits_check_queue(stack, attr->sge, 0);
-	books_lock();
+	records_lock();
 	struct shared_queue *srq = record_create(handle, sizeof(*srq), "a shared receive queue", stack);
 	work_queue_init(&srq->receives, (struct name){DRIVER(handle), 0}, NULL);
 	if (cq)
 		list_append(&cq->xrc_queues, &srq->xrc_link);
-	books_unlock();
+	records_unlock();
 	return ROI_OK;
 }
 
@@ -148,10 +148,10 @@ static void srq_destroy(roi_srq *handle)
 	struct shared_queue *srq = RECORD(handle);
 
 	DRIVER(handle)->srq_destroy(handle);
-	books_lock();
+	records_lock();
 	work_queue_clear(&srq->receives);
 	list_remove(&srq->xrc_link);
-	books_unlock();
+	records_unlock();
 	record_destroy(&srq->record);
 }
 

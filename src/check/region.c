@@ -1,5 +1,5 @@
 /* Records of memory regions, and of the latest that were deregistered. */
-#include "check/books.h"
+#include "check/records.h"
 
 #include <search.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@ enum { PAST_REGIONS = 4096, PEER_WRITES = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_R
 struct region *region_find(const roi_driver_ops *driver, uint32_t local_key)
 {
 	struct name **found =
-		tfind(&(struct name){driver, local_key}, &books.regions_by_key, compare_names);
+		tfind(&(struct name){driver, local_key}, &records.regions_by_key, compare_names);
 
 	return found ? CONTAINER_OF(*found, struct region, name) : NULL;
 }
@@ -40,9 +40,9 @@ static const struct region *newest_in(const struct list *regions, const roi_driv
 
 void finding_add_key(struct finding *finding, const roi_driver_ops *driver, uint32_t key)
 {
-	const struct region *region = newest_in(&books.regions, driver, key);
+	const struct region *region = newest_in(&records.regions, driver, key);
 
-	if (!region && !(region = newest_in(&books.past_regions, driver, key)))
+	if (!region && !(region = newest_in(&records.past_regions, driver, key)))
 		return;
 	finding_add_place(finding, "registered", region->record.created);
 	finding_add_place(finding, "deregistered", region->deregistered);
@@ -67,22 +67,22 @@ static void enter(roi_mr *mr, const roi_driver_region *given, const roi_driver_k
 	region->iova = given->iova;
 	region->access = given->access;
 	region->on_demand = given->on_demand;
-	list_append(&books.regions, &region->link);
-	books_index(&region->name, &books.regions_by_key, compare_names);
-	books.peer_writable_regions += peer_may_write(region);
+	list_append(&records.regions, &region->link);
+	records_index(&region->name, &records.regions_by_key, compare_names);
+	records.peer_writable_regions += peer_may_write(region);
 	if (!region->on_demand)
 		release_watch(region->memory, 1);
 }
 
 static void remember(struct region *region)
 {
-	list_append(&books.past_regions, &region->link);
-	if (books.past_region_count < PAST_REGIONS) {
-		books.past_region_count++;
+	list_append(&records.past_regions, &region->link);
+	if (records.past_region_count < PAST_REGIONS) {
+		records.past_region_count++;
 		return;
 	}
 
-	struct region *oldest = CONTAINER_OF(books.past_regions.next, struct region, link);
+	struct region *oldest = CONTAINER_OF(records.past_regions.next, struct region, link);
 
 	list_remove(&oldest->link);
 	free(oldest);
@@ -99,7 +99,7 @@ static bool uses_key(const struct request *request, const struct name *key)
 /* An adapter may not have read the buffer yet, though roi has. */
 static void abandon_sources(const struct region *region)
 {
-	LIST_EACH(node, &books.sources) {
+	LIST_EACH(node, &records.sources) {
 		struct request *request = CONTAINER_OF(node, struct request, use);
 
 		if (!uses_key(request, &region->name))
@@ -121,8 +121,8 @@ static void retire(struct region *region, const struct stack *stack)
 	list_remove(&region->link);
 	/* The driver may have given the key to another thread already. */
 	if (region_find(region->name.driver, region->name.number) == region)
-		tdelete(&region->name, &books.regions_by_key, compare_names);
-	books.peer_writable_regions -= peer_may_write(region);
+		tdelete(&region->name, &records.regions_by_key, compare_names);
+	records.peer_writable_regions -= peer_may_write(region);
 	if (!region->on_demand)
 		release_watch(region->memory, -1);
 	remember(region);
@@ -139,13 +139,13 @@ static roi_status note_change(roi_status status, roi_mr *mr, const roi_driver_re
 
 	const struct stack *stack = stack_here();
 
-	books_lock();
+	records_lock();
 	*host.record_of(mr) = NULL;
 	if (earlier)
 		retire(earlier, stack);
 	if (region)
 		enter(mr, region, keys, stack);
-	books_unlock();
+	records_unlock();
 	return ROI_OK;
 }
 

@@ -1,7 +1,7 @@
 /* Memory that the program frees or unmaps while it is registered. */
 #include "check/hooks/release.h"
 
-#include "check/books.h"
+#include "check/records.h"
 
 #include <dlfcn.h>
 #include <inttypes.h>
@@ -43,9 +43,9 @@ static bool may_be_registered(struct range memory)
 
 static struct request *user_of(const struct region *region, struct range memory)
 {
-	struct request *request = request_touching(&books.sources, memory);
+	struct request *request = request_touching(&records.sources, memory);
 
-	return request || !region->was_sink ? request : request_touching(&books.sinks, memory);
+	return request || !region->was_sink ? request : request_touching(&records.sinks, memory);
 }
 
 static bool holds_whole(struct range memory, const struct region *region)
@@ -64,7 +64,7 @@ static bool matters(const struct region *region, struct range memory, bool unmap
 
 static bool matters_to_any(struct range memory, bool unmaps)
 {
-	LIST_EACH(node, &books.regions)
+	LIST_EACH(node, &records.regions)
 		if (matters(CONTAINER_OF(node, struct region, link), memory, unmaps))
 			return true;
 	return false;
@@ -109,26 +109,26 @@ static void observe(uintptr_t start, size_t length, bool unmaps)
 {
 	struct range memory = {start, length};
 
-	if (books_are_mine() || !may_be_registered(memory))
+	if (records_lock_is_mine() || !may_be_registered(memory))
 		return;
-	books_lock();
+	records_lock();
 	bool of_interest = matters_to_any(memory, unmaps);
-	books_unlock();
+	records_unlock();
 	if (!of_interest)
 		return;
 
 	const struct stack *stack = stack_here();
 
-	books_lock();
-	LIST_EACH(node, &books.regions) {
+	records_lock();
+	LIST_EACH(node, &records.regions) {
 		struct region *region = CONTAINER_OF(node, struct region, link);
 
 		if (matters(region, memory, unmaps))
 			note_release(region, memory, unmaps, stack);
 	}
-	for (struct request *request; (request = request_touching(&books.sources, memory));)
+	for (struct request *request; (request = request_touching(&records.sources, memory));)
 		list_remove(&request->use);
-	books_unlock();
+	records_unlock();
 }
 
 void release_start(void)

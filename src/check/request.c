@@ -1,6 +1,6 @@
 /* Posting. A request is entered before the driver has it, since another thread may poll at once. */
 #include "base/opcode.h"
-#include "check/books.h"
+#include "check/records.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -91,7 +91,7 @@ static void enter(const struct request *like, const roi_sge *list, uint32_t coun
 	if (!list || count > MOST_PIECES)
 		count = 0;
 
-	struct request *request = books_allocate(sizeof(*request) + count * sizeof(struct piece));
+	struct request *request = records_allocate(sizeof(*request) + count * sizeof(struct piece));
 
 	*request = *like;
 	for (uint32_t i = 0; i < count; i++)
@@ -102,7 +102,7 @@ static void enter(const struct request *like, const roi_sge *list, uint32_t coun
 	if (request->signalled && request->queue->cq)
 		request->queue->cq->owed++;
 	if (is_sink)
-		list_append(&books.sinks, &request->use);
+		list_append(&records.sinks, &request->use);
 	else
 		source_watch(request);
 }
@@ -176,15 +176,15 @@ static roi_status post_send(roi_qp *handle, const roi_send *requests, uint32_t c
 	const struct stack *stack = stack_here();
 
 	pthread_mutex_lock(&qp->sends.posting);
-	books_lock();
+	records_lock();
 	for (uint32_t i = 0; i < count; i++)
 		enter_send(qp, &requests[i], stack);
-	books_unlock();
+	records_unlock();
 
 	roi_status status = DRIVER(handle)->post_send(handle, requests, count, posted);
 	uint32_t capacity = status == ROI_QUEUE_FULL ? send_capacity(handle) : 0;
 
-	books_lock();
+	records_lock();
 	for (uint32_t i = *posted; i < count && newest(&qp->sends); i++) {
 		qp->next_message = newest(&qp->sends)->message;
 		request_drop(newest(&qp->sends));
@@ -192,7 +192,7 @@ static roi_status post_send(roi_qp *handle, const roi_send *requests, uint32_t c
 	check_room(&qp->sends, stack);
 	if (capacity)
 		check_signalling(qp, capacity, stack);
-	books_unlock();
+	records_unlock();
 	pthread_mutex_unlock(&qp->sends.posting);
 	report_misuse(status, "bad-request", stack);
 	return status;
@@ -207,21 +207,21 @@ static roi_status post_receives(struct work_queue *queue, roi_qp *qp, roi_srq *s
 		.queue = queue, .posted = stack, .opcode = ROI_OP_RECEIVE, .signalled = true};
 
 	pthread_mutex_lock(&queue->posting);
-	books_lock();
+	records_lock();
 	for (uint32_t i = 0; i < count; i++) {
 		like.id = requests[i].id;
 		enter(&like, requests[i].sge, requests[i].sge_count, false);
 	}
-	books_unlock();
+	records_unlock();
 
 	roi_status status = qp ? queue->driver->post_receive(qp, requests, count, posted)
 			       : queue->driver->srq_post(srq, requests, count, posted);
 
-	books_lock();
+	records_lock();
 	for (uint32_t i = *posted; i < count && newest(queue); i++)
 		request_drop(newest(queue));
 	check_room(queue, stack);
-	books_unlock();
+	records_unlock();
 	pthread_mutex_unlock(&queue->posting);
 	report_misuse(status, "bad-request", stack);
 	return status;

@@ -1,5 +1,5 @@
 /* Buffers that change between the post of a Send or Write and the first sign that it is done. */
-#include "check/books.h"
+#include "check/records.h"
 #include "wire/crc32c.h"
 
 #include <sys/uio.h>
@@ -33,14 +33,14 @@ static bool take_checksum(const struct request *request, uint32_t *checksum)
 void source_watch(struct request *request)
 {
 	if (request->count && take_checksum(request, &request->checksum))
-		list_append(&books.sources, &request->use);
+		list_append(&records.sources, &request->use);
 }
 
 /* Programs send from the buffer in which they receive the answer. */
 static bool is_also_sink(const struct request *request)
 {
 	for (uint32_t i = 0; i < request->count; i++)
-		if (request_touching(&books.sinks, request->pieces[i].memory))
+		if (request_touching(&records.sinks, request->pieces[i].memory))
 			return true;
 	return false;
 }
@@ -50,7 +50,7 @@ static const char *excuse_for(const struct request *request)
 {
 	if (!request->signalled)
 		return "; that is safe only if the peer was known to have the data";
-	if (books.peer_writable_regions)
+	if (records.peer_writable_regions)
 		return "; that is safe only if a Write from the peer had answered it";
 	return "";
 }

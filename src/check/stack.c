@@ -1,6 +1,6 @@
 /* Taking call stacks, which is cheap, and naming their frames, which waits for a finding. */
 #include "base/log.h"
-#include "check/books.h"
+#include "check/records.h"
 
 #include <dwarf.h>
 #include <elfutils/libdwfl.h>
@@ -35,15 +35,15 @@ static int compare_stacks(const void *a, const void *b)
 
 static const struct stack *intern(const struct stack *stack)
 {
-	struct stack **known = tfind(stack, &books.stacks, compare_stacks);
+	struct stack **known = tfind(stack, &records.stacks, compare_stacks);
 
 	if (known)
 		return *known;
 
-	struct stack *copy = books_allocate(sizeof(*copy));
+	struct stack *copy = records_allocate(sizeof(*copy));
 
 	*copy = *stack;
-	books_index(copy, &books.stacks, compare_stacks);
+	records_index(copy, &records.stacks, compare_stacks);
 	return copy;
 }
 
@@ -52,9 +52,9 @@ const struct stack *stack_here(void)
 	struct stack stack;
 
 	stack.depth = backtrace(stack.frames, MOST_FRAMES);
-	books_lock();
+	records_lock();
 	const struct stack *kept = intern(&stack);
-	books_unlock();
+	records_unlock();
 	return kept;
 }
 

@@ -2,7 +2,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/loop.h"
-#include "check/books.h"
+#include "check/records.h"
 
 #include <time.h>
 
@@ -43,25 +43,25 @@ static void *watch(void *unused)
 {
 	for (;;) {
 		nanosleep(&(struct timespec){.tv_nsec = INTERVAL}, NULL);
-		pthread_mutex_lock(&books.inspecting);
-		LIST_EACH(node, &books.queue_pairs) {
+		pthread_mutex_lock(&records.inspecting);
+		LIST_EACH(node, &records.queue_pairs) {
 			struct queue_pair *qp = CONTAINER_OF(node, struct queue_pair, link);
 			roi_qp_report seen = queue_pair_inspect(qp);
 
-			books_lock();
+			records_lock();
 			examine(qp, &seen);
-			books_unlock();
+			records_unlock();
 		}
-		pthread_mutex_unlock(&books.inspecting);
+		pthread_mutex_unlock(&records.inspecting);
 	}
 	return unused;
 }
 
 void stalls_watch(void)
 {
-	if (books.has_watcher)
+	if (records.has_watcher)
 		return;
-	books.has_watcher = !thread_start("roi-check", watch, NULL);
-	if (!books.has_watcher)
+	records.has_watcher = !thread_start("roi-check", watch, NULL);
+	if (!records.has_watcher)
 		log_warn("check: cannot start a thread, so Sends that wait will not be found");
 }

@@ -51,7 +51,7 @@ static bool try_to_open(struct fabric_channel *channel)
 	return channel->open;
 }
 
-void fabric_channel_tend(struct fabric_channel *channel, uint32_t events)
+void fabric_channel_on_event(struct fabric_channel *channel, uint32_t events)
 {
 	if (!channel->failure && channel->stream->ops->on_event)
 		channel->stream->ops->on_event(channel->stream, events, clock_now());

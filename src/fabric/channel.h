@@ -2,7 +2,7 @@
  *
  * No call blocks, and the holder serialises them. Each run of the holder's actor goes:
  *
- *	fabric_channel_tend(channel, events);
+ *	fabric_channel_on_event(channel, events);
  *	while (fabric_channel_receive(channel, &message))
  *		...
  *	if (!fabric_channel_flush(channel))
@@ -39,7 +39,7 @@ void fabric_channel_init(struct fabric_channel *channel, struct stream *stream, 
 /* Drops what is unsent. Closing twice is harmless, and so is closing one that is all zeros. */
 void fabric_channel_close(struct fabric_channel *channel);
 
-void fabric_channel_tend(struct fabric_channel *channel, uint32_t events);
+void fabric_channel_on_event(struct fabric_channel *channel, uint32_t events);
 
 /* False if no whole message waits, or the channel has failed. A holder that stops before that must come
  * back by itself: the descriptor does not show what has been read ahead. */

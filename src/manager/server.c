@@ -175,7 +175,7 @@ static void serve(struct session *session, uint32_t events)
 	/* Taken first, so that the manager's own stall does not count against the client. */
 	uint64_t now = clock_now();
 
-	fabric_channel_tend(&session->channel, events);
+	fabric_channel_on_event(&session->channel, events);
 
 	bool requests_left = answer_requests(session);
 

@@ -33,7 +33,7 @@ static void wait_for(struct fabric_channel *const *channels, size_t count)
 	poll(polled, count, has_input ? 0 : POLL_MS);
 	for (size_t i = 0; i < count; i++)
 		if (channels[i])
-			fabric_channel_tend(channels[i], (uint32_t)polled[i].revents);
+			fabric_channel_on_event(channels[i], (uint32_t)polled[i].revents);
 }
 
 void ask_close(struct fabric_channel *channel)

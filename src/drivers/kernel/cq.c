@@ -54,8 +54,8 @@ static void describe_arrival(const struct ibv_wc *wc, roi_completion *completion
 
 static void translate(struct kernel_cq *cq, const struct ibv_wc *wc, roi_completion *completion)
 {
-	struct ledger_entry *entry = (struct ledger_entry *)(uintptr_t)wc->wr_id;
-	struct kernel_qp *qp = entry->ledger->qp;
+	struct request_entry *entry = (struct request_entry *)(uintptr_t)wc->wr_id;
+	struct kernel_qp *qp = entry->table->qp;
 	if (!qp) {
 		struct kernel_qp **found = tfind(&wc->qp_num, &cq->shared_receivers, compare_numbers);
 		qp = found ? *found : NULL;
@@ -73,7 +73,7 @@ static void translate(struct kernel_cq *cq, const struct ibv_wc *wc, roi_complet
 		if (qp && qp->attr.type == ROI_QP_UD && (wc->wc_flags & IBV_WC_GRH))
 			completion->flags |= ROI_WC_NETWORK_HEADER;
 	}
-	ledger_retire(entry);
+	request_table_retire(entry);
 }
 
 static uint32_t take_from_device(struct kernel_cq *cq, roi_completion *completions, uint32_t room)
@@ -122,8 +122,9 @@ static bool make_early_room(struct kernel_cq *cq)
 	return true;
 }
 
-/* Not every device removes a queue pair's completions with it, and they point into its ledgers. */
-void kernel_cq_sift(struct kernel_cq *cq, uint32_t qp_number)
+/* Not every device removes a queue pair's completions with it, and they point into its request tables.
+ */
+void kernel_cq_clean(struct kernel_cq *cq, uint32_t qp_number)
 {
 	pthread_mutex_lock(&cq->lock);
 	uint32_t kept = 0;

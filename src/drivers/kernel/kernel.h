@@ -5,7 +5,7 @@
 #define ROI_KERNEL_KERNEL_H
 
 #include "base/list.h"
-#include "drivers/kernel/ledger.h"
+#include "drivers/kernel/request_table.h"
 #include "drivers/kernel/stock.h"
 
 #include <pthread.h>
@@ -30,7 +30,7 @@ struct kernel_cq {
 	struct ibv_cq *cq;
 	pthread_mutex_t lock;
 	void *shared_receivers; /* a tsearch() tree of the queue pairs here that have an SRQ */
-	/* Completions taken from the device ahead of the program, to sift out a queue pair's. */
+	/* Completions taken from the device ahead of the program, to clean out a queue pair's. */
 	roi_completion *early;
 	uint32_t early_count, early_room;
 	atomic_bool overrun;
@@ -45,7 +45,7 @@ struct kernel_qp {
 	roi_qp_attr attr;
 	struct kernel_connection *connection; /* under the device's lock */
 	pthread_mutex_t lock;
-	struct ledger sends, receives;
+	struct request_table sends, receives;
 	bool holding; /* sends wait in `held` for the connection */
 	struct list held;
 };
@@ -54,7 +54,7 @@ struct kernel_srq {
 	struct ibv_srq *srq;
 	uint32_t sge;
 	pthread_mutex_t lock;
-	struct ledger receives;
+	struct request_table receives;
 };
 
 static inline roi_status kernel_no_memory(void)
@@ -84,7 +84,7 @@ bool kernel_cq_add_receiver(struct kernel_cq *cq, struct kernel_qp *qp);
 void kernel_cq_remove_receiver(struct kernel_cq *cq, struct kernel_qp *qp);
 
 /* Removes the waiting completions of a queue pair that makes no more. */
-void kernel_cq_sift(struct kernel_cq *cq, uint32_t qp_number);
+void kernel_cq_clean(struct kernel_cq *cq, uint32_t qp_number);
 
 /* Sends wait from the first call until the second, which posts them, or drops them unless `post`. */
 void kernel_work_hold(struct kernel_qp *qp);

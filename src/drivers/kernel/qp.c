@@ -10,8 +10,8 @@ _Static_assert((int)ROI_QP_ERROR == IBV_QPS_ERR && (int)ROI_QP_SET_PEER_QP_NUMBE
 
 static void qp_free(struct kernel_qp *qp)
 {
-	ledger_free(&qp->sends);
-	ledger_free(&qp->receives);
+	request_table_free(&qp->sends);
+	request_table_free(&qp->receives);
 	pthread_mutex_destroy(&qp->lock);
 	free(qp);
 }
@@ -28,8 +28,8 @@ static struct kernel_qp *qp_new(roi_qp *handle, roi_device *device, const roi_qp
 	qp->receive_cq = roi_driver_get(attr->receive_cq);
 	list_init(&qp->held);
 	pthread_mutex_init(&qp->lock, NULL);
-	if (ledger_init(&qp->sends, attr->send_requests, qp) &&
-	    ledger_init(&qp->receives, attr->srq ? 0 : attr->receive_requests, qp))
+	if (request_table_init(&qp->sends, attr->send_requests, qp) &&
+	    request_table_init(&qp->receives, attr->srq ? 0 : attr->receive_requests, qp))
 		return qp;
 	qp_free(qp);
 	return NULL;
@@ -82,26 +82,26 @@ static void forget_work(struct kernel_qp *qp)
 {
 	kernel_work_release(qp, false);
 	pthread_mutex_lock(&qp->lock);
-	kernel_cq_sift(qp->send_cq, qp->number);
+	kernel_cq_clean(qp->send_cq, qp->number);
 	if (qp->receive_cq != qp->send_cq)
-		kernel_cq_sift(qp->receive_cq, qp->number);
-	ledger_clear(&qp->sends);
-	ledger_clear(&qp->receives);
+		kernel_cq_clean(qp->receive_cq, qp->number);
+	request_table_clear(&qp->sends);
+	request_table_clear(&qp->receives);
 	pthread_mutex_unlock(&qp->lock);
 }
 
 /* Destroying or resetting may drop completions unseen, and some name a shared queue's entries. */
-static void settle_shared_receives(struct kernel_qp *qp)
+static void drain_shared_receives(struct kernel_qp *qp)
 {
 	if (qp->attr.srq)
-		kernel_cq_sift(qp->receive_cq, UINT32_MAX);
+		kernel_cq_clean(qp->receive_cq, UINT32_MAX);
 }
 
 static roi_status qp_destroy(roi_qp *handle)
 {
 	struct kernel_qp *qp = roi_driver_get(handle);
 	kernel_connection_abandon(qp);
-	settle_shared_receives(qp);
+	drain_shared_receives(qp);
 	int error = stock.ibv_destroy_qp(qp->qp);
 	if (error)
 		return stock_fail("ibv_destroy_qp", error);
@@ -153,7 +153,7 @@ static roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_
 	struct ibv_qp_attr attr = params_to_verbs(params);
 	bool resets = (changes & ROI_QP_SET_STATE) && params->state == ROI_QP_RESET;
 	if (resets)
-		settle_shared_receives(qp);
+		drain_shared_receives(qp);
 	int error = stock.ibv_modify_qp(qp->qp, &attr, (int)changes);
 	if (error)
 		return stock_fail("ibv_modify_qp", error);

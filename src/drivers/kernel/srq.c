@@ -5,7 +5,7 @@
 
 static void srq_free(struct kernel_srq *srq)
 {
-	ledger_free(&srq->receives);
+	request_table_free(&srq->receives);
 	pthread_mutex_destroy(&srq->lock);
 	free(srq);
 }
@@ -36,7 +36,7 @@ static roi_status srq_create(roi_srq *handle, roi_pd *pd, const roi_srq_attr *at
 		return kernel_no_memory();
 	srq->sge = attr->sge;
 	pthread_mutex_init(&srq->lock, NULL);
-	if (!ledger_init(&srq->receives, attr->requests, NULL)) {
+	if (!request_table_init(&srq->receives, attr->requests, NULL)) {
 		srq_free(srq);
 		return kernel_no_memory();
 	}

@@ -153,9 +153,9 @@ static roi_status hold(struct kernel_qp *qp, const struct ibv_send_wr *request)
 	return ROI_OK;
 }
 
-static roi_status queue_full(const struct ledger *ledger)
+static roi_status queue_full(const struct request_table *table)
 {
-	return roi_driver_fail(ROI_QUEUE_FULL, "all %u slots of the queue are in use", ledger->size);
+	return roi_driver_fail(ROI_QUEUE_FULL, "all %u slots of the queue are in use", table->size);
 }
 
 static roi_status send_one(struct kernel_qp *qp, const roi_send *from)
@@ -167,7 +167,7 @@ static roi_status send_one(struct kernel_qp *qp, const roi_send *from)
 	roi_status status = translate(qp, from, &request);
 	if (status != ROI_OK)
 		return status;
-	struct ledger_entry *entry = ledger_claim(&qp->sends, from->id, from->opcode);
+	struct request_entry *entry = request_table_claim(&qp->sends, from->id, from->opcode);
 	if (!entry)
 		return queue_full(&qp->sends);
 	entry->length = (uint32_t)length_of(from);
@@ -177,7 +177,7 @@ static roi_status send_one(struct kernel_qp *qp, const roi_send *from)
 	else
 		status = stock_check("ibv_post_send", ibv_post_send(qp->qp, &request, &refused));
 	if (status != ROI_OK)
-		ledger_return(entry);
+		request_table_return(entry);
 	return status;
 }
 
@@ -220,32 +220,32 @@ void kernel_work_release(struct kernel_qp *qp, bool post)
 	}
 }
 
-/* Posts to `srq` if that is not NULL, else to the ledger's queue pair. */
-static roi_status receive_one(struct ledger *ledger, const struct kernel_srq *srq,
+/* Posts to `srq` if that is not NULL, else to the table's queue pair. */
+static roi_status receive_one(struct request_table *table, const struct kernel_srq *srq,
 			      const roi_receive *from)
 {
-	if (check_list(from->sge_count, srq ? srq->sge : ledger->qp->attr.receive_sge) != ROI_OK)
+	if (check_list(from->sge_count, srq ? srq->sge : table->qp->attr.receive_sge) != ROI_OK)
 		return ROI_LIMIT;
-	struct ledger_entry *entry = ledger_claim(ledger, from->id, ROI_OP_RECEIVE);
+	struct request_entry *entry = request_table_claim(table, from->id, ROI_OP_RECEIVE);
 	if (!entry)
-		return queue_full(ledger);
+		return queue_full(table);
 	struct ibv_recv_wr *refused, request = {
 					     .wr_id = (uintptr_t)entry,
 					     .sg_list = (struct ibv_sge *)from->sge,
 					     .num_sge = (int)from->sge_count,
 				     };
 	int error = srq ? ibv_post_srq_recv(srq->srq, &request, &refused)
-			: ibv_post_recv(ledger->qp->qp, &request, &refused);
+			: ibv_post_recv(table->qp->qp, &request, &refused);
 	if (error)
-		ledger_return(entry);
+		request_table_return(entry);
 	return stock_check("ibv_post_recv", error);
 }
 
-static roi_status receive_all(struct ledger *ledger, const struct kernel_srq *srq,
+static roi_status receive_all(struct request_table *table, const struct kernel_srq *srq,
 			      const roi_receive *requests, uint32_t count, uint32_t *posted)
 {
 	roi_status status = ROI_OK;
-	while (*posted < count && (status = receive_one(ledger, srq, &requests[*posted])) == ROI_OK)
+	while (*posted < count && (status = receive_one(table, srq, &requests[*posted])) == ROI_OK)
 		++*posted;
 	return status;
 }

@@ -399,7 +399,7 @@ static void send_what_is_due(uint64_t now)
 
 static void serve(uint32_t events, uint64_t now)
 {
-	fabric_channel_tend(&manager.channel, events);
+	fabric_channel_on_event(&manager.channel, events);
 	receive_messages(now);
 	if (manager.phase < GREETING)
 		return;

@@ -1,10 +1,10 @@
-/* The checker's books: a record of each object and of each request that has not completed.
+/* The checker's records: one of each object and of each request that has not completed.
  *
  * One lock guards them. Drivers and free() call in with their own locks held, so no driver is called
  * and no stack is taken under it. Whoever inspects a queue pair that is not its caller's holds
  * `inspecting` first, which keeps every queue pair from being destroyed. */
-#ifndef ROI_CHECK_BOOKS_H
-#define ROI_CHECK_BOOKS_H
+#ifndef ROI_CHECK_RECORDS_H
+#define ROI_CHECK_RECORDS_H
 
 #include "base/checker.h"
 #include "base/list.h"
@@ -16,7 +16,7 @@
 
 /* What every object's record starts with. */
 struct record {
-	struct list link; /* in books.objects */
+	struct list link; /* in records.objects */
 	const char *noun;
 	const struct stack *created;
 };
@@ -35,7 +35,7 @@ struct range {
 struct region {
 	struct record record;
 	struct name name; /* by its local key */
-	struct list link; /* in books.regions, or else books.past_regions */
+	struct list link; /* in records.regions, or else records.past_regions */
 	uint32_t remote_key;
 	struct range memory;
 	uint64_t iova;
@@ -71,7 +71,7 @@ struct shared_queue {
 struct queue_pair {
 	struct record record;
 	struct name name;
-	struct list link; /* in books.queue_pairs, which changes under `inspecting` too */
+	struct list link; /* in records.queue_pairs, which changes under `inspecting` too */
 	roi_qp *handle;
 	bool signals_all;
 	bool forbids_reads; /* the program has set its read depth to 0 */
@@ -92,7 +92,7 @@ struct piece {
 
 struct request {
 	struct list link;
-	struct list use; /* in books.sources or books.sinks, or in neither */
+	struct list use; /* in records.sources or records.sinks, or in neither */
 	struct work_queue *queue;
 	const struct stack *posted;
 	uint64_t id, length, message;
@@ -103,7 +103,7 @@ struct request {
 	struct piece pieces[];
 };
 
-extern struct books {
+extern struct records {
 	pthread_mutex_t inspecting;
 	struct list objects, regions, past_regions, queue_pairs, cm_events;
 	struct list sources; /* requests whose buffers must stay as they are */
@@ -111,7 +111,7 @@ extern struct books {
 	void *stacks, *regions_by_key, *queue_pairs_by_number; /* search trees */
 	unsigned past_region_count, peer_writable_regions;
 	bool has_watcher;
-} books;
+} records;
 
 extern struct checker_host host;
 
@@ -123,15 +123,15 @@ static inline bool ranges_overlap(struct range a, struct range b)
 	return a.length && b.length && (a.start - b.start < b.length || b.start - a.start < a.length);
 }
 
-/* books.c */
-void books_start(void);
-void books_lock(void);
-void books_unlock(void);
-bool books_are_mine(void);
+/* records.c */
+void records_start(void);
+void records_lock(void);
+void records_unlock(void);
+bool records_lock_is_mine(void);
 
-/* These two end the program if memory has run out, since books with gaps would give false errors. */
-void *books_allocate(size_t size);
-void books_index(const void *item, void **tree, int (*compare)(const void *, const void *));
+/* These two end the program if memory has run out, since records with gaps would give false errors. */
+void *records_allocate(size_t size);
+void records_index(const void *item, void **tree, int (*compare)(const void *, const void *));
 
 int compare_names(const void *a, const void *b);
 

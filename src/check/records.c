@@ -1,12 +1,12 @@
-/* The lock on the books, the records of objects, and leaks. */
-#include "check/books.h"
+/* The records' lock and memory, the record that every object has, and leaks. */
+#include "check/records.h"
 
 #include "base/log.h"
 
 #include <search.h>
 #include <stdlib.h>
 
-struct books books;
+struct records records;
 struct checker_host host;
 
 static pthread_mutex_t mutex;
@@ -14,28 +14,28 @@ static int holders_cancellation;
 /* Read inside free(), where the usual model may allocate. */
 static __thread bool holding __attribute__((tls_model("initial-exec")));
 
-void books_start(void)
+void records_start(void)
 {
 	pthread_mutex_init(&mutex, NULL);
-	books = (struct books){.inspecting = PTHREAD_MUTEX_INITIALIZER};
-	list_init(&books.objects);
-	list_init(&books.regions);
-	list_init(&books.past_regions);
-	list_init(&books.queue_pairs);
-	list_init(&books.cm_events);
-	list_init(&books.sources);
-	list_init(&books.sinks);
+	records = (struct records){.inspecting = PTHREAD_MUTEX_INITIALIZER};
+	list_init(&records.objects);
+	list_init(&records.regions);
+	list_init(&records.past_regions);
+	list_init(&records.queue_pairs);
+	list_init(&records.cm_events);
+	list_init(&records.sources);
+	list_init(&records.sinks);
 	findings_forget();
 }
 
-void books_lock(void)
+void records_lock(void)
 {
 	holding = true;
 	pthread_mutex_lock(&mutex);
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &holders_cancellation);
 }
 
-void books_unlock(void)
+void records_unlock(void)
 {
 	int cancellation = holders_cancellation;
 
@@ -44,7 +44,7 @@ void books_unlock(void)
 	pthread_setcancelstate(cancellation, NULL);
 }
 
-bool books_are_mine(void)
+bool records_lock_is_mine(void)
 {
 	return holding;
 }
@@ -58,12 +58,12 @@ static void *or_give_up(void *memory)
 	return memory;
 }
 
-void *books_allocate(size_t size)
+void *records_allocate(size_t size)
 {
 	return or_give_up(calloc(1, size));
 }
 
-void books_index(const void *item, void **tree, int (*compare)(const void *, const void *))
+void records_index(const void *item, void **tree, int (*compare)(const void *, const void *))
 {
 	*(const void **)or_give_up(tsearch(item, tree, compare)) = item;
 }
@@ -79,11 +79,11 @@ int compare_names(const void *a, const void *b)
 
 void *record_create(const void *handle, size_t size, const char *noun, const struct stack *created)
 {
-	struct record *record = books_allocate(size);
+	struct record *record = records_allocate(size);
 
 	record->noun = noun;
 	record->created = created;
-	list_append(&books.objects, &record->link);
+	list_append(&records.objects, &record->link);
 	*host.record_of(handle) = record;
 	return record;
 }
@@ -92,15 +92,15 @@ void record_destroy(struct record *record)
 {
 	if (!record)
 		return;
-	books_lock();
+	records_lock();
 	list_remove(&record->link);
 	free(record);
-	books_unlock();
+	records_unlock();
 }
 
 void report_leaks(void)
 {
-	LIST_EACH(node, &books.objects) {
+	LIST_EACH(node, &records.objects) {
 		const struct record *record = CONTAINER_OF(node, struct record, link);
 
 		report(WARNING("leak", {"created", record->created}), "%s still exists at exit",

@@ -1,31 +1,32 @@
 #include "framework/objects/key_pool.h"
 
+#include "base/pool.h"
 #include "framework/objects/handles.h"
 
 #include <stdlib.h>
 
-enum { BLOCK_KEYS = 64 };
-
 /* Blocks stay until the device closes, so the list can be walked without a lock. */
 struct key_block {
 	struct key_block *next;
-	_Atomic uint64_t taken;
-	roi_mr regions[BLOCK_KEYS];
+	struct pool spare; /* each region has the slot of its own index */
+	roi_mr regions[POOL_SLOTS];
 };
 
 roi_status key_pool_stock(roi_device *device)
 {
-	if (atomic_load(&device->spare_keys) >= BLOCK_KEYS)
+	if (atomic_load(&device->spare_keys) >= POOL_SLOTS)
 		return ROI_OK;
 
 	struct key_block *block = calloc(1, sizeof(*block));
 
 	if (!block)
 		return fail(ROI_NO_RESOURCES, "out of memory for the pool of keys");
+	for (size_t i = 0; i < POOL_SLOTS; i++)
+		pool_put(&block->spare, i, &block->regions[i]);
 	block->next = atomic_load(&device->key_pool);
 	while (!atomic_compare_exchange_weak(&device->key_pool, &block->next, block))
 		;
-	atomic_fetch_add(&device->spare_keys, BLOCK_KEYS);
+	atomic_fetch_add(&device->spare_keys, POOL_SLOTS);
 	return ROI_OK;
 }
 
@@ -40,18 +41,12 @@ void key_pool_free(roi_device *device)
 roi_mr *key_pool_take(roi_device *device)
 {
 	for (struct key_block *block = atomic_load(&device->key_pool); block; block = block->next) {
-		uint64_t taken = atomic_load(&block->taken);
+		roi_mr *mr = pool_take(&block->spare);
 
-		while (~taken) {
-			int index = __builtin_ctzll(~taken);
-
-			if (atomic_compare_exchange_weak(&block->taken, &taken,
-							 taken | UINT64_C(1) << index)) {
-				atomic_fetch_sub(&device->spare_keys, 1);
-				block->regions[index] =
-					(roi_mr){.object.device = device, .block = block};
-				return &block->regions[index];
-			}
+		if (mr) {
+			atomic_fetch_sub(&device->spare_keys, 1);
+			*mr = (roi_mr){.object.device = device, .block = block};
+			return mr;
 		}
 	}
 	return NULL;
@@ -60,5 +55,5 @@ roi_mr *key_pool_take(roi_device *device)
 void key_pool_return(roi_mr *mr)
 {
 	atomic_fetch_add(&mr->object.device->spare_keys, 1);
-	atomic_fetch_and(&mr->block->taken, ~(UINT64_C(1) << (mr - mr->block->regions)));
+	pool_put(&mr->block->spare, (size_t)(mr - mr->block->regions), mr);
 }

@@ -22,7 +22,6 @@ enum {
 	MAX_DATAGRAM_PEERS = 8192,
 	DDP_QUEUES = 4,
 	/* Keys that can be allocated without sleeping, between calls that may sleep. */
-	POOLED_KEYS = 64,
 };
 
 #endif

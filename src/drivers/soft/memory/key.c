@@ -1,5 +1,6 @@
 #include "drivers/soft/memory/key.h"
 
+#include "base/pool.h"
 #include "base/random.h"
 #include "drivers/soft/device/capacity.h"
 
@@ -24,7 +25,7 @@ struct table {
 
 static struct table empty_table;
 static _Atomic(struct table *) table;
-static _Atomic(struct key *) pool[POOLED_KEYS];
+static struct pool pool;
 
 static struct {
 	pthread_mutex_t mutex;
@@ -39,8 +40,7 @@ void keys_start(void)
 	memset(&keys, 0, sizeof keys);
 	pthread_mutex_init(&keys.mutex, NULL);
 	table = &empty_table;
-	for (size_t i = 0; i < COUNT_OF(pool); i++)
-		pool[i] = NULL;
+	pool = (struct pool){0};
 }
 
 static _Atomic(struct key *) *slot_of(struct table *in, uint32_t stag)
@@ -140,19 +140,15 @@ struct key *key_create(enum key_kind kind, const roi_pd *pd)
 
 struct key *key_create_pooled(enum key_kind kind, const roi_pd *pd)
 {
-	struct key *key = NULL;
-
-	for (size_t i = 0; !key && i < COUNT_OF(pool); i++)
-		key = pool[i] ? atomic_exchange(&pool[i], NULL) : NULL;
-	return assign(key, kind, pd);
+	return assign(pool_take(&pool), kind, pd);
 }
 
 void keys_fill_pool(void)
 {
-	for (size_t i = 0; i < COUNT_OF(pool); i++) {
-		struct key *key = pool[i] ? NULL : enter_key(), *none = NULL;
+	for (size_t i = 0; i < POOL_SLOTS; i++) {
+		struct key *key = pool_slot_is_free(&pool, i) ? enter_key() : NULL;
 
-		if (key && !atomic_compare_exchange_strong(&pool[i], &none, key))
+		if (key && !pool_put(&pool, i, key))
 			key_destroy(key);
 	}
 }

@@ -121,18 +121,26 @@ roi_status object_create(void *handle, size_t size, enum kind kind, roi_device *
 		return fail(ROI_NO_RESOURCES, "out of memory for a new %s", kind_names[kind]);
 
 	roi_status status = object_enter(object, kind, device);
-	if (status) {
+	if (status)
 		free(object);
-		return status;
-	}
-	memcpy(handle, &object, sizeof(void *));
-	return ROI_OK;
+	else
+		memcpy(handle, &object, sizeof(void *));
+	return status;
 }
 
 void object_destroy(struct object *object)
 {
 	object_leave(object);
 	free(object);
+}
+
+roi_status object_finish(void *handle, struct object *object, roi_status status)
+{
+	if (status)
+		object_destroy(object);
+	else
+		memcpy(handle, &object, sizeof(void *));
+	return status;
 }
 
 /* The slot that holds `parent`, or for NULL a free one. */

@@ -45,6 +45,7 @@ struct object {
 	roi_device *device;
 	struct object *parents[OBJECT_PARENTS];
 	atomic_uint users[KINDS];
+	struct event_source *events; /* NULL for a kind that has none */
 	void *check_record;
 };
 
@@ -74,6 +75,10 @@ void object_leave(struct object *object);
 /* object_enter() and object_leave() on the heap. `handle` points to the handle to set. */
 roi_status object_create(void *handle, size_t size, enum kind kind, roi_device *device);
 void object_destroy(struct object *object);
+
+/* Ends a creation with the driver's verdict, which it returns: sets the handle, or destroys the object.
+ */
+roi_status object_finish(void *handle, struct object *object, roi_status status);
 
 /* Keeps `parent`, unless it is NULL, from being destroyed. */
 void object_use(struct object *object, void *parent);

@@ -170,13 +170,7 @@ roi_status roi_area_map(roi_device *device, const roi_area_attr *attr, roi_area 
 	TRY(check_limit(spans, device->attr.max_area_spans, "iov_count"));
 	TRY(object_create(&made, sizeof(*made) + spans * sizeof(struct iovec), KIND_AREA, device));
 	made->span_count = spans;
-
-	roi_status status = fill_area(made, &wanted);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*area = made;
-	return status;
+	return object_finish(area, &made->object, fill_area(made, &wanted));
 }
 
 roi_status roi_area_unmap(roi_area *area)

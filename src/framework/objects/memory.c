@@ -20,13 +20,7 @@ roi_status roi_pd_create(roi_device *device, roi_pd **pd)
 	TRY(object_check(device, KIND_DEVICE));
 	CHECK_GIVEN(pd);
 	TRY(object_create(&made, sizeof(*made), KIND_PD, device));
-
-	roi_status status = made->object.ops->pd_create(made, device);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*pd = made;
-	return status;
+	return object_finish(pd, &made->object, made->object.ops->pd_create(made, device));
 }
 
 roi_status roi_pd_destroy(roi_pd *pd)
@@ -96,13 +90,8 @@ static roi_status register_region(roi_pd *pd, const roi_driver_region *region, r
 	TRY(object_create(&made, sizeof(*made), KIND_MR, pd->object.device));
 	object_use(&made->object, pd);
 	made->pd = pd;
-
-	roi_status status = pd->object.ops->mr_register(made, pd, region, &made->keys);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*mr = made;
-	return status;
+	return object_finish(mr, &made->object,
+			     pd->object.ops->mr_register(made, pd, region, &made->keys));
 }
 
 roi_status roi_mr_register(roi_pd *pd, const roi_mr_attr *attr, roi_mr **mr)
@@ -260,13 +249,7 @@ roi_status roi_mw_create(roi_pd *pd, roi_mw_type type, roi_mw **mw)
 		return fail(ROI_INVALID, "there is no window type %d", type);
 	TRY(object_create(&made, sizeof(*made), KIND_MW, pd->object.device));
 	object_use(&made->object, pd);
-
-	roi_status status = pd->object.ops->mw_create(made, pd, type, &made->key);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*mw = made;
-	return status;
+	return object_finish(mw, &made->object, pd->object.ops->mw_create(made, pd, type, &made->key));
 }
 
 roi_status roi_mw_destroy(roi_mw *mw)

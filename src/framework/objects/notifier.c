@@ -9,17 +9,10 @@ roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
 	TRY(object_check(device, KIND_DEVICE));
 	CHECK_GIVEN(notifier);
 	TRY(object_create(&made, sizeof(*made), KIND_NOTIFIER, device));
-
-	roi_status status = doorbell_open(&made->doorbell);
-	if (status) {
-		object_destroy(&made->object);
-		return status;
-	}
 	pthread_mutex_init(&made->lock, NULL);
 	sem_init(&made->wake, 0, 0);
 	list_init(&made->ready);
-	*notifier = made;
-	return ROI_OK;
+	return object_finish(notifier, &made->object, doorbell_open(&made->doorbell));
 }
 
 roi_status roi_notifier_destroy(roi_notifier *notifier)

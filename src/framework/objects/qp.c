@@ -299,13 +299,7 @@ roi_status roi_ah_create(roi_pd *pd, const roi_route *route, roi_ah **ah)
 	TRY(device_require(pd->object.device, ROI_HCA_UD, "datagrams"));
 	TRY(object_create(&made, sizeof(*made), KIND_AH, pd->object.device));
 	object_use(&made->object, pd);
-
-	roi_status status = pd->object.ops->ah_create(made, pd, route);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*ah = made;
-	return status;
+	return object_finish(ah, &made->object, pd->object.ops->ah_create(made, pd, route));
 }
 
 roi_status roi_ah_destroy(roi_ah *ah)

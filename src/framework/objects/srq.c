@@ -39,13 +39,7 @@ roi_status roi_srq_create(roi_pd *pd, const roi_srq_attr *attr, roi_srq **srq)
 	event_source_init(&made->events, &device->client->queue, &made->object, made->slots,
 			  SRQ_EVENTS);
 	made->events.context = wanted.context;
-
-	roi_status status = pd->object.ops->srq_create(made, pd, &wanted);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*srq = made;
-	return status;
+	return object_finish(srq, &made->object, pd->object.ops->srq_create(made, pd, &wanted));
 }
 
 roi_status roi_srq_destroy(roi_srq *srq)
@@ -88,13 +82,7 @@ roi_status roi_xrcd_create(roi_device *device, roi_xrcd **xrcd)
 	CHECK_GIVEN(xrcd);
 	TRY(device_require(device, ROI_HCA_XRC, "XRC"));
 	TRY(object_create(&made, sizeof(*made), KIND_XRCD, device));
-
-	roi_status status = made->object.ops->xrcd_create(made, device);
-	if (status)
-		object_destroy(&made->object);
-	else
-		*xrcd = made;
-	return status;
+	return object_finish(xrcd, &made->object, made->object.ops->xrcd_create(made, device));
 }
 
 roi_status roi_xrcd_destroy(roi_xrcd *xrcd)

@@ -1,6 +1,7 @@
 /* The life of an object within its context. */
 #include "verbs/core/objects.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 void *face_allocate(const char *verb, size_t size)
@@ -31,10 +32,18 @@ uint32_t object_add(struct object *object, struct ibv_context *context, enum obj
 	return handle;
 }
 
-void object_count(struct object *object, int change)
+void object_swap_parent(struct object *object, struct object *old, struct object *parent)
 {
+	size_t slot = 0;
+
+	while (slot < OBJECT_PARENTS - 1 && object->parents[slot] != old)
+		slot++;
+	assert(object->parents[slot] == old);
 	pthread_mutex_lock(&face_lock);
-	object->users += (unsigned)change;
+	if (old)
+		old->users--;
+	parent->users++;
+	object->parents[slot] = parent;
 	pthread_mutex_unlock(&face_lock);
 }
 
@@ -75,6 +84,8 @@ int object_remove(const char *verb, struct object *object, roi_status status)
 		object->retired = false;
 	else
 		list_remove(&object->link);
+	for (size_t i = 0; !status && i < OBJECT_PARENTS && object->parents[i]; i++)
+		object->parents[i]->users--;
 	pthread_mutex_unlock(&face_lock);
 	return face_result(verb, status);
 }

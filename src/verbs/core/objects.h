@@ -19,7 +19,7 @@
 #define SAME(a, b) ((int)(a) == (int)(b))
 
 enum { REMOTE_ACCESS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
-enum { DEVICE_MEMORY_SIZE = 4 << 20 };
+enum { DEVICE_MEMORY_SIZE = 4 << 20, OBJECT_PARENTS = 4 };
 
 /* In the order in which a closing context destroys them. */
 enum object_kind {
@@ -57,6 +57,7 @@ struct object {
 	unsigned unacknowledged; /* asynchronous events that the program holds */
 	pthread_t event_taker;	 /* of the latest */
 	bool retired, destroyed;
+	struct object *parents[OBJECT_PARENTS];
 };
 
 struct pd {
@@ -66,7 +67,6 @@ struct pd {
 	atomic_int datagram_qps;
 	/* Of a parent domain, which has no handle of its own. */
 	struct pd *base;
-	struct td *td;
 };
 
 struct td {
@@ -129,8 +129,7 @@ struct srq {
 	struct ibv_srq ibv;
 	roi_srq *handle;
 	struct object object;
-	struct xrcd *xrcd;
-	struct cq *cq;
+	bool is_xrc;
 };
 
 /* A queue pair of the device's. That of an XRC receiver may be opened many times. */
@@ -212,17 +211,17 @@ void *face_discard(void *memory);
 /* Gives the object to its context, and returns a number for its `handle` member. */
 uint32_t object_add(struct object *object, struct ibv_context *context, enum object_kind kind);
 
-/* While an object is held it cannot be destroyed. Both ignore NULL. An inherited object releases
- * nothing, since what it stood on may be gone or renewed. */
-#define HOLD(pointer) ((pointer) ? object_count(&(pointer)->object, 1) : (void)0)
-#define RELEASE(pointer) ((pointer) ? object_count(&(pointer)->object, -1) : (void)0)
-void object_count(struct object *object, int change);
+/* Keeps `parent`, unless it is NULL, from being destroyed until the object has been removed. */
+#define OBJECT_USE(user, parent) \
+	((parent) ? object_swap_parent(&(user)->object, NULL, &(parent)->object) : (void)0)
+void object_swap_parent(struct object *object, struct object *old, struct object *parent);
 
-/* The first step of a destruction: refuses if the object is held, stops its events, and waits until
+/* The first step of a destruction: refuses if the object is in use, stops its events, and waits until
  * the program has acknowledged those that it took. */
 int object_retire(const char *verb, struct object *object);
 
-/* The second, given libroi's verdict: takes the object from its context, or revives it. */
+/* The second, given libroi's verdict: takes the object from its context and its parents, or revives
+ * it. An inherited object leaves nothing, since what it stood on may be gone or renewed. */
 int object_remove(const char *verb, struct object *object, roi_status status);
 
 /* destroyed.c */

@@ -43,7 +43,7 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *path)
 	if (!ah || face_result(__func__, roi_ah_create(domain, &route, &ah->handle)))
 		return face_discard(ah);
 	ah->ibv = (struct ibv_ah){pd->context, pd, object_add(&ah->object, pd->context, KIND_AH)};
-	HOLD(FACE(pd, pd));
+	OBJECT_USE(ah, FACE(pd, pd));
 	return &ah->ibv;
 }
 
@@ -54,8 +54,6 @@ EXPORT int ibv_destroy_ah(struct ibv_ah *ibv)
 	if (check_alive(__func__, &ah->object) ||
 	    object_remove(__func__, &ah->object, roi_ah_destroy(ah->handle)))
 		return errno;
-	if (!object_is_inherited(&ah->object))
-		RELEASE(FACE(pd, ibv->pd));
 	ah->handle = NULL;
 	object_free(&ah->object, ah);
 	return 0;

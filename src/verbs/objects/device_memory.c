@@ -130,7 +130,7 @@ struct ibv_mr *dm_register(struct ibv_pd *pd, struct ibv_dm *ibv, uint64_t offse
 	if (mr) {
 		mr->addr = NULL;
 		FACE(mr, mr)->dm = dm;
-		HOLD(dm);
+		OBJECT_USE(FACE(mr, mr), dm);
 	}
 	return mr;
 }

@@ -59,7 +59,6 @@ static void record(struct mr *mr, struct ibv_pd *pd, const roi_mr_attr *attr, un
 	mr->ibv.rkey = roi_mr_remote_key(mr->handle);
 	mr->access = access;
 	mr->iova = attr->iova;
-	HOLD(FACE(pd, pd));
 }
 
 struct ibv_mr *mr_register(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
@@ -83,6 +82,7 @@ struct ibv_mr *mr_register(struct ibv_pd *pd, void *address, size_t length, uint
 		return face_discard(mr);
 	mr->ibv.context = pd->context;
 	mr->ibv.handle = object_add(&mr->object, pd->context, KIND_MR);
+	OBJECT_USE(mr, FACE(pd, pd));
 	record(mr, pd, &attr, access);
 	return &mr->ibv;
 }
@@ -136,7 +136,7 @@ EXPORT int ibv_rereg_mr(struct ibv_mr *ibv, int flags, struct ibv_pd *pd, void *
 		attr.flags |= ROI_MR_KEEP_KEYS;
 	if (!domain || face_result(__func__, roi_mr_reregister(mr->handle, domain, &attr)))
 		return IBV_REREG_MR_ERR_CMD;
-	RELEASE(FACE(pd, ibv->pd));
+	object_swap_parent(&mr->object, &FACE(pd, ibv->pd)->object, &FACE(pd, pd)->object);
 	record(mr, pd, &attr, access);
 	return 0;
 }
@@ -148,10 +148,6 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *ibv)
 	if (check_alive(__func__, &mr->object) ||
 	    object_remove(__func__, &mr->object, roi_mr_deregister(mr->handle)))
 		return errno;
-	if (!object_is_inherited(&mr->object)) {
-		RELEASE(FACE(pd, ibv->pd));
-		RELEASE(mr->dm);
-	}
 	mr->handle = NULL;
 	object_free(&mr->object, mr);
 	return 0;
@@ -193,7 +189,7 @@ struct ibv_mw *mw_create(struct ibv_pd *pd, enum ibv_mw_type type)
 		.handle = object_add(&mw->object, pd->context, KIND_MW),
 		.type = type,
 	};
-	HOLD(FACE(pd, pd));
+	OBJECT_USE(mw, FACE(pd, pd));
 	return &mw->ibv;
 }
 
@@ -204,8 +200,6 @@ int mw_destroy(struct ibv_mw *ibv)
 	if (check_alive("ibv_dealloc_mw", &mw->object) ||
 	    object_remove("ibv_dealloc_mw", &mw->object, roi_mw_destroy(mw->handle)))
 		return errno;
-	if (!object_is_inherited(&mw->object))
-		RELEASE(FACE(pd, ibv->pd));
 	mw->handle = NULL;
 	object_free(&mw->object, mw);
 	return 0;

@@ -53,10 +53,6 @@ EXPORT int ibv_dealloc_pd(struct ibv_pd *ibv)
 	if (object_retire(__func__, &pd->object) ||
 	    object_remove(__func__, &pd->object, pd->base ? ROI_OK : roi_pd_destroy(pd->handle)))
 		return errno;
-	if (!object_is_inherited(&pd->object)) {
-		RELEASE(pd->base);
-		RELEASE(pd->td);
-	}
 	object_free(&pd->object, pd);
 	return 0;
 }
@@ -110,9 +106,8 @@ struct ibv_pd *parent_domain_create(struct ibv_context *context,
 		return NULL;
 	pd->ibv = (struct ibv_pd){.context = context, .handle = base->ibv.handle};
 	pd->base = base->base ? base->base : base;
-	pd->td = FACE(td, attr->td);
 	object_add(&pd->object, context, KIND_PARENT_DOMAIN);
-	HOLD(pd->base);
-	HOLD(pd->td);
+	OBJECT_USE(pd, pd->base);
+	OBJECT_USE(pd, FACE(td, attr->td));
 	return &pd->ibv;
 }

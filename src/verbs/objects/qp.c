@@ -32,14 +32,6 @@ roi_qp *face_find_qp(uint32_t number)
 	return handle;
 }
 
-static bool publish(struct endpoint *endpoint)
-{
-	pthread_mutex_lock(&face_lock);
-	bool added = tsearch(endpoint, &registry.endpoints, compare_numbers);
-	pthread_mutex_unlock(&face_lock);
-	return added;
-}
-
 static void join_locked(struct qp *qp, struct endpoint *endpoint)
 {
 	qp->endpoint = endpoint;
@@ -65,24 +57,6 @@ static void leave(struct qp *qp)
 	}
 }
 
-static void count_uses(struct qp *qp, int change)
-{
-	struct ibv_qp *ibv = &qp->ibv;
-
-	if (ibv->pd && !qp->xrcd)
-		object_count(&FACE(pd, ibv->pd)->object, change);
-	if (ibv->send_cq)
-		object_count(&FACE(cq, ibv->send_cq)->object, change);
-	if (ibv->recv_cq && ibv->recv_cq != ibv->send_cq)
-		object_count(&FACE(cq, ibv->recv_cq)->object, change);
-	if (ibv->srq)
-		object_count(&FACE(srq, ibv->srq)->object, change);
-	if (qp->xrcd)
-		object_count(&qp->xrcd->object, change);
-	if (ibv->qp_type == IBV_QPT_UD)
-		atomic_fetch_add(&FACE(pd, ibv->pd)->datagram_qps, change);
-}
-
 static struct qp *allocate(const char *verb, struct ibv_context *context, enum ibv_qp_type type)
 {
 	struct qp *qp = context_device(context) ? face_allocate(verb, sizeof(*qp)) : NULL;
@@ -99,9 +73,19 @@ static struct qp *allocate(const char *verb, struct ibv_context *context, enum i
 
 static struct ibv_qp *finish(struct qp *qp)
 {
-	count_uses(qp, 1);
-	qp->ibv.handle = object_add(&qp->object, qp->ibv.context, KIND_QP);
-	return &qp->ibv;
+	struct ibv_qp *ibv = &qp->ibv;
+
+	ibv->handle = object_add(&qp->object, ibv->context, KIND_QP);
+	if (!qp->xrcd)
+		OBJECT_USE(qp, FACE(pd, ibv->pd));
+	OBJECT_USE(qp, FACE(cq, ibv->send_cq));
+	if (ibv->recv_cq != ibv->send_cq)
+		OBJECT_USE(qp, FACE(cq, ibv->recv_cq));
+	OBJECT_USE(qp, FACE(srq, ibv->srq));
+	OBJECT_USE(qp, qp->xrcd);
+	if (ibv->qp_type == IBV_QPT_UD)
+		FACE(pd, ibv->pd)->datagram_qps++;
+	return ibv;
 }
 
 static int translate_type(enum ibv_qp_type type, roi_qp_type *result)
@@ -200,8 +184,9 @@ static int create_endpoint(struct qp *qp, roi_qp_attr *attr)
 	endpoint->number = roi_qp_number(endpoint->handle);
 	pthread_mutex_lock(&face_lock);
 	join_locked(qp, endpoint);
+	bool added = tsearch(endpoint, &registry.endpoints, compare_numbers);
 	pthread_mutex_unlock(&face_lock);
-	if (publish(endpoint))
+	if (added)
 		return 0;
 	leave(qp);
 	return face_refuse(create_verb, ENOMEM, "out of memory");
@@ -307,8 +292,9 @@ EXPORT int ibv_destroy_qp(struct ibv_qp *ibv)
 					   ibv->qp_num);
 		object_retire(__func__, &qp->object);
 		leave(qp);
+		if (ibv->qp_type == IBV_QPT_UD)
+			FACE(pd, ibv->pd)->datagram_qps--;
 		object_remove(__func__, &qp->object, ROI_OK);
-		count_uses(qp, -1);
 	}
 	free(qp->builder);
 	free(qp->batch);

@@ -25,11 +25,10 @@ static struct ibv_srq *create(const char *verb, struct ibv_pd *pd, struct ibv_sr
 	srq->ibv.handle = object_add(&srq->object, pd->context, KIND_SRQ);
 	pthread_mutex_init(&srq->ibv.mutex, NULL);
 	pthread_cond_init(&srq->ibv.cond, NULL);
-	srq->xrcd = xrcd;
-	srq->cq = cq;
-	HOLD(FACE(pd, pd));
-	HOLD(xrcd);
-	HOLD(cq);
+	srq->is_xrc = xrcd != NULL;
+	OBJECT_USE(srq, FACE(pd, pd));
+	OBJECT_USE(srq, xrcd);
+	OBJECT_USE(srq, cq);
 	if (!query(verb, &srq->ibv, &attr)) {
 		init->attr.max_wr = attr.requests;
 		init->attr.max_sge = attr.sge;
@@ -80,11 +79,6 @@ EXPORT int ibv_destroy_srq(struct ibv_srq *ibv)
 	if (object_retire(__func__, &srq->object) ||
 	    object_remove(__func__, &srq->object, roi_srq_destroy(srq->handle)))
 		return errno;
-	if (!object_is_inherited(&srq->object)) {
-		RELEASE(FACE(pd, ibv->pd));
-		RELEASE(srq->xrcd);
-		RELEASE(srq->cq);
-	}
 	srq->handle = NULL;
 	ibv->context = &destroyed_context;
 	object_free(&srq->object, srq);
@@ -117,7 +111,7 @@ int srq_number(struct ibv_srq *srq, uint32_t *number)
 	const char *verb = "ibv_get_srq_num";
 	roi_srq_attr attr;
 
-	if (!FACE(srq, srq)->xrcd)
+	if (!FACE(srq, srq)->is_xrc)
 		return face_refuse(verb, EOPNOTSUPP, "only an XRC queue has a number");
 	if (query(verb, srq, &attr))
 		return errno;

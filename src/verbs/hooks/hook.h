@@ -32,6 +32,17 @@ static inline void *next_definition(_Atomic(void *) *cache, const char *name)
 /* The definition that the hook hides: libc's, or another preloaded library's. */
 #define NEXT(name) ((__typeof__(&hook_##name))next_definition(&next_##name, #name))
 
+/* The whole hook on a call whose parameter `path` starts from `directory`. For a file of the tree's
+ * (tree.h) its result is `in_tree`, which may use `place`. */
+#define PATH_HOOK(type, name, parameters, arguments, directory, in_tree)                               \
+	HOOK(type, name, UNPACK parameters)                                                            \
+	{                                                                                              \
+		struct place place;                                                                    \
+                                                                                                       \
+		return tree_find(directory, &path, &place) ? (in_tree) : NEXT(name)(UNPACK arguments); \
+	}
+#define UNPACK(...) __VA_ARGS__
+
 /* A second name for a hook, such as its large-file form. */
 #define HOOK_ALIAS(alias_name, name)                                          \
 	EXPORT __typeof__(hook_##name) hook_##alias_name __asm__(#alias_name) \

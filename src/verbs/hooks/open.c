@@ -42,23 +42,12 @@ HOOK_ALIAS(openat64, openat);
 
 /* The forms that _FORTIFY_SOURCE calls. */
 
-HOOK(int, __open_2, const char *path, int flags)
-{
-	struct place place;
-
-	return tree_find(AT_FDCWD, &path, &place) ? tree_open(&place, flags)
-						  : NEXT(__open_2)(path, flags);
-}
+PATH_HOOK(int, __open_2, (const char *path, int flags), (path, flags), AT_FDCWD,
+	  tree_open(&place, flags))
 HOOK_ALIAS(__open64_2, __open_2);
 
-HOOK(int, __openat_2, int directory, const char *path, int flags)
-{
-	struct place place;
-
-	if (tree_find(directory, &path, &place))
-		return tree_open(&place, flags);
-	return NEXT(__openat_2)(directory, path, flags);
-}
+PATH_HOOK(int, __openat_2, (int directory, const char *path, int flags), (directory, path, flags),
+	  directory, tree_open(&place, flags))
 HOOK_ALIAS(__openat64_2, __openat_2);
 
 static FILE *open_stream(const struct place *place, const char *mode)
@@ -79,12 +68,8 @@ static FILE *open_stream(const struct place *place, const char *mode)
 	return stream;
 }
 
-HOOK(FILE *, fopen, const char *path, const char *mode)
-{
-	struct place place;
-
-	return tree_find(AT_FDCWD, &path, &place) ? open_stream(&place, mode) : NEXT(fopen)(path, mode);
-}
+PATH_HOOK(FILE *, fopen, (const char *path, const char *mode), (path, mode), AT_FDCWD,
+	  open_stream(&place, mode))
 HOOK_ALIAS(fopen64, fopen);
 
 /* Signal handlers make these calls, and dlsym() is not safe there. */

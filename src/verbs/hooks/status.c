@@ -13,32 +13,16 @@ static int give_status(const struct place *place, struct stat *status)
 	return 0;
 }
 
-HOOK(int, stat, const char *path, struct stat *status)
-{
-	struct place place;
-
-	return tree_find(AT_FDCWD, &path, &place) ? give_status(&place, status)
-						  : NEXT(stat)(path, status);
-}
+PATH_HOOK(int, stat, (const char *path, struct stat *status), (path, status), AT_FDCWD,
+	  give_status(&place, status))
 HOOK_ALIAS(stat64, stat);
 
-HOOK(int, lstat, const char *path, struct stat *status)
-{
-	struct place place;
-
-	return tree_find(AT_FDCWD, &path, &place) ? give_status(&place, status)
-						  : NEXT(lstat)(path, status);
-}
+PATH_HOOK(int, lstat, (const char *path, struct stat *status), (path, status), AT_FDCWD,
+	  give_status(&place, status))
 HOOK_ALIAS(lstat64, lstat);
 
-HOOK(int, fstatat, int directory, const char *path, struct stat *status, int flags)
-{
-	struct place place;
-
-	if (tree_find(directory, &path, &place))
-		return give_status(&place, status);
-	return NEXT(fstatat)(directory, path, status, flags);
-}
+PATH_HOOK(int, fstatat, (int directory, const char *path, struct stat *status, int flags),
+	  (directory, path, status, flags), directory, give_status(&place, status))
 HOOK_ALIAS(fstatat64, fstatat);
 
 int real_fstatat(int directory, const char *path, struct stat *status, int flags)
@@ -97,46 +81,22 @@ static int check_access(const struct place *place, int wanted)
 	return result_of((mode_t)wanted & ~status.st_mode & S_IRWXO ? EACCES : 0);
 }
 
-HOOK(int, access, const char *path, int wanted)
-{
-	struct place place;
+PATH_HOOK(int, access, (const char *path, int wanted), (path, wanted), AT_FDCWD,
+	  check_access(&place, wanted))
 
-	return tree_find(AT_FDCWD, &path, &place) ? check_access(&place, wanted)
-						  : NEXT(access)(path, wanted);
-}
-
-HOOK(int, euidaccess, const char *path, int wanted)
-{
-	struct place place;
-
-	if (tree_find(AT_FDCWD, &path, &place))
-		return check_access(&place, wanted);
-	return NEXT(euidaccess)(path, wanted);
-}
+PATH_HOOK(int, euidaccess, (const char *path, int wanted), (path, wanted), AT_FDCWD,
+	  check_access(&place, wanted))
 HOOK_ALIAS(eaccess, euidaccess);
 
-HOOK(int, faccessat, int directory, const char *path, int wanted, int flags)
-{
-	struct place place;
-
-	if (tree_find(directory, &path, &place))
-		return check_access(&place, wanted);
-	return NEXT(faccessat)(directory, path, wanted, flags);
-}
+PATH_HOOK(int, faccessat, (int directory, const char *path, int wanted, int flags),
+	  (directory, path, wanted, flags), directory, check_access(&place, wanted))
 
 static char *give_path(const struct place *place, char *buffer)
 {
 	return buffer ? memcpy(buffer, place->path, strlen(place->path) + 1) : strdup(place->path);
 }
 
-HOOK(char *, canonicalize_file_name, const char *path)
-{
-	struct place place;
-
-	if (tree_find(AT_FDCWD, &path, &place))
-		return give_path(&place, NULL);
-	return NEXT(canonicalize_file_name)(path);
-}
+PATH_HOOK(char *, canonicalize_file_name, (const char *path), (path), AT_FDCWD, give_path(&place, NULL))
 
 HOOK(char *, realpath, const char *path, char *buffer)
 {
@@ -158,47 +118,22 @@ HOOK(char *, __realpath_chk, const char *path, char *buffer, size_t size)
 	return NEXT(__realpath_chk)(path, buffer, size);
 }
 
-HOOK(ssize_t, readlink, const char *path, char *buffer, size_t size)
-{
-	struct place place;
+PATH_HOOK(ssize_t, readlink, (const char *path, char *buffer, size_t size), (path, buffer, size),
+	  AT_FDCWD, result_of(EINVAL))
 
-	return tree_find(AT_FDCWD, &path, &place) ? result_of(EINVAL)
-						  : NEXT(readlink)(path, buffer, size);
-}
-
-HOOK(ssize_t, readlinkat, int directory, const char *path, char *buffer, size_t size)
-{
-	struct place place;
-
-	if (tree_find(directory, &path, &place))
-		return result_of(EINVAL);
-	return NEXT(readlinkat)(directory, path, buffer, size);
-}
+PATH_HOOK(ssize_t, readlinkat, (int directory, const char *path, char *buffer, size_t size),
+	  (directory, path, buffer, size), directory, result_of(EINVAL))
 
 /* `ls -l` asks for these. */
 
-HOOK(ssize_t, getxattr, const char *path, const char *name, void *value, size_t size)
-{
-	struct place place;
+PATH_HOOK(ssize_t, getxattr, (const char *path, const char *name, void *value, size_t size),
+	  (path, name, value, size), AT_FDCWD, result_of(ENOTSUP))
 
-	return tree_find(AT_FDCWD, &path, &place) ? result_of(ENOTSUP)
-						  : NEXT(getxattr)(path, name, value, size);
-}
+PATH_HOOK(ssize_t, lgetxattr, (const char *path, const char *name, void *value, size_t size),
+	  (path, name, value, size), AT_FDCWD, result_of(ENOTSUP))
 
-HOOK(ssize_t, lgetxattr, const char *path, const char *name, void *value, size_t size)
-{
-	struct place place;
-
-	return tree_find(AT_FDCWD, &path, &place) ? result_of(ENOTSUP)
-						  : NEXT(lgetxattr)(path, name, value, size);
-}
-
-HOOK(ssize_t, llistxattr, const char *path, char *list, size_t size)
-{
-	struct place place;
-
-	return tree_find(AT_FDCWD, &path, &place) ? 0 : NEXT(llistxattr)(path, list, size);
-}
+PATH_HOOK(ssize_t, llistxattr, (const char *path, char *list, size_t size), (path, list, size),
+	  AT_FDCWD, 0)
 
 /* Signal handlers make these calls, and dlsym() is not safe there. */
 __attribute__((constructor)) static void find_definitions(void)

@@ -78,6 +78,13 @@ bool address_is_wildcard(const union address *address)
 	return IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
 }
 
+bool address_is_multicast(const union address *address)
+{
+	if (address->any.sa_family == AF_INET)
+		return IN_MULTICAST(ntohl(address->v4.sin_addr.s_addr));
+	return IN6_IS_ADDR_MULTICAST(&address->v6.sin6_addr);
+}
+
 bool address_is_loopback(const union address *address)
 {
 	if (address->any.sa_family == AF_INET)

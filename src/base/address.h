@@ -27,6 +27,7 @@ uint16_t address_port(const union address *address);
 void address_set_port(union address *address, uint16_t port);
 bool address_is_wildcard(const union address *address);
 bool address_is_loopback(const union address *address);
+bool address_is_multicast(const union address *address);
 bool address_is_link_local(const union address *address);
 bool address_same_host(const union address *a, const union address *b);
 

@@ -17,6 +17,11 @@ static inline uint64_t clock_now(void)
 	return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
 }
 
+static inline struct timespec timespec_of(uint64_t time)
+{
+	return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
+}
+
 static inline uint64_t earlier_deadline(uint64_t a, uint64_t b)
 {
 	return !a || (b && b < a) ? b : a;

@@ -12,8 +12,6 @@
 
 #include <pthread.h>
 
-#define PLURAL(count) ((count) == 1 ? "" : "s")
-
 /* What every object's record starts with. */
 struct record {
 	struct list link; /* in records.objects */

@@ -1,5 +1,5 @@
 /* `roi devices`: lists the devices and their addresses. */
-#include "base/address.h"
+#include "base/gid.h"
 #include "cli/common/command.h"
 #include "cli/common/output.h"
 
@@ -17,10 +17,9 @@ static json_t *addresses_json(roi_device *device, uint32_t count)
 
 		if (roi_gid_query(device, index, &entry) != ROI_OK)
 			continue;
-		union address address = address_from_gid(&entry.gid, 0);
 		json_array_append_new(list, json_pack("{sI ss so}", "index", (json_int_t)index,
-						      "address", address_text(&address).text,
-						      "interface", json_text(entry.interface)));
+						      "address", gid_text(&entry.gid).text, "interface",
+						      json_text(entry.interface)));
 	}
 	return list;
 }

@@ -1,5 +1,6 @@
 /* `roi fabric`: lists what the fabric manager knows. */
 #include "base/error.h"
+#include "base/gid.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "cli/common/ask.h"
@@ -17,9 +18,7 @@ static const char *as_json, *subject_name;
 
 static json_t *json_address(const roi_gid *gid)
 {
-	union address address = address_from_gid(gid, 0);
-
-	return json_string(address_text(&address).text);
+	return json_string(gid_text(gid).text);
 }
 
 /* As text, since many readers of JSON round large numbers. */

@@ -21,6 +21,20 @@ void fabric_channel_init(struct fabric_channel *channel, struct stream *stream, 
 	stream->watcher = &channel->actor;
 }
 
+bool fabric_channel_dial(struct fabric_channel *channel, const struct stream_route *route,
+			 struct actor *actor, uint32_t id)
+{
+	struct fabric_message hello = {
+		.kind = FABRIC_HELLO, .id = id, .hello = {FABRIC_MAGIC, FABRIC_VERSION}};
+	struct stream *stream;
+
+	if (stream_dial(route, &stream))
+		return false;
+	fabric_channel_init(channel, stream, actor);
+	fabric_channel_send(channel, &hello);
+	return true;
+}
+
 static void drop_output(struct fabric_channel *channel)
 {
 	free(channel->output);

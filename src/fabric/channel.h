@@ -36,6 +36,10 @@ struct fabric_channel {
  * fabric_channel_events() on the stream's descriptor, and for its deadline. */
 void fabric_channel_init(struct fabric_channel *channel, struct stream *stream, struct actor *actor);
 
+/* Dials a manager, and says hello with that id. A failure leaves a message (base/error.h). */
+bool fabric_channel_dial(struct fabric_channel *channel, const struct stream_route *route,
+			 struct actor *actor, uint32_t id);
+
 /* Drops what is unsent. Closing twice is harmless, and so is closing one that is all zeros. */
 void fabric_channel_close(struct fabric_channel *channel);
 

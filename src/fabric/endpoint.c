@@ -16,17 +16,16 @@ static bool read_port(const char *text, uint16_t *port)
 	return *text && !text[strspn(text, "0123456789")] && value <= UINT16_MAX;
 }
 
-static roi_status resolve_one(const char *item, size_t length, struct fabric_endpoints *endpoints)
+static roi_status resolve_one(const char *item, struct fabric_endpoints *endpoints)
 {
-	char text[NI_MAXHOST], host[NI_MAXHOST];
+	char host[NI_MAXHOST];
 	const char *digits;
 	uint16_t port = FABRIC_PORT;
 	struct addrinfo *found;
 
-	snprintf(text, sizeof text, "%.*s", (int)length, item);
-	if (length >= sizeof text || !address_split(text, host, &digits) ||
+	if (strlen(item) >= NI_MAXHOST || !address_split(item, host, &digits) ||
 	    (digits && !read_port(digits, &port)) || strchr(host, ' '))
-		return fail(ROI_INVALID, "\"%.*s\" is not HOST:PORT", (int)length, item);
+		return fail(ROI_INVALID, "\"%s\" is not HOST:PORT", item);
 	if (endpoints->count == FABRIC_MAX_MANAGERS)
 		return fail(ROI_INVALID, "managers may have at most %d addresses", FABRIC_MAX_MANAGERS);
 
@@ -42,20 +41,24 @@ static roi_status resolve_one(const char *item, size_t length, struct fabric_end
 	return ROI_OK;
 }
 
+const char *fabric_take_item(const char *list, char item[FABRIC_ITEM_SIZE])
+{
+	const char *start = list + strspn(list, " "), *end = start + strcspn(start, ","), *last = end;
+
+	while (last > start && last[-1] == ' ')
+		last--;
+	snprintf(item, FABRIC_ITEM_SIZE, "%.*s", (int)(last - start), start);
+	return *end ? end + 1 : NULL;
+}
+
 roi_status fabric_resolve(const char *list, struct fabric_endpoints *endpoints)
 {
-	endpoints->count = 0;
-	for (const char *item = list;; item++) {
-		item += strspn(item, " ");
+	char item[FABRIC_ITEM_SIZE];
 
-		size_t length = strcspn(item, ","), used = length;
-
-		while (used && item[used - 1] == ' ')
-			used--;
-		if (resolve_one(item, used, endpoints) == ROI_INVALID)
+	for (endpoints->count = 0; list;) {
+		list = fabric_take_item(list, item);
+		if (resolve_one(item, endpoints) == ROI_INVALID)
 			return ROI_INVALID;
-		item += length;
-		if (!*item)
-			return endpoints->count ? ROI_OK : ROI_NOT_FOUND;
 	}
+	return endpoints->count ? ROI_OK : ROI_NOT_FOUND;
 }

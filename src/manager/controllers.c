@@ -1,19 +1,15 @@
 /* The I/O controllers that device management agents advertise. */
 #include "manager/records.h"
 
-#include <stdlib.h>
-
 struct controller {
-	struct index_entry entry; /* by GUID */
-	struct list held;
-	struct node *node;
+	struct offer offer; /* by GUID */
 	struct fabric_controller record;
 };
 
 static struct controller *held_by(struct node *node, uint64_t guid)
 {
 	LIST_EACH(link, &node->controllers.list) {
-		struct controller *controller = CONTAINER_OF(link, struct controller, held);
+		struct controller *controller = CONTAINER_OF(link, struct controller, offer.held);
 
 		if (controller->record.guid == guid)
 			return controller;
@@ -29,27 +25,13 @@ static struct controller *add_controller(struct request *request, uint64_t guid)
 	if (!request_has_room(request, "I/O controllers", node->controllers.count,
 			      FABRIC_MAX_CONTROLLERS, index->count, DIRECTORY_MAX_CONTROLLERS))
 		return NULL;
-
-	struct controller *controller = calloc(1, sizeof *controller);
-
-	if (!controller ||
-	    !index_add(index, &controller->entry, (struct index_search){&guid, sizeof guid})) {
-		free(controller);
-		request_refuse(request, FABRIC_LIMIT, "the manager is out of memory");
-		return NULL;
-	}
-	controller->node = node;
-	list_append(&node->controllers.list, &controller->held);
-	node->controllers.count++;
-	return controller;
+	return offer_add(request, sizeof(struct controller), index,
+			 (struct index_search){&guid, sizeof guid}, &node->controllers);
 }
 
 static void remove_controller(struct directory *directory, struct controller *controller)
 {
-	index_remove(&directory->controllers, &controller->entry);
-	list_remove(&controller->held);
-	controller->node->controllers.count--;
-	free(controller);
+	offer_remove(&controller->offer, &directory->controllers, &controller->offer.node->controllers);
 }
 
 void controller_offer(struct request *request)
@@ -73,14 +55,14 @@ void controller_withdraw(struct request *request)
 void controller_remove_all(struct directory *directory, struct node *node)
 {
 	LIST_EACH(link, &node->controllers.list)
-		remove_controller(directory, CONTAINER_OF(link, struct controller, held));
+		remove_controller(directory, CONTAINER_OF(link, struct controller, offer.held));
 }
 
 static bool describe_controller(const struct request *request, struct index_entry *entry,
 				struct fabric_message *message)
 {
-	const struct controller *controller = CONTAINER_OF(entry, struct controller, entry);
-	const struct node *node = controller->node;
+	const struct controller *controller = CONTAINER_OF(entry, struct controller, offer.entry);
+	const struct node *node = controller->offer.node;
 	const roi_gid *gid = &request->message->query.gid;
 
 	if (!gid_is_zero(gid) && !node_has_gid(node, gid))

@@ -5,23 +5,6 @@
 #include <stdio.h>
 #include <string.h>
 
-bool gid_equals(const roi_gid *a, const roi_gid *b)
-{
-	return !memcmp(a, b, sizeof *a);
-}
-
-bool gid_is_zero(const roi_gid *gid)
-{
-	return gid_equals(gid, &(roi_gid){0});
-}
-
-struct address_text gid_text(const roi_gid *gid)
-{
-	union address address = address_from_gid(gid, 0);
-
-	return address_text(&address);
-}
-
 struct index_search gid_key(const roi_gid *gid)
 {
 	return (struct index_search){gid, gid_is_zero(gid) ? 0 : sizeof *gid};

@@ -32,20 +32,13 @@ static struct group *group_at(struct directory *directory, const roi_gid *mgid)
 	return entry ? CONTAINER_OF(entry, struct group, entry) : NULL;
 }
 
-static bool is_multicast(const roi_gid *gid)
-{
-	union address address = address_from_gid(gid, 0);
-
-	return address.any.sa_family == AF_INET ? IN_MULTICAST(ntohl(address.v4.sin_addr.s_addr))
-						: gid->raw[0] == 0xff;
-}
-
 static bool check_join(struct request *request, const struct group *group)
 {
 	const struct fabric_group *asked = &request->message->group;
 	uint16_t partition = (group ? group->record.pkey : asked->pkey) & PARTITION_MASK;
+	union address address = address_from_gid(&asked->mgid, 0);
 
-	if (!is_multicast(&asked->mgid))
+	if (!address_is_multicast(&address))
 		return request_refuse(request, FABRIC_INVALID, "%s is not a multicast address",
 				      gid_text(&asked->mgid).text);
 	if (!share_key(&request->client->node->share, partition))

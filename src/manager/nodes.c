@@ -225,3 +225,27 @@ void node_find_path(struct request *request)
 		       "a full member",
 		       gid_text(&query->gid).text);
 }
+
+void *offer_add(struct request *request, size_t size, struct index *index, struct index_search key,
+		struct holdings *held)
+{
+	struct offer *offer = calloc(1, size);
+
+	if (!offer || !index_add(index, &offer->entry, key)) {
+		free(offer);
+		request_refuse(request, FABRIC_LIMIT, "the manager is out of memory");
+		return NULL;
+	}
+	offer->node = request->client->node;
+	list_append(&held->list, &offer->held);
+	held->count++;
+	return offer;
+}
+
+void offer_remove(struct offer *offer, struct index *index, struct holdings *held)
+{
+	index_remove(index, &offer->entry);
+	list_remove(&offer->held);
+	held->count--;
+	free(offer);
+}

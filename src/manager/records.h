@@ -2,7 +2,7 @@
 #ifndef ROI_MANAGER_RECORDS_H
 #define ROI_MANAGER_RECORDS_H
 
-#include "base/address.h"
+#include "base/gid.h"
 #include "manager/directory.h"
 
 /* What one node holds of one kind. */
@@ -22,6 +22,13 @@ struct node {
 
 struct node_address {
 	struct index_entry entry; /* by GID */
+	struct node *node;
+};
+
+/* What a service's or a controller's record starts with. */
+struct offer {
+	struct index_entry entry;
+	struct list held;
 	struct node *node;
 };
 
@@ -57,15 +64,16 @@ size_t request_list(struct request *request, const struct listing *listing);
 bool request_has_room(struct request *request, const char *what, size_t held, size_t most_held,
 		      size_t total, size_t most_total);
 
+/* Makes a zeroed record of `size` bytes, in the index and among the node's. NULL having refused. */
+void *offer_add(struct request *request, size_t size, struct index *index, struct index_search key,
+		struct holdings *held);
+void offer_remove(struct offer *offer, struct index *index, struct holdings *held);
+
 /* False for what a new master hears again in its grace period. */
 bool request_is_news(const struct request *request);
 
 void directory_notify(struct directory *directory, uint32_t topic, const struct node *node,
 		      const roi_gid *gid);
-
-bool gid_is_zero(const roi_gid *gid);
-bool gid_equals(const roi_gid *a, const roi_gid *b);
-struct address_text gid_text(const roi_gid *gid);
 
 /* All zeros matches everything. */
 struct index_search gid_key(const roi_gid *gid);

@@ -1,13 +1,10 @@
 /* Named services. */
 #include "manager/records.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 struct service {
-	struct index_entry entry; /* by name */
-	struct list held;
-	struct node *node;
+	struct offer offer; /* by name */
 	struct fabric_service record;
 };
 
@@ -19,7 +16,7 @@ static struct index_search name_key(const char *name)
 static struct service *held_by(struct node *node, const struct fabric_service *record)
 {
 	LIST_EACH(link, &node->services.list) {
-		struct service *service = CONTAINER_OF(link, struct service, held);
+		struct service *service = CONTAINER_OF(link, struct service, offer.held);
 
 		if (service->record.id == record->id && !strcmp(service->record.name, record->name))
 			return service;
@@ -35,26 +32,12 @@ static struct service *add_service(struct request *request, const char *name)
 	if (!request_has_room(request, "services", node->services.count, FABRIC_MAX_SERVICES,
 			      index->count, DIRECTORY_MAX_SERVICES))
 		return NULL;
-
-	struct service *service = calloc(1, sizeof *service);
-
-	if (!service || !index_add(index, &service->entry, name_key(name))) {
-		free(service);
-		request_refuse(request, FABRIC_LIMIT, "the manager is out of memory");
-		return NULL;
-	}
-	service->node = node;
-	list_append(&node->services.list, &service->held);
-	node->services.count++;
-	return service;
+	return offer_add(request, sizeof(struct service), index, name_key(name), &node->services);
 }
 
 static void remove_service(struct directory *directory, struct service *service)
 {
-	index_remove(&directory->services, &service->entry);
-	list_remove(&service->held);
-	service->node->services.count--;
-	free(service);
+	offer_remove(&service->offer, &directory->services, &service->offer.node->services);
 }
 
 static bool is_at_its_node(const struct fabric_service *record, const struct node *node)
@@ -97,14 +80,14 @@ void service_withdraw(struct request *request)
 void service_remove_all(struct directory *directory, struct node *node)
 {
 	LIST_EACH(link, &node->services.list)
-		remove_service(directory, CONTAINER_OF(link, struct service, held));
+		remove_service(directory, CONTAINER_OF(link, struct service, offer.held));
 }
 
 static bool describe_service(const struct request *request, struct index_entry *entry,
 			     struct fabric_message *message)
 {
-	const struct service *service = CONTAINER_OF(entry, struct service, entry);
-	const struct node *asker = request->client->node, *node = service->node;
+	const struct service *service = CONTAINER_OF(entry, struct service, offer.entry);
+	const struct node *asker = request->client->node, *node = service->offer.node;
 
 	if (!is_at_its_node(&service->record, node) || !node->record.gid_count ||
 	    (asker && asker != node && !share_reach(&asker->share, &node->share, service->record.pkey)))

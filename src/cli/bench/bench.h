@@ -63,7 +63,6 @@ struct bench_result {
 /* Calls that return false have filled in `problem`. */
 bool bench_fail(struct bench_end *end, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-uint64_t bench_now(void);
 bool bench_open(struct bench_end *end, roi_device *device, const struct bench_test *test);
 void bench_close(struct bench_end *end);
 struct bench_hello bench_hello(const struct bench_end *end);

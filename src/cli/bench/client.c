@@ -1,4 +1,5 @@
 /* The end that runs each test and times it. */
+#include "base/clock.h"
 #include "cli/bench/bench.h"
 
 #include <stdio.h>
@@ -28,7 +29,7 @@ static bool connect_end(struct bench_end *end, roi_device *device, const char *h
 
 static void fill_outbox(struct bench_end *end)
 {
-	uint64_t state = bench_now() | 1;
+	uint64_t state = clock_now() | 1;
 
 	for (uint32_t i = 0; i < end->test.size; i++) {
 		state = state * UINT64_C(6364136223846793005) + 1;
@@ -102,17 +103,17 @@ static bool sample_latency(struct bench_end *end, float *samples, struct bench_r
 	uint64_t duration = end->test.milliseconds * UINT64_C(1000000), round = 0;
 	size_t count = 0;
 
-	for (uint64_t warm = bench_now() + duration / WARM_UP_SHARE; bench_now() < warm;)
+	for (uint64_t warm = clock_now() + duration / WARM_UP_SHARE; clock_now() < warm;)
 		if (!round_trip(end, round++))
 			return false;
 
-	uint64_t start = bench_now(), now = start;
+	uint64_t start = clock_now(), now = start;
 	do {
 		uint64_t before = now;
 
 		if (!round_trip(end, round++))
 			return false;
-		now = bench_now();
+		now = clock_now();
 		samples[count++] = (float)(now - before);
 	} while (count < MAX_SAMPLES && now - start < duration);
 	result->seconds = (double)(now - start) / 1e9;
@@ -136,7 +137,7 @@ static bool stream(struct bench_end *end, uint64_t duration)
 	uint32_t fitting = BYTES_IN_FLIGHT / end->test.size;
 	uint32_t depth = fitting > BENCH_DEPTH ? BENCH_DEPTH : fitting < 2 ? 2 : fitting;
 	uint32_t batch = (depth * BENCH_BATCH + BENCH_DEPTH - 1) / BENCH_DEPTH;
-	uint64_t until = bench_now() + duration;
+	uint64_t until = clock_now() + duration;
 
 	do {
 		while (end->posted + batch - end->completed > depth)
@@ -144,7 +145,7 @@ static bool stream(struct bench_end *end, uint64_t duration)
 				return false;
 		if (!bench_post(end, end->test.opcode, buffer, batch, true))
 			return false;
-	} while (bench_now() < until);
+	} while (clock_now() < until);
 	return drain(end);
 }
 
@@ -160,10 +161,10 @@ static bool measure_bandwidth(struct bench_end *end, struct bench_result *result
 	else
 		fill_outbox(end);
 
-	uint64_t start = bench_now(), before = end->completed;
+	uint64_t start = clock_now(), before = end->completed;
 	if (!stream(end, duration))
 		return false;
-	result->seconds = (double)(bench_now() - start) / 1e9;
+	result->seconds = (double)(clock_now() - start) / 1e9;
 	result->messages = end->completed - before;
 	return end->test.opcode == ROI_OP_READ || transfer(end, ROI_OP_READ);
 }

@@ -1,4 +1,5 @@
 /* What either end needs: its queues, its buffer, and messages to the other. */
+#include "base/clock.h"
 #include "cli/bench/bench.h"
 
 #include <endian.h>
@@ -6,7 +7,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 enum { ALIGNMENT = 4096, INLINE_SIZE = 256, POLLS_BETWEEN_CHECKS = 4096, RECEIVES = 2 * BENCH_DEPTH };
 
@@ -23,14 +23,6 @@ bool bench_fail(struct bench_end *end, const char *format, ...)
 static bool check(struct bench_end *end, roi_status status)
 {
 	return status == ROI_OK || bench_fail(end, "%s", roi_last_error());
-}
-
-uint64_t bench_now(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
 }
 
 static bool open_memory(struct bench_end *end)
@@ -70,7 +62,7 @@ bool bench_open(struct bench_end *end, roi_device *device, const struct bench_te
 {
 	*end = (struct bench_end){
 		.test = *test,
-		.deadline = bench_now() + (test->milliseconds + (uint64_t)BENCH_GRACE_MS) * 1000000,
+		.deadline = clock_now() + (test->milliseconds + (uint64_t)BENCH_GRACE_MS) * 1000000,
 	};
 	return check(end, roi_pd_create(device, &end->pd)) && open_memory(end) &&
 	       open_queues(end, device);
@@ -193,7 +185,7 @@ bool bench_poll(struct bench_end *end)
 	}
 	if (++end->polls % POLLS_BETWEEN_CHECKS)
 		return true;
-	return bench_now() < end->deadline || bench_fail(end, "the peer did not finish in time");
+	return clock_now() < end->deadline || bench_fail(end, "the peer did not finish in time");
 }
 
 static bool has_message(const struct bench_end *end, uint64_t round)

@@ -58,16 +58,9 @@ static void greet(struct candidates *candidates, size_t index)
 {
 	struct stream_route route = {.peer = candidates->endpoints.addresses[index]};
 	struct fabric_channel *channel = candidates->channels[index] = calloc(1, sizeof *channel);
-	struct stream *stream;
 
-	if (!channel || stream_dial(&route, &stream)) {
+	if (!channel || !fabric_channel_dial(channel, &route, NULL, REQUEST_ID))
 		rule_out(candidates, index, channel ? error_message() : "out of memory");
-		return;
-	}
-	fabric_channel_init(channel, stream, NULL);
-	fabric_channel_send(channel, &(struct fabric_message){.kind = FABRIC_HELLO,
-							      .id = REQUEST_ID,
-							      .hello = {FABRIC_MAGIC, FABRIC_VERSION}});
 }
 
 static bool has_welcomed(struct candidates *candidates, size_t index, struct fabric_welcome *welcome)

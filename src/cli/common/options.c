@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "cli/common/output.h"
 #include "cli/common/values.h"
+#include "fabric/endpoint.h"
 #include "stream/tls.h"
 
 #include <errno.h>
@@ -141,23 +142,16 @@ static int take_option(const struct command *command, char ***next)
 	return setting ? take_setting(setting, value) : take_flag(flag, value);
 }
 
-/* Copies the first of a list with commas between, and moves past it. False at the end. */
-static bool take_item(const char **list, char *item, size_t size)
-{
-	size_t length = strcspn(*list, ",");
-
-	if (!**list)
-		return false;
-	snprintf(item, size, "%.*s", (int)length, *list);
-	*list += length + ((*list)[length] == ',');
-	return true;
-}
-
 bool find_absent_interface(char name[INTERFACE_TEXT_SIZE])
 {
-	for (const char *list = settings()->interface; take_item(&list, name, INTERFACE_TEXT_SIZE);)
+	for (const char *list = settings()->interface; *list; list += *list == ',') {
+		size_t length = strcspn(list, ",");
+
+		snprintf(name, INTERFACE_TEXT_SIZE, "%.*s", (int)length, list);
 		if (!if_nametoindex(name) && errno == ENODEV)
 			return true;
+		list += length;
+	}
 	return false;
 }
 
@@ -165,12 +159,11 @@ bool find_absent_interface(char name[INTERFACE_TEXT_SIZE])
 static bool managers_are_well_formed(void)
 {
 	struct host_port manager = {0};
-	char item[2 * NI_MAXHOST];
+	char item[FABRIC_ITEM_SIZE];
 
-	for (const char *list = settings()->manager; take_item(&list, item, sizeof(item));) {
-		for (size_t length = strlen(item); length && item[length - 1] == ' ';)
-			item[--length] = '\0';
-		if (!read_host_port(item + strspn(item, " "), NULL, 1, &manager))
+	for (const char *list = settings()->manager; list && *list;) {
+		list = fabric_take_item(list, item);
+		if (!read_host_port(item, NULL, 1, &manager))
 			return false;
 	}
 	return true;

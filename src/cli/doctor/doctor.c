@@ -70,9 +70,9 @@ static int conclude(void)
 	if (as_json)
 		return print_json(findings) || failed ? EXIT_FAILURE : EXIT_SUCCESS;
 	if (failed)
-		printf("\n%u check%s failed.\n", failed, failed == 1 ? "" : "s");
+		printf("\n%u check%s failed.\n", failed, PLURAL(failed));
 	else if (warnings)
-		printf("\nroi works here, with %u warning%s.\n", warnings, warnings == 1 ? "" : "s");
+		printf("\nroi works here, with %u warning%s.\n", warnings, PLURAL(warnings));
 	else
 		puts("\nroi works here.");
 	return failed ? EXIT_FAILURE : EXIT_SUCCESS;

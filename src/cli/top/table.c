@@ -135,7 +135,7 @@ static void summarise(struct top_table *table, const struct survey *survey, cons
 	snprintf(table->summary, sizeof(table->summary),
 		 "%zu process%s, %zu not answering; %zu queue pair%s, %zu stuck, %zu in error",
 		 survey->count, survey->count == 1 ? "" : "es", ranked[RANK_UNANSWERED], qps,
-		 qps == 1 ? "" : "s", ranked[RANK_STUCK], ranked[RANK_FAILED]);
+		 PLURAL(qps), ranked[RANK_STUCK], ranked[RANK_FAILED]);
 }
 
 struct top_table top_table_make(const struct survey *survey, int width)

@@ -56,11 +56,6 @@ static const char *awaited_by_sends(const roi_qp_report *report)
 	}
 }
 
-static const char *plural(uint32_t count)
-{
-	return count == 1 ? "" : "s";
-}
-
 static void explain_wait(const roi_qp_report *report, char text[TOP_TEXT_SIZE])
 {
 	uint32_t count = report->sends_pending;
@@ -74,7 +69,7 @@ static void explain_wait(const roi_qp_report *report, char text[TOP_TEXT_SIZE])
 	else if (!count)
 		snprintf(text, TOP_TEXT_SIZE, "output waits for %s", awaited_by_sends(report));
 	else
-		snprintf(text, TOP_TEXT_SIZE, "%u request%s wait%s for %s%s%s%s", count, plural(count),
+		snprintf(text, TOP_TEXT_SIZE, "%u request%s wait%s for %s%s%s%s", count, PLURAL(count),
 			 count == 1 ? "s" : "", awaited_by_sends(report), *report->cause ? " (" : "",
 			 report->cause, *report->cause ? ")" : "");
 }
@@ -87,8 +82,8 @@ static void explain_rest(const struct top_qp *qp, char text[TOP_TEXT_SIZE])
 									    : "idle";
 
 	snprintf(text, TOP_TEXT_SIZE, "%s, with %u receive%s posted and %u completion%s to poll%s%s",
-		 doing, report->receives_posted, plural(report->receives_posted), qp->now.completions,
-		 plural(qp->now.completions), *report->cause ? "; " : "", report->cause);
+		 doing, report->receives_posted, PLURAL(report->receives_posted), qp->now.completions,
+		 PLURAL(qp->now.completions), *report->cause ? "; " : "", report->cause);
 }
 
 void top_explain_qp(const struct top_qp *qp, char text[TOP_TEXT_SIZE])
@@ -106,7 +101,7 @@ void top_explain_qp(const struct top_qp *qp, char text[TOP_TEXT_SIZE])
 			 "the send queue is full of %u unsignalled request%s, which only a signalled "
 			 "one "
 			 "can free",
-			 qp->now.unsignalled, plural(qp->now.unsignalled));
+			 qp->now.unsignalled, PLURAL(qp->now.unsignalled));
 	else
 		explain_rest(qp, text);
 }

@@ -57,8 +57,8 @@ roi_status doorbell_wait(const struct doorbell *doorbell, uint64_t deadline, con
 	if (deadline && now >= deadline)
 		return fail(ROI_TIMEOUT, "no %s came in time", awaited);
 
-	int ready = ppoll(&readable, 1,
-			  &(struct timespec){(time_t)(left / SECOND), (long)(left % SECOND)}, NULL);
+	struct timespec timeout = timespec_of(left);
+	int ready = ppoll(&readable, 1, &timeout, NULL);
 
 	if (ready < 0 && errno == EINTR)
 		return fail(ROI_INTERRUPTED, "a signal came before any %s", awaited);

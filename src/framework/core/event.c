@@ -1,8 +1,8 @@
 #include "framework/core/event.h"
 
-#include "base/clock.h"
 #include "base/log.h"
 #include "base/loop.h"
+#include "base/mutex.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,14 +35,7 @@ static void unlock_queue(struct event_queue *queue)
 /* False once the deadline has passed. */
 static bool await_change(struct event_queue *queue, uint64_t deadline)
 {
-	struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
-	int cancellation;
-
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
-	int error = deadline ? pthread_cond_timedwait(&queue->changed, &queue->lock, &until)
-			     : pthread_cond_wait(&queue->changed, &queue->lock);
-	pthread_setcancelstate(cancellation, NULL);
-	return !error;
+	return mutex_await(&queue->lock, &queue->changed, deadline);
 }
 
 static void name_object(struct object *object, roi_event *event)
@@ -128,18 +121,13 @@ static void *dispatch(void *argument)
 
 roi_status event_queue_open(struct event_queue *queue, roi_event_handler *handler, void *context)
 {
-	pthread_condattr_t monotonic;
-
 	*queue = (struct event_queue){.doorbell.fd = -1,
 				      .handler = handler,
 				      .context = context,
 				      .dispatching = handler != NULL};
 	list_init(&queue->events);
 	pthread_mutex_init(&queue->lock, NULL);
-	pthread_condattr_init(&monotonic);
-	pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-	pthread_cond_init(&queue->changed, &monotonic);
-	pthread_condattr_destroy(&monotonic);
+	pthread_cond_init(&queue->changed, NULL);
 	if (!handler)
 		return doorbell_open(&queue->doorbell);
 

@@ -57,7 +57,7 @@ roi_status object_check_unused(const void *handle, enum kind kind)
 		if (count)
 			length += (size_t)snprintf(users + length, sizeof(users) - length, "%s%u %s%s",
 						   length ? ", " : "", count, kind_names[user],
-						   count == 1 ? "" : "s");
+						   PLURAL(count));
 	}
 	return length ? fail(ROI_BUSY, "the %s is still used by %s", kind_names[kind], users) : ROI_OK;
 }

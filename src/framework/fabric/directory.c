@@ -1,7 +1,7 @@
 /* The manager's nodes, services, groups and controllers, as roi/fabric.h gives them. */
 #include "framework/fabric/directory.h"
 
-#include "base/address.h"
+#include "base/gid.h"
 #include "framework/core/sized.h"
 #include "framework/fabric/offer.h"
 
@@ -35,7 +35,7 @@ roi_status query_by_gid(struct fabric_query *query, const roi_gid *gid)
 {
 	*query = (struct fabric_query){0};
 	CHECK_GIVEN(gid);
-	if (!memcmp(gid, &query->gid, sizeof(*gid)))
+	if (gid_is_zero(gid))
 		return fail(ROI_INVALID, "the GID is all zeros");
 	query->gid = *gid;
 	return ROI_OK;
@@ -79,7 +79,7 @@ roi_status roi_node_companions(roi_device *device, const roi_gid *gid, int timeo
 	roi_gid asked = *gid;
 	*count = 0;
 	for (size_t i = 0; i < record.node.gid_count; i++)
-		if (memcmp(&record.node.gids[i], &asked, sizeof(asked)) != 0)
+		if (!gid_equals(&record.node.gids[i], &asked))
 			companions[(*count)++] = record.node.gids[i];
 	return ROI_OK;
 }
@@ -147,8 +147,7 @@ static roi_status check_multicast(const roi_gid *gid)
 {
 	union address address = address_from_gid(gid, 0);
 
-	if (address.any.sa_family == AF_INET ? IN_MULTICAST(ntohl(address.v4.sin_addr.s_addr))
-					     : IN6_IS_ADDR_MULTICAST(&address.v6.sin6_addr))
+	if (address_is_multicast(&address))
 		return ROI_OK;
 	return fail(ROI_INVALID, "%s is not a multicast address", address_text(&address).text);
 }

@@ -1,14 +1,13 @@
 #include "framework/fabric/manager_client.h"
 
-#include "base/clock.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "fabric/channel.h"
 #include "fabric/endpoint.h"
 #include "framework/fabric/node.h"
 
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -77,13 +76,9 @@ void manager_unlock(void)
 
 bool manager_await(uint64_t deadline)
 {
-	struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
 	int cancellation = manager.cancellation;
 
-	if (deadline)
-		pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until);
-	else
-		pthread_cond_wait(&changed, &lock);
+	mutex_await(&lock, &changed, deadline);
 	manager.cancellation = cancellation;
 	return !deadline || clock_now() < deadline;
 }
@@ -274,22 +269,15 @@ static bool dials_suspect(uint64_t now)
 
 static void dial_next(uint64_t now)
 {
-	struct stream *stream;
-
 	manager.untried--;
 	manager.peer = manager.endpoints.addresses[manager.next++ % manager.endpoints.count];
 
 	struct stream_route route = {.peer = manager.peer,
 				     .traffic_class = (uint8_t)(manager.dscp << 2)};
-	if (stream_dial(&route, &stream)) {
+	if (!fabric_channel_dial(&manager.channel, &route, &manager.actor, HELLO_ID)) {
 		give_up(error_message(), now);
 		return;
 	}
-	fabric_channel_init(&manager.channel, stream, &manager.actor);
-	fabric_channel_send(&manager.channel,
-			    &(struct fabric_message){.kind = FABRIC_HELLO,
-						     .id = HELLO_ID,
-						     .hello = {FABRIC_MAGIC, FABRIC_VERSION}});
 	manager.phase = GREETING;
 	manager.due = 0;
 	manager.silent_at = now + (dials_suspect(now) ? SUSPECT_PATIENCE : GREETING_PATIENCE);

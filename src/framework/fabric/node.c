@@ -1,6 +1,6 @@
 #include "framework/fabric/node.h"
 
-#include "base/address.h"
+#include "base/gid.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/settings.h"
@@ -112,7 +112,7 @@ static bool is_host_wide(const roi_gid *gid)
 static void add_gid(struct fabric_node *description, const roi_gid *gid)
 {
 	for (size_t i = 0; i < description->gid_count; i++)
-		if (!memcmp(&description->gids[i], gid, sizeof(*gid)))
+		if (gid_equals(&description->gids[i], gid))
 			return;
 	if (description->gid_count < FABRIC_MAX_GIDS)
 		description->gids[description->gid_count++] = *gid;

@@ -1,17 +1,11 @@
 /* Paths to nodes. The manager knows the node and the partition, and the zone's routes the way. */
-#include "base/address.h"
+#include "base/gid.h"
 #include "framework/core/sized.h"
 #include "framework/core/zone.h"
 #include "framework/fabric/directory.h"
 #include "framework/objects/handles.h"
 
 #include <stdlib.h>
-#include <string.h>
-
-static bool same_gid(roi_gid a, roi_gid b)
-{
-	return !memcmp(&a, &b, sizeof(a));
-}
 
 static roi_gid gid_of(const struct sockaddr_storage *storage)
 {
@@ -42,7 +36,7 @@ static uint32_t find_gid_index(roi_device *device, roi_gid gid)
 
 	roi_port_query(device, &port);
 	for (uint32_t i = 0; i < port.gids; i++)
-		if (!roi_gid_query(device, i, &entry) && same_gid(entry.gid, gid))
+		if (!roi_gid_query(device, i, &entry) && gid_equals(&entry.gid, &gid))
 			return i;
 	return 0;
 }
@@ -119,9 +113,10 @@ roi_status roi_path_by_service(roi_device *device, const char *name, int timeout
 static roi_status route_apart(roi_device *device, const roi_path *primary, const roi_gid *gid,
 			      roi_path *found)
 {
+	roi_gid first_gid = gid_of(&primary->destination);
 	union address first;
 
-	if (same_gid(*gid, gid_of(&primary->destination)))
+	if (gid_equals(gid, &first_gid))
 		return roi_path_query_alternate(device, primary, found);
 	address_from_sockaddr(&first, (const struct sockaddr *)&primary->destination);
 
@@ -134,6 +129,7 @@ static roi_status route_apart(roi_device *device, const roi_path *primary, const
 static roi_status choose_alternate(roi_device *device, const roi_path *primary,
 				   const struct fabric_node *node, roi_path *best)
 {
+	roi_gid first_gid = gid_of(&primary->destination);
 	unsigned best_merit = 0;
 
 	for (size_t i = 0; i < node->gid_count; i++) {
@@ -142,7 +138,7 @@ static roi_status choose_alternate(roi_device *device, const roi_path *primary,
 		if (route_apart(device, primary, &node->gids[i], &found))
 			continue;
 
-		unsigned merit = (same_gid(node->gids[i], gid_of(&primary->destination)) ? 0U : 2U) +
+		unsigned merit = (gid_equals(&node->gids[i], &first_gid) ? 0U : 2U) +
 				 (found.interface_index != primary->interface_index);
 		if (merit > best_merit) {
 			*best = found;
@@ -155,7 +151,7 @@ static roi_status choose_alternate(roi_device *device, const roi_path *primary,
 static bool node_has(const struct fabric_node *node, roi_gid gid)
 {
 	for (size_t i = 0; i < node->gid_count; i++)
-		if (same_gid(node->gids[i], gid))
+		if (gid_equals(&node->gids[i], &gid))
 			return true;
 	return false;
 }

@@ -1,5 +1,5 @@
 /* Completion queues, their handlers, and waiting on one. */
-#include "base/clock.h"
+#include "base/mutex.h"
 #include "framework/core/sized.h"
 #include "framework/host/vector.h"
 #include "framework/objects/handles.h"
@@ -138,15 +138,11 @@ roi_status roi_cq_create(roi_device *device, const roi_cq_attr *attr, roi_cq **c
 
 static void end_handlers(roi_cq *cq)
 {
-	int cancellation;
-
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	pthread_mutex_lock(&cq->lock);
 	cq->closing = true;
 	while (cq->in_handler && handled_here != cq)
-		pthread_cond_wait(&cq->handler_returned, &cq->lock);
+		mutex_await(&cq->lock, &cq->handler_returned, 0);
 	pthread_mutex_unlock(&cq->lock);
-	pthread_setcancelstate(cancellation, NULL);
 }
 
 roi_status roi_cq_destroy(roi_cq *cq)
@@ -218,7 +214,7 @@ roi_status roi_cq_modify(roi_cq *cq, const roi_cq_attr *attr, uint32_t changes)
 
 static roi_status sleep_until_notified(roi_cq *cq, unsigned seen, uint64_t deadline)
 {
-	struct timespec until = {(time_t)(deadline / SECOND), (long)(deadline % SECOND)};
+	struct timespec until = timespec_of(deadline);
 
 	if (syscall(SYS_futex, &cq->notifications, FUTEX_WAIT_BITSET_PRIVATE, seen,
 		    deadline ? &until : NULL, NULL, FUTEX_BITSET_MATCH_ANY) < 0 &&

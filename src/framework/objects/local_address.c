@@ -1,4 +1,5 @@
 /* The query of local addresses. */
+#include "base/gid.h"
 #include "base/netns.h"
 #include "framework/core/device.h"
 #include "framework/core/sized.h"
@@ -15,11 +16,10 @@ struct source_list {
 
 static bool matches(const roi_source_filter *filter, const union address *address)
 {
-	static const roi_gid any;
 	roi_gid gid = address_gid(address);
 
 	return (!filter->family || filter->family == address->any.sa_family) &&
-	       (!memcmp(&filter->gid, &any, sizeof(any)) || !memcmp(&filter->gid, &gid, sizeof(gid)));
+	       (gid_is_zero(&filter->gid) || gid_equals(&filter->gid, &gid));
 }
 
 static bool add_source(struct source_list *list, roi_zone zone, const union address *address,
@@ -36,7 +36,7 @@ static bool add_source(struct source_list *list, roi_zone zone, const union addr
 	address_store(&added->address, address);
 	memcpy(added->interface, interface->name, sizeof(interface->name));
 	for (roi_source *earlier = entries; earlier < added; earlier++)
-		if (!memcmp(&earlier->gid, &added->gid, sizeof(roi_gid)))
+		if (gid_equals(&earlier->gid, &added->gid))
 			earlier->flags = added->flags = ROI_IPADDR_DUPLICATE;
 	list->entries = entries;
 	list->count++;

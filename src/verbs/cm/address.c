@@ -35,13 +35,6 @@ static void set_host(union address *address, const union address *host)
 	address->v6.sin6_scope_id = host->any.sa_family == AF_INET6 ? host->v6.sin6_scope_id : 0;
 }
 
-bool cm_is_multicast(const union address *address)
-{
-	if (address->any.sa_family == AF_INET)
-		return IN_MULTICAST(ntohl(address->v4.sin_addr.s_addr));
-	return IN6_IS_ADDR_MULTICAST(&address->v6.sin6_addr);
-}
-
 static bool device_is_on_loopback(void)
 {
 	roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
@@ -268,7 +261,7 @@ static roi_status find_source(union address *local, const union address *peer)
 	union address source;
 
 	/* A group is reached through the interface of the bound address, with no route. */
-	if (cm_is_multicast(peer) && !address_is_wildcard(local))
+	if (address_is_multicast(peer) && !address_is_wildcard(local))
 		return ROI_OK;
 	roi_status status = roi_route_source(face_device(), 0, &peer->any, &found);
 	if (status == ROI_OK && address_is_wildcard(local) &&

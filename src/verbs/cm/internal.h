@@ -235,7 +235,6 @@ int cm_write_event(struct cm_call *call);
 
 /* address.c */
 
-bool cm_is_multicast(const union address *address);
 bool cm_id_has_device(const struct cm_id *id);
 /* Finds the GID that goes with `id->local`. */
 void cm_id_locate(struct cm_id *id);

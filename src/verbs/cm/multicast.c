@@ -58,7 +58,7 @@ static int check_join(const struct cm_id *id, const struct sockaddr_in6 *named, 
 	if (address_is_loopback(&id->local) && !id->has_gid)
 		return face_refuse(verb, EINVAL, "multicast on loopback needs `--interface lo`");
 	if (!address_from_sockaddr(address, (const struct sockaddr *)named) ||
-	    !cm_is_multicast(address))
+	    !address_is_multicast(address))
 		return face_refuse(verb, EINVAL, "the address is not an IP multicast group");
 	return 0;
 }

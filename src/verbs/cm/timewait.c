@@ -19,8 +19,7 @@ static bool thread_runs;
 
 static void sleep_unlocked_until(uint64_t deadline)
 {
-	struct timespec end = {.tv_sec = (time_t)(deadline / SECOND),
-			       .tv_nsec = (long)(deadline % SECOND)};
+	struct timespec end = timespec_of(deadline);
 
 	cm_unlock();
 	clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL);

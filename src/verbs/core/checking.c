@@ -1,6 +1,7 @@
 /* The findings of the check setting that only verbs has. */
 #include "base/checker.h"
 #include "base/error.h"
+#include "base/mutex.h"
 #include "base/settings.h"
 #include "verbs/core/objects.h"
 
@@ -33,21 +34,14 @@ bool checking_note_misuse(const char *verb, const char *cause)
 
 void await_acknowledgement(struct acknowledgement_wait *wait, unsigned missing)
 {
-	struct timespec deadline;
 	char text[CAUSE_SIZE];
+	uint64_t deadline = checker && !wait->reported ? clock_now() + PATIENCE_SECONDS * SECOND : 0;
 
-	if (!checker || wait->reported) {
-		pthread_cond_wait(wait->condition, wait->mutex);
-		return;
-	}
-	clock_gettime(CLOCK_MONOTONIC, &deadline);
-	deadline.tv_sec += PATIENCE_SECONDS;
-	if (pthread_cond_clockwait(wait->condition, wait->mutex, CLOCK_MONOTONIC, &deadline) !=
-	    ETIMEDOUT)
+	if (mutex_await(wait->mutex, wait->condition, deadline))
 		return;
 	wait->reported = true;
 	snprintf(text, sizeof(text), "%s has waited %d s for %u event%s to be acknowledged with %s",
-		 wait->verb, PATIENCE_SECONDS, missing, missing == 1 ? "" : "s", wait->remedy);
+		 wait->verb, PATIENCE_SECONDS, missing, PLURAL(missing), wait->remedy);
 	/* Another thread may still be dealing with its event. */
 	checker->found(pthread_equal(wait->taker, pthread_self()), "unacknowledged", text);
 }
@@ -65,7 +59,7 @@ void checking_note_close(const struct context *context)
 			count++;
 	pthread_mutex_unlock(&face_lock);
 	snprintf(text, sizeof(text), "ibv_close_device finds %zu object%s not destroyed", count,
-		 count == 1 ? "" : "s");
+		 PLURAL(count));
 	if (count)
 		checker->found(false, "leak", text);
 }

@@ -72,7 +72,7 @@ int object_retire(const char *verb, struct object *object)
 	if (!users)
 		return 0;
 	return face_refuse(verb, EBUSY, "it is still in use by %u other object%s", users,
-			   users == 1 ? "" : "s");
+			   PLURAL(users));
 }
 
 int object_remove(const char *verb, struct object *object, roi_status status)

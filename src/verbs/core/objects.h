@@ -253,7 +253,7 @@ struct acknowledgement_wait {
 	bool reported;
 };
 
-/* One pthread_cond_wait(). Under the check setting, a long one is a finding. */
+/* One mutex_await(). Under the check setting, a long one is a finding. */
 void await_acknowledgement(struct acknowledgement_wait *wait, unsigned missing);
 
 /* Under the check setting, what a closing context still holds is a finding. */

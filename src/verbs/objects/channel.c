@@ -67,7 +67,7 @@ EXPORT int ibv_destroy_comp_channel(struct ibv_comp_channel *ibv)
 	if (queues)
 		return face_refuse(__func__, EBUSY,
 				   "the completion channel is still used by %d completion queue%s",
-				   queues, queues == 1 ? "" : "s");
+				   queues, PLURAL(queues));
 	drop(channel);
 	return 0;
 }

@@ -107,6 +107,7 @@ static void print(const struct finding *finding, const char *text)
 
 void report(const struct finding *finding, const char *format, ...)
 {
+	assert(records_lock_is_mine());
 	int saved_errno = errno;
 	char text[TEXT_SIZE];
 	va_list arguments;

@@ -8,6 +8,7 @@ struct queue_pair *queue_pair_find(const roi_driver_ops *driver, uint32_t number
 	struct name **found =
 		tfind(&(struct name){driver, number}, &records.queue_pairs_by_number, compare_names);
 
+	assert(records_lock_is_mine());
 	return found ? CONTAINER_OF(*found, struct queue_pair, name) : NULL;
 }
 
@@ -15,6 +16,7 @@ roi_qp_report queue_pair_inspect(const struct queue_pair *qp)
 {
 	roi_qp_report report = ROI_STRUCT(roi_qp_report);
 
+	assert(!records_lock_is_mine());
 	qp->name.driver->qp_inspect(qp->handle, &report);
 	return report;
 }

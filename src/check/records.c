@@ -81,6 +81,7 @@ void *record_create(const void *handle, size_t size, const char *noun, const str
 {
 	struct record *record = records_allocate(size);
 
+	assert(records_lock_is_mine());
 	record->noun = noun;
 	record->created = created;
 	list_append(&records.objects, &record->link);

@@ -8,9 +8,8 @@
 
 #include "base/checker.h"
 #include "base/list.h"
+#include "base/mutex.h"
 #include "check/finding.h"
-
-#include <pthread.h>
 
 /* What every object's record starts with. */
 struct record {

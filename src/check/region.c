@@ -11,6 +11,7 @@ struct region *region_find(const roi_driver_ops *driver, uint32_t local_key)
 	struct name **found =
 		tfind(&(struct name){driver, local_key}, &records.regions_by_key, compare_names);
 
+	assert(records_lock_is_mine());
 	return found ? CONTAINER_OF(*found, struct region, name) : NULL;
 }
 

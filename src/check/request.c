@@ -53,6 +53,7 @@ struct request *request_at_message(struct queue_pair *qp, uint64_t message)
 
 void request_drop(struct request *request)
 {
+	assert(records_lock_is_mine());
 	if (request->signalled && request->queue->cq)
 		request->queue->cq->owed--;
 	list_remove(&request->link);

@@ -59,6 +59,7 @@ void source_verify(struct request *request)
 {
 	uint32_t checksum;
 
+	assert(records_lock_is_mine());
 	list_remove(&request->use);
 	if (request->queue->stopped || !take_checksum(request, &checksum) ||
 	    checksum == request->checksum || is_also_sink(request))

@@ -59,6 +59,7 @@ static void *watch(void *unused)
 
 void stalls_watch(void)
 {
+	ASSERT_LOCKED(&records.inspecting);
 	if (records.has_watcher)
 		return;
 	records.has_watcher = !thread_start("roi-check", watch, NULL);

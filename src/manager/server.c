@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/random.h"
 #include "fabric/channel.h"
 #include "manager/directory.h"
@@ -63,6 +64,7 @@ uint64_t lease_clock(void)
 
 static void close_session(struct session *session)
 {
+	ASSERT_LOCKED(&server.lock);
 	directory_drop(&server.directory, &session->client);
 	actor_stop(&session->actor);
 	fabric_channel_close(&session->channel);
@@ -93,6 +95,7 @@ static void send_to_session(struct client *client, const struct fabric_message *
 {
 	struct session *session = CONTAINER_OF(client, struct session, client);
 
+	ASSERT_LOCKED(&server.lock);
 	/* Otherwise a flush is on its way, or the socket is full and watched. */
 	bool needs_flush = !message->id && !fabric_channel_backlog(&session->channel);
 

@@ -231,6 +231,7 @@ static void raise_locked(struct event_source *source, roi_event_code code, uint3
 {
 	struct event_slot *slot = find_pending(source, code);
 
+	ASSERT_LOCKED(&source->queue->lock);
 	if (!slot && !(slot = claim_slot(source, code)))
 		return;
 	if (code == ROI_PORT_CHANGE_EVENT || !slot->detail)
@@ -265,6 +266,7 @@ void event_raise_request(struct event_source *request, struct event_source *list
 
 static void hold_back(struct event_source *source)
 {
+	ASSERT_LOCKED(&source->queue->lock);
 	source->muted = true;
 	for (uint32_t i = 0; i < source->slot_count; i++)
 		list_remove(&source->slots[i].queued);

@@ -2,6 +2,7 @@
 
 #include "framework/core/device.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -156,6 +157,7 @@ void object_use(struct object *object, void *parent)
 {
 	if (!parent || find_parent(object, parent))
 		return;
+	assert(find_parent(object, NULL));
 	*find_parent(object, NULL) = parent;
 	atomic_fetch_add(&((struct object *)parent)->users[object->kind], 1);
 }

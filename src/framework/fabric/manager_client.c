@@ -78,6 +78,7 @@ bool manager_await(uint64_t deadline)
 {
 	int cancellation = manager.cancellation;
 
+	ASSERT_LOCKED(&lock);
 	mutex_await(&lock, &changed, deadline);
 	manager.cancellation = cancellation;
 	return !deadline || clock_now() < deadline;
@@ -159,6 +160,7 @@ roi_status manager_ask(const struct fabric_message *request, uint64_t deadline, 
 {
 	struct call call = {.request = *request, .answer = answer, .send_at = clock_now()};
 
+	ASSERT_LOCKED(&lock);
 	list_append(&manager.calls, &call.waiting);
 	/* At once, so that an update goes out in its order even if its caller does not wait. */
 	if (manager.phase == REGISTERED)
@@ -178,6 +180,7 @@ roi_status manager_ask(const struct fabric_message *request, uint64_t deadline, 
 
 void manager_tell(struct fabric_message request)
 {
+	ASSERT_LOCKED(&lock);
 	if (manager.phase != REGISTERED)
 		return;
 	request.id = UNAWAITED_ID;
@@ -458,6 +461,7 @@ roi_status manager_start(void)
 {
 	uint64_t now = clock_now();
 
+	ASSERT_LOCKED(&lock);
 	if (!has_thread)
 		TRY(start_thread());
 	if (manager.phase == STOPPED) {
@@ -475,6 +479,7 @@ roi_status manager_start(void)
 
 void manager_stop(void)
 {
+	ASSERT_LOCKED(&lock);
 	fabric_channel_close(&manager.channel);
 	manager.phase = STOPPED;
 }
@@ -488,6 +493,7 @@ void manager_note_addresses(void)
 
 void manager_describe(roi_fabric_attr *attr)
 {
+	ASSERT_LOCKED(&lock);
 	memcpy(&attr->address, &manager.master_address, sizeof(manager.master_address));
 	attr->registered = manager.phase == REGISTERED;
 }

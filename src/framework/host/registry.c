@@ -4,6 +4,7 @@
 #include "base/guest/leaving.h"
 #include "base/lock.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/settings.h"
 #include "framework/core/sized.h"
 #include "framework/host/vector.h"
@@ -93,6 +94,7 @@ static size_t find(const char *name)
 {
 	size_t i = 0;
 
+	ASSERT_LOCKED(&registry_lock);
 	while (i < MAX_ADAPTERS && !(is_present(i) && (!*name || !strcmp(adapters[i]->name, name))))
 		i++;
 	return i;
@@ -153,6 +155,7 @@ bool registry_name(uint32_t index, char name[ROI_NAME_SIZE])
 
 static void tell_clients(size_t index, roi_event_code code)
 {
+	ASSERT_LOCKED(&registry_lock);
 	LIST_EACH(node, &clients) {
 		struct event_source *events =
 			&CONTAINER_OF(node, roi_client, attached)->presence[index].events;
@@ -165,6 +168,7 @@ static void tell_clients(size_t index, roi_event_code code)
 
 static void tell_devices(struct adapter *adapter, roi_event_code code, uint32_t detail)
 {
+	ASSERT_LOCKED(&registry_lock);
 	LIST_EACH(node, &adapter->devices)
 		event_raise(&CONTAINER_OF(node, roi_device, opened)->events, code, detail);
 }

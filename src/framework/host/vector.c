@@ -1,6 +1,7 @@
 #include "framework/host/vector.h"
 
 #include "base/loop.h"
+#include "base/mutex.h"
 #include "base/settings.h"
 #include "framework/core/device.h"
 #include "framework/core/sized.h"
@@ -244,9 +245,9 @@ roi_status roi_cq_sched_create(roi_device *device, const char *name, uint32_t fl
 	return ROI_OK;
 }
 
-/* Under the lock. */
 static struct sched *find_sched(const roi_device *device, const roi_cq_sched *handle)
 {
+	ASSERT_LOCKED(&vector_lock);
 	LIST_EACH(node, &scheds) {
 		struct sched *sched = CONTAINER_OF(node, struct sched, allocated);
 

@@ -168,12 +168,12 @@ roi_status roi_cq_query(roi_cq *cq, roi_cq_attr *attr)
 	return SIZED_WRITE(attr, &found);
 }
 
-/* Under the queue's lock. */
 static roi_status apply(roi_cq *cq, const roi_cq_attr *wanted, uint32_t changes)
 {
 	bool moves_handler = (changes & ROI_CQ_SET_HANDLER_ID) && cq->attr.handler;
 	struct roi_loop *loop = moves_handler ? vector_loop(wanted->handler_id) : NULL;
 
+	ASSERT_LOCKED(&cq->lock);
 	if (moves_handler && !loop)
 		return ROI_NO_RESOURCES;
 	TRY(cq->object.ops->cq_modify(cq, wanted, changes));

@@ -1,5 +1,6 @@
 /* Notifiers: one descriptor for the notifications of many completion queues. */
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "framework/objects/handles.h"
 
 roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
@@ -49,6 +50,7 @@ void notifier_post(roi_notifier *notifier, roi_cq *cq)
 /* A queue with more to give goes to the back, so that none starves the others. */
 static void set_untaken(roi_notifier *notifier, roi_cq *cq, uint64_t untaken)
 {
+	ASSERT_LOCKED(&notifier->lock);
 	list_remove(&cq->ready);
 	cq->untaken = untaken;
 	if (untaken)

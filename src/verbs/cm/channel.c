@@ -3,6 +3,8 @@
 #include "verbs/cm/cm.h"
 #include "verbs/cm/internal.h"
 
+#include "base/mutex.h"
+
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -106,6 +108,7 @@ static bool may_signal(const struct cm_channel *channel)
 
 void cm_channel_add(struct cm_channel *channel, struct cm_event *event)
 {
+	ASSERT_LOCKED(&lock);
 	list_append(&channel->events, &event->in_channel);
 	/* For each event, since an edge-triggered epoll expects that. */
 	if (may_signal(channel))
@@ -116,6 +119,7 @@ void cm_channel_add(struct cm_channel *channel, struct cm_event *event)
 
 void cm_channel_remove(struct cm_channel *channel, struct cm_event *event)
 {
+	ASSERT_LOCKED(&lock);
 	eventfd_t count;
 
 	list_remove(&event->in_channel);

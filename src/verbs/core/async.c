@@ -2,6 +2,7 @@
  * holds any. */
 #include "base/fd.h"
 #include "base/log.h"
+#include "base/mutex.h"
 #include "verbs/core/objects.h"
 #include "verbs/rebind/thread_sanitizer.h"
 
@@ -35,6 +36,7 @@ static void push(struct context *context, struct object *object, struct ibv_asyn
 {
 	struct queued_event *queued = find_repeat(context, object, event.event_type);
 
+	ASSERT_LOCKED(&face_lock);
 	if (!queued)
 		queued = calloc(1, sizeof(*queued));
 	if (!queued) {
@@ -53,6 +55,7 @@ static void push(struct context *context, struct object *object, struct ibv_asyn
 
 static void discard(struct context *context, struct queued_event *queued)
 {
+	ASSERT_LOCKED(&face_lock);
 	int fd = context->verbs.context.async_fd;
 	eventfd_t count;
 	int cancellation;
@@ -70,6 +73,7 @@ static void discard(struct context *context, struct queued_event *queued)
 
 void async_drop_locked(struct context *context, const struct object *object)
 {
+	ASSERT_LOCKED(&face_lock);
 	LIST_EACH(node, &context->events) {
 		struct queued_event *queued = CONTAINER_OF(node, struct queued_event, link);
 

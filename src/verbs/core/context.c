@@ -1,5 +1,6 @@
 /* A context's own state, which a child of fork() starts anew. */
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "verbs/core/objects.h"
 
 #include <fcntl.h>
@@ -23,6 +24,7 @@ static int start_locked(struct context *context)
 {
 	int error = open_descriptors(&context->verbs.context);
 
+	ASSERT_LOCKED(&face_lock);
 	if (error)
 		return face_refuse("ibv_open_device", error, "no descriptor: %s", strerror(error));
 	for (int kind = 0; kind < KINDS; kind++)

@@ -1,5 +1,6 @@
 /* Multicast groups. A queue pair's are remembered so that a closing context can leave them. */
 #include "base/log.h"
+#include "base/mutex.h"
 #include "base/settings.h"
 #include "verbs/objects/calls.h"
 
@@ -20,6 +21,7 @@ static roi_gid own_gid(const union ibv_gid *gid)
 
 static void forget_locked(struct qp *qp, const roi_gid *gid)
 {
+	ASSERT_LOCKED(&face_lock);
 	LIST_EACH(node, &qp->groups) {
 		struct group *group = CONTAINER_OF(node, struct group, link);
 

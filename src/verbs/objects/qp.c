@@ -1,4 +1,5 @@
 /* Creating, opening and destroying queue pairs. */
+#include "base/mutex.h"
 #include "verbs/objects/calls.h"
 
 #include <search.h>
@@ -18,6 +19,7 @@ static struct endpoint *find_locked(uint32_t number)
 					  ? tfind(&key, &registry.endpoints, compare_numbers)
 					  : NULL;
 
+	ASSERT_LOCKED(&face_lock);
 	return found ? *found : NULL;
 }
 
@@ -34,6 +36,7 @@ roi_qp *face_find_qp(uint32_t number)
 
 static void join_locked(struct qp *qp, struct endpoint *endpoint)
 {
+	ASSERT_LOCKED(&face_lock);
 	qp->endpoint = endpoint;
 	qp->handle = endpoint->handle;
 	qp->ibv.qp_num = endpoint->number;

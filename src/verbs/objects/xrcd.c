@@ -1,5 +1,6 @@
 /* XRC domains. Opening the same file again in this process gives the same domain. */
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "verbs/objects/calls.h"
 
 #include <fcntl.h>
@@ -58,6 +59,7 @@ static struct xrc_file *open_file_locked(roi_device *device, int fd, int flags)
 {
 	struct stat status = {0};
 
+	ASSERT_LOCKED(&face_lock);
 	if (fd != -1 && fstat(fd, &status)) {
 		face_refuse(open_verb, EBADF, "%d is not an open descriptor", fd);
 		return NULL;

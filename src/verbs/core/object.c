@@ -49,13 +49,10 @@ void object_swap_parent(struct object *object, struct object *old, struct object
 
 int object_retire(const char *verb, struct object *object)
 {
-	int cancellation;
-
 	if (check_alive(verb, object))
 		return errno;
 	if (object_is_inherited(object))
 		return 0;
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	pthread_mutex_lock(&face_lock);
 	unsigned users = object->users;
 	if (!users) {
@@ -68,7 +65,6 @@ int object_retire(const char *verb, struct object *object)
 			await_acknowledgement(&wait, object->unacknowledged);
 	}
 	pthread_mutex_unlock(&face_lock);
-	pthread_setcancelstate(cancellation, NULL);
 	if (!users)
 		return 0;
 	return face_refuse(verb, EBUSY, "it is still in use by %u other object%s", users,

@@ -94,14 +94,11 @@ static void await_acknowledgements(struct cq *cq)
 {
 	struct acknowledgement_wait wait = {"ibv_destroy_cq", "ibv_ack_cq_events", &cq->ibv.cond,
 					    &cq->ibv.mutex, .taker = cq->event_taker};
-	int cancellation;
 
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 	pthread_mutex_lock(&cq->ibv.mutex);
 	while ((int32_t)(cq->events_taken - cq->ibv.comp_events_completed) > 0)
 		await_acknowledgement(&wait, cq->events_taken - cq->ibv.comp_events_completed);
 	pthread_mutex_unlock(&cq->ibv.mutex);
-	pthread_setcancelstate(cancellation, NULL);
 }
 
 void channel_detach(struct cq *cq)

@@ -15,9 +15,33 @@ static inline size_t ending_size(uintptr_t end, size_t length)
 	return length >= 8 && end % 8 == 0 ? 8 : length >= 4 && end % 4 == 0 ? 4 : 1;
 }
 
-/* memcpy cuts a word in two only where it is given part of one. */
+/* The kernel's copies, and memcpy's long ones, are string instructions. AMD's go a byte at a time if
+ * the destination lies less than this far ahead of the source, counting within a page. */
+enum { CLOSE_AHEAD = 64, SHORTER_THAN_A_STRING = 1024 };
+
+static inline bool string_copy_tears(uintptr_t to, const void *from)
+{
+	return (to - (uintptr_t)from - 1) % 4096 < CLOSE_AHEAD - 1;
+}
+
+/* A place to copy from, in a buffer with CLOSE_AHEAD bytes to spare. */
+static inline uint8_t *untearing_source(uintptr_t to, void *buffer)
+{
+	return (uint8_t *)buffer + (string_copy_tears(to, buffer) ? CLOSE_AHEAD : 0);
+}
+
+/* Otherwise memcpy cuts a word in two only where it is given part of one. */
 ALWAYS_INLINE void words_copy(uint8_t *to, const uint8_t *from, size_t length)
 {
+	while (length > SHORTER_THAN_A_STRING && UNLIKELY(string_copy_tears((uintptr_t)to, from))) {
+		size_t part = SHORTER_THAN_A_STRING - (uintptr_t)to % WORD_SIZE;
+
+		/* A length that it knew would have the compiler use a string instruction itself. */
+		__asm__("" : "+r"(part));
+		memcpy(to, from, part);
+		to += part, from += part, length -= part;
+	}
+
 	size_t head = -(uintptr_t)to % WORD_SIZE, tail = ((uintptr_t)to + length) % WORD_SIZE;
 
 	if (LIKELY(!(head | tail)) || length < head + WORD_SIZE) {

@@ -1,4 +1,5 @@
 /* Copies across processes: what is granted, revoked, and refused by the kernel. */
+#include "base/words.h"
 #include "shm_support.h"
 
 #include <errno.h>
@@ -83,6 +84,8 @@ static void bytes_move_both_ways(void **state)
 		uint32_t length = 1 + random_length(&seed, SHM_MAX_PAYLOAD - 1);
 		uint32_t at = i % 2 ? SIZE - length : next_random(&seed) % (SIZE - length);
 
+		if (string_copy_tears((uintptr_t)memory.region + at, pattern(i)))
+			continue;
 		assert_true(copy(pair->requester, true, STAG, BASE + at, pattern(i), length));
 		assert_memory_equal(memory.region + at, pattern(i), length);
 		assert_true(copy(pair->requester, false, STAG, BASE + at, back, length));

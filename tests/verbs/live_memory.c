@@ -49,7 +49,7 @@ TEST(aligned_words_land_whole)
 	const struct {
 		size_t at;
 		uint32_t length;
-	} writes[] = {{8, 8}, {8, 8 * WORDS}, {3, 8 * WORDS + 7}};
+	} writes[] = {{8, 8}, {8, 8 * WORDS}, {3, 8 * WORDS + 7}, {8, 4000}};
 
 	pair_across(stand_by, .size = 4 * KIB);
 	a->is_scratch = true;
@@ -59,7 +59,7 @@ TEST(aligned_words_land_whole)
 	pthread_t watcher = start(find_torn_word, b->memory);
 
 	for (size_t i = 0; i < COUNT(writes) * ROUNDS; i++) {
-		memset(a->memory, i % 2 ? 0 : 0xff, 2 * 8 * WORDS);
+		memset(a->memory, i % 2 ? 0 : 0xff, 4 * KIB);
 		post(a, IBV_WR_RDMA_WRITE, .length = writes[i / ROUNDS].length,
 		     .remote_at = writes[i / ROUNDS].at);
 		done(a, 0);

@@ -284,8 +284,7 @@ static uintptr_t resolve(const struct shm_grant *grant, const struct copy *copy)
 		return 0;
 	start = grant->offset;
 	length = grant->length;
-	if (copy->offset < start || copy->length > length ||
-	    copy->offset - start > length - copy->length)
+	if (!range_covers(start, length, copy->offset, copy->length))
 		return 0;
 	return (uintptr_t)(grant->address + (copy->offset - start));
 }
@@ -379,14 +378,26 @@ static void take_ending(struct copy *copy, uint8_t *ending, size_t length)
 	}
 }
 
+static bool keeps_words_whole(const struct copy *copy, uintptr_t address)
+{
+	for (int i = 1; i < copy->count; address += copy->local[i++].iov_len)
+		if (copy->local[i].iov_len >= WORD_SIZE &&
+		    string_copy_tears(address, copy->local[i].iov_base))
+			return false;
+	return true;
+}
+
 /* The ending lands after the rest, and in one piece: see base/words.h. */
 static bool write_in_order(struct shm_direct *direct, const struct shm_grant *grant, struct copy *copy,
 			   uintptr_t address)
 {
-	uint64_t word;
-	struct iovec ending = {&word, ending_size(address + copy->length, copy->length)};
+	uint64_t room[1 + CLOSE_AHEAD / WORD_SIZE];
+	size_t size = ending_size(address + copy->length, copy->length);
+	struct iovec ending = {untearing_source(address + copy->length - size, room), size};
 
 	take_ending(copy, ending.iov_base, ending.iov_len);
+	if (!keeps_words_whole(copy, address))
+		return false;
 #if defined(__x86_64__)
 	/* The kernel copies each entry by itself, and stores of separate copies keep their order. */
 	copy->local[copy->count++] = ending;

@@ -1,5 +1,6 @@
 #include "drivers/soft/memory/spans.h"
 
+#include "base/buffer.h"
 #include "drivers/soft/memory/watch.h"
 
 #include <stdio.h>
@@ -95,6 +96,20 @@ static struct piece piece_at(struct key *key, uintptr_t at, size_t length)
 	return (struct piece){(uint8_t *)at, length, owner->guarded, owner->on_demand ? NULL : pages};
 }
 
+static bool copy_guarded(struct piece piece, uint8_t *bytes, bool to_memory)
+{
+	bool tears = to_memory && string_copy_tears((uintptr_t)piece.memory, bytes);
+	uint8_t *buffer = tears && piece.length <= BUFFER_SIZE - CLOSE_AHEAD ? buffer_borrow() : NULL;
+
+	if (buffer)
+		bytes = memcpy(untearing_source((uintptr_t)piece.memory, buffer), bytes, piece.length);
+
+	bool copied = pages_copy(piece.pinned, piece.memory, bytes, piece.length, to_memory);
+
+	buffer_return(buffer);
+	return copied;
+}
+
 static bool copy_span(struct key *key, const void *start, uint8_t *bytes, size_t length, bool to_memory)
 {
 	for (size_t done = 0; done < length;) {
@@ -104,7 +119,7 @@ static bool copy_span(struct key *key, const void *start, uint8_t *bytes, size_t
 			words_copy(piece.memory, bytes + done, piece.length);
 		else if (!piece.guarded)
 			memcpy(bytes + done, piece.memory, piece.length);
-		else if (!pages_copy(piece.pinned, piece.memory, bytes + done, piece.length, to_memory))
+		else if (!copy_guarded(piece, bytes + done, to_memory))
 			return false;
 		done += piece.length;
 	}
@@ -158,8 +173,8 @@ bool spans_write(const struct spans *spans, const uint8_t *from, bool last)
 	return true;
 }
 
-enum refusal buffer_list_write(const struct buffer_list *list, uint32_t offset,
-				       const uint8_t *from, uint32_t length, bool last)
+enum refusal buffer_list_write(const struct buffer_list *list, uint32_t offset, const uint8_t *from,
+			       uint32_t length, bool last)
 {
 	struct spans spans;
 	enum refusal refusal = spans_pin(&spans, list, offset, length);

@@ -170,8 +170,6 @@ void event_source_init(struct event_source *source, struct event_queue *queue, s
 	*source = (struct event_source){
 		.queue = queue, .object = object, .slots = slots, .slot_count = slot_count};
 	list_init(&source->requests);
-	if (object)
-		object->events = source;
 }
 
 void event_source_set_context(struct event_source *source, void *context)

@@ -45,7 +45,6 @@ struct object {
 	roi_device *device;
 	struct object *parents[OBJECT_PARENTS];
 	atomic_uint users[KINDS];
-	struct event_source *events; /* NULL for a kind that has none */
 	void *check_record;
 };
 

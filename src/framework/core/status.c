@@ -1,4 +1,4 @@
-/* The text of statuses, events and the last error. */
+/* The text of statuses and of the last error, and the version. */
 #include "base/error.h"
 
 /* With no default case, the compiler names any value that lacks a text. */

@@ -4,6 +4,7 @@
 #include "framework/core/sized.h"
 #include "framework/host/registry.h"
 #include "framework/host/vector.h"
+#include "framework/objects/handles.h"
 #include "framework/objects/key_pool.h"
 
 #include <stdio.h>
@@ -132,6 +133,14 @@ void roi_driver_event(void *handle, roi_event_code code, roi_status status)
 
 	if (checker && status == ROI_CQ_OVERRUN && object->kind == KIND_CQ)
 		checker->overflowed(handle);
-	if (object->events)
-		event_raise(object->events, code, status);
+	if (object->kind == KIND_DEVICE)
+		event_raise(&((roi_device *)handle)->events, code, status);
+	else if (object->kind == KIND_CQ)
+		event_raise(&((roi_cq *)handle)->events, code, status);
+	else if (object->kind == KIND_SRQ)
+		event_raise(&((roi_srq *)handle)->events, code, status);
+	else if (object->kind == KIND_QP)
+		event_raise(&((roi_qp *)handle)->events, code, status);
+	else if (object->kind == KIND_CONNECTION)
+		event_raise(&((roi_connection *)handle)->events, code, status);
 }

@@ -3,7 +3,6 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
@@ -105,7 +104,9 @@ static void flush(struct peer *peer)
 	enum link_result result = source->link->ops->flush(source->link);
 
 	peer->unflushed = result == LINK_AGAIN;
-	progress_set_output(source, result == LINK_DONE ? OUTPUT_IDLE : result == LINK_AGAIN ? OUTPUT_BLOCKED : OUTPUT_BROKEN);
+	progress_set_output(source, result == LINK_DONE	   ? OUTPUT_IDLE
+				    : result == LINK_AGAIN ? OUTPUT_BLOCKED
+							   : OUTPUT_BROKEN);
 }
 
 static void move_to(struct peer *peer, struct cq *cq)
@@ -286,7 +287,8 @@ static void peer_free(struct progress_source *source)
 /* With the table's lock held. It goes behind others of the same name, which go on being used. */
 static struct peer *add_peer(const struct peer_name *name)
 {
-	static const struct progress_ops ops = {peer_poll, peer_on_timer, peer_control, peer_free, NULL};
+	static const struct progress_ops ops = {peer_poll, peer_on_timer, peer_control, peer_free,
+						NULL};
 	struct peer *peer = peers.count < MAX_DATAGRAM_PEERS ? calloc(1, sizeof *peer) : NULL;
 	struct peer **at = bucket_of(name);
 
@@ -447,8 +449,8 @@ enum peer_result peer_send(struct qp *qp, const struct destination *to, const st
 {
 	struct peer_name name = {to->source, to->gid, qpn_listener_port(to->qp_number)};
 
-	if (qp->datagram->peer &&
-	    (qp->datagram->peer->progress.owner == OWNER_NONE || memcmp(&qp->datagram->peer->name, &name, sizeof name) != 0)) {
+	if (qp->datagram->peer && (qp->datagram->peer->progress.owner == OWNER_NONE ||
+				   memcmp(&qp->datagram->peer->name, &name, sizeof name) != 0)) {
 		peer_flush(qp);
 		peer_forget(qp);
 	}

@@ -1,8 +1,5 @@
 #include "drivers/soft/datagram/pending.h"
 
-#include "drivers/soft/datagram/datagram.h"
-
-
 #include <stdlib.h>
 
 enum { MAX_PENDING = 1024 };
@@ -70,7 +67,8 @@ void pending_copy(struct qp *qp)
 
 	pending_next(qp);
 
-	uint32_t index = qp->datagram->pending.last ? qp->datagram->pending.last->index + 1 : queue->sent;
+	uint32_t index =
+		qp->datagram->pending.last ? qp->datagram->pending.last->index + 1 : queue->sent;
 
 	while (index != queue->ring.end && index - queue->sent < MAX_PENDING && take(qp, index))
 		index++;

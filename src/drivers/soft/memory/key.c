@@ -2,7 +2,6 @@
 
 #include "base/pool.h"
 #include "base/random.h"
-#include "drivers/soft/device/capacity.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -275,7 +274,8 @@ static void explain_bounds(char *text, size_t size, const struct key *key, uint6
 			   uint64_t length)
 {
 	bool before = address < key->view.iova;
-	uint64_t excess = before ? key->view.iova - address : address - key->view.iova + length - key->view.length;
+	uint64_t excess = before ? key->view.iova - address
+				 : address - key->view.iova + length - key->view.length;
 
 	if (excess > length) {
 		snprintf(text, size,
@@ -288,7 +288,8 @@ static void explain_bounds(char *text, size_t size, const struct key *key, uint6
 		 "%" PRIu64 " bytes at %#" PRIx64 " %s %" PRIu64 " byte%s %s key %#x (%" PRIu64
 		 " bytes at %#" PRIx64 ")",
 		 length, address, before ? "start" : "run", excess, excess == 1 ? "" : "s",
-		 before ? "before the start of" : "past the end of", key->stag, key->view.length, key->view.iova);
+		 before ? "before the start of" : "past the end of", key->stag, key->view.length,
+		 key->view.iova);
 }
 
 void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope *scope, uint32_t right,

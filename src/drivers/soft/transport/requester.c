@@ -3,7 +3,6 @@
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/request_header.h"
-#include "wire/bytes.h"
 
 enum { MAX_DIRECT_COPY = 4 << 20, FIRST_WINDOW = 32, LAST_WINDOW = 1024 };
 
@@ -133,7 +132,8 @@ static inline enum step send_data(struct qp *qp, const struct request *request, 
 
 	if (UNLIKELY(qp->out.immediate_is_next))
 		return send_immediate_data(qp, request, flags);
-	data_header(&message.header, qp, request, request_queue(qp, request), qp->progress.link->extended);
+	data_header(&message.header, qp, request, request_queue(qp, request),
+		    qp->progress.link->extended);
 	message.header.flags |= replay_flag(qp);
 	/* Its upper protocol is the program's own. */
 	if (UNLIKELY(qp->attr.type == ROI_QP_DDP)) {
@@ -183,7 +183,8 @@ static enum step send_read_or_atomic(struct qp *qp, const struct request *reques
 						    .compare = request->atomic.compare,
 						    .compare_mask = request->atomic.compare_mask,
 					    });
-	request_header(&header, qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST, QUEUE_READ, qp->progress.link->extended);
+	request_header(&header, qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST,
+		       QUEUE_READ, qp->progress.link->extended);
 	header.flags |= replay_flag(qp);
 	if (!segmenter_send_whole(qp, header, body,
 				  is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, flags))
@@ -245,7 +246,8 @@ enum step requester_step(struct qp *qp, struct request *request, unsigned flags)
 
 	if (UNLIKELY(step == STEP_REFUSED))
 		return refuse_memory(qp, request);
-	if (UNLIKELY(out->state == REQUESTER_REPLAYING) && (step != STEP_BLOCKED || qp->progress.link->mid_segment))
+	if (UNLIKELY(out->state == REQUESTER_REPLAYING) &&
+	    (step != STEP_BLOCKED || qp->progress.link->mid_segment))
 		qp_set_requester(qp, REQUESTER_SENDING);
 	if (step != STEP_FINISHED)
 		return step;
@@ -295,8 +297,8 @@ void requester_take_rnr(struct qp *qp, const struct segment *segment)
 {
 	const struct link *link = qp->progress.link;
 	struct outbound *out = &qp->out;
-	unsigned retries =
-		qp->connection.by == CONNECTED_MANUALLY ? link->peer_offer.rnr_retry : qp->params.rnr_retry;
+	unsigned retries = qp->connection.by == CONNECTED_MANUALLY ? link->peer_offer.rnr_retry
+								   : qp->params.rnr_retry;
 
 	if (out->acked == out->sequence && !out->offset && !link->mid_segment && !qp->sq.halted) {
 		qp_reject_response(qp, TERM_RDMAP_STREAM,

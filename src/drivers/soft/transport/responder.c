@@ -3,7 +3,6 @@
 #include "base/checker.h"
 #include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
-#include "wire/bytes.h"
 #include "wire/ddp.h"
 
 #include <inttypes.h>
@@ -30,7 +29,8 @@ struct access {
 COLD static void drop_message(struct qp *qp)
 {
 	qp->counters.dropped++;
-	qp_set_responder(qp, qp->in.arrival.segment.flags & SEGMENT_LAST ? RESPONDER_READY : RESPONDER_DROPPING);
+	qp_set_responder(qp, qp->in.arrival.segment.flags & SEGMENT_LAST ? RESPONDER_READY
+									 : RESPONDER_DROPPING);
 	qp->in.write_length = 0;
 }
 
@@ -305,7 +305,8 @@ bool responder_take_immediate(struct qp *qp, const struct segment *segment, cons
 	return true;
 }
 
-/* Makes sure that one more response can be queued (RFC 5040, 6.1). Linux's siw rounds the depth up to a power of two.
+/* Makes sure that one more response can be queued (RFC 5040, 6.1). Linux's siw rounds the depth up to a
+ * power of two.
  */
 static bool make_room_for_response(struct qp *qp)
 {

@@ -2,6 +2,7 @@
 #include "base/settings.h"
 #include "drivers/soft/connect/connection.h"
 #include "drivers/soft/connect/out_of_band.h"
+#include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"

@@ -1,5 +1,7 @@
 #include "drivers/soft/datagram/pending.h"
 
+#include "drivers/soft/datagram/datagram.h"
+
 #include <stdlib.h>
 
 enum { MAX_PENDING = 1024 };

@@ -2,6 +2,7 @@
 
 #include "base/pool.h"
 #include "base/random.h"
+#include "drivers/soft/device/capacity.h"
 
 #include <inttypes.h>
 #include <pthread.h>

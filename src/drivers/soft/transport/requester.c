@@ -3,6 +3,7 @@
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/request_header.h"
+#include "wire/bytes.h"
 
 enum { MAX_DIRECT_COPY = 4 << 20, FIRST_WINDOW = 32, LAST_WINDOW = 1024 };
 

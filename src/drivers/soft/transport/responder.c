@@ -3,6 +3,7 @@
 #include "base/checker.h"
 #include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
+#include "wire/bytes.h"
 #include "wire/ddp.h"
 
 #include <inttypes.h>

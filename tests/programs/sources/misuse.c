@@ -247,7 +247,7 @@ static void remapped(void)
 		mr = enrol(page, SIZE, 0);
 	receive(b, to, SIZE);
 	SEND(mr);
-	MUST(completes(a_cq) && !ibv_dereg_mr(mr));
+	MUST(completes(a_cq) != faulty && !ibv_dereg_mr(mr));
 }
 
 static void never_signalled(void)

@@ -1,5 +1,6 @@
 #include "drivers/soft/connect/out_of_band.h"
 
+#include "base/gid.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
@@ -19,11 +20,6 @@ static const uint8_t kind_to_accept[] = {[ROI_QP_RC] = DIAL_RC,
 					 [ROI_QP_UC] = DIAL_UC,
 					 [ROI_QP_XRC_RECEIVE] = DIAL_XRC,
 					 [ROI_QP_DDP] = 0};
-
-static bool gid_is_zero(const roi_gid *gid)
-{
-	return memcmp(gid, &(roi_gid){{0}}, sizeof *gid) == 0;
-}
 
 roi_status oob_prepare(struct dial *dial, const roi_gid *gid, uint32_t source_gid_index,
 		       const struct dial_message *message)

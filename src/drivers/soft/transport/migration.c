@@ -1,5 +1,6 @@
 #include "drivers/soft/transport/migration.h"
 
+#include "base/gid.h"
 #include "base/settings.h"
 #include "drivers/soft/device/port.h"
 #include "stream/tls.h"
@@ -8,7 +9,7 @@
 
 bool migration_has_alternate(const struct qp *qp)
 {
-	return memcmp(&qp->params.alternate_route.gid, &(roi_gid){{0}}, sizeof(roi_gid)) != 0;
+	return !gid_is_zero(&qp->params.alternate_route.gid);
 }
 
 static bool is_listed(const struct resume_terms *terms, const roi_gid *gid)

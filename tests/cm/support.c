@@ -212,7 +212,7 @@ struct ibv_wc next_completion(struct end *end)
 	int count;
 
 	while ((count = ibv_poll_cq(end->cq, 1, &completion)) == 0 && time(NULL) < deadline)
-		continue;
+		sched_yield();
 	assert_int_equal(count, 1);
 	return completion;
 }

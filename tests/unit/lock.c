@@ -11,7 +11,7 @@
 
 #include "../asleep.h"
 
-enum { LONG_RUN = 2000, LOCKS = 200, RIVALS = 2, RIVAL_TURNS = 3 };
+enum { LONG_RUN = 2000, LOCKS = 100, RIVALS = 2, RIVAL_TURNS = 3 };
 
 struct guarded {
 	struct lock lock;

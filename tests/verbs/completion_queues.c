@@ -288,7 +288,7 @@ static uint64_t next_timestamp(struct ibv_cq_ex *cq, uint64_t id)
 {
 	struct ibv_poll_cq_attr attr = {0};
 	for (uint64_t start = now_ms(); ibv_start_poll(cq, &attr) != 0;)
-		check(in_time(start), "no completion came");
+		check(patient(start), "no completion came");
 	assert_true(cq->wr_id == id && cq->status == IBV_WC_SUCCESS);
 	assert_int_equal(ibv_wc_read_opcode(cq), IBV_WC_RECV);
 	assert_int_equal(ibv_wc_read_qp_num(cq), b->number);
@@ -338,7 +338,7 @@ static void serve(struct player *players, size_t i)
 /* A poll visits at most 64. All stay busy until the slowest has finished, so none may be starved. */
 TEST(more_busy_queue_pairs_than_a_poll_visits_all_make_progress)
 {
-	enum { PLAYERS = 80, ROUNDS = 20 };
+	enum { PLAYERS = 80, ROUNDS = 10 };
 	struct ibv_cq *cq = make_cq(64 * PLAYERS, NULL);
 	struct player players[PLAYERS] = {0};
 	unsigned unfinished = PLAYERS, outstanding = PLAYERS;

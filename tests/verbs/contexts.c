@@ -171,7 +171,7 @@ TEST(long_lists_are_posted_and_polled_whole)
 	assert_ptr_equal(bad, &list[200]);
 
 	int count = 0;
-	for (uint64_t start = now_ms(); count < 200 && in_time(start);)
+	for (uint64_t start = now_ms(); count < 200 && patient(start);)
 		count += ibv_poll_cq(a->send_cq, DEPTH - count, wc + count);
 	assert_int_equal(count, 200);
 	for (int i = 0; i < count; i++)

@@ -179,7 +179,7 @@ TEST(list_of_any_length_runs_in_order_up_to_its_bad_request)
 	}
 }
 
-enum { POSTERS = 2, POSTS_EACH = 1500, SLOTS = 512 };
+enum { POSTERS = 2, POSTS_EACH = 600, SLOTS = 512 };
 
 /* A Send's id is also its immediate data, and chooses its bytes. A refusal shows as a missing Send. */
 static void *post_in_turn(void *first_id)

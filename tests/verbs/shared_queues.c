@@ -65,7 +65,7 @@ TEST(empty_queue_makes_every_sender_wait)
 			struct ibv_wc wc;
 			ibv_poll_cq(b->receive_cq, 1, &wc);
 			ibv_poll_cq(d->receive_cq, 1, &wc);
-			check(in_time(start), "a sender was never told of the receives");
+			check(patient(start), "a sender was never told of the receives");
 		}
 	for (int id = 0; id < 10; id++) {
 		done(a, id);

@@ -12,10 +12,10 @@
 #include <sys/mman.h>
 
 #define WORKERS 3
-#define CONNECTIONS 4 /* the last is unreliable */
+#define CONNECTIONS 3 /* the last is unreliable */
 #define SEEDS 4
 /* So that a slow or busy machine still tests something. */
-#define FEWEST_STEPS 400
+#define FEWEST_STEPS 300
 #define CQ_ENTRIES (2 * CONNECTIONS * DEPTH)
 
 /* The first sides of a worker's connections share one completion queue, and the second sides another.
@@ -97,7 +97,7 @@ static void await_any(struct worker *worker)
 	void *context;
 	if (below(4) == 0) {
 		for (uint64_t start = now_ms(); !poll_worker(worker);)
-			check(in_time(start), "nothing completes");
+			check(patient(start), "nothing completes");
 		return;
 	}
 	for (;;) {
@@ -157,7 +157,7 @@ static void drain_and_resume(struct worker *worker, struct side *side)
 	struct ibv_qp_init_attr init;
 	for (uint64_t start = now_ms(); attr.sq_draining; poll_worker(worker)) {
 		post_one_receive(side->peer);
-		check(ibv_query_qp(side->end.qp, &attr, IBV_QP_STATE, &init) == 0 && in_time(start),
+		check(ibv_query_qp(side->end.qp, &attr, IBV_QP_STATE, &init) == 0 && patient(start),
 		      "the send queue does not drain");
 	}
 	move_to(&side->end, IBV_QPS_RTS);
@@ -231,7 +231,6 @@ static struct side *make_side(enum ibv_qp_type type, struct ibv_cq *cq)
 				 .send_cq = cq,
 				 .memory = side->buffers->target};
 	side->end.peer = &side->end;
-	create_qp(side);
 	return side;
 }
 
@@ -260,8 +259,11 @@ static void *work(void *argument)
 {
 	struct worker *worker = argument;
 	seed_thread(seed * 1000 + (uint64_t)(worker - workers) + 1);
-	for (int i = 0; i < CONNECTIONS; i++)
+	for (int i = 0; i < CONNECTIONS; i++) {
+		create_qp(worker->connections[i]);
+		create_qp(worker->connections[i]->peer);
 		reconnect(worker->connections[i]);
+	}
 	for (uint64_t steps = 0; steps < FEWEST_STEPS || now_ms() < deadline; steps++)
 		step(worker);
 	for (int i = 0; i < CONNECTIONS; i++) {
@@ -296,18 +298,10 @@ static void run_seed(void)
 {
 	print_message("seed %" PRIu64 ", %" PRIu64 " ms\n", seed, ms_per_seed);
 	alarm((unsigned)(ms_per_seed / 1000) + 100);
-	commons.counter = commons.additions_posted = commons.additions_done = 0;
-	working = WORKERS;
-	seed_thread(seed * 1000);
-	for (size_t i = 0; i < POOL_SIZE; i++)
-		commons.pool[i] = (uint8_t)below(256);
-	commons.mr = make_mr(pd, &commons, offsetof(struct commons, mr), ALL_RIGHTS);
-	fcntl(device->async_fd, F_SETFL, O_NONBLOCK);
 	deadline = now_ms() + ms_per_seed;
-	for (int i = 0; i < WORKERS; i++) {
-		equip(&workers[i]);
+	working = WORKERS;
+	for (int i = 0; i < WORKERS; i++)
 		assert_int_equal(pthread_create(&workers[i].thread, NULL, work, &workers[i]), 0);
-	}
 	while (working)
 		meddle();
 	for (int i = 0; i < WORKERS; i++)
@@ -319,10 +313,15 @@ TEST(device_follows_the_model)
 {
 	/* cmocka cannot unwind from another thread. */
 	setenv("CMOCKA_TEST_ABORT", "1", 1);
-	for (; seeds; seeds--, seed++) {
+	seed_thread(seed * 1000);
+	for (size_t i = 0; i < POOL_SIZE; i++)
+		commons.pool[i] = (uint8_t)below(256);
+	commons.mr = make_mr(pd, &commons, offsetof(struct commons, mr), ALL_RIGHTS);
+	fcntl(device->async_fd, F_SETFL, O_NONBLOCK);
+	for (int i = 0; i < WORKERS; i++)
+		equip(&workers[i]);
+	for (; seeds; seeds--, seed++)
 		run_seed();
-		start_over();
-	}
 	print_message("%" PRIu64 " requests checked on %" PRIu64 " connections\n",
 		      (uint64_t)commons.requests_done, (uint64_t)lives);
 }

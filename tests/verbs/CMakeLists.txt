@@ -26,7 +26,7 @@ endfunction()
 set(settings_processes ROI_PEER_TIMEOUT_MS=1000)
 # usrsctp stops with its process, which then looks like a dead host.
 set(not_over_sctp_processes !stopped_peer_is_not_dead)
-# It looks at TCP's segments or at the ring in shared memory.
+# It looks at TCP's sockets or at the ring in shared memory.
 set(not_over_sctp_bursts !posts_travel_together)
 
 foreach(topic atomics bursts completion_queues connecting errors limits not_ready ordering processes regions

@@ -50,18 +50,35 @@ TEST(posts_arrive_with_no_further_call)
 	expect_all();
 }
 
-static unsigned tcp_segments_sent(void)
+/* Not segments, which the kernel may merge by itself. */
+static uint64_t bytes_given_to_tcp(void)
 {
-	enum { MOST_DESCRIPTORS = 256 };
-	unsigned total = 0;
+	enum { MOST_DESCRIPTORS = 64 };
+	uint64_t total = 0;
 
 	for (int fd = 0; fd < MOST_DESCRIPTORS; fd++) {
 		struct tcp_info info = {0};
 
 		if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)}) == 0)
-			total += info.tcpi_data_segs_out;
+			total += info.tcpi_bytes_sent + info.tcpi_notsent_bytes;
 	}
 	return total;
+}
+
+/* The first post goes at once, and those behind it wait for one system call. */
+static bool tcp_gathers(void)
+{
+	enum { WRITES = 8 };
+
+	write_slot(0, NULL);
+	uint64_t before = bytes_given_to_tcp();
+	for (uint32_t i = 1; i < WRITES; i++)
+		write_slot(i, NULL);
+	bool waited = bytes_given_to_tcp() == before;
+	for (uint32_t i = 0; i < WRITES; i++)
+		done(a, i);
+	landed(b, 0, a, 0, (size_t)WRITES * SIZE);
+	return waited && bytes_given_to_tcp() > before;
 }
 
 /* In a bundle, only a header of two words lies between one Send's payload and the next's. */
@@ -77,8 +94,11 @@ __attribute__((no_sanitize("thread"))) static bool holds_a_bundle(const volatile
 	return false;
 }
 
-static bool a_ring_holds_a_bundle(void)
+static bool shared_memory_bundles(void)
 {
+	send_all();
+	expect_all();
+
 	FILE *maps = fopen("/proc/self/maps", "re");
 	char line[512], rights[5];
 	void *start, *end;
@@ -93,25 +113,16 @@ static bool a_ring_holds_a_bundle(void)
 	return found;
 }
 
-static bool stream_is_gathered(void)
-{
-	const char *link = getenv("ROI_LINK");
-	unsigned before = tcp_segments_sent();
-
-	send_all();
-	expect_all();
-	if (link && strcmp(link, "tcp") == 0)
-		return tcp_segments_sent() - before < POSTS / 2;
-	return a_ring_holds_a_bundle();
-}
-
 /* So the other tests do test gathering. A thread that loses its core loses its lease too, and then
  * rightly sends each post at once; it is enough that some stream is gathered. */
 TEST(posts_travel_together)
 {
+	const char *link = getenv("ROI_LINK");
+	bool is_tcp = link && strcmp(link, "tcp") == 0;
+
 	for (uint64_t start = now_ms();; start_over()) {
 		start_polling();
-		if (stream_is_gathered())
+		if (is_tcp ? tcp_gathers() : shared_memory_bundles())
 			return;
 		check(in_time(start), "each post travelled alone");
 	}

@@ -104,6 +104,11 @@ bool address_same_host(const union address *a, const union address *b)
 	return memcmp(&first, &second, sizeof first) == 0;
 }
 
+bool address_equal(const union address *a, const union address *b)
+{
+	return address_port(a) == address_port(b) && address_same_host(a, b);
+}
+
 struct address_text address_text(const union address *address)
 {
 	struct address_text result = {"(none)"};

@@ -30,6 +30,7 @@ bool address_is_loopback(const union address *address);
 bool address_is_multicast(const union address *address);
 bool address_is_link_local(const union address *address);
 bool address_same_host(const union address *a, const union address *b);
+bool address_equal(const union address *a, const union address *b); /* in host and port */
 
 /* "192.0.2.1:7471" or "[2001:db8::1]:7471"; with port 0, the address alone. */
 struct address_text address_text(const union address *address);

@@ -5,6 +5,8 @@
 #include "base/util.h"
 
 #include <roi/status.h>
+#include <stdarg.h>
+#include <stdio.h>
 
 enum { CAUSE_SIZE = 256 };
 
@@ -16,5 +18,14 @@ roi_status fail_errno(int error, const char *format, ...) PRINTF_LIKE(2) __attri
 
 roi_status status_from_errno(int error);
 const char *error_message(void);
+
+/* In a function whose last named parameter is `format`: fills an array with the text. */
+#define FORMAT_INTO(text, format)                                 \
+	do {                                                      \
+		va_list arguments;                                \
+		va_start(arguments, format);                      \
+		vsnprintf(text, sizeof(text), format, arguments); \
+		va_end(arguments);                                \
+	} while (0)
 
 #endif

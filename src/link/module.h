@@ -50,7 +50,4 @@ struct link_module {
 	const struct link_transport *(*start)(const struct link_services *services);
 };
 
-/* Loads the module on the first call. */
-roi_status sctp_transport(const struct link_transport **transport);
-
 #endif

@@ -1,35 +1,88 @@
-/* The rules of start-up (RFC 6581) that hold for MPA and SCTP alike. They send and receive nothing. */
+/* The start-up machine of RFC 6581, which MPA and SCTP share: its phases, the negotiation of depths,
+ * ready-to-receive (RTR) messages and roi's hello. Each link carries the Request and the Reply in its
+ * own way, and lends the machine a way to send and receive segments. */
 #ifndef ROI_LINK_STARTUP_H
 #define ROI_LINK_STARTUP_H
 
 #include "link/link.h"
+#include "wire/hello.h"
 #include "wire/mpa.h"
 
-/* Empty messages name this STag, since some adapters treat 0 specially. */
-enum { IDLE_STAG = 1 };
+enum phase {
+	PHASE_DIAL, /* a pause before the next attempt */
+	PHASE_OPEN,
+	PHASE_REQUEST, /* this and the next five name what is awaited */
+	PHASE_ANSWER,  /* the owner's */
+	PHASE_REPLY,
+	PHASE_RTR,
+	PHASE_RTR_RESPONSE,
+	PHASE_HELLO,
+	PHASE_FLUSH, /* on a stream, start-up ends when its last bytes have left */
+	PHASE_READY,
+	PHASE_FAILED,
+};
 
-/* The pause before a refused call is made again. `last` is 0 at first. */
-uint64_t startup_next_pause(uint64_t last);
+struct startup_ops {
+	/* Queues a whole segment, room or not. */
+	void (*send)(struct link *link, const struct segment *segment, const struct iovec *payload);
+	enum link_result (*flush)(struct link *link); /* optional */
+	enum link_result (*receive)(struct link *link, struct arrival *arrival);
+	/* The Request has no flag for roi's extensions, so a mark in an RTR Read offers them. */
+	bool marks_rtr;
+};
 
-/* Sets `peer_offer`. The private data must fit. */
-void startup_take_offer(struct link *link, const struct mpa_frame *frame, bool enhanced);
+/* It is freed once the link is ready. */
+struct startup {
+	const struct startup_ops *ops;
+	struct link *link;
+	enum phase phase;
+	bool initiator, plain_ddp;
+	bool extend;	   /* offer roi's extensions, or consent to them */
+	bool peer_to_peer; /* the peer's flag: an RTR message is due */
+	uint8_t rtr;	   /* enum mpa_rtr: the forms that may be used, and then the one that was */
+	uint64_t patient_until, redial_pause;
+	struct link_offer offer;
+};
 
-/* The one form of ready-to-receive message to ask for: the best offered, or else our own choice. */
-uint8_t startup_choose_rtr(uint8_t offered);
+extern const struct segment startup_empty_write;
 
-/* The answer to `peer_offer`, which also sets the link's depths. `rtr` is 0 if none is due. */
-struct mpa_frame startup_compose_reply(struct link *link, const struct link_offer *ours, uint8_t rtr);
+static inline enum phase startup_phase(const struct startup *startup)
+{
+	return startup ? startup->phase : PHASE_READY;
+}
 
-/* Sets the initiator's depths. False if the responder wants more Reads at once than we can take. */
-bool startup_adopt_depths(struct link *link, const struct link_offer *ours);
+void startup_init(struct startup *startup, const struct startup_ops *ops, struct link *link,
+		  bool plain_ddp);
+void startup_initiate(struct startup *startup, const struct link_offer *offer, uint64_t patience_ns);
+void startup_enter(struct startup *startup, enum phase phase);
+enum link_step startup_outcome(const struct startup *startup);
 
-/* Whether it is the whole of the first message on this queue. */
-bool startup_is_first_on(const struct segment *segment, enum ddp_queue queue, enum rdmap_opcode opcode);
+/* Fails start-up, telling the peer in a Terminate unless `term` is TERM_NONE. */
+void startup_abandon(struct startup *startup, roi_status status, enum term_code term,
+		     const char *format, ...) PRINTF_LIKE(4) COLD;
+/* The same, after the link has said LINK_BROKEN. */
+void startup_abandon_broken(struct startup *startup);
 
-/* The cause that a Terminate gives, or NULL if it is another message. */
-const char *startup_termination(const struct arrival *arrival);
+/* The pause before a refused call is made again, or 0 if patience has run out. */
+uint64_t startup_next_pause(struct startup *startup);
 
-/* Which form of ready-to-receive message it is, or 0. For a Read it fills in `request`. */
-uint8_t startup_rtr_form(const struct arrival *arrival, struct read_request *request);
+struct mpa_frame startup_compose_request(const struct startup *startup);
+/* Takes a Request or a Reply as `peer_offer`. The private data must fit. */
+void startup_take_offer(struct startup *startup, const struct mpa_frame *frame, bool enhanced);
+/* Also sets `offer`, and the link's depths. */
+struct mpa_frame startup_compose_reply(struct startup *startup, const struct link_offer *ours);
+
+/* These are false if start-up has failed, or what they await has not come. */
+
+/* Sets the initiator's depths, and sends the RTR message if one is due. */
+bool startup_take_acceptance(struct startup *startup);
+/* Answers an RTR Read, unless it is `marked`. */
+bool startup_await_rtr(struct startup *startup, bool *marked);
+/* The values in `hello` last until the next segment is received. */
+bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hello *hello);
+
+/* Adds the version, and what `offer` says. */
+void startup_send_hello(struct startup *startup, struct hello hello);
+bool startup_is_hello(const struct segment *segment);
 
 #endif

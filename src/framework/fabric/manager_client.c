@@ -266,8 +266,7 @@ static void start_round(void)
 static bool dials_suspect(uint64_t now)
 {
 	return now < manager.suspect_until && manager.endpoints.count > 1 &&
-	       address_same_host(&manager.peer, &manager.master_address) &&
-	       address_port(&manager.peer) == address_port(&manager.master_address);
+	       address_equal(&manager.peer, &manager.master_address);
 }
 
 static void dial_next(uint64_t now)

@@ -1,5 +1,6 @@
 /* Loading the checker, and putting it between the framework and each driver. */
 #include "base/checker.h"
+#include "base/module.h"
 #include "base/settings.h"
 #include "framework/host/registry.h"
 

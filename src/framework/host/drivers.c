@@ -1,9 +1,10 @@
 /* Loading and starting drivers. */
+#include "base/module.h"
 #include "base/settings.h"
 #include "drivers/soft/driver.h"
-#include "framework/host/vector.h"
 #include "framework/core/sized.h"
 #include "framework/host/registry.h"
+#include "framework/host/vector.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -14,18 +15,6 @@
 /* Under the registry's start lock. */
 static bool soft_started;
 static size_t plugins_started; /* how far into the setting */
-
-void locate_module(const char *file, char *path, size_t room)
-{
-	Dl_info library;
-	const char *slash = dladdr(&soft_started, &library) ? strrchr(library.dli_fname, '/') : NULL;
-
-	if (strchr(file, '/') || !slash)
-		snprintf(path, room, "%s", file);
-	else
-		snprintf(path, room, "%.*s/roi/%s", (int)(slash - library.dli_fname), library.dli_fname,
-			 file);
-}
 
 static roi_status check_plugin(const roi_driver *driver, const char *path)
 {

@@ -41,9 +41,6 @@ bool registry_name(uint32_t index, char name[ROI_NAME_SIZE]);
 roi_status drivers_start(void);
 void drivers_forget(void);
 
-/* A bare name is a file in the directory roi/ beside this library. */
-void locate_module(const char *file, char *path, size_t room);
-
 /* Loads the checker if the settings ask for it. Then it can wrap the operations of each adapter. */
 roi_status checking_start(void);
 void checking_wrap(struct adapter *adapter);

@@ -208,25 +208,20 @@ static void tap_destroy(struct link *link)
 	link->ops->destroy(link);
 }
 
-static bool same_end(const union address *a, const union address *b)
-{
-	return address_same_host(a, b) && address_port(a) == address_port(b);
-}
-
 static bool is_other_end(const struct tap *tap, const struct tap *other)
 {
 	const union address *ends = tap->conversation.ends, *others = other->conversation.ends;
 
 	return other->own != tap->own && other->lane == tap->lane &&
 	       other->dialling_port == tap->dialling_port && address_same_host(&others[0], &ends[0]) &&
-	       same_end(&others[1], &ends[1]);
+	       address_equal(&others[1], &ends[1]);
 }
 
 static bool looks_alike(const struct tap *tap, const struct tap *other)
 {
 	const union address *ends = tap->conversation.ends, *others = other->conversation.ends;
 
-	return same_end(&others[0], &ends[0]) && same_end(&others[1], &ends[1]);
+	return address_equal(&others[0], &ends[0]) && address_equal(&others[1], &ends[1]);
 }
 
 static bool any_tap(bool (*matches)(const struct tap *, const struct tap *), const struct tap *tap)
@@ -288,7 +283,7 @@ void tap_link(struct link *link, const struct link_offer *own, bool dialled)
 			    .dialling_port = address_port(dialled ? &link->local : &link->peer),
 			    .lane = link->lane,
 			    .own = !dialled,
-			    .is_loop = same_end(&link->local, &link->peer)};
+			    .is_loop = address_equal(&link->local, &link->peer)};
 	tap->conversation.ends[tap->own] = link->local;
 	tap->conversation.ends[!tap->own] = link->peer;
 	if (tap->is_loop)

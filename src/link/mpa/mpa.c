@@ -1,3 +1,4 @@
+/* An MPA link's life: ports and dialling, timers, and closing. */
 #include "link/mpa/mpa.h"
 
 #include "base/clock.h"
@@ -9,8 +10,6 @@
 #include "wire/wide.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -45,7 +44,7 @@ void mpa_publish(struct mpa_link *mpa)
 void mpa_set_stream(struct mpa_link *mpa, struct stream *stream)
 {
 	mpa->stream = stream;
-	mpa->phase = PHASE_OPEN;
+	startup_enter(mpa->startup, PHASE_OPEN);
 	mpa->timer = 0;
 	stream->watcher = &mpa->link.owner;
 	mpa_publish(mpa);
@@ -67,13 +66,10 @@ void mpa_drop_stream(struct mpa_link *mpa, bool discard)
 void mpa_fail(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
 {
 	struct link_failure *failure = &mpa->link.failure;
-	va_list arguments;
 
 	failure->status = status;
 	failure->term = term;
-	va_start(arguments, format);
-	vsnprintf(failure->cause, sizeof failure->cause, format, arguments);
-	va_end(arguments);
+	FORMAT_INTO(failure->cause, format);
 }
 
 void mpa_fail_by_stream(struct mpa_link *mpa)
@@ -82,16 +78,17 @@ void mpa_fail_by_stream(struct mpa_link *mpa)
 		 "the connection failed: %s", stream_failure_text(mpa->stream));
 }
 
-static void mpa_end_startup(struct mpa_link *mpa)
+static void end_startup(struct mpa_link *mpa)
 {
-	struct mpa_startup *startup = mpa->startup;
-
-	if (!startup)
+	if (!mpa->startup)
 		return;
-	shm_abandon(startup->invitation);
-	if (startup->successor)
-		startup->successor->ops->destroy(startup->successor);
-	free(startup);
+
+	struct mpa_startup *own = mpa_startup_of(mpa);
+
+	shm_abandon(own->invitation);
+	if (own->successor)
+		own->successor->ops->destroy(own->successor);
+	free(own);
 	mpa->startup = NULL;
 }
 
@@ -126,8 +123,7 @@ void mpa_become_ready(struct mpa_link *mpa)
 		link->ird = link->ird ? (uint16_t)round_up_power_of_two(link->ird) : 0;
 		start_timer(mpa);
 	}
-	mpa->phase = PHASE_READY;
-	mpa_end_startup(mpa);
+	end_startup(mpa);
 }
 
 static void stop_timer(struct mpa_link *mpa)
@@ -154,7 +150,7 @@ static void nudge(struct mpa_link *mpa, uint64_t now)
 	mpa->timer = --mpa->nudges ? now + LATER_NUDGE : 0;
 	if (out->bytes || out->open_messages || out->closed)
 		return;
-	mpa_queue_empty_write(mpa);
+	mpa_queue_message(&mpa->link, &startup_empty_write, &(struct iovec){0});
 	mpa_flush(&mpa->link);
 }
 
@@ -167,7 +163,7 @@ static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
 	if (events & ~(uint32_t)EPOLLOUT)
 		mpa->in.drained = false;
 	mpa->out.refused = false;
-	if (mpa->phase == PHASE_READY && mpa->timer && now >= mpa->timer) {
+	if (!mpa->startup && mpa->timer && now >= mpa->timer) {
 		if (mpa->nudges)
 			nudge(mpa, now);
 		else
@@ -226,7 +222,7 @@ static enum link_result mpa_finish(struct link *link)
 {
 	struct mpa_link *mpa = mpa_of(link);
 
-	if (!mpa->stream || mpa->phase == PHASE_OPEN)
+	if (!mpa->stream || startup_phase(mpa->startup) == PHASE_OPEN)
 		return LINK_DONE;
 	stop_timer(mpa);
 	mpa->out.closed = true;
@@ -251,7 +247,7 @@ static void mpa_destroy(struct link *link)
 	struct mpa_link *mpa = mpa_of(link);
 
 	mpa_drop_stream(mpa, false);
-	mpa_end_startup(mpa);
+	end_startup(mpa);
 	free(mpa);
 }
 
@@ -273,6 +269,8 @@ static const struct link_ops mpa_ops = {
 
 static struct mpa_link *create(struct stream *stream, bool plain_ddp)
 {
+	static const struct startup_ops ops = {
+		.send = mpa_queue_message, .flush = mpa_flush, .receive = mpa_receive};
 	struct mpa_link *mpa = calloc(1, sizeof *mpa);
 	struct mpa_startup *startup = calloc(1, sizeof *startup);
 
@@ -283,11 +281,9 @@ static struct mpa_link *create(struct stream *stream, bool plain_ddp)
 		errno = ENOMEM;
 		return NULL;
 	}
-	startup->plain_ddp = plain_ddp;
-	startup->extend = !plain_ddp && settings()->profile == PROFILE_ROCE;
-	mpa->startup = startup;
+	mpa->startup = &startup->common;
+	startup_init(mpa->startup, &ops, &mpa->link, plain_ddp);
 	mpa->link.ops = &mpa_ops;
-	mpa->link.failure.term = TERM_NONE;
 	mpa->link.local = stream->local;
 	mpa->link.peer = stream->peer;
 	mpa_set_stream(mpa, stream);
@@ -302,15 +298,12 @@ struct link *mpa_initiate(struct stream *stream, const struct stream_route *rout
 	if (!mpa)
 		return NULL;
 
-	struct mpa_startup *startup = mpa->startup;
+	struct mpa_startup *own = mpa_startup_of(mpa);
 	bool fits_enhanced = offer->private_length <= MPA_MAX_PRIVATE_DATA - MPA_ENHANCED_SIZE;
-	uint64_t now = clock_now();
 
-	startup->initiator = true;
-	startup->revision = fits_enhanced ? (uint8_t)settings()->mpa_revision : 1;
-	startup->route = *route;
-	startup->offer = *offer;
-	startup->patient_until = now + MIN(patience_ns, UINT64_MAX - now);
+	startup_initiate(mpa->startup, offer, patience_ns);
+	own->revision = fits_enhanced ? (uint8_t)settings()->mpa_revision : 1;
+	own->route = *route;
 	mpa->link.peer = route->peer;
 	return &mpa->link;
 }
@@ -321,7 +314,7 @@ struct link *mpa_respond(struct stream *stream, roi_zone zone, bool plain_ddp)
 
 	if (!mpa)
 		return NULL;
-	mpa->startup->route.zone = zone;
+	mpa_startup_of(mpa)->route.zone = zone;
 	return &mpa->link;
 }
 
@@ -342,7 +335,7 @@ roi_status mpa_open_loop(struct link **link)
 
 	if (!mpa)
 		return fail_for_memory();
-	mpa->startup->loop = true;
+	mpa_startup_of(mpa)->loop = true;
 	*link = &mpa->link;
 	return ROI_OK;
 }

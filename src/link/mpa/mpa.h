@@ -1,45 +1,20 @@
-/* The link that runs MPA on a byte stream. Its parts are:
- *
- *   mpa.c      its life, timers and closing
- *   start.c    the steps of start-up, and the initiator's Request, with redialling
- *   respond.c  the responder's Reply
- *   greet.c    ready-to-receive messages, hellos, and the move to shared memory
- *   receive.c  input
- *   send.c     output
+/* The link that runs MPA (RFC 5044) on a byte stream.
  *
  * Frames are standard FPDUs until each roi end has sent its hello, and wide frames from then on. */
 #ifndef ROI_LINK_MPA_H
 #define ROI_LINK_MPA_H
 
-#include "link/link.h"
+#include "link/startup.h"
 #include "stream/stream.h"
 #include "wire/fpdu.h"
-#include "wire/mpa.h"
-
-enum mpa_phase {
-	PHASE_REDIAL, /* no stream, until `timer` */
-	PHASE_OPEN,
-	PHASE_REQUEST, /* this and the next five name what is awaited */
-	PHASE_ANSWER,
-	PHASE_REPLY,
-	PHASE_RTR,
-	PHASE_RTR_RESPONSE,
-	PHASE_HELLO,
-	PHASE_FLUSH, /* start-up ends when its last bytes have left */
-	PHASE_READY,
-	PHASE_FAILED,
-};
 
 /* What only start-up needs. */
 struct mpa_startup {
-	bool initiator, loop, plain_ddp;
-	bool extend;	  /* offer roi's extensions, or consent to them */
+	struct startup common;
+	bool loop;
 	bool fell_back;	  /* a more ambitious Request was closed unanswered */
 	uint8_t revision; /* of our Request */
-	uint8_t rtr;	  /* responder: the forms that it will take */
 	struct stream_route route;
-	uint64_t patient_until, redial_pause;
-	struct link_offer offer;
 	struct resume_terms peer_resume; /* with a port if both ends have agreed to resume */
 	struct shm_invitation *invitation;
 	struct link *successor; /* the link that takes over from this one */
@@ -96,15 +71,19 @@ struct mpa_link {
 	struct mpa_input in;
 	struct mpa_output out;
 	bool wide;
-	uint8_t phase;	/* enum mpa_phase */
 	uint8_t nudges; /* how many are still to come */
 	uint64_t timer; /* for a redial, the end of a hold, a nudge or a look at closing; or 0 */
-	struct mpa_startup *startup;
+	struct startup *startup; /* NULL once ready */
 };
 
 static inline struct mpa_link *mpa_of(struct link *link)
 {
 	return CONTAINER_OF(link, struct mpa_link, link);
+}
+
+static inline struct mpa_startup *mpa_startup_of(const struct mpa_link *mpa)
+{
+	return CONTAINER_OF(mpa->startup, struct mpa_startup, common);
 }
 
 /* mpa.c */
@@ -135,10 +114,6 @@ void mpa_note_heard(struct mpa_link *mpa);
 
 enum link_step mpa_handshake(struct link **link);
 
-/* Fails start-up, telling the peer in a Terminate unless `fault` is TERM_NONE. */
-void mpa_abandon(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
-	PRINTF_LIKE(4) COLD;
-
 enum frame_state { FRAME_WHOLE, FRAME_PENDING, FRAME_CUT_OFF, FRAME_BAD };
 
 /* Reads the peer's start-up frame, and no further. With FRAME_BAD, start-up has failed. */
@@ -154,21 +129,16 @@ bool mpa_misses_shm(struct mpa_link *mpa, bool extended);
 
 void mpa_await_request(struct mpa_link *mpa);
 void mpa_watch_requester(struct mpa_link *mpa);
+void mpa_await_rtr(struct mpa_link *mpa);
 void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
 
-/* greet.c. Each of these may change the phase. */
+/* hello.c. Each of these may change the phase. */
 
-/* The initiator's first FPDUs. `rtr` holds the forms that the responder takes, if it wants one. */
-void mpa_greet(struct mpa_link *mpa, uint8_t rtr);
-void mpa_await_rtr(struct mpa_link *mpa);
-void mpa_await_rtr_response(struct mpa_link *mpa);
+void mpa_send_first_hello(struct mpa_link *mpa);
 void mpa_await_hello(struct mpa_link *mpa);
 
 /* Puts a resuming stream between the link and its stream, if that was agreed. */
 void mpa_start_resuming(struct mpa_link *mpa);
-
-/* Queues a Write that places nothing. */
-void mpa_queue_empty_write(struct mpa_link *mpa);
 
 /* receive.c */
 
@@ -193,8 +163,7 @@ enum link_result mpa_flush(struct link *link);
 void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_frame *frame);
 
 /* Queues a whole message of the link's own. A failure shows at the next flush. */
-void mpa_queue_message(struct mpa_link *mpa, struct segment segment, enum rdmap_opcode opcode,
-		       const void *payload);
+void mpa_queue_message(struct link *link, const struct segment *segment, const struct iovec *payload);
 void mpa_free_output(struct mpa_output *out);
 
 #endif

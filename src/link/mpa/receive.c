@@ -1,3 +1,4 @@
+/* MPA's input: reading the stream, checking frames, and placing their payloads. */
 #include "link/mpa/mpa.h"
 
 #include "base/buffer.h"

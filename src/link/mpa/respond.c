@@ -1,16 +1,15 @@
+/* The responder's part of MPA's start-up: the Request comes, and the Reply goes (RFC 5044, 7.1.2). */
 #include "link/mpa/mpa.h"
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "link/startup.h"
 #include "stream/resume.h"
 
 static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
 {
-	const struct mpa_frame *request = &mpa->startup->frame;
-	struct mpa_frame reply = startup_compose_reply(
-		&mpa->link, offer, request->peer_to_peer ? startup_choose_rtr(request->rtr) : 0);
+	const struct mpa_frame *request = &mpa_startup_of(mpa)->frame;
+	struct mpa_frame reply = startup_compose_reply(mpa->startup, offer);
 
 	reply.flags = request->flags & (MPA_CRC | MPA_ENHANCED);
 	reply.revision = request->revision;
@@ -31,20 +30,19 @@ static void reject(struct mpa_link *mpa, const struct link_offer *offer)
 	reply.flags |= MPA_REJECTED;
 	mpa_queue_frame(mpa, MPA_REPLY, &reply);
 	mpa_flush(&mpa->link);
-	mpa->phase = PHASE_FAILED;
+	startup_enter(mpa->startup, PHASE_FAILED);
 }
 
 static void accept_request(struct mpa_link *mpa, const struct link_offer *offer)
 {
-	struct mpa_startup *startup = mpa->startup;
 	struct mpa_frame reply = compose_reply(mpa, offer);
 
-	startup->offer = *offer;
-	startup->rtr = reply.rtr | startup->frame.rtr;
 	mpa_queue_frame(mpa, MPA_REPLY, &reply);
-	mpa_set_framing(mpa, reply.flags, startup->frame.flags);
+	mpa_set_framing(mpa, reply.flags, mpa_startup_of(mpa)->frame.flags);
 	mpa_flush(&mpa->link);
-	mpa->phase = reply.peer_to_peer ? PHASE_RTR : mpa->link.extended ? PHASE_HELLO : PHASE_FLUSH;
+	startup_enter(mpa->startup, reply.peer_to_peer	 ? PHASE_RTR
+				    : mpa->link.extended ? PHASE_HELLO
+							 : PHASE_FLUSH);
 }
 
 void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
@@ -52,7 +50,7 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 	struct mpa_link *mpa = mpa_of(link);
 	int room = MPA_MAX_PRIVATE_DATA - (link->peer_offer.has_depths ? MPA_ENHANCED_SIZE : 0);
 
-	if (mpa->phase != PHASE_ANSWER)
+	if (startup_phase(mpa->startup) != PHASE_ANSWER)
 		return;
 	if (offer && offer->private_length > room) {
 		reject(mpa, NULL);
@@ -67,13 +65,13 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 	}
 	mpa_publish(mpa);
 	/* The next step may need nothing from the peer. */
-	if (accept && mpa->phase != PHASE_RTR && mpa->phase != PHASE_HELLO)
+	if (accept && mpa->startup->phase != PHASE_RTR && mpa->startup->phase != PHASE_HELLO)
 		link->deadline = clock_now();
 }
 
 static void pass_call_on(struct mpa_link *mpa)
 {
-	const struct mpa_frame *call = &mpa->startup->frame;
+	const struct mpa_frame *call = &mpa_startup_of(mpa)->frame;
 	const char *refusal = resume_take_call(mpa->stream, call->private_data, call->private_length);
 
 	if (refusal) {
@@ -82,23 +80,23 @@ static void pass_call_on(struct mpa_link *mpa)
 		return;
 	}
 	mpa->stream = NULL;
-	mpa->phase = PHASE_FAILED;
+	startup_enter(mpa->startup, PHASE_FAILED);
 	mpa_fail(mpa, ROI_OK, TERM_NONE, "it resumes another connection");
 }
 
 void mpa_await_request(struct mpa_link *mpa)
 {
-	struct mpa_startup *startup = mpa->startup;
+	struct mpa_startup *own = mpa_startup_of(mpa);
 	enum frame_state state = mpa_read_frame(mpa, MPA_REQUEST);
 
 	if (state == FRAME_CUT_OFF)
 		mpa_abandon_cut_off(mpa, "before its MPA Request was complete");
 	if (state != FRAME_WHOLE)
 		return;
-	startup_take_offer(&mpa->link, &startup->frame, startup->frame.flags & MPA_ENHANCED);
-	mpa->link.extended = startup->extend && (startup->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
-	mpa->phase = PHASE_ANSWER;
-	if (mpa->link.extended && (startup->frame.flags & MPA_ROI_RESUME)) {
+	startup_take_offer(mpa->startup, &own->frame, own->frame.flags & MPA_ENHANCED);
+	mpa->link.extended = mpa->startup->extend && (own->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
+	startup_enter(mpa->startup, PHASE_ANSWER);
+	if (mpa->link.extended && (own->frame.flags & MPA_ROI_RESUME)) {
 		pass_call_on(mpa);
 	} else if (mpa_misses_shm(mpa, mpa->link.extended)) {
 		log_warn("%s", mpa->link.failure.cause);
@@ -112,8 +110,17 @@ void mpa_watch_requester(struct mpa_link *mpa)
 	ssize_t got = mpa->stream->ops->read(mpa->stream, &(struct iovec){&byte, 1}, 1);
 
 	if (got > 0)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE, "%s sent data before our MPA Reply",
-			    address_text(&mpa->link.peer).text);
+		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+				"%s sent data before our MPA Reply",
+				address_text(&mpa->link.peer).text);
 	else if (got != STREAM_AGAIN)
 		mpa_abandon_cut_off(mpa, "before its request was answered");
+}
+
+void mpa_await_rtr(struct mpa_link *mpa)
+{
+	bool marked;
+
+	if (startup_await_rtr(mpa->startup, &marked))
+		startup_enter(mpa->startup, mpa->link.extended ? PHASE_HELLO : PHASE_FLUSH);
 }

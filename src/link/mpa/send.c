@@ -1,3 +1,4 @@
+/* MPA's output: framing segments, gathering them, and writing them to the stream. */
 #include "link/mpa/mpa.h"
 
 #include "base/buffer.h"
@@ -425,13 +426,9 @@ void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_
 		out->run_left = out->end = (uint32_t)mpa_encode(out->bytes, kind, frame);
 }
 
-void mpa_queue_message(struct mpa_link *mpa, struct segment segment, enum rdmap_opcode opcode,
-		       const void *payload)
+void mpa_queue_message(struct link *link, const struct segment *segment, const struct iovec *payload)
 {
-	struct iovec iov = {(void *)payload, segment.length};
 	size_t taken;
 
-	segment.ulp = (uint8_t)(RDMAP_VERSION_1 | opcode);
-	segment.flags |= SEGMENT_LAST;
-	mpa_send(&mpa->link, &segment, &iov, 1, LINK_SEND_FORCE, &taken);
+	mpa_send(link, segment, payload, 1, LINK_SEND_FORCE, &taken);
 }

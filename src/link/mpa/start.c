@@ -1,15 +1,13 @@
+/* The steps of MPA's start-up (RFC 5044, 7.1), and the initiator's part: the Request, and redialling.
+ */
 #include "link/mpa/mpa.h"
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "link/startup.h"
 #include "stream/tls.h"
-#include "wire/hello.h"
 
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 /* siw and some adapters drop a connection that brings more. */
@@ -20,59 +18,39 @@ static struct address_text peer_text(const struct mpa_link *mpa)
 	return address_text(&mpa->link.peer);
 }
 
-void mpa_abandon(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
-{
-	char cause[CAUSE_SIZE];
-	va_list arguments;
-
-	va_start(arguments, format);
-	vsnprintf(cause, sizeof cause, format, arguments);
-	va_end(arguments);
-	if (term != TERM_NONE) {
-		uint8_t body[TERMINATE_MAX_SIZE];
-		size_t length = terminate_encode(body, &(struct terminate){.term = (uint16_t)term});
-		struct segment segment = {
-			.queue = QUEUE_TERMINATE, .msn = 1, .length = (uint32_t)length};
-
-		mpa_queue_message(mpa, segment, RDMAP_TERMINATE, body);
-	}
-	mpa_flush(&mpa->link);
-	mpa_fail(mpa, status, TERM_NONE, "%s", cause);
-	mpa->phase = PHASE_FAILED;
-}
-
+/* RFC 5044, 7.1.2, rules 2, 3, 5 and 9. */
 static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verdict verdict)
 {
-	const struct mpa_frame *frame = &mpa->startup->frame;
+	const struct mpa_frame *frame = &mpa_startup_of(mpa)->frame;
 	const char *name = kind == MPA_REQUEST ? "Request" : "Reply";
 
 	if (verdict == MPA_BAD_KEY &&
-	    tls_is_spoken(mpa->startup->frame_bytes, mpa->startup->frame_length))
-		mpa_abandon(mpa, ROI_DENIED, TERM_NONE,
-			    "%s speaks TLS, and this end has no certificate (see tls-cert)",
-			    peer_text(mpa).text);
+	    tls_is_spoken(mpa_startup_of(mpa)->frame_bytes, mpa_startup_of(mpa)->frame_length))
+		startup_abandon(mpa->startup, ROI_DENIED, TERM_NONE,
+				"%s speaks TLS, and this end has no certificate (see tls-cert)",
+				peer_text(mpa).text);
 	else if (verdict == MPA_BAD_KEY)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE,
-			    "%s does not speak iWARP: it sent something other than an MPA %s",
-			    peer_text(mpa).text, name);
+		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+				"%s does not speak iWARP: it sent something other than an MPA %s",
+				peer_text(mpa).text, name);
 	else if (verdict == MPA_BAD_REVISION)
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE,
-			    "%s sent an MPA %s of revision %u; only 1 and 2 are known",
-			    peer_text(mpa).text, name, frame->revision);
+		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+				"%s sent an MPA %s of revision %u; only 1 and 2 are known",
+				peer_text(mpa).text, name, frame->revision);
 	else
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_NONE,
-			    "%s sent an MPA %s with an impossible private data length, %u",
-			    peer_text(mpa).text, name, frame->private_length);
+		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+				"%s sent an MPA %s with an impossible private data length, %u",
+				peer_text(mpa).text, name, frame->private_length);
 }
 
 enum frame_state mpa_read_frame(struct mpa_link *mpa, enum mpa_kind kind)
 {
-	struct mpa_startup *startup = mpa->startup;
+	struct mpa_startup *own = mpa_startup_of(mpa);
 
 	for (;;) {
-		size_t size, length = startup->frame_length;
+		size_t size, length = own->frame_length;
 		enum mpa_verdict verdict =
-			mpa_decode(startup->frame_bytes, length, kind, &startup->frame, &size);
+			mpa_decode(own->frame_bytes, length, kind, &own->frame, &size);
 
 		if (verdict == MPA_WHOLE)
 			return FRAME_WHOLE;
@@ -81,12 +59,12 @@ enum frame_state mpa_read_frame(struct mpa_link *mpa, enum mpa_kind kind)
 			return FRAME_BAD;
 		}
 
-		struct iovec rest = {startup->frame_bytes + length, size - length};
+		struct iovec rest = {own->frame_bytes + length, size - length};
 		ssize_t got = mpa->stream->ops->read(mpa->stream, &rest, 1);
 
 		if (got <= 0)
 			return got == STREAM_AGAIN ? FRAME_PENDING : FRAME_CUT_OFF;
-		startup->frame_length += (uint16_t)got;
+		own->frame_length += (uint16_t)got;
 	}
 }
 
@@ -95,11 +73,11 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 	const char *why = mpa->stream->error ? stream_failure_text(mpa->stream) : "closed by the peer";
 
 	if (mpa->stream->error == EACCES)
-		mpa_abandon(mpa, ROI_DENIED, TERM_NONE, "the TLS handshake with %s failed: %s",
-			    peer_text(mpa).text, why);
+		startup_abandon(mpa->startup, ROI_DENIED, TERM_NONE,
+				"the TLS handshake with %s failed: %s", peer_text(mpa).text, why);
 	else
-		mpa_abandon(mpa, ROI_CONNECTION_LOST, TERM_NONE, "the connection with %s ended %s: %s",
-			    peer_text(mpa).text, when, why);
+		startup_abandon(mpa->startup, ROI_CONNECTION_LOST, TERM_NONE,
+				"the connection with %s ended %s: %s", peer_text(mpa).text, when, why);
 }
 
 bool mpa_wants_crc(const struct stream *stream)
@@ -109,6 +87,7 @@ bool mpa_wants_crc(const struct stream *stream)
 	return !stream->within_host && !stream->peer_identity;
 }
 
+/* A CRC is used if either end asks, and markers toward an end that asks (RFC 5044, 7.1.1). */
 void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags)
 {
 	bool crc = (our_flags | peer_flags) & MPA_CRC;
@@ -121,19 +100,18 @@ void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags
 
 bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
 {
-	const struct mpa_startup *startup = mpa->startup;
 	const char *obstacle = "the peer is not roi in its default profile";
 
 	if (settings()->link != LINK_SHM || (extended && mpa->stream->within_host))
 		return false;
 	if (!mpa->stream->within_host)
 		obstacle = "the peer is on another host";
-	else if (startup->plain_ddp)
+	else if (mpa->startup->plain_ddp)
 		obstacle = "plain DDP does not run on it";
 	else if (settings()->profile != PROFILE_ROCE)
 		obstacle = "the iwarp profile does not allow it";
-	mpa_abandon(mpa, ROI_NOT_SUPPORTED, TERM_NONE, "cannot use the shm link with %s: %s",
-		    peer_text(mpa).text, obstacle);
+	startup_abandon(mpa->startup, ROI_NOT_SUPPORTED, TERM_NONE,
+			"cannot use the shm link with %s: %s", peer_text(mpa).text, obstacle);
 	return true;
 }
 
@@ -141,39 +119,29 @@ bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
 
 static uint8_t request_flags(const struct mpa_link *mpa)
 {
-	const struct mpa_startup *startup = mpa->startup;
-
 	return (uint8_t)((mpa_wants_crc(mpa->stream) ? MPA_CRC : 0) |
 			 (settings()->markers ? MPA_MARKERS : 0) |
-			 (startup->revision == 2 ? MPA_ENHANCED : 0) |
-			 (startup->extend ? MPA_ROI_OFFER : 0));
+			 (mpa_startup_of(mpa)->revision == 2 ? MPA_ENHANCED : 0) |
+			 (mpa->startup->extend ? MPA_ROI_OFFER : 0));
 }
 
 static void send_request(struct mpa_link *mpa)
 {
-	const struct mpa_startup *startup = mpa->startup;
-	struct mpa_frame request = {
-		.flags = request_flags(mpa),
-		.revision = startup->revision,
-		.peer_to_peer = !startup->plain_ddp,
-		.rtr = startup->plain_ddp ? 0 : RTR_ANY,
-		.ird = startup->offer.ird,
-		.ord = startup->offer.ord,
-		.private_length = startup->offer.private_length,
-		.private_data = startup->offer.private_data,
-	};
+	struct mpa_frame request = startup_compose_request(mpa->startup);
 
-	if (mpa_misses_shm(mpa, startup->extend))
+	request.flags = request_flags(mpa);
+	request.revision = mpa_startup_of(mpa)->revision;
+	if (mpa_misses_shm(mpa, mpa->startup->extend))
 		return;
 	mpa_queue_frame(mpa, MPA_REQUEST, &request);
-	mpa->phase = PHASE_REPLY;
+	startup_enter(mpa->startup, PHASE_REPLY);
 }
 
 static void redial_after(struct mpa_link *mpa, uint64_t pause)
 {
 	mpa_drop_stream(mpa, true);
 	mpa->timer = clock_now() + pause;
-	mpa->phase = PHASE_REDIAL;
+	startup_enter(mpa->startup, PHASE_DIAL);
 }
 
 static void redial(struct mpa_link *mpa)
@@ -183,10 +151,10 @@ static void redial(struct mpa_link *mpa)
 	if (clock_now() < mpa->timer)
 		return;
 
-	roi_status status = stream_dial(&mpa->startup->route, &stream);
+	roi_status status = stream_dial(&mpa_startup_of(mpa)->route, &stream);
 
 	if (status)
-		mpa_abandon(mpa, status, TERM_NONE, "%s", error_message());
+		startup_abandon(mpa->startup, status, TERM_NONE, "%s", error_message());
 	else
 		mpa_set_stream(mpa, stream);
 }
@@ -195,45 +163,43 @@ static void abandon_unanswered(struct mpa_link *mpa)
 {
 	bool is_long = mpa->startup->offer.private_length > PORTABLE_PRIVATE_DATA;
 
-	mpa_abandon(mpa, ROI_CONNECTION_LOST, TERM_NONE, "%s closed the connection without answering%s",
-		    peer_text(mpa).text,
-		    is_long ? "; some iWARP devices take no more than 252 bytes of private data"
-			    : "; it may be out of descriptors, or not use that interface");
+	startup_abandon(mpa->startup, ROI_CONNECTION_LOST, TERM_NONE,
+			"%s closed the connection without answering%s", peer_text(mpa).text,
+			is_long ? "; some iWARP devices take no more than 252 bytes of private data"
+				: "; it may be out of descriptors, or not use that interface");
 }
 
-/* A responder just closes if it dislikes a reserved flag, or knows only revision 1. */
+/* A responder just closes if it dislikes a reserved flag, or knows only revision 1
+ * (RFC 6581, 10). */
 static void fall_back(struct mpa_link *mpa)
 {
-	struct mpa_startup *startup = mpa->startup;
+	struct mpa_startup *own = mpa_startup_of(mpa);
 
-	if (settings()->link == LINK_SHM || startup->offer.knows_peer_is_roi ||
-	    (!startup->extend && startup->revision == 1)) {
+	if (settings()->link == LINK_SHM || mpa->startup->offer.knows_peer_is_roi ||
+	    (!mpa->startup->extend && own->revision == 1)) {
 		abandon_unanswered(mpa);
 		return;
 	}
-	if (!startup->extend)
-		startup->revision = 1;
-	startup->extend = false;
-	startup->fell_back = true;
+	if (!mpa->startup->extend)
+		own->revision = 1;
+	mpa->startup->extend = false;
+	own->fell_back = true;
 	log_info("%s closed the connection without answering; trying plain MPA revision %u",
-		 peer_text(mpa).text, startup->revision);
+		 peer_text(mpa).text, own->revision);
 	redial_after(mpa, 0);
 }
 
 static void take_refusal(struct mpa_link *mpa)
 {
-	struct mpa_startup *startup = mpa->startup;
-	uint64_t now = clock_now();
+	uint64_t pause = startup_next_pause(mpa->startup);
 
-	if (startup->fell_back) {
+	if (mpa_startup_of(mpa)->fell_back)
 		abandon_unanswered(mpa);
-	} else if (now >= startup->patient_until) {
-		mpa_abandon(mpa, ROI_REFUSED, TERM_NONE, "nothing listens for TCP at %s",
-			    peer_text(mpa).text);
-	} else {
-		startup->redial_pause = startup_next_pause(startup->redial_pause);
-		redial_after(mpa, MIN(startup->redial_pause, startup->patient_until - now));
-	}
+	else if (pause)
+		redial_after(mpa, pause);
+	else
+		startup_abandon(mpa->startup, ROI_REFUSED, TERM_NONE, "nothing listens for TCP at %s",
+				peer_text(mpa).text);
 }
 
 static bool was_closed_by_peer(const struct stream *stream)
@@ -252,17 +218,15 @@ static void fail_to_open(struct mpa_link *mpa)
 	else if (was_closed_by_peer(stream))
 		fall_back(mpa);
 	else
-		mpa_abandon(mpa, status_from_errno(stream->error), TERM_NONE,
-			    "cannot connect to %s: %s", peer_text(mpa).text,
-			    stream_failure_text(stream));
+		startup_abandon(mpa->startup, status_from_errno(stream->error), TERM_NONE,
+				"cannot connect to %s: %s", peer_text(mpa).text,
+				stream_failure_text(stream));
 }
 
 /* Dialling a free local port can pick that very port as the source. */
 static bool met_itself(const struct stream *stream)
 {
-	return address_port(&stream->peer) &&
-	       address_port(&stream->local) == address_port(&stream->peer) &&
-	       address_same_host(&stream->local, &stream->peer);
+	return address_port(&stream->peer) && address_equal(&stream->local, &stream->peer);
 }
 
 static void open_loop(struct mpa_link *mpa)
@@ -273,7 +237,7 @@ static void open_loop(struct mpa_link *mpa)
 	link->ird = link->ord = link->peer_offer.ird = link->peer_offer.ord = LINK_MAX_READ_DEPTH;
 	link->peer_offer.has_depths = true;
 	link->peer_offer.rnr_retry = HELLO_RNR_FOREVER;
-	mpa->phase = PHASE_FLUSH;
+	startup_enter(mpa->startup, PHASE_FLUSH);
 }
 
 static void open_stream(struct mpa_link *mpa)
@@ -288,10 +252,10 @@ static void open_stream(struct mpa_link *mpa)
 	mpa->link.local = stream->local;
 	mpa->link.peer = stream->peer;
 	mpa->link.peer_identity = stream->peer_identity;
-	if (mpa->startup->loop)
+	if (mpa_startup_of(mpa)->loop)
 		open_loop(mpa);
 	else if (!mpa->startup->initiator)
-		mpa->phase = PHASE_REQUEST;
+		startup_enter(mpa->startup, PHASE_REQUEST);
 	else if (met_itself(stream))
 		take_refusal(mpa);
 	else
@@ -300,44 +264,48 @@ static void open_stream(struct mpa_link *mpa)
 
 static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 {
-	struct mpa_startup *startup = mpa->startup;
 	struct link *link = &mpa->link;
-	bool wants_rtr = reply->peer_to_peer && !startup->plain_ddp;
 
-	link->extended = startup->extend && (reply->flags & MPA_ROI_MASK) == MPA_ROI_CONSENT;
+	link->extended = mpa->startup->extend && (reply->flags & MPA_ROI_MASK) == MPA_ROI_CONSENT;
 	mpa_set_framing(mpa, request_flags(mpa), reply->flags);
-	if (mpa_misses_shm(mpa, link->extended))
+	if (mpa_misses_shm(mpa, link->extended) || !startup_take_acceptance(mpa->startup))
 		return;
-	if (!startup_adopt_depths(link, &startup->offer)) {
-		mpa_abandon(mpa, ROI_LIMIT, TERM_MPA_IRD,
-			    "%s wants to have %u Reads pending at once; the most is %d",
-			    peer_text(mpa).text, reply->ord, LINK_MAX_READ_DEPTH);
-	} else if (wants_rtr && !reply->rtr) {
-		mpa_abandon(mpa, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
-			    "%s takes no form of ready-to-receive message", peer_text(mpa).text);
-	} else {
-		link->failure.accepted = true;
-		mpa_greet(mpa, wants_rtr ? reply->rtr : 0);
-	}
+	mpa->in.rtr_response_due = mpa->startup->rtr == RTR_READ;
+	if (link->extended)
+		mpa_send_first_hello(mpa);
+	else
+		startup_enter(mpa->startup,
+			      mpa->in.rtr_response_due ? PHASE_RTR_RESPONSE : PHASE_FLUSH);
 }
 
 static void await_reply(struct mpa_link *mpa)
 {
-	struct mpa_startup *startup = mpa->startup;
+	struct mpa_startup *own = mpa_startup_of(mpa);
 	enum frame_state state = mpa_read_frame(mpa, MPA_REPLY);
 
-	if (state == FRAME_CUT_OFF && !startup->frame_length && was_closed_by_peer(mpa->stream))
+	if (state == FRAME_CUT_OFF && !own->frame_length && was_closed_by_peer(mpa->stream))
 		fall_back(mpa);
 	else if (state == FRAME_CUT_OFF)
 		mpa_abandon_cut_off(mpa, "before its MPA Reply was complete");
 	if (state != FRAME_WHOLE)
 		return;
-	startup_take_offer(&mpa->link, &startup->frame, startup->frame.flags & MPA_ENHANCED);
-	if (startup->frame.flags & MPA_REJECTED)
-		mpa_abandon(mpa, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
-			    peer_text(mpa).text);
+	startup_take_offer(mpa->startup, &own->frame, own->frame.flags & MPA_ENHANCED);
+	if (own->frame.flags & MPA_REJECTED)
+		startup_abandon(mpa->startup, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
+				peer_text(mpa).text);
 	else
-		take_acceptance(mpa, &startup->frame);
+		take_acceptance(mpa, &own->frame);
+}
+
+/* Our Read counts against the peer's depth until the peer has acted on it, which any byte shows. */
+static void await_rtr_response(struct mpa_link *mpa)
+{
+	enum link_result result = mpa_await_input(mpa);
+
+	if (result == LINK_BROKEN)
+		startup_abandon_broken(mpa->startup);
+	else if (result == LINK_DONE)
+		startup_enter(mpa->startup, PHASE_FLUSH);
 }
 
 /* Both. */
@@ -345,21 +313,21 @@ static void await_reply(struct mpa_link *mpa)
 static void await_flush(struct mpa_link *mpa)
 {
 	if (mpa->out.broken)
-		mpa->phase = PHASE_FAILED;
+		startup_enter(mpa->startup, PHASE_FAILED);
 	else if (!mpa->out.bytes)
-		mpa->phase = PHASE_READY;
-	if (mpa->phase == PHASE_READY)
+		startup_enter(mpa->startup, PHASE_READY);
+	if (mpa->startup->phase == PHASE_READY)
 		mpa_start_resuming(mpa);
 }
 
 static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {
-	[PHASE_REDIAL] = redial,
+	[PHASE_DIAL] = redial,
 	[PHASE_OPEN] = open_stream,
 	[PHASE_REQUEST] = mpa_await_request,
 	[PHASE_ANSWER] = mpa_watch_requester,
 	[PHASE_REPLY] = await_reply,
 	[PHASE_RTR] = mpa_await_rtr,
-	[PHASE_RTR_RESPONSE] = mpa_await_rtr_response,
+	[PHASE_RTR_RESPONSE] = await_rtr_response,
 	[PHASE_HELLO] = mpa_await_hello,
 	[PHASE_FLUSH] = await_flush,
 };
@@ -367,20 +335,23 @@ static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {
 /* Takes steps until one has to wait. */
 static void advance(struct mpa_link *mpa)
 {
-	while (mpa->phase < PHASE_READY) {
-		uint8_t phase = mpa->phase;
+	while (startup_phase(mpa->startup) < PHASE_READY) {
+		enum phase phase = mpa->startup->phase;
 
 		/* If that fails, reading finds out why. */
 		mpa_flush(&mpa->link);
 		steps[phase](mpa);
-		if (mpa->phase == phase || mpa->phase == PHASE_ANSWER)
+		/* An idle link keeps no buffer. */
+		if (mpa->in.start == mpa->in.end)
+			mpa_free_input(&mpa->in);
+		if (mpa->startup->phase == phase || mpa->startup->phase == PHASE_ANSWER)
 			break;
 	}
 }
 
 static struct link *hand_over(struct mpa_link *mpa)
 {
-	struct link *old = &mpa->link, *link = mpa->startup->successor;
+	struct link *old = &mpa->link, *link = mpa_startup_of(mpa)->successor;
 
 	link->owner = old->owner;
 	link->local = old->local;
@@ -391,7 +362,7 @@ static struct link *hand_over(struct mpa_link *mpa)
 	link->ord = old->ord;
 	memcpy(link->msns_sent, old->msns_sent, sizeof link->msns_sent);
 	memcpy(link->msns_received, old->msns_received, sizeof link->msns_received);
-	mpa->startup->successor = NULL;
+	mpa_startup_of(mpa)->successor = NULL;
 	/* The initiator knows that all has been read, and spares both ends the TIME-WAIT state. */
 	mpa_drop_stream(mpa, mpa->startup->initiator);
 	old->ops->destroy(old);
@@ -403,22 +374,13 @@ enum link_step mpa_handshake(struct link **link)
 	struct mpa_link *mpa = mpa_of(*link);
 
 	advance(mpa);
-	if (mpa->phase == PHASE_READY && mpa->startup) {
-		if (mpa->startup->successor) {
+	if (mpa->startup && mpa->startup->phase == PHASE_READY) {
+		if (mpa_startup_of(mpa)->successor) {
 			*link = hand_over(mpa);
 			return LINK_STEP_READY;
 		}
 		mpa_become_ready(mpa);
 	}
 	mpa_publish(mpa);
-	switch (mpa->phase) {
-	case PHASE_ANSWER:
-		return LINK_STEP_REQUESTED;
-	case PHASE_READY:
-		return LINK_STEP_READY;
-	case PHASE_FAILED:
-		return LINK_STEP_FAILED;
-	default:
-		return LINK_STEP_PENDING;
-	}
+	return startup_outcome(mpa->startup);
 }

@@ -172,13 +172,13 @@ static bool is_initiate(const struct chunk *chunk)
 /* NULL if it was turned away. */
 static struct session *open_session(struct association *association, uint16_t stream)
 {
-	struct session *session = session_create();
+	struct session *session = session_create(false);
 
 	if (!session)
 		return NULL;
-	session->phase = PHASE_REQUEST;
 	session->link.local = association->channel->local;
 	session->link.peer = association->channel->peer;
+	startup_enter(session->startup, PHASE_REQUEST);
 	add_session(association, session, stream);
 	if (association->port && port_add_request(association->port, session))
 		return session;
@@ -416,15 +416,13 @@ void association_accept(struct port *port, struct channel *channel)
 static bool can_share(const struct association *association, const struct session *session)
 {
 	const struct startup *startup = session->startup;
-	const union address *peer = &session->link.peer;
 
 	return association->dialled && !association->retired && association->state <= ASSOCIATION_UP &&
 	       association->streams_used < association->stream_count &&
-	       address_port(&association->peer) == address_port(peer) &&
-	       address_same_host(&association->peer, peer) &&
-	       address_same_host(&association->place.local, &startup->place.local) &&
-	       association->place.zone == startup->place.zone &&
-	       association->place.traffic_class == startup->place.traffic_class &&
+	       address_equal(&association->peer, &session->link.peer) &&
+	       address_same_host(&association->place.local, &session->place.local) &&
+	       association->place.zone == session->place.zone &&
+	       association->place.traffic_class == session->place.traffic_class &&
 	       association->multihomed == (startup->offer.resume.port != 0);
 }
 
@@ -436,10 +434,10 @@ roi_status association_join(struct session *session)
 	LIST_EACH(node, &associations)
 		if (!association && can_share(association_at(node), session))
 			association = association_at(node);
-	startup->joined = association && association->state == ASSOCIATION_UP;
+	session->joined = association && association->state == ASSOCIATION_UP;
 	if (!association) {
 		struct channel *channel;
-		roi_status status = backend->connect(&startup->place, &session->link.peer,
+		roi_status status = backend->connect(&session->place, &session->link.peer,
 						     &startup->offer.resume, &channel);
 
 		if (status)
@@ -448,7 +446,7 @@ roi_status association_join(struct session *session)
 			return fail(ROI_NO_RESOURCES, "out of memory for an association");
 		association->dialled = true;
 		association->multihomed = startup->offer.resume.port != 0;
-		association->place = startup->place;
+		association->place = session->place;
 	}
 	add_session(association, session, (uint16_t)association->streams_used++);
 	return ROI_OK;

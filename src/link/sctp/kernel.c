@@ -14,6 +14,8 @@
 #include <linux/sctp.h>
 #include <linux/sock_diag.h>
 
+#include "link/sctp/sockets_api.h"
+
 enum { BUFFER_BYTES = 4 << 20, ACCEPTS_PER_RUN = 32 };
 
 #define ACCEPT_PAUSE (100 * MILLISECOND)
@@ -297,10 +299,7 @@ static roi_status connect_to(const struct link_place *place, const union address
 static int send_message(struct channel *channel, const struct message *message)
 {
 	struct kernel_socket *socket = socket_of(channel);
-	struct sctp_sndinfo info = {
-		.snd_sid = message->stream,
-		.snd_flags = SCTP_UNORDERED | (message->wants_prompt_ack ? SCTP_SACK_IMMEDIATELY : 0),
-		.snd_ppid = htonl(message->protocol)};
+	struct sctp_sndinfo info = send_info(message);
 	union {
 		struct cmsghdr header;
 		uint8_t bytes[CMSG_SPACE(sizeof info)];
@@ -319,29 +318,6 @@ static int send_message(struct channel *channel, const struct message *message)
 	if (errno != EAGAIN && errno != ENOMEM && errno != ENOBUFS)
 		socket->error = errno;
 	return errno;
-}
-
-static struct notice read_notification(const struct kernel_socket *socket, const uint8_t *bytes,
-				       size_t length)
-{
-	union sctp_notification event = {0};
-	const struct sctp_assoc_change *change = &event.sn_assoc_change;
-	int error = 0;
-
-	memcpy(&event, bytes, MIN(length, sizeof event));
-	if (event.sn_header.sn_type == SCTP_ADAPTATION_INDICATION)
-		return (struct notice){.kind = NOTICE_ADAPTATION,
-				       .value = event.sn_adaptation_event.sai_adaptation_ind};
-	if (event.sn_header.sn_type != SCTP_ASSOC_CHANGE)
-		return (struct notice){.kind = NOTICE_OTHER};
-	if (change->sac_state == SCTP_COMM_UP) {
-		start_heartbeats(socket);
-		return (struct notice){
-			.kind = NOTICE_UP,
-			.value = MIN(change->sac_inbound_streams, change->sac_outbound_streams)};
-	}
-	getsockopt(socket->fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
-	return (struct notice){.kind = NOTICE_END, .value = (uint32_t)error};
 }
 
 static struct notice receive(struct channel *channel, uint8_t *buffer)
@@ -364,15 +340,18 @@ static struct notice receive(struct channel *channel, uint8_t *buffer)
 		return (struct notice){
 			.kind = NOTICE_END,
 			.value = (uint32_t)(socket->error || !length ? socket->error : errno)};
-	if (header.msg_flags & MSG_NOTIFICATION)
-		return read_notification(socket, buffer, (size_t)length);
 	if (CMSG_FIRSTHDR(&header))
 		memcpy(&info, CMSG_DATA(&control.header), sizeof info);
-	return (struct notice){.kind = NOTICE_DATA,
-			       .stream = info.rcv_sid,
-			       .protocol = ntohl(info.rcv_ppid),
-			       .length = (size_t)length,
-			       .ends_message = header.msg_flags & MSG_EOR};
+
+	struct notice notice = read_notice(buffer, (size_t)length, header.msg_flags, &info);
+
+	if (notice.kind == NOTICE_UP)
+		start_heartbeats(socket);
+	if (notice.kind == NOTICE_END) {
+		notice.value = 0;
+		getsockopt(socket->fd, SOL_SOCKET, SO_ERROR, &notice.value, &(socklen_t){sizeof(int)});
+	}
+	return notice;
 }
 
 static void poll_channel(struct channel *channel)

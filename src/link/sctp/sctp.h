@@ -9,16 +9,9 @@
 #include "base/clock.h"
 #include "link/sctp/backend.h"
 #include "link/sctp/reorder.h"
+#include "link/startup.h"
 #include "link/transport.h"
 #include "wire/bytes.h"
-
-#define FORMAT_INTO(text, format)                                 \
-	do {                                                      \
-		va_list arguments;                                \
-		va_start(arguments, format);                      \
-		vsnprintf(text, sizeof(text), format, arguments); \
-		va_end(arguments);                                \
-	} while (0)
 
 /* How often something that gives no sign is looked at: an acknowledgement, or a full session. */
 #define LOOK_AGAIN (2 * MILLISECOND)
@@ -78,29 +71,6 @@ struct association {
 	struct session *full; /* reading has paused for it */
 };
 
-enum phase {
-	PHASE_DIAL,
-	PHASE_OPEN,
-	PHASE_REPLY,
-	PHASE_REQUEST,
-	PHASE_ANSWER,
-	PHASE_RTR,
-	PHASE_RTR_RESPONSE,
-	PHASE_HELLO,
-	PHASE_READY,
-	PHASE_FAILED,
-};
-
-struct startup {
-	struct link_offer offer;
-	struct link_place place;
-	bool initiator, enhanced;
-	bool joined;	   /* an association that was up already, and may be stale */
-	bool peer_to_peer; /* a ready-to-receive message is due */
-	uint8_t rtr;	   /* enum mpa_rtr */
-	uint64_t patient_until, redial_at, redial_pause;
-};
-
 /* Requests and Read Responses interleave, so each kind has a message in progress. */
 enum { FLOW_REQUESTS, FLOW_RESPONSES, FLOWS };
 
@@ -109,8 +79,12 @@ struct session {
 	struct association *association; /* NULL once it has left */
 	struct list node, request_node;
 	uint16_t stream;
-	enum phase phase;
-	struct startup *startup;
+
+	struct startup *startup; /* NULL once ready */
+	struct link_place place; /* of a dialler */
+	bool enhanced;		 /* RFC 6581, 7 */
+	bool joined;		 /* an association that was up already, and may be stale */
+	uint64_t redial_at;
 
 	struct actor *waker; /* the owner, held */
 	bool waiting, kicked;
@@ -164,7 +138,7 @@ void association_send(struct session *session, enum protocol protocol, const uin
 bool association_is_acknowledged(const struct association *association);
 
 /* session.c */
-struct session *session_create(void);
+struct session *session_create(bool plain_ddp);
 void session_free(struct session *session);
 /* Takes the lock for one of the owner's calls. */
 struct session *session_enter(struct link *link);
@@ -200,6 +174,7 @@ enum link_result segments_receive(struct link *link, struct arrival *arrival);
 void segments_offer_early(struct link *link, early_placer *place, void *context);
 
 /* start.c */
+extern const struct startup_ops start_ops;
 enum link_step start_handshake(struct link **link);
 void start_answer(struct link *link, const struct link_offer *offer, bool accept);
 

@@ -2,10 +2,8 @@
 #include "link/module.h"
 #include "link/sctp/sctp.h"
 
-#include <stdarg.h>
-#include <stdio.h>
-
 static const struct link_services *libroi;
+atomic_bool log_may_debug = true; /* so log_debug() always asks libroi */
 
 /* clang-format off */
 void actor_unref(struct actor *actor) { libroi->actor_unref(actor); }

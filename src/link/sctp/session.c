@@ -2,8 +2,6 @@
 #include "link/sctp/sctp.h"
 #include "wire/bytes.h"
 
-#include <stdarg.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 /* Past half of a limit the association waits for an owner that is taking chunks. Past the limit the
@@ -224,7 +222,7 @@ static void destroy(struct link *link)
 	sctp_unlock();
 }
 
-struct session *session_create(void)
+struct session *session_create(bool plain_ddp)
 {
 	static const struct link_ops ops = {
 		.name = "sctp",
@@ -249,6 +247,7 @@ struct session *session_create(void)
 	}
 	session->link.ops = &ops;
 	session->link.fd = -1;
-	session->link.failure.term = TERM_NONE;
+	startup_init(session->startup, &start_ops, &session->link, plain_ddp);
+	startup_enter(session->startup, PHASE_OPEN);
 	return session;
 }

@@ -187,16 +187,18 @@ static struct link *accept_from(struct link_port *outer)
 	return session ? &session->link : NULL;
 }
 
-static roi_status start_dialling(const struct startup *startup, const union address *peer,
+static roi_status start_dialling(const struct link_place *place, const union address *peer,
+				 const struct link_offer *offer, uint64_t patience_ns,
 				 struct link **link)
 {
-	struct session *session = session_create();
+	struct session *session = session_create(place->plain_ddp);
 
 	if (!session)
 		return fail(ROI_NO_RESOURCES, "out of memory for a connection");
-	*session->startup = *startup;
+	startup_initiate(session->startup, offer, patience_ns);
+	session->place = *place;
 	session->link.peer = *peer;
-	session->phase = PHASE_OPEN;
+	session->enhanced = settings()->mpa_revision == 2;
 
 	roi_status status = association_join(session);
 
@@ -221,19 +223,15 @@ static roi_status dial(const struct link_place *place, struct link_port *port,
 			    address_text(peer).text, address_text(&local).text);
 	address_set_port(&local, 0);
 
-	struct startup startup = {.offer = *offer,
-				  .place = *place,
-				  .initiator = true,
-				  .enhanced = settings()->mpa_revision == 2,
-				  .patient_until = clock_now() + patience_ns};
+	struct link_place from = *place;
 
-	startup.place.local = local;
+	from.local = local;
 	sctp_lock();
 
 	roi_status status = prepare();
 
 	if (!status)
-		status = start_dialling(&startup, peer, link);
+		status = start_dialling(&from, peer, offer, patience_ns, link);
 	sctp_unlock();
 	return status;
 }

@@ -139,8 +139,7 @@ void route_destroy(struct route *route)
 static int path_of(const struct route *route, const union address *remote)
 {
 	for (int path = 0; path < route->path_count; path++)
-		if (address_same_host(&route->paths[path], remote) &&
-		    address_port(&route->paths[path]) == address_port(remote))
+		if (address_equal(&route->paths[path], remote))
 			return path;
 	return -1;
 }
@@ -490,8 +489,7 @@ static struct tunnel *find_open(const struct link_place *place)
 			!tunnel->holders || (old->share_port && place->share_port && !tunnel->listener);
 
 		if (is_free && !tunnel->dials && old->zone == place->zone &&
-		    old->v6_only == place->v6_only && address_same_host(&old->local, &place->local) &&
-		    address_port(&old->local) == address_port(&place->local))
+		    old->v6_only == place->v6_only && address_equal(&old->local, &place->local))
 			return tunnel;
 	}
 	return NULL;

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <usrsctp.h>
 
+#include "link/sctp/sockets_api.h"
+
 enum {
 	LARGEST_MTU = 32768,
 	IPV4_AND_UDP = 20 + 8,
@@ -411,37 +413,13 @@ static roi_status connect_to(const struct link_place *place, const union address
 
 static int send_message(struct channel *channel, const struct message *message)
 {
-	struct sctp_sndinfo info = {
-		.snd_sid = message->stream,
-		.snd_flags = SCTP_UNORDERED | (message->wants_prompt_ack ? SCTP_SACK_IMMEDIATELY : 0),
-		.snd_ppid = htonl(message->protocol)};
+	struct sctp_sndinfo info = send_info(message);
 
 	keep_ticking();
 	return usrsctp_sendv(channel_of(channel)->socket, message->bytes, message->length, NULL, 0,
 			     &info, sizeof info, SCTP_SENDV_SNDINFO, 0) < 0
 		       ? errno
 		       : 0;
-}
-
-static struct notice read_notification(const uint8_t *bytes, size_t length)
-{
-	union sctp_notification event = {0};
-	const struct sctp_assoc_change *change = &event.sn_assoc_change;
-
-	memcpy(&event, bytes, MIN(length, sizeof event));
-	if (event.sn_header.sn_type == SCTP_ADAPTATION_INDICATION)
-		return (struct notice){.kind = NOTICE_ADAPTATION,
-				       .value = event.sn_adaptation_event.sai_adaptation_ind};
-	if (event.sn_header.sn_type != SCTP_ASSOC_CHANGE)
-		return (struct notice){.kind = NOTICE_OTHER};
-	if (change->sac_state == SCTP_COMM_UP)
-		return (struct notice){
-			.kind = NOTICE_UP,
-			.value = MIN(change->sac_inbound_streams, change->sac_outbound_streams)};
-	/* After a loss, the socket's error says whether the peer aborted or fell silent. */
-	if (change->sac_state == SCTP_COMM_LOST || change->sac_state == SCTP_CANT_STR_ASSOC)
-		return (struct notice){.kind = NOTICE_OTHER};
-	return (struct notice){.kind = NOTICE_END};
 }
 
 static struct notice receive(struct channel *channel, uint8_t *buffer)
@@ -459,13 +437,14 @@ static struct notice receive(struct channel *channel, uint8_t *buffer)
 	if (length <= 0)
 		return (struct notice){.kind = NOTICE_END,
 				       .value = (uint32_t)(error == ECONNABORTED ? ETIMEDOUT : error)};
-	if (flags & MSG_NOTIFICATION)
-		return read_notification(buffer, (size_t)length);
-	return (struct notice){.kind = NOTICE_DATA,
-			       .stream = info.rcv_sid,
-			       .protocol = ntohl(info.rcv_ppid),
-			       .length = (size_t)length,
-			       .ends_message = flags & MSG_EOR};
+
+	struct notice notice = read_notice(buffer, (size_t)length, flags, &info);
+	/* After a loss, the socket's error says whether the peer aborted or fell silent. */
+	bool is_loss = notice.value == SCTP_COMM_LOST || notice.value == SCTP_CANT_STR_ASSOC;
+
+	if (notice.kind == NOTICE_END)
+		return (struct notice){.kind = is_loss ? NOTICE_OTHER : NOTICE_END};
+	return notice;
 }
 
 static void poll_channel(struct channel *channel)

@@ -1,0 +1,41 @@
+/* What both stacks do alike, by SCTP's sockets API (RFC 6458). Its constants and layouts differ between
+ * them, so this is compiled into each, after that stack's own header. */
+#ifndef ROI_LINK_SCTP_SOCKETS_API_H
+#define ROI_LINK_SCTP_SOCKETS_API_H
+
+/* Every chunk is unordered (RFC 5043, 10). */
+static inline struct sctp_sndinfo send_info(const struct message *message)
+{
+	return (struct sctp_sndinfo){
+		.snd_sid = message->stream,
+		.snd_flags = SCTP_UNORDERED | (message->wants_prompt_ack ? SCTP_SACK_IMMEDIATELY : 0),
+		.snd_ppid = htonl(message->protocol)};
+}
+
+/* With NOTICE_END, `value` is the association's new state, for the back end to replace. */
+static inline struct notice read_notice(const uint8_t *bytes, size_t length, int flags,
+					const struct sctp_rcvinfo *info)
+{
+	if (!(flags & MSG_NOTIFICATION))
+		return (struct notice){.kind = NOTICE_DATA,
+				       .stream = info->rcv_sid,
+				       .protocol = ntohl(info->rcv_ppid),
+				       .length = length,
+				       .ends_message = flags & MSG_EOR};
+
+	union sctp_notification event = {0};
+	const struct sctp_assoc_change *change = &event.sn_assoc_change;
+
+	memcpy(&event, bytes, MIN(length, sizeof event));
+	if (event.sn_header.sn_type == SCTP_ADAPTATION_INDICATION)
+		return (struct notice){.kind = NOTICE_ADAPTATION,
+				       .value = event.sn_adaptation_event.sai_adaptation_ind};
+	if (event.sn_header.sn_type != SCTP_ASSOC_CHANGE)
+		return (struct notice){.kind = NOTICE_OTHER};
+	if (change->sac_state != SCTP_COMM_UP)
+		return (struct notice){.kind = NOTICE_END, .value = change->sac_state};
+	return (struct notice){.kind = NOTICE_UP,
+			       .value = MIN(change->sac_inbound_streams, change->sac_outbound_streams)};
+}
+
+#endif

@@ -72,7 +72,7 @@ struct arrival {
 typedef bool early_placer(void *context, const struct arrival *arrival);
 
 enum link_send_flags {
-	/* Take the whole payload or none of it,. Its length is at most `max_copied`. Payloads up to
+	/* Take the whole payload or none of it. Its length is at most `max_copied`. Payloads up to
 	   LINK_WHOLE_PAYLOAD are always treated so. */
 	LINK_SEND_COPY = 1 << 0,
 	/* Take it even if there is no room. For finishing a segment, and for last words. */

@@ -109,11 +109,6 @@ static bool is_first_on(const struct segment *segment, enum ddp_queue queue, enu
 	       segment->queue == queue && segment->msn == 1 && segment->message_offset == 0;
 }
 
-static struct address_text peer_text(const struct startup *startup)
-{
-	return address_text(&startup->link->peer);
-}
-
 /* RFC 6581, 8. */
 void startup_abandon(struct startup *startup, roi_status status, enum term_code term,
 		     const char *format, ...)
@@ -137,7 +132,7 @@ void startup_abandon_broken(struct startup *startup)
 	const struct link_failure *failure = &startup->link->failure;
 
 	startup_abandon(startup, failure->status ? failure->status : ROI_CONNECTION_LOST, failure->term,
-			"during start-up with %s, %s", peer_text(startup).text, failure->cause);
+			"during start-up with %s, %s", startup_peer(startup).text, failure->cause);
 }
 
 static bool receive_message(struct startup *startup, struct arrival *arrival)
@@ -150,7 +145,7 @@ static bool receive_message(struct startup *startup, struct arrival *arrival)
 	if (result != LINK_DONE || !is_first_on(&arrival->segment, QUEUE_TERMINATE, RDMAP_TERMINATE))
 		return result == LINK_DONE;
 	startup_abandon(startup, ROI_CONNECTION_LOST, TERM_NONE, "%s ended the start-up: %s",
-			peer_text(startup).text,
+			startup_peer(startup).text,
 			terminate_decode(arrival->payload, arrival->segment.length, &terminate)
 				? term_text(terminate.term)
 				: "no cause given");
@@ -228,7 +223,7 @@ bool startup_await_rtr(struct startup *startup, bool *marked)
 	if (!startup->rtr)
 		startup_abandon(startup, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
 				"%s did not open with the agreed ready-to-receive message",
-				peer_text(startup).text);
+				startup_peer(startup).text);
 	return startup->rtr != 0;
 }
 
@@ -294,11 +289,11 @@ bool startup_take_acceptance(struct startup *startup)
 	if (wanted > LINK_MAX_READ_DEPTH) {
 		startup_abandon(startup, ROI_LIMIT, TERM_MPA_IRD,
 				"%s wants to have %u Reads pending at once; the most is %d",
-				peer_text(startup).text, wanted, LINK_MAX_READ_DEPTH);
+				startup_peer(startup).text, wanted, LINK_MAX_READ_DEPTH);
 	} else if (wants_rtr && !startup->rtr) {
 		startup_abandon(startup, ROI_PROTOCOL_ERROR, TERM_MPA_NO_RTR,
 				"%s takes no form of ready-to-receive message",
-				peer_text(startup).text);
+				startup_peer(startup).text);
 	} else {
 		link->failure.accepted = true;
 		startup->rtr = wants_rtr ? choose_rtr(startup) : 0;
@@ -337,7 +332,7 @@ bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hell
 	    (has_sent_own && hello->version > HELLO_VERSION)) {
 		startup_abandon(startup, ROI_PROTOCOL_ERROR, TERM_RDMAP_OPCODE,
 				"%s claimed to be roi, but sent no valid hello",
-				peer_text(startup).text);
+				startup_peer(startup).text);
 		return false;
 	}
 	startup->link->peer_offer.rnr_retry = hello->rnr_retry;

@@ -51,6 +51,11 @@ static inline enum phase startup_phase(const struct startup *startup)
 	return startup ? startup->phase : PHASE_READY;
 }
 
+static inline struct address_text startup_peer(const struct startup *startup)
+{
+	return address_text(&startup->link->peer);
+}
+
 void startup_init(struct startup *startup, const struct startup_ops *ops, struct link *link,
 		  bool plain_ddp);
 void startup_initiate(struct startup *startup, const struct link_offer *offer, uint64_t patience_ns);

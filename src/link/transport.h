@@ -25,6 +25,15 @@ struct link_transport {
 			   uint64_t patience_ns, struct link **link);
 };
 
+/* `place`, for a link whose payloads always arrive whole. */
+static inline enum link_result link_place_nothing(struct link *link, const struct iovec *iov, int count,
+						  size_t *placed)
+{
+	(void)link, (void)iov, (void)count;
+	*placed = 0;
+	return LINK_DONE;
+}
+
 /* MPA on a stream, which may move to shared memory during start-up. */
 extern const struct link_transport mpa_transport;
 

@@ -368,7 +368,7 @@ static void tick(struct resume *resume, uint64_t now)
 		resume_lose_path(resume, LOSS_SILENCE, "the peer's host has stopped answering");
 }
 
-static void resume_tend(struct stream *stream, uint32_t events, uint64_t now)
+static void resume_on_event(struct stream *stream, uint32_t events, uint64_t now)
 {
 	struct resume *resume = resume_of(stream);
 
@@ -382,7 +382,7 @@ static void resume_tend(struct stream *stream, uint32_t events, uint64_t now)
 	resume_publish(resume);
 }
 
-static bool resume_review(struct stream *stream, uint64_t now)
+static bool resume_check_health(struct stream *stream, uint64_t now)
 {
 	struct resume *resume = resume_of(stream);
 	struct resume_output *out = &resume->out;
@@ -461,8 +461,8 @@ static const struct stream_ops resume_ops = {
 	.open = resume_open,
 	.read = resume_read,
 	.write = resume_write,
-	.on_event = resume_tend,
-	.check_health = resume_review,
+	.on_event = resume_on_event,
+	.check_health = resume_check_health,
 	.segment_size = resume_segment_size,
 	.delivered = resume_delivered,
 	.shut = resume_shut,

@@ -1,3 +1,4 @@
+/* The table through which incoming calls find their resuming stream. */
 #include "base/fd.h"
 #include "base/lock.h"
 #include "stream/resume_state.h"

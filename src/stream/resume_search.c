@@ -1,6 +1,6 @@
-/* The peer's addresses are dialled in order of preference, a little apart, and the dials overlap, so
- * that one that leads nowhere costs only its head start. The holder watches one descriptor at most, so
- * they are looked at by the clock. */
+/* Finding a new path. The peer's addresses are dialled in order of preference, a little apart, and the
+ * dials overlap, so that one that leads nowhere costs only its head start. The holder watches one
+ * descriptor at most, so they are looked at by the clock. */
 #include "base/clock.h"
 #include "base/log.h"
 #include "stream/resume_state.h"

@@ -1,9 +1,4 @@
-/* What the parts of the resuming stream share:
- *
- *   resume.c         records, and the bytes that are kept
- *   resume_search.c  finding a new path
- *   resume_switch.c  changing over to it
- *   resume_calls.c   the table through which incoming calls find their stream
+/* What the parts of the resuming stream share.
  *
  * Offsets count data bytes from the start of the stream, modulo 2^32. */
 #ifndef ROI_STREAM_RESUME_STATE_H

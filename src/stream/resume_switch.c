@@ -1,5 +1,5 @@
-/* Either end may notice a loss, and each then calls the other's addresses. The arbiter gives
- * each path that it takes up a new epoch, and the other end follows the highest. */
+/* Changing over to a new path. Either end may notice a loss, and each then calls the other's addresses.
+ * The arbiter gives each path that it takes up a new epoch, and the other end follows the highest. */
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"

@@ -209,7 +209,7 @@ static bool awaits_answer(const struct tcp_info *info)
 	       (info->tcpi_unacked && info->tcpi_last_data_sent < info->tcpi_last_ack_recv);
 }
 
-static bool tcp_review(struct stream *stream, uint64_t now)
+static bool tcp_check_health(struct stream *stream, uint64_t now)
 {
 	struct tcp_stream *tcp = tcp_of(stream);
 	uint32_t timeout_ms = settings()->peer_timeout_ms;
@@ -276,7 +276,7 @@ static const struct stream_ops tcp_ops = {
 	.open = tcp_open,
 	.read = tcp_read,
 	.write = tcp_write,
-	.check_health = tcp_review,
+	.check_health = tcp_check_health,
 	.segment_size = tcp_segment_size,
 	.delivered = tcp_delivered,
 	.is_silent = tcp_is_silent,

@@ -25,7 +25,7 @@ enum {
 
 _Static_assert((int)BATCH < (int)BUFFER_SIZE, "a batch fits a borrowed buffer");
 
-struct held_bytes {
+struct byte_queue {
 	uint8_t *bytes; /* or NULL */
 	uint32_t start, end;
 };
@@ -34,7 +34,7 @@ struct tls_stream {
 	struct stream stream;
 	struct stream *lower;
 	struct tls_session *session; /* NULL until there is something to say or to answer */
-	struct held_bytes in, out;
+	struct byte_queue in, out;
 	uint32_t handshake_input;
 	unsigned refills; /* that this call may still make */
 	bool open, shut;
@@ -57,16 +57,16 @@ static struct stream *lower_of(struct stream *stream)
 	return lower;
 }
 
-static uint32_t held(const struct held_bytes *buffer)
+static uint32_t queued(const struct byte_queue *buffer)
 {
 	return buffer->end - buffer->start;
 }
 
-static void release(struct held_bytes *buffer)
+static void release(struct byte_queue *buffer)
 {
 	if (buffer->bytes)
 		buffer_return(buffer->bytes);
-	*buffer = (struct held_bytes){0};
+	*buffer = (struct byte_queue){0};
 }
 
 static void publish(struct tls_stream *tls)
@@ -76,7 +76,7 @@ static void publish(struct tls_stream *tls)
 
 	stream->fd = lower->fd;
 	stream->read_events =
-		lower->read_events | (!tls->open && held(&tls->out) ? lower->write_events : 0);
+		lower->read_events | (!tls->open && queued(&tls->out) ? lower->write_events : 0);
 	stream->write_events = lower->write_events;
 	stream->deadline = lower->deadline;
 }
@@ -98,17 +98,17 @@ static COLD int fail_by_lower(struct tls_stream *tls)
 
 static int flush(struct tls_stream *tls)
 {
-	struct held_bytes *out = &tls->out;
+	struct byte_queue *out = &tls->out;
 
-	if (!held(out))
+	if (!queued(out))
 		return 0;
 
-	struct iovec iov = {out->bytes + out->start, held(out)};
+	struct iovec iov = {out->bytes + out->start, queued(out)};
 	ssize_t sent = tls->lower->ops->write(tls->lower, &iov, 1, 0);
 
 	if (sent > 0)
 		out->start += (uint32_t)sent;
-	if (sent != STREAM_FAILED && held(out))
+	if (sent != STREAM_FAILED && queued(out))
 		return STREAM_AGAIN;
 	release(out);
 	return sent == STREAM_FAILED ? STREAM_FAILED : 0;
@@ -134,7 +134,7 @@ static COLD int break_by_module(struct tls_stream *tls)
 
 static bool put(struct tls_carrier *carrier, const void *bytes, size_t length)
 {
-	struct held_bytes *out = &CONTAINER_OF(carrier, struct tls_stream, carrier)->out;
+	struct byte_queue *out = &CONTAINER_OF(carrier, struct tls_stream, carrier)->out;
 
 	if (length > BUFFER_SIZE - out->end || (!out->bytes && !(out->bytes = buffer_borrow())))
 		return false;
@@ -152,10 +152,10 @@ static void begin_reading(struct tls_stream *tls)
 /* False if there are no bytes to be had in this call. */
 static bool refill(struct tls_stream *tls)
 {
-	struct held_bytes *in = &tls->in;
+	struct byte_queue *in = &tls->in;
 	size_t room = tls->open ? BUFFER_SIZE : MAX_HANDSHAKE_INPUT - tls->handshake_input;
 
-	if (held(in))
+	if (queued(in))
 		return true;
 	if (tls->lower_drained || tls->lower_ended || !tls->refills || !room)
 		return false;
@@ -182,12 +182,12 @@ static bool refill(struct tls_stream *tls)
 static size_t get(struct tls_carrier *carrier, void *bytes, size_t room)
 {
 	struct tls_stream *tls = CONTAINER_OF(carrier, struct tls_stream, carrier);
-	struct held_bytes *in = &tls->in;
+	struct byte_queue *in = &tls->in;
 
 	if (!refill(tls))
 		return 0;
 
-	uint32_t length = (uint32_t)MIN(room, held(in));
+	uint32_t length = (uint32_t)MIN(room, queued(in));
 
 	memcpy(bytes, in->bytes + in->start, length);
 	in->start += length;
@@ -196,10 +196,10 @@ static size_t get(struct tls_carrier *carrier, void *bytes, size_t room)
 
 static void end_reading(struct tls_stream *tls)
 {
-	if (!held(&tls->in))
+	if (!queued(&tls->in))
 		release(&tls->in);
 	tls->stream.has_input = tls->open && !tls->broken && !tls->ended &&
-				(held(&tls->in) || !tls->refills || tls->lower->has_input ||
+				(queued(&tls->in) || !tls->refills || tls->lower->has_input ||
 				 tls_module->has_input(tls->session));
 	publish(tls);
 }
@@ -426,7 +426,7 @@ static int tls_shut(struct stream *stream)
 	return result == STREAM_FAILED ? fail_by_lower(tls) : result;
 }
 
-static void tls_tend(struct stream *stream, uint32_t events, uint64_t now)
+static void tls_on_event(struct stream *stream, uint32_t events, uint64_t now)
 {
 	struct stream *lower = lower_of(stream);
 
@@ -435,7 +435,7 @@ static void tls_tend(struct stream *stream, uint32_t events, uint64_t now)
 	publish(tls_of(stream));
 }
 
-static bool tls_review(struct stream *stream, uint64_t now)
+static bool tls_check_health(struct stream *stream, uint64_t now)
 {
 	struct stream *lower = lower_of(stream);
 
@@ -452,7 +452,7 @@ static bool tls_delivered(struct stream *stream)
 {
 	struct stream *lower = lower_of(stream);
 
-	return !held(&tls_of(stream)->out) && lower->ops->delivered(lower);
+	return !queued(&tls_of(stream)->out) && lower->ops->delivered(lower);
 }
 
 static bool tls_is_silent(struct stream *stream, uint32_t ms)
@@ -479,8 +479,8 @@ static const struct stream_ops tls_ops = {
 	.open = tls_open,
 	.read = tls_read,
 	.write = tls_write,
-	.on_event = tls_tend,
-	.check_health = tls_review,
+	.on_event = tls_on_event,
+	.check_health = tls_check_health,
 	.segment_size = tls_segment_size,
 	.delivered = tls_delivered,
 	.is_silent = tls_is_silent,

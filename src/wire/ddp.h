@@ -1,4 +1,4 @@
-/* DDP headers (RFC 5041). */
+/* DDP headers (RFC 5041, 4.1 to 4.3). */
 #ifndef ROI_WIRE_DDP_H
 #define ROI_WIRE_DDP_H
 

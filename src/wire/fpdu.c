@@ -15,7 +15,7 @@ static size_t first_marker(const struct fpdu_flow *flow)
 	return flow->phase ? MARKER_PERIOD - (size_t)flow->phase : 0;
 }
 
-/* A marker that follows a frame's last byte belongs to the next frame. */
+/* A marker that follows a frame's last byte belongs to the next frame (RFC 5044, 4.3). */
 static size_t count_markers(const struct fpdu_flow *flow, size_t unmarked)
 {
 	if (!flow->markers || first_marker(flow) >= unmarked)
@@ -41,6 +41,7 @@ size_t fpdu_size(const struct fpdu_flow *flow, size_t ulpdu_length)
 	return unmarked + MARKER_SIZE * count_markers(flow, unmarked);
 }
 
+/* RFC 5044, 4.5. */
 size_t fpdu_capacity(const struct fpdu_flow *flow, size_t room)
 {
 	size_t overhead = FPDU_ULPDU_AT + CRC32C_SIZE + room % 4;

@@ -1,4 +1,5 @@
-/* MPA's frames (RFC 5044): length, pad, markers and CRC around one DDP segment, the ULPDU. */
+/* MPA's frames (RFC 5044, 4.1 to 4.4): length, pad, markers and CRC around one DDP segment, the ULPDU.
+ */
 #ifndef ROI_WIRE_FPDU_H
 #define ROI_WIRE_FPDU_H
 

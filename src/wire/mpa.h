@@ -1,4 +1,4 @@
-/* MPA's start-up frames (RFC 5044, RFC 6581). */
+/* MPA's start-up frames (RFC 5044, 7.1.1, and RFC 6581, 6). */
 #ifndef ROI_WIRE_MPA_H
 #define ROI_WIRE_MPA_H
 
@@ -59,7 +59,8 @@ size_t mpa_encode(uint8_t *bytes, enum mpa_kind kind, const struct mpa_frame *fr
 enum mpa_verdict mpa_decode(const uint8_t *bytes, size_t length, enum mpa_kind kind,
 			    struct mpa_frame *frame, size_t *size);
 
-/* The enhanced word alone, which SCTP uses too. It is taken from the front of the private data. */
+/* The enhanced word (RFC 6581, 9), which SCTP uses too. It is taken from the front of the private data.
+ */
 void mpa_put_enhanced_word(uint8_t *bytes, const struct mpa_frame *frame);
 void mpa_take_enhanced_word(struct mpa_frame *frame);
 

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+/* RFC 5040, 4.1, and RFC 7306, 4.1. */
 enum rdmap_opcode {
 	RDMAP_WRITE = 0x0,
 	RDMAP_READ_REQUEST = 0x1,
@@ -33,7 +34,7 @@ enum {
 	RDMAP_IMMEDIATE_SIZE = 8,
 };
 
-struct read_request {
+struct read_request { /* RFC 5040, 4.4 */
 	uint32_t sink_stag;
 	uint64_t sink_offset;
 	uint32_t length;
@@ -43,7 +44,7 @@ struct read_request {
 
 enum atomic_operation { ATOMIC_FETCH_ADD = 0, ATOMIC_COMPARE_SWAP = 2 };
 
-struct atomic_request {
+struct atomic_request {	    /* RFC 7306, 5.2.1 */
 	uint32_t operation; /* the low four bits; perhaps not an enum atomic_operation */
 	uint32_t id;
 	uint32_t stag;
@@ -52,7 +53,7 @@ struct atomic_request {
 	uint64_t compare, compare_mask;
 };
 
-struct atomic_response {
+struct atomic_response { /* RFC 7306, 5.2.2 */
 	uint32_t id;
 	uint64_t original;
 };
@@ -65,7 +66,7 @@ void atomic_request_decode(const uint8_t *bytes, struct atomic_request *request)
 void atomic_response_encode(uint8_t *bytes, const struct atomic_response *response);
 void atomic_response_decode(const uint8_t *bytes, struct atomic_response *response);
 
-/* The value that a known operation leaves in place of `original`. */
+/* The value that a known operation leaves in place of `original` (RFC 7306, 5.1). */
 uint64_t atomic_result(const struct atomic_request *request, uint64_t original);
 
 #endif

@@ -1,10 +1,11 @@
-/* The Terminate message, and the one vocabulary of protocol errors. */
+/* The Terminate message (RFC 5040, 4.8), and the one vocabulary of protocol errors. */
 #ifndef ROI_WIRE_TERMINATE_H
 #define ROI_WIRE_TERMINATE_H
 
 #include "wire/rdmap.h"
 
-/* A nibble of layer, a nibble of type and a byte of code, as on the wire. */
+/* A nibble of layer, a nibble of type and a byte of code, as on the wire. The codes are from
+ * RFC 5040, 4.8; RFC 5041, 7.2; RFC 5044, 8; and RFC 6581, 8. */
 enum term_code {
 	TERM_RDMAP_LOCAL = 0x0000,
 	TERM_RDMAP_BAD_STAG = 0x0100,
@@ -42,7 +43,7 @@ enum term_code {
 enum { TERMINATE_MAX_SIZE = 4 + 2 + DDP_UNTAGGED_HEADER + RDMAP_READ_REQUEST_SIZE };
 
 struct terminate {
-	uint16_t term; /* an enum fault, or any other value from a peer */
+	uint16_t term; /* an enum term_code, or any other value from a peer */
 	bool has_header, has_read_request;
 	uint16_t segment_length;	     /* the faulty segment's, with its header */
 	uint8_t header[DDP_UNTAGGED_HEADER]; /* as it was on the wire; its first bit tells its size */

@@ -95,6 +95,22 @@ static void abandon_without_shm(struct mpa_link *mpa, const char *reason)
 			reason);
 }
 
+bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
+{
+	const char *obstacle = "the peer is not roi in its default profile";
+
+	if (settings()->link != LINK_SHM || (extended && mpa->stream->within_host))
+		return false;
+	if (!mpa->stream->within_host)
+		obstacle = "the peer is on another host";
+	else if (mpa->startup->plain_ddp)
+		obstacle = "plain DDP does not run on it";
+	else if (settings()->profile != PROFILE_ROCE)
+		obstacle = "the iwarp profile does not allow it";
+	abandon_without_shm(mpa, obstacle);
+	return true;
+}
+
 /* Ends start-up if the link setting does not allow staying on the stream, and tells the peer. */
 static bool insists_on_shm(struct mpa_link *mpa, const char *reason)
 {

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/netns.h"
 #include "base/settings.h"
+#include "base/state.h"
 #include "link/shm/shm.h"
 #include "link/transport.h"
 #include "stream/tcp.h"
@@ -16,13 +17,37 @@ enum {
 	COPIED_PAYLOAD = 120 * 1024,
 	/* Two of these, framed, make one batch. */
 	STANDARD_PAYLOAD = 62 * 1024,
-	NUDGES = 2,
+	PROBES = 2,
 };
 
-#define HOLD_TIME (300 * MILLISECOND)
-#define FIRST_NUDGE (50 * MILLISECOND)
-#define LATER_NUDGE (450 * MILLISECOND)
+#define FENCE_TIME (300 * MILLISECOND)
+#define FIRST_PROBE (50 * MILLISECOND)
+#define LATER_PROBE (450 * MILLISECOND)
 #define CLOSING_PAUSE (5 * MILLISECOND)
+
+void mpa_set_input(struct mpa_link *mpa, enum input_state state)
+{
+	static const struct state states[] = {
+		[INPUT_SILENT] = {"silent", TO(INPUT_OPEN) | TO(INPUT_ENDED)},
+		[INPUT_OPEN] = {"open", TO(INPUT_ENDED)},
+		[INPUT_ENDED] = {"ended", 0},
+	};
+
+	state_change(states, "input from port", address_port(&mpa->link.peer), mpa->in.state, state);
+	mpa->in.state = (uint8_t)state;
+}
+
+void mpa_set_output(struct mpa_link *mpa, enum output_state state)
+{
+	static const struct state states[] = {
+		[OUTPUT_OPEN] = {"open", TO(OUTPUT_FENCED) | TO(OUTPUT_BROKEN)},
+		[OUTPUT_FENCED] = {"fenced", TO(OUTPUT_OPEN) | TO(OUTPUT_BROKEN)},
+		[OUTPUT_BROKEN] = {"broken", 0},
+	};
+
+	state_change(states, "output to port", address_port(&mpa->link.peer), mpa->out.state, state);
+	mpa->out.state = (uint8_t)state;
+}
 
 void mpa_publish(struct mpa_link *mpa)
 {
@@ -92,20 +117,20 @@ static void end_startup(struct mpa_link *mpa)
 	mpa->startup = NULL;
 }
 
-/* RFC 5044 has a responder wait for the initiator's first FPDU. But initiators that send no
- * ready-to-receive message, as siw, expect the other side to be able to speak first, so the wait is
+/* A responder waits for the initiator's first FPDU (RFC 5044, 7.1.2, rule 4). But initiators that send
+ * no ready-to-receive message, as siw, expect the other side to be able to speak first, so the wait is
  * only long enough for them to have taken the Reply. And siw as a responder can overlook an FPDU that
- * follows its Reply closely, until more bytes come, so an initiator nudges a silent one. */
+ * follows its Reply closely, until more bytes come, so an initiator probes a silent one. */
 static void start_timer(struct mpa_link *mpa)
 {
-	if (mpa->in.heard)
+	if (mpa->in.state != INPUT_SILENT)
 		return;
 	if (!mpa->startup->initiator) {
-		mpa->out.held = true;
-		mpa->timer = clock_now() + HOLD_TIME;
+		mpa_set_output(mpa, OUTPUT_FENCED);
+		mpa->timer = clock_now() + FENCE_TIME;
 	} else if (!mpa->startup->plain_ddp) {
-		mpa->nudges = NUDGES;
-		mpa->timer = clock_now() + FIRST_NUDGE;
+		mpa->probes = PROBES;
+		mpa->timer = clock_now() + FIRST_PROBE;
 	}
 }
 
@@ -128,33 +153,34 @@ void mpa_become_ready(struct mpa_link *mpa)
 
 static void stop_timer(struct mpa_link *mpa)
 {
-	/* What was held waits for room, so that the owner comes back to flush it. */
-	if (mpa->out.held && mpa->out.bytes)
-		mpa->out.blocked = true;
-	mpa->out.held = false;
-	mpa->nudges = 0;
+	if (mpa->out.state == OUTPUT_FENCED) {
+		/* What was queued waits for room, so that the owner comes back to flush it. */
+		mpa->out.blocked |= mpa->out.bytes != NULL;
+		mpa_set_output(mpa, OUTPUT_OPEN);
+	}
+	mpa->probes = 0;
 	mpa->timer = 0;
 }
 
-void mpa_note_heard(struct mpa_link *mpa)
+void mpa_take_first_fpdu(struct mpa_link *mpa)
 {
-	mpa->in.heard = true;
+	mpa_set_input(mpa, INPUT_OPEN);
 	stop_timer(mpa);
 	mpa_publish(mpa);
 }
 
-static void nudge(struct mpa_link *mpa, uint64_t now)
+static void probe(struct mpa_link *mpa, uint64_t now)
 {
 	const struct mpa_output *out = &mpa->out;
 
-	mpa->timer = --mpa->nudges ? now + LATER_NUDGE : 0;
-	if (out->bytes || out->open_messages || out->closed)
+	mpa->timer = --mpa->probes ? now + LATER_PROBE : 0;
+	if (out->bytes || out->open_messages)
 		return;
 	mpa_queue_message(&mpa->link, &startup_empty_write, &(struct iovec){0});
 	mpa_flush(&mpa->link);
 }
 
-static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
+static void mpa_on_event(struct link *link, uint32_t events, uint64_t now)
 {
 	struct mpa_link *mpa = mpa_of(link);
 
@@ -164,8 +190,8 @@ static void mpa_tend(struct link *link, uint32_t events, uint64_t now)
 		mpa->in.drained = false;
 	mpa->out.refused = false;
 	if (!mpa->startup && mpa->timer && now >= mpa->timer) {
-		if (mpa->nudges)
-			nudge(mpa, now);
+		if (mpa->probes)
+			probe(mpa, now);
 		else
 			stop_timer(mpa);
 	}
@@ -186,7 +212,7 @@ static bool mpa_set_waiting(struct link *link, bool waiting)
 	return mpa_has_input(mpa_of(link));
 }
 
-static bool mpa_review(struct link *link, uint64_t now)
+static bool mpa_check_health(struct link *link, uint64_t now)
 {
 	struct mpa_link *mpa = mpa_of(link);
 
@@ -225,7 +251,6 @@ static enum link_result mpa_finish(struct link *link)
 	if (!mpa->stream || startup_phase(mpa->startup) == PHASE_OPEN)
 		return LINK_DONE;
 	stop_timer(mpa);
-	mpa->out.closed = true;
 
 	enum link_result output = end_output(mpa), input = mpa_discard_input(mpa);
 
@@ -260,8 +285,8 @@ static const struct link_ops mpa_ops = {
 	.send = mpa_send,
 	.flush = mpa_flush,
 	.set_waiting = mpa_set_waiting,
-	.on_event = mpa_tend,
-	.check_health = mpa_review,
+	.on_event = mpa_on_event,
+	.check_health = mpa_check_health,
 	.finish = mpa_finish,
 	.destroy = mpa_destroy,
 	.steer = mpa_steer,

@@ -25,6 +25,18 @@ struct mpa_startup {
 	uint8_t frame_bytes[MPA_MAX_FRAME];
 };
 
+enum input_state {
+	INPUT_SILENT, /* no FPDU has come yet */
+	INPUT_OPEN,
+	INPUT_ENDED, /* by the peer, by a fault, or to close */
+};
+
+enum output_state {
+	OUTPUT_OPEN,
+	OUTPUT_FENCED, /* a responder waits for the initiator's first FPDU */
+	OUTPUT_BROKEN,
+};
+
 struct mpa_input {
 	uint8_t *bytes; /* borrowed while it holds some, or an arrival points into it */
 	uint32_t start, end;
@@ -36,9 +48,8 @@ struct mpa_input {
 
 	uint8_t narrow_reads; /* so many more look only a little ahead, as large frames are about */
 	bool drained;	      /* the last read fell short */
-	bool heard;	      /* a standard frame has been validated */
 	bool rtr_response_due;
-	bool broken;
+	uint8_t state; /* enum input_state */
 	struct fpdu_flow flow;
 };
 
@@ -51,9 +62,7 @@ struct mpa_output {
 	bool in_batch; /* something has been sent since the last flush */
 	bool blocked;  /* the stream was full */
 	bool refused;  /* a segment has found no room since the owner last woke */
-	bool held;     /* a responder waits for the initiator to speak first */
-	bool broken;
-	bool closed; /* nothing of the link's own may follow */
+	uint8_t state; /* enum output_state */
 
 	/* Of standard frames. */
 	uint8_t open_messages; /* a bit each for a tagged and an untagged one that is partly sent */
@@ -71,8 +80,8 @@ struct mpa_link {
 	struct mpa_input in;
 	struct mpa_output out;
 	bool wide;
-	uint8_t nudges; /* how many are still to come */
-	uint64_t timer; /* for a redial, the end of a hold, a nudge or a look at closing; or 0 */
+	uint8_t probes; /* how many empty Writes are still to go to a silent responder */
+	uint64_t timer; /* for a redial, the end of a fence, a probe, or polling for the close; or 0 */
 	struct startup *startup; /* NULL once ready */
 };
 
@@ -96,6 +105,9 @@ struct link *mpa_respond(struct stream *stream, roi_zone zone, bool plain_ddp);
 void mpa_set_stream(struct mpa_link *mpa, struct stream *stream);
 void mpa_drop_stream(struct mpa_link *mpa, bool discard);
 
+void mpa_set_input(struct mpa_link *mpa, enum input_state state);
+void mpa_set_output(struct mpa_link *mpa, enum output_state state);
+
 /* Tells the owner what to wait for. */
 void mpa_publish(struct mpa_link *mpa);
 
@@ -107,8 +119,8 @@ void mpa_fail_by_stream(struct mpa_link *mpa) COLD;
 /* Ends start-up, and starts what is due toward a standard peer. */
 void mpa_become_ready(struct mpa_link *mpa);
 
-/* The peer's first FPDU has been validated. */
-void mpa_note_heard(struct mpa_link *mpa);
+/* The peer's first FPDU has come. */
+void mpa_take_first_fpdu(struct mpa_link *mpa);
 
 /* start.c */
 
@@ -122,9 +134,6 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when);
 bool mpa_wants_crc(const struct stream *stream);
 void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags);
 
-/* Fails start-up if the link setting demands shared memory, and that is out of the question. */
-bool mpa_misses_shm(struct mpa_link *mpa, bool extended);
-
 /* respond.c */
 
 void mpa_await_request(struct mpa_link *mpa);
@@ -134,6 +143,8 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
 
 /* hello.c. Each of these may change the phase. */
 
+/* Fails start-up if the link setting demands shared memory, and that is out of the question. */
+bool mpa_misses_shm(struct mpa_link *mpa, bool extended);
 void mpa_send_first_hello(struct mpa_link *mpa);
 void mpa_await_hello(struct mpa_link *mpa);
 

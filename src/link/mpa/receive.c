@@ -18,7 +18,7 @@ enum {
 
 _Static_assert((int)FPDU_MAX_SIZE <= (int)BUFFER_SIZE, "a standard frame is checked whole");
 
-static uint32_t held(const struct mpa_input *in)
+static uint32_t buffered(const struct mpa_input *in)
 {
 	return in->end - in->start;
 }
@@ -34,21 +34,22 @@ bool mpa_has_input(const struct mpa_link *mpa)
 {
 	const struct mpa_input *in = &mpa->in;
 
-	return !in->broken &&
-	       (held(in) >= MAX(in->needed, 1) || (mpa->stream && mpa->stream->has_input));
+	return in->state != INPUT_ENDED &&
+	       (buffered(in) >= MAX(in->needed, 1) || (mpa->stream && mpa->stream->has_input));
 }
 
 static enum link_result pause_input(struct mpa_input *in)
 {
 	in->drained = false;
-	if (in->bytes && !held(in))
+	if (in->bytes && !buffered(in))
 		mpa_free_input(in);
 	return LINK_AGAIN;
 }
 
+/* No FPDU is passed up after a bad one (RFC 5044, 8). */
 static COLD enum link_result break_input(struct mpa_link *mpa, enum term_code term)
 {
-	mpa->in.broken = true;
+	mpa_set_input(mpa, INPUT_ENDED);
 	mpa_fail(mpa, ROI_PROTOCOL_ERROR, term, "the peer sent a bad frame: %s",
 		 term_text((uint16_t)term));
 	return LINK_BROKEN;
@@ -57,9 +58,9 @@ static COLD enum link_result break_input(struct mpa_link *mpa, enum term_code te
 static COLD enum link_result end_input(struct mpa_link *mpa, ssize_t result)
 {
 	struct mpa_input *in = &mpa->in;
-	bool between = !held(in) && !in->payload_left && !in->trailer_due;
+	bool between = !buffered(in) && !in->payload_left && !in->trailer_due;
 
-	in->broken = true;
+	mpa_set_input(mpa, INPUT_ENDED);
 	if (result == STREAM_FAILED)
 		mpa_fail_by_stream(mpa);
 	else
@@ -75,13 +76,13 @@ static bool prepare_buffer(struct mpa_link *mpa)
 	struct mpa_input *in = &mpa->in;
 
 	if (!in->bytes && !(in->bytes = buffer_borrow())) {
-		in->broken = true;
+		mpa_set_input(mpa, INPUT_ENDED);
 		mpa_fail(mpa, ROI_NO_RESOURCES, TERM_MPA_LOCAL, "out of memory for a receive buffer");
 		return false;
 	}
-	if (in->start && (held(in) <= CHEAP_MOVE || BUFFER_SIZE - in->start < in->needed)) {
-		if (held(in))
-			memmove(in->bytes, in->bytes + in->start, held(in));
+	if (in->start && (buffered(in) <= CHEAP_MOVE || BUFFER_SIZE - in->start < in->needed)) {
+		if (buffered(in))
+			memmove(in->bytes, in->bytes + in->start, buffered(in));
 		in->end -= in->start;
 		in->start = 0;
 	}
@@ -103,7 +104,7 @@ static enum link_result read_stream(struct mpa_link *mpa, struct iovec *iov, int
 	size_t room = BUFFER_SIZE - in->end;
 
 	if (in->narrow_reads)
-		room = MIN(room, in->needed - held(in) + NARROW_READ);
+		room = MIN(room, in->needed - buffered(in) + NARROW_READ);
 	iov[count] = (struct iovec){in->bytes + in->end, room};
 
 	ssize_t result = mpa->stream->ops->read(mpa->stream, iov, count + 1);
@@ -126,7 +127,7 @@ static inline enum link_result require(struct mpa_link *mpa, size_t size)
 {
 	struct mpa_input *in = &mpa->in;
 
-	while (held(in) < size) {
+	while (buffered(in) < size) {
 		struct iovec iov;
 		size_t got;
 
@@ -152,8 +153,8 @@ static enum link_result require_fpdu(struct mpa_link *mpa, size_t *size)
 	enum link_result result = require(mpa, 1);
 
 	while (result == LINK_DONE) {
-		*size = fpdu_measure(&in->flow, in->bytes + in->start, held(in));
-		if (*size <= held(in))
+		*size = fpdu_measure(&in->flow, in->bytes + in->start, buffered(in));
+		if (*size <= buffered(in))
 			break;
 		result = require(mpa, *size);
 	}
@@ -173,8 +174,8 @@ static enum link_result receive_fpdu(struct mpa_link *mpa, struct arrival *arriv
 	enum term_code term = fpdu_open(&in->flow, frame, size, &length);
 
 	in->start += (uint32_t)size;
-	if (UNLIKELY(!in->heard))
-		mpa_note_heard(mpa);
+	if (UNLIKELY(in->state == INPUT_SILENT))
+		mpa_take_first_fpdu(mpa);
 	if (term != TERM_NONE)
 		return break_input(mpa, term);
 	term = ddp_decode(ulpdu, length, &arrival->segment);
@@ -249,7 +250,7 @@ static enum link_result receive_wide(struct mpa_link *mpa, struct arrival *arriv
 
 	if (length >= LARGE_PAYLOAD && !in->flow.crc)
 		in->narrow_reads = NARROW_READS;
-	if (length > LINK_WHOLE_PAYLOAD && held(in) < size)
+	if (length > LINK_WHOLE_PAYLOAD && buffered(in) < size)
 		return begin_placing(in, arrival);
 	result = require(mpa, size);
 	return result == LINK_DONE ? take_whole(mpa, arrival, size) : result;
@@ -260,14 +261,14 @@ enum link_result mpa_receive(struct link *link, struct arrival *arrival)
 	struct mpa_link *mpa = mpa_of(link);
 
 	arrival->raw_header = NULL;
-	if (UNLIKELY(mpa->in.broken))
+	if (UNLIKELY(mpa->in.state == INPUT_ENDED))
 		return LINK_BROKEN;
 	return mpa->wide ? receive_wide(mpa, arrival) : receive_standard(mpa, arrival);
 }
 
-static size_t place_held(struct mpa_input *in, struct cursor *cursor, size_t wanted)
+static size_t place_buffered(struct mpa_input *in, struct cursor *cursor, size_t wanted)
 {
-	uint32_t length = (uint32_t)MIN(wanted, held(in));
+	uint32_t length = (uint32_t)MIN(wanted, buffered(in));
 
 	if (!length)
 		return 0;
@@ -302,12 +303,12 @@ static enum link_result place_through_buffer(struct mpa_link *mpa, struct cursor
 
 		if (result != LINK_DONE)
 			return result;
-		*placed += place_held(&mpa->in, &cursor, wanted - *placed);
+		*placed += place_buffered(&mpa->in, &cursor, wanted - *placed);
 	}
 	return LINK_DONE;
 }
 
-static enum link_result prove_payload(struct mpa_link *mpa)
+static enum link_result check_payload_crc(struct mpa_link *mpa)
 {
 	struct mpa_input *in = &mpa->in;
 	enum link_result result = require(mpa, CRC32C_SIZE);
@@ -330,15 +331,15 @@ enum link_result mpa_place(struct link *link, const struct iovec *iov, int count
 	enum link_result result = LINK_DONE;
 
 	*placed = 0;
-	if (UNLIKELY(in->broken))
+	if (UNLIKELY(in->state == INPUT_ENDED))
 		return LINK_BROKEN;
-	*placed = place_held(in, &cursor, wanted);
+	*placed = place_buffered(in, &cursor, wanted);
 	if (in->trailer_due)
 		result = place_through_buffer(mpa, cursor, wanted, placed);
 	else if (*placed < wanted)
 		result = place_directly(mpa, cursor, wanted - *placed, placed);
 	if (result == LINK_DONE && !in->payload_left && in->trailer_due)
-		return prove_payload(mpa);
+		return check_payload_crc(mpa);
 	return result;
 }
 
@@ -347,7 +348,7 @@ enum link_result mpa_discard_input(struct mpa_link *mpa)
 	struct iovec scratch = {NULL, BUFFER_SIZE};
 	ssize_t result = 1;
 
-	mpa->in.broken = true;
+	mpa_set_input(mpa, INPUT_ENDED);
 	mpa_free_input(&mpa->in);
 	scratch.iov_base = buffer_borrow();
 	if (!scratch.iov_base)

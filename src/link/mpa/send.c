@@ -35,12 +35,12 @@ void mpa_free_output(struct mpa_output *out)
 /* What has arrived is still to be read, and may tell a better cause. */
 static COLD enum link_result break_output(struct mpa_link *mpa, bool by_stream)
 {
-	if (!mpa->in.broken && by_stream)
+	if (mpa->in.state != INPUT_ENDED && by_stream)
 		mpa_fail_by_stream(mpa);
-	else if (!mpa->in.broken)
+	else if (mpa->in.state != INPUT_ENDED)
 		mpa_fail(mpa, ROI_NO_RESOURCES, TERM_NONE, "out of memory for a send buffer");
 	mpa_free_output(&mpa->out);
-	mpa->out.broken = true;
+	mpa_set_output(mpa, OUTPUT_BROKEN);
 	mpa->out.blocked = mpa->out.refused = false;
 	mpa->link.mid_segment = false;
 	mpa_publish(mpa);
@@ -63,7 +63,7 @@ static enum link_result write_stream(struct mpa_link *mpa, const struct iovec *i
 }
 
 /* The standard frames at the front that one write can take with none crossing a segment of the
- * transport. Some receivers need that, and decoders need a marked frame to be alone. */
+ * transport (RFC 5044, 5.1). Some receivers need that, and decoders need a marked frame to be alone. */
 static uint32_t measure_run(struct mpa_output *out)
 {
 	size_t at = out->start, fill = 0;
@@ -102,8 +102,8 @@ static enum link_result drain(struct mpa_link *mpa)
 	struct mpa_output *out = &mpa->out;
 
 	if (!out->bytes)
-		return out->broken ? LINK_BROKEN : LINK_DONE;
-	if (UNLIKELY(out->held))
+		return out->state == OUTPUT_BROKEN ? LINK_BROKEN : LINK_DONE;
+	if (UNLIKELY(out->state == OUTPUT_FENCED))
 		return LINK_AGAIN;
 	out->segment_fill = 0;
 	while (out->start < out->end) {
@@ -168,6 +168,7 @@ static inline enum link_result reserve(struct mpa_link *mpa, size_t size, unsign
 	return provide(mpa, size);
 }
 
+/* The MULPDU (RFC 5044, 4.5). */
 static size_t largest_ulpdu(const struct mpa_output *out)
 {
 	return MAX(fpdu_capacity(&out->flow, out->segment_size), FPDU_MIN_MULPDU);
@@ -187,7 +188,7 @@ static size_t fit_ulpdu(struct mpa_output *out, size_t length, bool may_cut)
 	return MIN(length, largest_ulpdu(out));
 }
 
-/* Frames the front of `rest`, and leaves there what is still to go. */
+/* Frames the front of `rest`, and leaves there what is still to go (RFC 5041, 5.2). */
 static void append_fpdu(struct mpa_output *out, struct segment *rest, struct cursor *cursor,
 			bool may_cut)
 {
@@ -214,8 +215,9 @@ static void append_fpdu(struct mpa_output *out, struct segment *rest, struct cur
 		rest->message_offset += length;
 }
 
-static void note_message(struct mpa_output *out, const struct segment *segment)
+static void note_message(struct mpa_link *mpa, const struct segment *segment)
 {
+	struct mpa_output *out = &mpa->out;
 	uint8_t kind = segment->flags & SEGMENT_TAGGED ? 1 : 2;
 
 	if (segment->flags & SEGMENT_LAST)
@@ -223,7 +225,7 @@ static void note_message(struct mpa_output *out, const struct segment *segment)
 	else
 		out->open_messages |= kind;
 	if (!(segment->flags & SEGMENT_TAGGED) && segment->queue == QUEUE_TERMINATE)
-		out->closed = true;
+		mpa->probes = 0; /* nothing may follow it (RFC 5040, 5.4) */
 }
 
 /* Every piece of a payload but the first and the last is a full FPDU. */
@@ -252,7 +254,7 @@ static enum link_result send_standard(struct mpa_link *mpa, struct segment segme
 
 	if (result != LINK_DONE)
 		return result;
-	note_message(out, &segment);
+	note_message(mpa, &segment);
 	do
 		append_fpdu(out, &segment, &cursor, may_cut);
 	while (segment.length);
@@ -385,7 +387,7 @@ static inline enum link_result send_segment(struct link *link, const struct segm
 	struct cursor cursor = {iov, 0};
 
 	*taken = 0;
-	if (UNLIKELY(mpa->out.broken))
+	if (UNLIKELY(mpa->out.state == OUTPUT_BROKEN))
 		return LINK_BROKEN;
 	if (!mpa->wide)
 		return send_standard(mpa, *segment, cursor, flags, taken);

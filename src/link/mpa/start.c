@@ -1,5 +1,4 @@
-/* The steps of MPA's start-up (RFC 5044, 7.1), and the initiator's part: the Request, and redialling.
- */
+/* The steps of MPA's start-up (RFC 5044, 7.1), and the initiator's Request, with redialling. */
 #include "link/mpa/mpa.h"
 
 #include "base/clock.h"
@@ -13,11 +12,6 @@
 /* siw and some adapters drop a connection that brings more. */
 enum { PORTABLE_PRIVATE_DATA = 252 };
 
-static struct address_text peer_text(const struct mpa_link *mpa)
-{
-	return address_text(&mpa->link.peer);
-}
-
 /* RFC 5044, 7.1.2, rules 2, 3, 5 and 9. */
 static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verdict verdict)
 {
@@ -28,19 +22,19 @@ static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verd
 	    tls_is_spoken(mpa_startup_of(mpa)->frame_bytes, mpa_startup_of(mpa)->frame_length))
 		startup_abandon(mpa->startup, ROI_DENIED, TERM_NONE,
 				"%s speaks TLS, and this end has no certificate (see tls-cert)",
-				peer_text(mpa).text);
+				startup_peer(mpa->startup).text);
 	else if (verdict == MPA_BAD_KEY)
 		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
 				"%s does not speak iWARP: it sent something other than an MPA %s",
-				peer_text(mpa).text, name);
+				startup_peer(mpa->startup).text, name);
 	else if (verdict == MPA_BAD_REVISION)
 		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
 				"%s sent an MPA %s of revision %u; only 1 and 2 are known",
-				peer_text(mpa).text, name, frame->revision);
+				startup_peer(mpa->startup).text, name, frame->revision);
 	else
 		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
 				"%s sent an MPA %s with an impossible private data length, %u",
-				peer_text(mpa).text, name, frame->private_length);
+				startup_peer(mpa->startup).text, name, frame->private_length);
 }
 
 enum frame_state mpa_read_frame(struct mpa_link *mpa, enum mpa_kind kind)
@@ -74,10 +68,12 @@ void mpa_abandon_cut_off(struct mpa_link *mpa, const char *when)
 
 	if (mpa->stream->error == EACCES)
 		startup_abandon(mpa->startup, ROI_DENIED, TERM_NONE,
-				"the TLS handshake with %s failed: %s", peer_text(mpa).text, why);
+				"the TLS handshake with %s failed: %s", startup_peer(mpa->startup).text,
+				why);
 	else
 		startup_abandon(mpa->startup, ROI_CONNECTION_LOST, TERM_NONE,
-				"the connection with %s ended %s: %s", peer_text(mpa).text, when, why);
+				"the connection with %s ended %s: %s", startup_peer(mpa->startup).text,
+				when, why);
 }
 
 bool mpa_wants_crc(const struct stream *stream)
@@ -96,23 +92,6 @@ void mpa_set_framing(struct mpa_link *mpa, uint8_t our_flags, uint8_t peer_flags
 	mpa->out.flow = (struct fpdu_flow){.crc = crc, .markers = peer_flags & MPA_MARKERS};
 	mpa->out.run_flow = mpa->out.flow;
 	mpa->out.segment_size = mpa->stream->ops->segment_size(mpa->stream);
-}
-
-bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
-{
-	const char *obstacle = "the peer is not roi in its default profile";
-
-	if (settings()->link != LINK_SHM || (extended && mpa->stream->within_host))
-		return false;
-	if (!mpa->stream->within_host)
-		obstacle = "the peer is on another host";
-	else if (mpa->startup->plain_ddp)
-		obstacle = "plain DDP does not run on it";
-	else if (settings()->profile != PROFILE_ROCE)
-		obstacle = "the iwarp profile does not allow it";
-	startup_abandon(mpa->startup, ROI_NOT_SUPPORTED, TERM_NONE,
-			"cannot use the shm link with %s: %s", peer_text(mpa).text, obstacle);
-	return true;
 }
 
 /* The initiator. */
@@ -164,7 +143,7 @@ static void abandon_unanswered(struct mpa_link *mpa)
 	bool is_long = mpa->startup->offer.private_length > PORTABLE_PRIVATE_DATA;
 
 	startup_abandon(mpa->startup, ROI_CONNECTION_LOST, TERM_NONE,
-			"%s closed the connection without answering%s", peer_text(mpa).text,
+			"%s closed the connection without answering%s", startup_peer(mpa->startup).text,
 			is_long ? "; some iWARP devices take no more than 252 bytes of private data"
 				: "; it may be out of descriptors, or not use that interface");
 }
@@ -185,7 +164,7 @@ static void fall_back(struct mpa_link *mpa)
 	mpa->startup->extend = false;
 	own->fell_back = true;
 	log_info("%s closed the connection without answering; trying plain MPA revision %u",
-		 peer_text(mpa).text, own->revision);
+		 startup_peer(mpa->startup).text, own->revision);
 	redial_after(mpa, 0);
 }
 
@@ -199,7 +178,7 @@ static void take_refusal(struct mpa_link *mpa)
 		redial_after(mpa, pause);
 	else
 		startup_abandon(mpa->startup, ROI_REFUSED, TERM_NONE, "nothing listens for TCP at %s",
-				peer_text(mpa).text);
+				startup_peer(mpa->startup).text);
 }
 
 static bool was_closed_by_peer(const struct stream *stream)
@@ -219,7 +198,7 @@ static void fail_to_open(struct mpa_link *mpa)
 		fall_back(mpa);
 	else
 		startup_abandon(mpa->startup, status_from_errno(stream->error), TERM_NONE,
-				"cannot connect to %s: %s", peer_text(mpa).text,
+				"cannot connect to %s: %s", startup_peer(mpa->startup).text,
 				stream_failure_text(stream));
 }
 
@@ -292,7 +271,7 @@ static void await_reply(struct mpa_link *mpa)
 	startup_take_offer(mpa->startup, &own->frame, own->frame.flags & MPA_ENHANCED);
 	if (own->frame.flags & MPA_REJECTED)
 		startup_abandon(mpa->startup, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
-				peer_text(mpa).text);
+				startup_peer(mpa->startup).text);
 	else
 		take_acceptance(mpa, &own->frame);
 }
@@ -312,12 +291,12 @@ static void await_rtr_response(struct mpa_link *mpa)
 
 static void await_flush(struct mpa_link *mpa)
 {
-	if (mpa->out.broken)
+	if (mpa->out.state == OUTPUT_BROKEN) {
 		startup_enter(mpa->startup, PHASE_FAILED);
-	else if (!mpa->out.bytes)
+	} else if (!mpa->out.bytes) {
 		startup_enter(mpa->startup, PHASE_READY);
-	if (mpa->startup->phase == PHASE_READY)
 		mpa_start_resuming(mpa);
+	}
 }
 
 static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {

@@ -1,4 +1,4 @@
-/* Associations: sharing them, proving that the peer speaks DDP, and passing chunks in and out. */
+/* Associations: sharing them, checking that the peer speaks DDP, and passing chunks in and out. */
 #include "base/log.h"
 #include "base/settings.h"
 #include "link/sctp/sctp.h"
@@ -21,19 +21,36 @@ static struct association *association_at(struct list *node)
 	return CONTAINER_OF(node, struct association, node);
 }
 
+/* The stack may report an association up at any time. */
+static void set_state(struct association *association, enum association_state state)
+{
+	enum { ALWAYS = TO(ASSOCIATION_UNVERIFIED) | TO(ASSOCIATION_ENDED) };
+	static const struct state states[] = {
+		[ASSOCIATION_OPENING] = {"opening", ALWAYS},
+		[ASSOCIATION_UNVERIFIED] = {"unverified", ALWAYS | TO(ASSOCIATION_UP)},
+		[ASSOCIATION_UP] = {"up", ALWAYS | TO(ASSOCIATION_CLOSING)},
+		[ASSOCIATION_CLOSING] = {"closing", ALWAYS},
+		[ASSOCIATION_ENDED] = {"ended", 0},
+	};
+
+	state_change(states, "association with port", address_port(&association->peer),
+		     association->state, state);
+	association->state = state;
+}
+
 /* Its owner still gets what has come in order. */
 static void expel(struct session *session, roi_status status, const char *cause)
 {
 	session_end(session, status, TERM_NONE, "%s", cause);
 	association_leave(session);
-	if (session->destroyed)
+	if (session->state == SESSION_ORPHANED)
 		session_free(session);
 }
 
 /* Its actor closes the channel, since the back end may be in the midst of using it. */
 static void end(struct association *association, roi_status status, const char *cause)
 {
-	association->state = ASSOCIATION_ENDED;
+	set_state(association, ASSOCIATION_ENDED);
 	LIST_EACH(node, &association->sessions)
 		expel(CONTAINER_OF(node, struct session, node), status, cause);
 	actor_kick(&association->actor);
@@ -116,8 +133,9 @@ static void drop_first_unsent(struct association *association)
 		association->last_unsent = &association->first_unsent;
 	if (session) {
 		session->unsent -= MIN(session->unsent, chunk_cost(chunk->length));
-		session->has_room |= session->wants_room && !session->unsent;
-		if (session->has_room)
+		if (session->room == ROOM_WANTED && !session->unsent)
+			session_set_room(session, ROOM_COME);
+		if (session->room == ROOM_COME)
 			session_wake(session);
 	}
 	chunk_free(chunk);
@@ -169,7 +187,7 @@ static bool is_initiate(const struct chunk *chunk)
 	       get_be16(chunk->bytes) == 0;
 }
 
-/* NULL if it was turned away. */
+/* NULL if it was turned away, with a Terminate (RFC 5043, 6.4). */
 static struct session *open_session(struct association *association, uint16_t stream)
 {
 	struct session *session = session_create(false);
@@ -194,7 +212,8 @@ static void dispatch(struct association *association, struct chunk *chunk)
 	const struct stream_pair *stream = &association->streams[chunk->stream];
 	struct session *session = stream->session;
 
-	if (is_initiate(chunk) && (!session || session->terminated || session->peer_terminated)) {
+	if (is_initiate(chunk) &&
+	    (!session || session->state == SESSION_TERMINATED || session->peer_terminated)) {
 		if (session)
 			expel(session, ROI_CONNECTION_LOST,
 			      "the peer has begun a new session on the stream");
@@ -232,13 +251,14 @@ static void take_data(struct association *association, const struct notice *noti
 	}
 }
 
-static void prove(struct association *association, const struct notice *notice)
+/* RFC 5043, 11.1. */
+static void verify_adaptation(struct association *association, const struct notice *notice)
 {
 	if (notice->kind != NOTICE_ADAPTATION || notice->value != DDP_ADAPTATION) {
 		refuse(association, "the peer does not speak DDP: it gave no adaptation indication 1");
 		return;
 	}
-	association->state = ASSOCIATION_UP;
+	set_state(association, ASSOCIATION_UP);
 	LIST_EACH(node, &association->sessions)
 		session_wake(CONTAINER_OF(node, struct session, node));
 }
@@ -248,10 +268,10 @@ static void take_notice(struct association *association, const struct notice *no
 	if (notice->kind == NOTICE_END) {
 		lose(association, (int)notice->value);
 	} else if (notice->kind == NOTICE_UP) {
-		association->state = ASSOCIATION_UNPROVEN;
+		set_state(association, ASSOCIATION_UNVERIFIED);
 		association->stream_count = MIN(notice->value, (uint32_t)STREAMS);
-	} else if (association->state == ASSOCIATION_UNPROVEN) {
-		prove(association, notice);
+	} else if (association->state == ASSOCIATION_UNVERIFIED) {
+		verify_adaptation(association, notice);
 	} else if (notice->kind == NOTICE_DATA && association->state == ASSOCIATION_UP) {
 		take_data(association, notice);
 	}
@@ -316,13 +336,13 @@ static void close_if_unused(struct association *association)
 
 	if (association->state == ASSOCIATION_UP && (is_late || !association->port)) {
 		if (!association->first_unsent || is_late) {
-			association->state = ASSOCIATION_CLOSING;
+			set_state(association, ASSOCIATION_CLOSING);
 			association->close_at = now + settings()->peer_timeout_ms * MILLISECOND;
 			backend->shutdown(association->channel);
 		}
 		actor_wake_by(&association->actor, now + LOOK_AGAIN);
 	} else if (is_late || (association->dialled && association->state < ASSOCIATION_UP)) {
-		association->state = ASSOCIATION_ENDED;
+		set_state(association, ASSOCIATION_ENDED);
 	}
 	actor_wake_by(&association->actor, association->close_at);
 }
@@ -332,9 +352,9 @@ static void finish_destroyed(struct association *association)
 	LIST_EACH(node, &association->sessions) {
 		struct session *session = CONTAINER_OF(node, struct session, node);
 
-		if (session->destroyed && session_terminate(session))
+		if (session->state == SESSION_ORPHANED && session_terminate(session))
 			session_free(session);
-		else if (session->destroyed)
+		else if (session->state == SESSION_ORPHANED)
 			actor_wake_by(&association->actor, clock_now() + LOOK_AGAIN);
 	}
 }
@@ -412,7 +432,7 @@ void association_accept(struct port *port, struct channel *channel)
 		association->port = port;
 }
 
-/* A stream serves one session, so that no chunk of an old one can meet a new one. */
+/* A stream serves one session, so that no chunk of an old one can meet a new one (RFC 5043, 6.6). */
 static bool can_share(const struct association *association, const struct session *session)
 {
 	const struct startup *startup = session->startup;
@@ -468,7 +488,7 @@ struct session *associations_fullest(struct session *fullest)
 		LIST_EACH(member, &association_at(node)->sessions) {
 			struct session *session = CONTAINER_OF(member, struct session, node);
 
-			if (session->in.held > fullest->in.held)
+			if (session->in.cost > fullest->in.cost)
 				fullest = session;
 		}
 	}

@@ -1,6 +1,6 @@
-/* A long draft becomes a chunk without a copy, and is used again: with malloc() alone the heap would
- * grow and shrink with each burst. Such chunks are few, as they take more memory than they count for.
- */
+/* Chunks' memory. A long draft becomes a chunk without a copy, and is used again: with malloc() alone
+ * the heap would grow and shrink with each burst. Such chunks are few, as they take more memory than
+ * they count for. */
 #include "link/sctp/chunk.h"
 
 #include <stdlib.h>

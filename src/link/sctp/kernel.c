@@ -14,6 +14,9 @@
 #include <linux/sctp.h>
 #include <linux/sock_diag.h>
 
+typedef int stack_socket;
+#define SET(fd, level, name, type, ...) setsockopt(fd, level, name, &(type){__VA_ARGS__}, sizeof(type))
+
 #include "link/sctp/sockets_api.h"
 
 enum { BUFFER_BYTES = 4 << 20, ACCEPTS_PER_RUN = 32 };
@@ -36,8 +39,6 @@ static struct kernel_socket *socket_of(void *channel_or_binding)
 	return channel_or_binding;
 }
 
-#define SET(fd, level, name, type, ...) setsockopt(fd, level, name, &(type){__VA_ARGS__}, sizeof(type))
-
 bool kernel_has_sctp(void)
 {
 	int fd = netns_socket(0, AF_INET, SOCK_STREAM, IPPROTO_SCTP);
@@ -55,13 +56,9 @@ static void tune(int fd, uint8_t traffic_class)
 	SET(fd, SOL_SOCKET, SO_RCVBUF, int, BUFFER_BYTES);
 	SET(fd, IPPROTO_IP, IP_TOS, int, traffic_class);
 	SET(fd, IPPROTO_IPV6, IPV6_TCLASS, int, traffic_class);
-	SET(fd, IPPROTO_SCTP, SCTP_NODELAY, int, 1);
 	SET(fd, IPPROTO_SCTP, SCTP_DELAYED_SACK, struct sctp_sack_info, .sack_delay = SACK_DELAY_MS,
 	    .sack_freq = 2);
-	SET(fd, IPPROTO_SCTP, SCTP_RTOINFO, struct sctp_rtoinfo, .srto_initial = wait.longest_rto_ms,
-	    .srto_max = wait.longest_rto_ms, .srto_min = SHORTEST_RTO_MS);
-	SET(fd, IPPROTO_SCTP, SCTP_ASSOCINFO, struct sctp_assocparams,
-	    .sasoc_asocmaxrxt = wait.retransmissions);
+	set_timers(fd, wait);
 	SET(fd, IPPROTO_SCTP, SCTP_PEER_ADDR_PARAMS, struct sctp_paddrparams,
 	    .spp_hbinterval = wait.longest_rto_ms, .spp_flags = SPP_HB_ENABLE);
 	/* A peer lists all its addresses, and those may lie outside a VPN or an IPsec policy. SCTP
@@ -88,13 +85,8 @@ static int open_socket(const struct link_place *place)
 	netns_keep_to_host(place->zone, fd);
 	tune(fd, place->traffic_class);
 	SET(fd, IPPROTO_IPV6, IPV6_V6ONLY, int, place->v6_only);
-	if (SET(fd, IPPROTO_SCTP, SCTP_ADAPTATION_LAYER, struct sctp_setadaptation, DDP_ADAPTATION) ||
-	    SET(fd, IPPROTO_SCTP, SCTP_INITMSG, struct sctp_initmsg, .sinit_num_ostreams = STREAMS,
-		.sinit_max_instreams = STREAMS, .sinit_max_attempts = patience().retransmissions,
-		.sinit_max_init_timeo = (uint16_t)patience().longest_rto_ms) ||
-	    SET(fd, IPPROTO_SCTP, SCTP_RECVRCVINFO, int, 1) ||
-	    SET(fd, IPPROTO_SCTP, SCTP_EVENTS, struct sctp_event_subscribe, .sctp_association_event = 1,
-		.sctp_adaptation_layer_event = 1)) {
+	if (set_up_for_ddp(fd) || SET(fd, IPPROTO_SCTP, SCTP_EVENTS, struct sctp_event_subscribe,
+				      .sctp_association_event = 1, .sctp_adaptation_layer_event = 1)) {
 		fd_close(fd);
 		return -1;
 	}

@@ -14,10 +14,10 @@ size_t reorder_total(void)
 	return total;
 }
 
-static void set_held(struct reorder *reorder, size_t held)
+static void set_cost(struct reorder *reorder, size_t cost)
 {
-	total += held - reorder->held;
-	reorder->held = held;
+	total += cost - reorder->cost;
+	reorder->cost = cost;
 }
 
 static bool grow(struct reorder *reorder, uint32_t span)
@@ -30,7 +30,7 @@ static bool grow(struct reorder *reorder, uint32_t span)
 	for (uint32_t distance = 0; distance < reorder->span; distance++)
 		slots[(reorder->next + distance) & (capacity - 1)] = reorder_at(reorder, distance);
 	free(reorder->slots);
-	set_held(reorder, reorder->held + (capacity - reorder->capacity) * sizeof(struct chunk *));
+	set_cost(reorder, reorder->cost + (capacity - reorder->capacity) * sizeof(struct chunk *));
 	reorder->slots = slots;
 	reorder->capacity = capacity;
 	return true;
@@ -47,7 +47,7 @@ enum reorder_verdict reorder_insert(struct reorder *reorder, struct chunk *chunk
 		return REORDER_NO_MEMORY;
 	reorder->slots[number & (reorder->capacity - 1)] = chunk;
 	reorder->span = MAX(reorder->span, distance + 1);
-	set_held(reorder, reorder->held + chunk_cost(chunk->length));
+	set_cost(reorder, reorder->cost + chunk_cost(chunk->length));
 	return REORDER_TAKEN;
 }
 
@@ -58,7 +58,7 @@ struct chunk *reorder_pop(struct reorder *reorder)
 
 	*slot = NULL;
 	reorder->span--;
-	set_held(reorder, reorder->held - chunk_cost(chunk->length));
+	set_cost(reorder, reorder->cost - chunk_cost(chunk->length));
 	return chunk;
 }
 
@@ -67,6 +67,6 @@ void reorder_clear(struct reorder *reorder)
 	for (uint32_t distance = 0; distance < reorder->span; distance++)
 		chunk_free(reorder_at(reorder, distance));
 	free(reorder->slots);
-	set_held(reorder, 0);
+	set_cost(reorder, 0);
 	*reorder = (struct reorder){.next = reorder->next};
 }

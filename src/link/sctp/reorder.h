@@ -12,7 +12,7 @@ struct reorder {
 	uint32_t capacity;
 	uint32_t span; /* from `next` to just past the furthest chunk */
 	uint16_t next;
-	size_t held; /* the cost of the chunks, and the slots */
+	size_t cost; /* of the chunks, and the slots */
 };
 
 enum reorder_verdict { REORDER_TAKEN, REORDER_BAD_NUMBER, REORDER_NO_MEMORY };

@@ -7,6 +7,7 @@
 #define ROI_LINK_SCTP_SCTP_H
 
 #include "base/clock.h"
+#include "base/state.h"
 #include "link/sctp/backend.h"
 #include "link/sctp/reorder.h"
 #include "link/startup.h"
@@ -16,8 +17,10 @@
 /* How often something that gives no sign is looked at: an acknowledgement, or a full session. */
 #define LOOK_AGAIN (2 * MILLISECOND)
 
+/* RFC 5043, 5.2. */
 enum protocol { PROTOCOL_SEGMENT = 16, PROTOCOL_CONTROL = 17 };
 
+/* RFC 5043, 5.2.3, and RFC 6581, 7. */
 enum function {
 	FUNCTION_INITIATE = 1,
 	FUNCTION_ACCEPT = 2,
@@ -38,7 +41,7 @@ struct port {
 
 enum association_state {
 	ASSOCIATION_OPENING,
-	ASSOCIATION_UNPROVEN, /* up, and the adaptation indication should follow at once */
+	ASSOCIATION_UNVERIFIED, /* up, and the adaptation indication should follow at once */
 	ASSOCIATION_UP,
 	ASSOCIATION_CLOSING,
 	ASSOCIATION_ENDED,
@@ -74,6 +77,19 @@ struct association {
 /* Requests and Read Responses interleave, so each kind has a message in progress. */
 enum { FLOW_REQUESTS, FLOW_RESPONSES, FLOWS };
 
+enum session_state {
+	SESSION_OPEN,
+	SESSION_CLOSING,  /* our Terminate must wait, and input is dropped */
+	SESSION_ORPHANED, /* the same, after the owner has destroyed the link */
+	SESSION_TERMINATED,
+};
+
+/* Of our first chunk, which a Terminate must not overtake (RFC 5043, 6.6). */
+enum first_chunk { FIRST_UNSENT, FIRST_SENT, FIRST_ANSWERED };
+
+/* Room to send in, as the owner knows it. */
+enum room { ROOM_UNWANTED, ROOM_WANTED, ROOM_COME };
+
 struct session {
 	struct link link;
 	struct association *association; /* NULL once it has left */
@@ -86,9 +102,9 @@ struct session {
 	bool joined;		 /* an association that was up already, and may be stale */
 	uint64_t redial_at;
 
-	struct actor *waker; /* the owner, held */
+	struct actor *waker; /* the owner, with a reference */
 	bool waiting, kicked;
-	bool wants_room, has_room;
+	enum room room;
 	atomic_bool has_news;
 
 	struct reorder in;
@@ -100,8 +116,9 @@ struct session {
 
 	uint16_t next_number;
 	size_t unsent;
-	bool opened, heard; /* our first chunk has been given to SCTP; the peer has acted on it */
-	bool closing, terminated, peer_terminated, destroyed;
+	enum session_state state;
+	enum first_chunk first_chunk;
+	bool peer_terminated;
 
 	/* Between roi ends: the cost of segments, and the numbers of messages. */
 	uint32_t cost_sent, cost_credited, cost_taken, cost_reported;
@@ -142,6 +159,8 @@ struct session *session_create(bool plain_ddp);
 void session_free(struct session *session);
 /* Takes the lock for one of the owner's calls. */
 struct session *session_enter(struct link *link);
+void session_set_state(struct session *session, enum session_state state);
+void session_set_first_chunk(struct session *session, enum first_chunk state);
 void session_wake(struct session *session);
 void session_end(struct session *session, roi_status status, enum term_code term, const char *format,
 		 ...) PRINTF_LIKE(4);
@@ -154,6 +173,12 @@ void session_send_control(struct session *session, uint16_t function, const uint
 /* Sends the Terminate unless that could overtake our first chunk. False if it must be tried again. */
 bool session_terminate(struct session *session);
 
+static inline void session_set_room(struct session *session, enum room room)
+{
+	assert(room == ROOM_WANTED || session->room == (room == ROOM_COME ? ROOM_WANTED : ROOM_COME));
+	session->room = room;
+}
+
 static inline uint16_t chunk_function(const struct chunk *chunk)
 {
 	if (chunk->protocol != PROTOCOL_CONTROL || chunk->length < CONTROL_HEADER)
@@ -164,8 +189,7 @@ static inline uint16_t chunk_function(const struct chunk *chunk)
 /* segments.c */
 void segments_measure(struct session *session);
 void segments_take_credit(struct session *session, const struct chunk *chunk);
-void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov,
-		  int count);
+void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov);
 enum link_result segments_next(struct session *session, struct arrival *arrival);
 enum link_result segments_send(struct link *link, const struct segment *segment,
 			       const struct iovec *iov, int count, unsigned flags, size_t *taken);

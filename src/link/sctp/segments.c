@@ -1,6 +1,6 @@
 /* DDP segments, one to a chunk. Between roi ends they have the wide header, and are paced by credit. */
 #include "link/sctp/sctp.h"
-#include "wire/bytes.h"
+#include "stream/cursor.h"
 #include "wire/ddp.h"
 #include "wire/wide.h"
 
@@ -13,6 +13,7 @@ enum {
 	MESSAGE_NUMBER_AT = SSN_SIZE + WIDE_HEADER_SIZE - 4,
 };
 
+/* RFC 5043, 9. */
 void segments_measure(struct session *session)
 {
 	struct link *link = &session->link;
@@ -59,8 +60,7 @@ static size_t put_header(struct session *session, uint8_t *bytes, const struct s
 	return SSN_SIZE + WIDE_HEADER_SIZE;
 }
 
-void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov,
-		  int count)
+void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov)
 {
 	if (!session->association)
 		return;
@@ -68,12 +68,8 @@ void segments_put(struct session *session, const struct segment *segment, const 
 	uint8_t *bytes = chunk_draft();
 	size_t length = put_header(session, bytes, segment);
 
-	for (int i = 0; i < count; i++) {
-		if (iov[i].iov_len)
-			memcpy(bytes + length, iov[i].iov_base, iov[i].iov_len);
-		length += iov[i].iov_len;
-	}
-	association_send(session, PROTOCOL_SEGMENT, bytes, length);
+	cursor_gather(&(struct cursor){iov, 0}, bytes + length, segment->length);
+	association_send(session, PROTOCOL_SEGMENT, bytes, length + segment->length);
 }
 
 static enum link_result report_trouble(struct session *session)
@@ -87,8 +83,7 @@ static enum link_result report_trouble(struct session *session)
 
 static enum link_result await_room(struct session *session)
 {
-	session->wants_room = true;
-	session->has_room = false;
+	session_set_room(session, ROOM_WANTED);
 	return session->association ? LINK_AGAIN : report_trouble(session);
 }
 
@@ -100,9 +95,11 @@ enum link_result segments_send(struct link *link, const struct segment *segment,
 		session->unsent < UNSENT_LIMIT && session->cost_sent - session->cost_credited < CREDIT;
 	enum link_result result = LINK_DONE;
 
+	(void)count;
 	*taken = 0;
-	if (session->association && !session->closing && (has_room || flags & LINK_SEND_FORCE)) {
-		segments_put(session, segment, iov, count);
+	if (session->association && session->state == SESSION_OPEN &&
+	    (has_room || flags & LINK_SEND_FORCE)) {
+		segments_put(session, segment, iov);
 		*taken = segment->length;
 	} else {
 		result = await_room(session);
@@ -131,7 +128,8 @@ void segments_take_credit(struct session *session, const struct chunk *chunk)
 
 	if (taken - session->cost_credited <= session->cost_sent - session->cost_credited) {
 		session->cost_credited = taken;
-		session->has_room |= session->wants_room;
+		if (session->room == ROOM_WANTED)
+			session_set_room(session, ROOM_COME);
 	}
 }
 

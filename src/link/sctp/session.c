@@ -1,4 +1,4 @@
-/* A session's life: its owner, what it holds, and its end. */
+/* A session's life: its owner, its input, and its end. */
 #include "link/sctp/sctp.h"
 #include "wire/bytes.h"
 
@@ -27,6 +27,31 @@ struct session *session_enter(struct link *link)
 	return session;
 }
 
+void session_set_state(struct session *session, enum session_state state)
+{
+	static const struct state states[] = {
+		[SESSION_OPEN] = {"open", TO(SESSION_CLOSING) | TO(SESSION_TERMINATED)},
+		[SESSION_CLOSING] = {"closing", TO(SESSION_ORPHANED) | TO(SESSION_TERMINATED)},
+		[SESSION_ORPHANED] = {"orphaned", TO(SESSION_TERMINATED)},
+		[SESSION_TERMINATED] = {"terminated", 0},
+	};
+
+	state_change(states, "session on stream", session->stream, session->state, state);
+	session->state = state;
+}
+
+void session_set_first_chunk(struct session *session, enum first_chunk state)
+{
+	static const struct state states[] = {
+		[FIRST_UNSENT] = {"unsent", TO(FIRST_SENT)},
+		[FIRST_SENT] = {"sent", TO(FIRST_ANSWERED) | TO(FIRST_UNSENT)},
+		[FIRST_ANSWERED] = {"answered", TO(FIRST_UNSENT)},
+	};
+
+	state_change(states, "first chunk on stream", session->stream, session->first_chunk, state);
+	session->first_chunk = state;
+}
+
 void session_wake(struct session *session)
 {
 	session->has_news = true;
@@ -47,14 +72,14 @@ void session_end(struct session *session, roi_status status, enum term_code term
 	session_wake(session);
 }
 
-/* Why the chunk cannot be kept, or NULL once it is. */
+/* Why the chunk cannot be kept, or NULL once it is (RFC 5043, 6.1 and 10). */
 static const char *keep(struct session *session, struct chunk *chunk)
 {
 	if (chunk->protocol != PROTOCOL_SEGMENT && chunk->protocol != PROTOCOL_CONTROL)
 		return "the peer sent a chunk that is not DDP's";
 	if (chunk->length < (chunk->protocol == PROTOCOL_CONTROL ? CONTROL_HEADER : SSN_SIZE))
 		return "the peer sent a chunk that is shorter than its header";
-	if (session->in.held + chunk_cost(chunk->length) > SESSION_LIMIT)
+	if (session->in.cost + chunk_cost(chunk->length) > SESSION_LIMIT)
 		return "the peer has sent more than 16 MiB that cannot be delivered yet";
 	if (reorder_total() > PROCESS_LIMIT && session->in.span) {
 		static const char cause[] =
@@ -81,10 +106,12 @@ void session_take(struct session *session, struct chunk *chunk)
 	uint16_t function = chunk_function(chunk);
 	const char *objection = NULL;
 
-	session->heard |= session->opened;
+	if (UNLIKELY(session->first_chunk == FIRST_SENT))
+		session_set_first_chunk(session, FIRST_ANSWERED);
 	session->peer_terminated |= function == FUNCTION_TERMINATE;
 	session_wake(session);
-	if (session->closing || session->trouble.cause[0] || (objection = keep(session, chunk))) {
+	if (session->state != SESSION_OPEN || session->trouble.cause[0] ||
+	    (objection = keep(session, chunk))) {
 		if (objection)
 			session_end(session, ROI_PROTOCOL_ERROR, TERM_DDP_LOCAL, "%s", objection);
 		chunk_free(chunk);
@@ -98,7 +125,7 @@ void session_take(struct session *session, struct chunk *chunk)
 
 bool session_is_full(struct session *session)
 {
-	if (LIKELY(session->in.held < SESSION_LIMIT / 2 && reorder_total() < PROCESS_LIMIT / 2) ||
+	if (LIKELY(session->in.cost < SESSION_LIMIT / 2 && reorder_total() < PROCESS_LIMIT / 2) ||
 	    !reorder_at(&session->in, 0))
 		return false;
 	if (!session->taken_at)
@@ -118,24 +145,26 @@ void session_send_control(struct session *session, uint16_t function, const uint
 	put_be16(bytes + SSN_SIZE, function);
 	if (length)
 		memcpy(bytes + CONTROL_HEADER, data, length);
-	session->opened = true;
+	if (session->first_chunk == FIRST_UNSENT)
+		session_set_first_chunk(session, FIRST_SENT);
 	association_send(session, PROTOCOL_CONTROL, bytes, CONTROL_HEADER + length);
 }
 
 bool session_terminate(struct session *session)
 {
-	bool is_unknown_to_peer = !session->opened && session->startup && session->startup->initiator;
+	bool is_unknown_to_peer =
+		session->first_chunk == FIRST_UNSENT && session->startup && session->startup->initiator;
 
-	session->closing = true;
+	if (session->state == SESSION_OPEN)
+		session_set_state(session, SESSION_CLOSING);
 	reorder_clear(&session->in);
-	if (session->terminated || !session->association || is_unknown_to_peer) {
-		session->terminated = true;
-		return true;
+	if (session->state != SESSION_TERMINATED && session->association && !is_unknown_to_peer) {
+		if (session->first_chunk == FIRST_SENT &&
+		    !association_is_acknowledged(session->association))
+			return false;
+		session_send_control(session, FUNCTION_TERMINATE, NULL, 0);
 	}
-	if (session->opened && !session->heard && !association_is_acknowledged(session->association))
-		return false;
-	session_send_control(session, FUNCTION_TERMINATE, NULL, 0);
-	session->terminated = true;
+	session_set_state(session, SESSION_TERMINATED);
 	return true;
 }
 
@@ -150,29 +179,22 @@ void session_free(struct session *session)
 	free(session);
 }
 
-/* Payloads always come whole. */
-static enum link_result place(struct link *link, const struct iovec *iov, int count, size_t *placed)
-{
-	(void)link, (void)iov, (void)count;
-	*placed = 0;
-	return LINK_DONE;
-}
-
 static bool set_waiting(struct link *link, bool waiting)
 {
 	struct session *session = session_enter(link);
-	bool has_work = session->has_room || reorder_at(&session->in, 0) || session->trouble.cause[0];
+	bool has_work =
+		session->room == ROOM_COME || reorder_at(&session->in, 0) || session->trouble.cause[0];
 
 	if (waiting && !session->waiting && session->association && backend->stop_polling)
 		backend->stop_polling(session->association->channel);
 	session->waiting = waiting;
-	if (session->has_room)
-		session->has_room = session->wants_room = false;
+	if (session->room == ROOM_COME)
+		session_set_room(session, ROOM_UNWANTED);
 	sctp_unlock();
 	return has_work && waiting;
 }
 
-static void tend(struct link *link, uint32_t events, uint64_t now)
+static void on_event(struct link *link, uint32_t events, uint64_t now)
 {
 	(void)events, (void)now;
 	session_enter(link);
@@ -180,7 +202,7 @@ static void tend(struct link *link, uint32_t events, uint64_t now)
 }
 
 /* SCTP's heartbeats notice a dead host. */
-static bool review(struct link *link, uint64_t now)
+static bool check_health(struct link *link, uint64_t now)
 {
 	struct session *session = session_enter(link);
 
@@ -196,9 +218,9 @@ static bool review(struct link *link, uint64_t now)
 static enum link_result finish(struct link *link)
 {
 	struct session *session = session_enter(link);
-	bool done = session_terminate(session) &&
-		    (!session->association || session->peer_terminated || !session->opened ||
-		     association_is_acknowledged(session->association));
+	bool done = session_terminate(session) && (!session->association || session->peer_terminated ||
+						   session->first_chunk == FIRST_UNSENT ||
+						   association_is_acknowledged(session->association));
 
 	session->waiting = true;
 	link->events = done ? 0 : EPOLLOUT;
@@ -215,7 +237,7 @@ static void destroy(struct link *link)
 	if (session_terminate(session)) {
 		session_free(session);
 	} else {
-		session->destroyed = true;
+		session_set_state(session, SESSION_ORPHANED);
 		session->waiting = false;
 		actor_kick(&session->association->actor);
 	}
@@ -229,13 +251,13 @@ struct session *session_create(bool plain_ddp)
 		.handshake = start_handshake,
 		.answer = start_answer,
 		.receive = segments_receive,
-		.place = place,
+		.place = link_place_nothing,
 		.offer_early = segments_offer_early,
 		.send = segments_send,
 		.flush = segments_flush,
 		.set_waiting = set_waiting,
-		.on_event = tend,
-		.check_health = review,
+		.on_event = on_event,
+		.check_health = check_health,
 		.finish = finish,
 		.destroy = destroy,
 	};

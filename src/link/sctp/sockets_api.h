@@ -1,7 +1,29 @@
 /* What both stacks do alike, by SCTP's sockets API (RFC 6458). Its constants and layouts differ between
- * them, so this is compiled into each, after that stack's own header. */
+ * them, so this is compiled into each, after that stack's own header, `stack_socket` and SET(). */
 #ifndef ROI_LINK_SCTP_SOCKETS_API_H
 #define ROI_LINK_SCTP_SOCKETS_API_H
+
+/* The adaptation indication, and as many streams each way (RFC 5043, 5.1 and 8). True on failure. */
+static inline bool set_up_for_ddp(stack_socket socket)
+{
+	return SET(socket, IPPROTO_SCTP, SCTP_ADAPTATION_LAYER, struct sctp_setadaptation,
+		   DDP_ADAPTATION) ||
+	       SET(socket, IPPROTO_SCTP, SCTP_INITMSG, struct sctp_initmsg,
+		   .sinit_num_ostreams = STREAMS, .sinit_max_instreams = STREAMS,
+		   .sinit_max_attempts = patience().retransmissions,
+		   .sinit_max_init_timeo = (uint16_t)patience().longest_rto_ms) ||
+	       SET(socket, IPPROTO_SCTP, SCTP_RECVRCVINFO, int, 1);
+}
+
+static inline void set_timers(stack_socket socket, struct patience wait)
+{
+	SET(socket, IPPROTO_SCTP, SCTP_NODELAY, int, 1);
+	SET(socket, IPPROTO_SCTP, SCTP_RTOINFO, struct sctp_rtoinfo,
+	    .srto_initial = wait.longest_rto_ms, .srto_max = wait.longest_rto_ms,
+	    .srto_min = SHORTEST_RTO_MS);
+	SET(socket, IPPROTO_SCTP, SCTP_ASSOCINFO, struct sctp_assocparams,
+	    .sasoc_asocmaxrxt = wait.retransmissions);
+}
 
 /* Every chunk is unordered (RFC 5043, 10). */
 static inline struct sctp_sndinfo send_info(const struct message *message)

@@ -7,7 +7,7 @@
 
 static void send_message(struct link *link, const struct segment *segment, const struct iovec *payload)
 {
-	segments_put(session_of(link), segment, payload, 1);
+	segments_put(session_of(link), segment, payload);
 }
 
 static enum link_result receive_message(struct link *link, struct arrival *arrival)
@@ -17,11 +17,6 @@ static enum link_result receive_message(struct link *link, struct arrival *arriv
 
 const struct startup_ops start_ops = {
 	.send = send_message, .receive = receive_message, .marks_rtr = true};
-
-static struct address_text peer_text(const struct session *session)
-{
-	return address_text(&session->link.peer);
-}
 
 /* Initiate, Accept and Reject. They have the parts of an MPA frame that are not about framing. */
 
@@ -108,7 +103,8 @@ static void redial_after(struct session *session, uint64_t pause)
 	reorder_clear(&session->in);
 	session->in.next = session->next_number = 0;
 	session->unsent = 0;
-	session->opened = session->heard = session->peer_terminated = false;
+	session_set_first_chunk(session, FIRST_UNSENT);
+	session->peer_terminated = false;
 	session->trouble = (struct link_failure){0};
 	session->redial_at = session->link.deadline = clock_now() + pause;
 	startup_enter(session->startup, PHASE_DIAL);
@@ -136,7 +132,8 @@ static void fail_to_open(struct session *session)
 		redial_after(session, pause);
 	else
 		startup_abandon(session->startup, trouble->status, TERM_NONE,
-				"cannot connect to %s: %s", peer_text(session).text, trouble->cause);
+				"cannot connect to %s: %s", startup_peer(session->startup).text,
+				trouble->cause);
 }
 
 static void initiate(struct session *session)
@@ -162,9 +159,10 @@ static void initiate(struct session *session)
 static void take_termination(struct session *session)
 {
 	if (!session->joined && (!session->enhanced || session->startup->offer.knows_peer_is_roi)) {
-		session->terminated = true;
+		session_set_state(session, SESSION_TERMINATED);
 		startup_abandon(session->startup, ROI_CONNECTION_LOST, TERM_NONE,
-				"%s ended the session without answering", peer_text(session).text);
+				"%s ended the session without answering",
+				startup_peer(session->startup).text);
 		return;
 	}
 	session->enhanced &= session->joined;
@@ -186,16 +184,17 @@ static void await_reply(struct session *session)
 								: PHASE_READY);
 		break;
 	case FUNCTION_REJECT:
-		session->terminated = true;
+		session_set_state(session, SESSION_TERMINATED);
 		startup_abandon(session->startup, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
-				peer_text(session).text);
+				startup_peer(session->startup).text);
 		break;
 	case FUNCTION_TERMINATE:
 		take_termination(session);
 		break;
 	default:
 		startup_abandon(session->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
-				"%s gave no valid answer to Initiate", peer_text(session).text);
+				"%s gave no valid answer to Initiate",
+				startup_peer(session->startup).text);
 	}
 }
 
@@ -228,7 +227,7 @@ static void await_request(struct session *session)
 		startup_enter(session->startup, PHASE_ANSWER);
 	} else {
 		startup_abandon(session->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
-				"%s sent a malformed Initiate", peer_text(session).text);
+				"%s sent a malformed Initiate", startup_peer(session->startup).text);
 	}
 }
 
@@ -237,10 +236,10 @@ static void watch_requester(struct session *session)
 	if (session->peer_terminated || session->trouble.cause[0])
 		startup_abandon(session->startup, ROI_CONNECTION_LOST, TERM_NONE,
 				"the connection with %s ended before its request was answered",
-				peer_text(session).text);
+				startup_peer(session->startup).text);
 	else if (session->in.span)
 		startup_abandon(session->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
-				"%s sent data before our answer", peer_text(session).text);
+				"%s sent data before our answer", startup_peer(session->startup).text);
 }
 
 static void answer(struct session *session, const struct link_offer *offer, bool accept)
@@ -253,9 +252,9 @@ static void answer(struct session *session, const struct link_offer *offer, bool
 		/* The next step may need nothing from the peer. */
 		session_wake(session);
 	} else {
-		session->terminated = true;
+		session_set_state(session, SESSION_TERMINATED);
 		startup_abandon(session->startup, ROI_REJECTED, TERM_NONE, "rejected %s",
-				peer_text(session).text);
+				startup_peer(session->startup).text);
 	}
 }
 

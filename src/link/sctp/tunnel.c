@@ -18,7 +18,7 @@ enum { ALIASES = 1 << 16, BUCKETS = 1024, MAX_IDLE_ROUTES = 4096 };
 enum { BUFFER_BYTES = 4 << 20, PACKETS_PER_TURN = 16, PACKETS_PER_POLL = 4 };
 
 /* How often the thread sees whether pollers still keep up. */
-#define POLLING_REVIEW (2 * MILLISECOND)
+#define POLLING_CHECK_INTERVAL (2 * MILLISECOND)
 
 /* How long a path may leave a packet unanswered before the next is tried. */
 #define PATH_PATIENCE (250 * MILLISECOND)
@@ -82,7 +82,7 @@ static void free_route(struct route *route)
 
 static void close_if_unused(struct tunnel *tunnel)
 {
-	if (tunnel->holders || tunnel->routes_in_use)
+	if (tunnel->references || tunnel->routes_in_use)
 		return;
 	LIST_EACH(node, &idle_routes)
 		if (CONTAINER_OF(node, struct route, idle)->tunnel == tunnel)
@@ -409,14 +409,14 @@ void tunnel_poll(struct tunnel *tunnel)
 	uint64_t start = clock_now();
 
 	if (take_input(tunnel, PACKETS_PER_POLL, false) ||
-	    (tunnel->time_polled += clock_now() - start) >= POLLING_REVIEW / 8)
+	    (tunnel->time_polled += clock_now() - start) >= POLLING_CHECK_INTERVAL / 8)
 		tunnel->polled = true;
 }
 
 static void watch(struct tunnel *tunnel)
 {
 	if (actor_watch(&tunnel->actor, tunnel->fd, tunnel->polled ? 0 : EPOLLIN) || tunnel->polled)
-		actor_wake_by(&tunnel->actor, clock_now() + POLLING_REVIEW);
+		actor_wake_by(&tunnel->actor, clock_now() + POLLING_CHECK_INTERVAL);
 	tunnel->polled = false;
 	tunnel->time_polled = 0;
 }
@@ -485,8 +485,8 @@ static struct tunnel *find_open(const struct link_place *place)
 	LIST_EACH(node, &tunnels) {
 		struct tunnel *tunnel = CONTAINER_OF(node, struct tunnel, node);
 		const struct link_place *old = &tunnel->place;
-		bool is_free =
-			!tunnel->holders || (old->share_port && place->share_port && !tunnel->listener);
+		bool is_free = !tunnel->references ||
+			       (old->share_port && place->share_port && !tunnel->listener);
 
 		if (is_free && !tunnel->dials && old->zone == place->zone &&
 		    old->v6_only == place->v6_only && address_equal(&old->local, &place->local))
@@ -526,12 +526,12 @@ roi_status tunnel_open(struct link_place *place, bool dials, struct tunnel **tun
 		return fail_errno(errno, "cannot bind %s for SCTP in UDP",
 				  address_text(&place->local).text);
 	(*tunnel)->place.share_port = place->share_port;
-	(*tunnel)->holders++;
+	(*tunnel)->references++;
 	return ROI_OK;
 }
 
 void tunnel_release(struct tunnel *tunnel)
 {
-	tunnel->holders--;
+	tunnel->references--;
 	close_if_unused(tunnel);
 }

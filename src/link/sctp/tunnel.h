@@ -20,7 +20,7 @@ struct tunnel {
 	uint16_t alias;
 	bool dials;
 	uint32_t receive_buffer;
-	uint32_t holders, routes_in_use;
+	uint32_t references, routes_in_use;
 	void *listener;
 
 	/* Since the thread last looked. */

@@ -8,6 +8,10 @@
 #include <string.h>
 #include <usrsctp.h>
 
+typedef struct socket *stack_socket;
+#define SET(socket, level, name, type, ...) \
+	usrsctp_setsockopt(socket, level, name, &(type){__VA_ARGS__}, sizeof(type))
+
 #include "link/sctp/sockets_api.h"
 
 enum {
@@ -49,9 +53,6 @@ static struct user_channel *channel_of(struct channel *channel)
 {
 	return CONTAINER_OF(channel, struct user_channel, channel);
 }
-
-#define SET(socket, level, name, type, ...) \
-	usrsctp_setsockopt(socket, level, name, &(type){__VA_ARGS__}, sizeof(type))
 
 static int output(void *address, void *packet, size_t length, uint8_t tos, uint8_t dont_fragment)
 {
@@ -200,13 +201,8 @@ static void tune(struct socket *socket, const struct tunnel *tunnel)
 	SET(socket, SOL_SOCKET, SO_SNDBUF, int, SEND_BUFFER);
 	SET(socket, SOL_SOCKET, SO_RCVBUF, int,
 	    (int)MAX(tunnel->receive_buffer / 2, (uint32_t)SMALLEST_WINDOW));
-	SET(socket, IPPROTO_SCTP, SCTP_NODELAY, int, 1);
 	SET(socket, IPPROTO_SCTP, SCTP_FRAGMENT_INTERLEAVE, int, 0);
-	SET(socket, IPPROTO_SCTP, SCTP_RTOINFO, struct sctp_rtoinfo,
-	    .srto_initial = wait.longest_rto_ms, .srto_max = wait.longest_rto_ms,
-	    .srto_min = SHORTEST_RTO_MS);
-	SET(socket, IPPROTO_SCTP, SCTP_ASSOCINFO, struct sctp_assocparams,
-	    .sasoc_asocmaxrxt = wait.retransmissions);
+	set_timers(socket, wait);
 	SET(socket, IPPROTO_SCTP, SCTP_PEER_ADDR_PARAMS, struct sctp_paddrparams,
 	    .spp_hbinterval = wait.longest_rto_ms, .spp_pathmaxrxt = wait.retransmissions,
 	    .spp_flags = SPP_HB_ENABLE);
@@ -236,13 +232,7 @@ static struct socket *open_socket(const struct tunnel *tunnel, uint32_t mtu, sa_
 		return NULL;
 	tune(socket, tunnel);
 	set_mtu(socket, mtu, family);
-	if (usrsctp_set_non_blocking(socket, 1) ||
-	    SET(socket, IPPROTO_SCTP, SCTP_ADAPTATION_LAYER, struct sctp_setadaptation,
-		DDP_ADAPTATION) ||
-	    SET(socket, IPPROTO_SCTP, SCTP_INITMSG, struct sctp_initmsg, .sinit_num_ostreams = STREAMS,
-		.sinit_max_instreams = STREAMS, .sinit_max_attempts = patience().retransmissions,
-		.sinit_max_init_timeo = (uint16_t)patience().longest_rto_ms) ||
-	    SET(socket, IPPROTO_SCTP, SCTP_RECVRCVINFO, int, 1) ||
+	if (usrsctp_set_non_blocking(socket, 1) || set_up_for_ddp(socket) ||
 	    SET(socket, IPPROTO_SCTP, SCTP_REUSE_PORT, int, 1) ||
 	    subscribe(socket, SCTP_ASSOC_CHANGE) || subscribe(socket, SCTP_ADAPTATION_INDICATION) ||
 	    usrsctp_bind(socket, (struct sockaddr *)&address, sizeof address)) {

@@ -1,6 +1,6 @@
-/* The kernel decides whether one process may write another, and where it may, the target has no
- * boundary to defend. What is left to ensure is that an honest requester copies only what is granted,
- * and only into its peer.
+/* Direct copies. The kernel decides whether one process may write another, and where it may, the target
+ * has no boundary to defend. What is left to ensure is that an honest requester copies only what is
+ * granted, and only into its peer.
  *
  * Revocation. The requester fills in `spans`, sets `copying`, and looks at the grant again. The target
  * clears the grant, and then looks at `copying`; so one sees the other. The kernel reads the spans from

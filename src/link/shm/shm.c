@@ -1,6 +1,6 @@
-/* The initiator listens on a random name in the abstract Unix namespace, which belongs to its network
- * namespace and leaves no file. Anyone there can see the name, so the responder proves itself with a
- * secret from the invitation, which it sends along with the memory. */
+/* Invitations. The initiator listens on a random name in the abstract Unix namespace, which belongs to
+ * its network namespace and leaves no file. Anyone there can see the name, so the responder proves
+ * itself with a secret from the invitation, which it sends along with the memory. */
 #include "link/shm/shm.h"
 
 #include "base/fd.h"

@@ -1,4 +1,6 @@
-/* Segments travel in the rings. The socket carries only the doorbell, a byte that says "look", and by
+/* The link over a mapping: sending, receiving, waking and closing.
+ *
+ * Segments travel in the rings. The socket carries only the doorbell, a byte that says "look", and by
  * closing says that the peer has gone.
  *
  * Waking. An end that is about to sleep says so, fences, and looks for work; an end that has made work
@@ -7,8 +9,11 @@
 
 #include "base/fd.h"
 #include "base/settings.h"
+#include "base/state.h"
 #include "link/shm/direct.h"
 #include "link/shm/ring.h"
+#include "link/transport.h"
+#include "stream/cursor.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -21,10 +26,16 @@
 enum { MAX_BACKLOG = 256 * 1024, IDLE_POLLS_PER_CHECK = 16384 };
 
 /* A forced segment that found no room. */
-struct held {
-	struct held *next;
+struct backlog_entry {
+	struct backlog_entry *next;
 	struct segment segment;
 	uint8_t payload[];
+};
+
+enum shm_link_state {
+	SHM_LINK_OPEN,
+	SHM_LINK_PEER_GONE, /* nothing more is sent, and what the peer wrote can still be read */
+	SHM_LINK_ABORTED,   /* nor is anything read */
 };
 
 struct shm_link {
@@ -32,14 +43,13 @@ struct shm_link {
 	struct shm_writer writer; /* in this end's lane */
 	struct shm_reader reader; /* in the peer's */
 	uint64_t announced;	  /* the tail at the last flush */
-	struct held *backlog;
+	struct backlog_entry *backlog;
 	uint32_t backlog_size;
 	uint32_t refused_length; /* while `blocked`, the payload that found no room */
 	uint32_t idle_polls;
 	bool blocked;
 	bool waiting;
-	bool ended; /* `failure` is set, and nothing more is sent */
-	bool corrupt;
+	uint8_t state; /* enum shm_link_state */
 	struct shm_direct direct;
 };
 
@@ -48,13 +58,20 @@ static struct shm_link *shm_of(struct link *link)
 	return CONTAINER_OF(link, struct shm_link, link);
 }
 
-static COLD enum link_result end(struct shm_link *shm, roi_status status, const char *cause)
+static COLD enum link_result end(struct shm_link *shm, enum shm_link_state state, roi_status status,
+				 const char *cause)
 {
+	static const struct state states[] = {
+		[SHM_LINK_OPEN] = {"open", TO(SHM_LINK_PEER_GONE) | TO(SHM_LINK_ABORTED)},
+		[SHM_LINK_PEER_GONE] = {"peer gone", TO(SHM_LINK_ABORTED)},
+		[SHM_LINK_ABORTED] = {"aborted", 0},
+	};
 	struct link_failure *failure = &shm->link.failure;
 
-	if (shm->ended && failure->status != ROI_OK)
+	if (shm->state == SHM_LINK_ABORTED)
 		return LINK_BROKEN;
-	shm->ended = true;
+	state_change(states, "shm link with port", address_port(&shm->link.peer), shm->state, state);
+	shm->state = (uint8_t)state;
 	failure->status = status;
 	snprintf(failure->cause, sizeof(failure->cause), "%s", cause);
 	return LINK_BROKEN;
@@ -63,10 +80,9 @@ static COLD enum link_result end(struct shm_link *shm, roi_status status, const 
 /* The peer's link ends too, since the ring cannot be trusted to carry a Terminate. */
 static COLD enum link_result abort_link(struct shm_link *shm, roi_status status, const char *cause)
 {
-	shm->corrupt = true;
 	shm_direct_revoke(&shm->direct, 0);
 	shutdown(shm->link.fd, SHUT_RDWR);
-	return end(shm, status, cause);
+	return end(shm, SHM_LINK_ABORTED, status, cause);
 }
 
 static COLD enum link_result found_corrupt(struct shm_link *shm)
@@ -86,7 +102,7 @@ static COLD void read_socket(struct shm_link *shm)
 	long got = recv(shm->link.fd, bells, sizeof(bells), MSG_DONTWAIT);
 
 	if (!got || (got < 0 && errno != EAGAIN && errno != EINTR))
-		end(shm, ROI_OK, "the peer closed the connection");
+		end(shm, SHM_LINK_PEER_GONE, ROI_OK, "the peer closed the connection");
 }
 
 /* It follows a fence. */
@@ -123,7 +139,7 @@ static void give_room(struct shm_link *shm)
  * gone, the next call takes what it wrote last. */
 static enum link_result found_nothing(struct shm_link *shm)
 {
-	if (UNLIKELY(shm->ended))
+	if (UNLIKELY(shm->state != SHM_LINK_OPEN))
 		return LINK_BROKEN;
 	if (UNLIKELY(++shm->idle_polls % IDLE_POLLS_PER_CHECK == 0 ||
 		     atomic_load_explicit(&shm->reader.lane->state, memory_order_relaxed) ==
@@ -139,7 +155,7 @@ static enum link_result shm_receive(struct link *link, struct arrival *arrival)
 	enum shm_outcome outcome;
 
 	arrival->raw_header = NULL;
-	if (UNLIKELY(shm->corrupt))
+	if (UNLIKELY(shm->state == SHM_LINK_ABORTED))
 		return LINK_BROKEN;
 	/* No lap is empty, so two jumps in a row are a lie. */
 	for (unsigned jumps = 0; jumps < 2; jumps++) {
@@ -154,14 +170,6 @@ static enum link_result shm_receive(struct link *link, struct arrival *arrival)
 			return LINK_DONE;
 	}
 	return found_corrupt(shm);
-}
-
-/* Every payload arrives whole, so there is never any left. */
-static enum link_result shm_place(struct link *link, const struct iovec *iov, int count, size_t *placed)
-{
-	(void)link, (void)iov, (void)count;
-	*placed = 0;
-	return LINK_DONE;
 }
 
 static enum shm_outcome ask_for_room(struct shm_link *shm)
@@ -188,49 +196,46 @@ static enum link_result reserve(struct shm_link *shm, uint32_t length)
 	return outcome == SHM_WAIT ? LINK_AGAIN : found_corrupt(shm);
 }
 
-static COLD enum link_result hold(struct shm_link *shm, const struct segment *segment,
-				  const struct iovec *iov, int count)
+static COLD enum link_result backlog_append(struct shm_link *shm, const struct segment *segment,
+					    const struct iovec *iov)
 {
-	uint32_t size = (uint32_t)sizeof(struct held) + segment->length;
-	struct held **last = &shm->backlog, *held;
-	size_t at = 0;
+	uint32_t size = (uint32_t)sizeof(struct backlog_entry) + segment->length;
+	struct backlog_entry **last = &shm->backlog, *entry;
 
-	held = shm->backlog_size + size <= MAX_BACKLOG ? malloc(size) : NULL;
-	if (!held)
+	entry = shm->backlog_size + size <= MAX_BACKLOG ? malloc(size) : NULL;
+	if (!entry)
 		return abort_link(shm, ROI_NO_RESOURCES,
 				  "no memory for what the peer has not yet read");
-	held->next = NULL;
-	held->segment = *segment;
-	for (int i = 0; i < count; at += iov[i++].iov_len)
-		if (iov[i].iov_len)
-			memcpy(held->payload + at, iov[i].iov_base, iov[i].iov_len);
+	entry->next = NULL;
+	entry->segment = *segment;
+	cursor_gather(&(struct cursor){iov, 0}, entry->payload, segment->length);
 	while (*last)
 		last = &(*last)->next;
-	*last = held;
+	*last = entry;
 	shm->backlog_size += size;
 	return LINK_DONE;
 }
 
-static void drop_first_held(struct shm_link *shm)
+static void backlog_drop_first(struct shm_link *shm)
 {
-	struct held *held = shm->backlog;
+	struct backlog_entry *entry = shm->backlog;
 
-	shm->backlog = held->next;
-	shm->backlog_size -= (uint32_t)sizeof(*held) + held->segment.length;
-	free(held);
+	shm->backlog = entry->next;
+	shm->backlog_size -= (uint32_t)sizeof(*entry) + entry->segment.length;
+	free(entry);
 }
 
 static COLD enum link_result send_backlog(struct shm_link *shm)
 {
 	while (shm->backlog) {
-		struct held *held = shm->backlog;
-		struct iovec payload = {held->payload, held->segment.length};
-		enum link_result result = reserve(shm, held->segment.length);
+		struct backlog_entry *entry = shm->backlog;
+		struct iovec payload = {entry->payload, entry->segment.length};
+		enum link_result result = reserve(shm, entry->segment.length);
 
 		if (result != LINK_DONE)
 			return result;
-		shm_writer_put(&shm->writer, &held->segment, &payload, 1);
-		drop_first_held(shm);
+		shm_writer_put(&shm->writer, &entry->segment, &payload, 1);
+		backlog_drop_first(shm);
 	}
 	return LINK_DONE;
 }
@@ -239,7 +244,7 @@ static enum link_result shm_send(struct link *link, const struct segment *segmen
 				 const struct iovec *iov, int count, unsigned flags, size_t *taken)
 {
 	struct shm_link *shm = shm_of(link);
-	enum link_result result = UNLIKELY(shm->ended) ? LINK_BROKEN : LINK_DONE;
+	enum link_result result = UNLIKELY(shm->state != SHM_LINK_OPEN) ? LINK_BROKEN : LINK_DONE;
 
 	if (UNLIKELY(shm->backlog) && result == LINK_DONE)
 		result = send_backlog(shm);
@@ -248,7 +253,7 @@ static enum link_result shm_send(struct link *link, const struct segment *segmen
 	if (LIKELY(result == LINK_DONE))
 		shm_writer_put(&shm->writer, segment, iov, count);
 	else if (result == LINK_AGAIN && (flags & LINK_SEND_FORCE))
-		result = hold(shm, segment, iov, count);
+		result = backlog_append(shm, segment, iov);
 	*taken = result == LINK_DONE ? segment->length : 0;
 	link->next_line = shm_record_at(shm->writer.lane, shm->writer.tail);
 	return result;
@@ -257,7 +262,7 @@ static enum link_result shm_send(struct link *link, const struct segment *segmen
 static enum link_result shm_flush(struct link *link)
 {
 	struct shm_link *shm = shm_of(link);
-	enum link_result result = UNLIKELY(shm->ended) ? LINK_BROKEN : LINK_DONE;
+	enum link_result result = UNLIKELY(shm->state != SHM_LINK_OPEN) ? LINK_BROKEN : LINK_DONE;
 
 	if (UNLIKELY(shm->backlog) && result == LINK_DONE)
 		result = send_backlog(shm);
@@ -288,10 +293,11 @@ static bool shm_set_waiting(struct link *link, bool waiting)
 		give_room(shm);
 	else
 		shm_fence();
-	return !shm->corrupt && (room_has_come(shm) || shm_reader_has_input(&shm->reader));
+	return shm->state != SHM_LINK_ABORTED &&
+	       (room_has_come(shm) || shm_reader_has_input(&shm->reader));
 }
 
-static void shm_tend(struct link *link, uint32_t events, uint64_t now)
+static void shm_on_event(struct link *link, uint32_t events, uint64_t now)
 {
 	(void)now;
 	if (events)
@@ -300,7 +306,7 @@ static void shm_tend(struct link *link, uint32_t events, uint64_t now)
 
 /* An overwritten record or state would look like silence for ever, so the writer checks what is still
  * unread, and rings again. */
-static bool shm_review(struct link *link, uint64_t now)
+static bool shm_check_health(struct link *link, uint64_t now)
 {
 	struct shm_link *shm = shm_of(link);
 	enum shm_outcome unread;
@@ -309,7 +315,7 @@ static bool shm_review(struct link *link, uint64_t now)
 	(void)now;
 	if (!shm->waiting)
 		read_socket(shm);
-	if (shm->ended)
+	if (shm->state != SHM_LINK_OPEN)
 		return false;
 	unread = shm_writer_audit(&shm->writer);
 	if (unread == SHM_CORRUPT) {
@@ -361,7 +367,7 @@ static void shm_destroy(struct link *link)
 		actor_watch(link->owner, -1, 0);
 	fd_close(link->fd);
 	while (shm->backlog)
-		drop_first_held(shm);
+		backlog_drop_first(shm);
 	shm_writer_release(&shm->writer);
 	munmap(MIN(shm->writer.lane, shm->reader.lane), SHM_MAPPING_SIZE);
 	free((char *)link->peer_identity); /* a copy, from the link that this one replaced */
@@ -379,7 +385,7 @@ static void shm_grant(struct link *link, const struct link_grant *grant)
 {
 	struct shm_link *shm = shm_of(link);
 
-	if (!shm->ended)
+	if (shm->state == SHM_LINK_OPEN)
 		shm_direct_grant(&shm->direct, grant);
 }
 
@@ -393,13 +399,15 @@ static bool shm_copy_direct(struct link *link, bool write, uint32_t stag, uint64
 {
 	struct shm_link *shm = shm_of(link);
 
-	return !shm->ended && shm_direct_copy(&shm->direct, write, stag, offset, iov, count);
+	return shm->state == SHM_LINK_OPEN &&
+	       shm_direct_copy(&shm->direct, write, stag, offset, iov, count);
 }
 
 #define RING_OPS                                                                                    \
-	.name = "shm", .handshake = shm_handshake, .receive = shm_receive, .place = shm_place,      \
-	.send = shm_send, .flush = shm_flush, .set_waiting = shm_set_waiting, .on_event = shm_tend, \
-	.check_health = shm_review, .finish = shm_finish, .destroy = shm_destroy
+	.name = "shm", .handshake = shm_handshake, .receive = shm_receive,                          \
+	.place = link_place_nothing, .send = shm_send, .flush = shm_flush,                          \
+	.set_waiting = shm_set_waiting, .on_event = shm_on_event, .check_health = shm_check_health, \
+	.finish = shm_finish, .destroy = shm_destroy
 
 static const struct link_ops ring_ops = {RING_OPS};
 static const struct link_ops direct_ops = {RING_OPS, .grant = shm_grant, .revoke = shm_revoke,

@@ -1,3 +1,4 @@
+/* Reading the certificate, key and trusted authorities from their files. */
 #include "stream/openssl/module.h"
 
 #include <stdio.h>

@@ -1,8 +1,4 @@
-/* What the parts of the TLS module share:
- *
- *   credentials.c  reading the files
- *   peer.c         judging a peer's certificate, and the words for each refusal
- *   session.c      the calls of stream/tls_module.h
+/* What the parts of the TLS module share.
  *
  * OpenSSL is linked in and hidden, so its state and error queue are this module's alone. The queue is
  * empty between calls. */

@@ -1,22 +1,18 @@
+/* Judging a peer's certificate, and the words for each refusal. */
 #include "stream/openssl/module.h"
 
 #include <arpa/inet.h>
 #include <errno.h>
 #include <openssl/x509v3.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 static PRINTF_LIKE(3) void explain(struct tls_carrier *carrier, int error, const char *format, ...)
 {
-	va_list arguments;
-
 	if (carrier->error)
 		return;
 	carrier->error = error;
-	va_start(arguments, format);
-	vsnprintf(carrier->reason, sizeof carrier->reason, format, arguments);
-	va_end(arguments);
+	FORMAT_INTO(carrier->reason, format);
 }
 
 /* False unless it is printable ASCII that fits, so an identity is never cut and is safe to show. A

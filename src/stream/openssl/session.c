@@ -1,3 +1,4 @@
+/* The calls of stream/tls_module.h: TLS sessions, on OpenSSL. */
 #include "stream/openssl/module.h"
 
 #include <pthread.h>

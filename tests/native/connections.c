@@ -186,7 +186,9 @@ static void too_much_private_data_is_refused(void **state)
 
 static void *send_late(void *end)
 {
-	falls_asleep(&(atomic_int){getpid()});
+	atomic_int main_thread = getpid();
+
+	falls_asleep(&main_thread);
 	post_send(end, end_sge(end, 0, 5));
 	return NULL;
 }

@@ -151,7 +151,7 @@ static void an_echo_of_our_flag_is_not_consent(void **state)
 	expect_output(&pair.forth, EMPTY_WRITE);
 }
 
-static void a_silent_responder_is_nudged_twice(void **state)
+static void a_silent_responder_is_probed_twice(void **state)
 {
 	struct arrival arrival;
 
@@ -368,7 +368,7 @@ int main(void)
 		TEST(the_initiator_sends_the_rtr_that_is_asked_for),
 		TEST(the_initiator_adopts_the_responders_depths),
 		TEST(an_echo_of_our_flag_is_not_consent),
-		TEST(a_silent_responder_is_nudged_twice),
+		TEST(a_silent_responder_is_probed_twice),
 		TEST(a_rejection_carries_private_data),
 		TEST(the_responder_hides_every_form_of_rtr),
 		TEST(the_responder_answers_in_kind),

@@ -1,6 +1,5 @@
 /* older FEATURE[,FEATURE] PROGRAM...: runs PROGRAM with the answers that an older kernel or a container
  * gives about each FEATURE. */
-#define _GNU_SOURCE
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>

@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PORTS = 1 << 16, NUDGES_PER_RUN = 64 };
+enum { PORTS = 1 << 16, PROBES_PER_RUN = 64 };
 
 /* A program may announce its port just before it listens. */
 #define REFUSAL_PATIENCE (250 * MILLISECOND)
@@ -101,15 +101,15 @@ static void watch_own_link(struct connection *connection, uint32_t events)
 	struct link *link = connection->link;
 	struct arrival arrival;
 	enum link_result result;
-	unsigned nudges = 0;
+	unsigned probes = 0;
 
 	link->ops->on_event(link, events, clock_now());
 	link->ops->flush(link);
-	/* Only a standard peer's nudges, which are empty Writes, pass. */
+	/* Only a standard peer's probes, which are empty Writes, pass. */
 	while ((result = link->ops->receive(link, &arrival)) == LINK_DONE &&
 	       (arrival.segment.flags & SEGMENT_TAGGED) && !arrival.segment.length) {
 		/* A flood of them must not keep the control lock. */
-		if (++nudges == NUDGES_PER_RUN) {
+		if (++probes == PROBES_PER_RUN) {
 			actor_kick(&connection->actor);
 			return;
 		}

@@ -106,8 +106,7 @@ bool deferral_is_own_call(const struct link *link)
 	LIST_EACH(node, &callers) {
 		const struct handshake *call = connection_of(node)->handshake;
 
-		if (call && address_same_host(&call->link->local, &link->peer) &&
-		    address_port(&call->link->local) == address_port(&link->peer) &&
+		if (call && address_equal(&call->link->local, &link->peer) &&
 		    address_port(&call->link->peer) == address_port(&link->local))
 			return true;
 	}

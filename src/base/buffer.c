@@ -1,5 +1,7 @@
 #include "base/buffer.h"
 
+#include "base/aligned.h"
+
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -30,7 +32,7 @@ static void create_exit_key(void)
 
 uint8_t *buffer_borrow(void)
 {
-	return shelf.count ? shelf.buffers[--shelf.count] : aligned_alloc(64, BUFFER_SIZE);
+	return shelf.count ? shelf.buffers[--shelf.count] : allocate_aligned(64, BUFFER_SIZE);
 }
 
 void buffer_return(uint8_t *buffer)

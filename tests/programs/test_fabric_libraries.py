@@ -52,6 +52,12 @@ def test_ucx_transports(pair, programs, transport, test, layout, size):
                      size=size)
 
 
+def test_ucx_with_its_own_allocator(pair, programs):
+    """In this mode UCX replaces free() and most calls that allocate, but not aligned_alloc()."""
+    run_ucx_perftest(pair, programs, "-t", "tag_bw", size=100_000,
+                     env={"UCX_TLS": "rc_v,ud_v", "UCX_MEM_MMAP_HOOK_MODE": "reloc"})
+
+
 @pytest.mark.parametrize("transports", ["rc_v,ud_v", "ud_v"])
 def test_ucx_tagged_messages(pair, programs, transports):
     run_ucx_perftest(pair, programs, "-t", "tag_bw", size=100_000, env={"UCX_TLS": transports})

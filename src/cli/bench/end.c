@@ -2,6 +2,7 @@
 #include "base/clock.h"
 #include "cli/bench/bench.h"
 
+#include "base/aligned.h"
 #include <endian.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -29,7 +30,7 @@ static bool open_memory(struct bench_end *end)
 {
 	size_t box = ((size_t)end->test.size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 
-	end->inbox = aligned_alloc(ALIGNMENT, 2 * box);
+	end->inbox = allocate_aligned(ALIGNMENT, 2 * box);
 	if (!end->inbox)
 		return bench_fail(end, "out of memory");
 	memset(end->inbox, 0, 2 * box);

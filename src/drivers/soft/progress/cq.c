@@ -1,5 +1,6 @@
 #include "drivers/soft/progress/cq.h"
 
+#include "base/aligned.h"
 #include "base/log.h"
 #include "drivers/soft/device/control.h"
 
@@ -44,7 +45,7 @@ static void cq_free(struct actor *actor)
 static roi_status resize(struct cq *cq, uint32_t entries)
 {
 	uint32_t slots = round_up_power_of_two(entries);
-	roi_completion *ring = aligned_alloc(sizeof *ring, slots * sizeof *ring);
+	roi_completion *ring = allocate_aligned(sizeof *ring, slots * sizeof *ring);
 
 	if (!ring)
 		return fail(ROI_NO_RESOURCES, "no memory for %u completions", entries);

@@ -1,12 +1,14 @@
 /* The calls here take numbers and not names, so they go by syscall(). */
 #include "base/fd.h"
 
+#include "base/clock.h"
 #include "base/fd_table.h"
 #include "base/lock.h"
 #include "base/util.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -15,6 +17,8 @@
 
 /* A few descriptors stay wherever the kernel puts them, so most programs keep their limit as it is. */
 enum { LOW_DESCRIPTORS = 64, PROGRAM_DESCRIPTORS = 1024 };
+
+#define FORK_PATIENCE SECOND
 
 unsigned fork_generation;
 
@@ -30,15 +34,13 @@ static void take_lock(void)
 		back_off(&rounds);
 }
 
-/* Other handlers of fork() run under the lock, and may come here. */
 void fd_lock(void)
 {
 	uint64_t all = UINT64_MAX, before;
 	int saved = errno;
 
 	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all, &before, sizeof all);
-	if (fd_table->holder != pthread_self())
-		take_lock();
+	take_lock();
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &fd_table->cancel_state);
 	fd_table->signal_mask = before;
 	fd_table->changes++;
@@ -51,10 +53,42 @@ void fd_unlock(void)
 	int cancel_state = fd_table->cancel_state;
 
 	fd_table->changes++;
-	if (!fd_table->forking)
-		fd_table->holder = 0;
+	fd_table->holder = 0;
 	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
 	pthread_setcancelstate(cancel_state, NULL);
+}
+
+/* fork() copies descriptors and memory at different moments, so ours should not come or go meanwhile.
+ * But another library's handler may be holding it up, for a lock that the caller has. */
+static void lock_between_forks(void)
+{
+	int saved = errno;
+
+	for (unsigned rounds = 0;; back_off(&rounds)) {
+		fd_lock();
+		if (!fd_table->forker || fd_table->forker == pthread_self() ||
+		    clock_now() > fd_table->fork_deadline)
+			break;
+		fd_unlock();
+	}
+	errno = saved;
+}
+
+bool fd_has_parted(void)
+{
+	int marker = fd_table->marker, saved = errno, number;
+	struct stat status;
+	bool is_there;
+
+	if (!marker)
+		return false;
+	do {
+		number = fd_number(marker);
+		is_there = !fstat(number, &status) && status.st_ino == fd_table->marker_status.st_ino &&
+			   status.st_dev == fd_table->marker_status.st_dev;
+	} while (number != fd_number(marker));
+	errno = saved;
+	return !is_there;
 }
 
 static struct fd_slot *make_slot(int number)
@@ -170,6 +204,7 @@ static void occupy(int name, int number, bool shared)
 
 	slot->owned = true;
 	slot->shared = shared;
+	slot->late = fd_table->marker;
 	slot->moved_to = number == name ? 0 : number;
 	if (number == FD_LOST)
 		return;
@@ -191,7 +226,7 @@ static void disown(int name)
 	struct fd_slot *slot = fd_known(name);
 
 	vacate(name);
-	slot->owned = false;
+	slot->owned = slot->late = false;
 	slot->moved_to = slot->waker = 0;
 	for (int i = 0; i < FD_WATCHES; i++)
 		slot->watches[i].epoll = 0;
@@ -199,21 +234,31 @@ static void disown(int name)
 
 static void before_fork(void)
 {
-	fd_lock();
-	fd_table->forking = true;
+	lock_between_forks();
+	fd_table->forker = pthread_self();
+	fd_table->fork_deadline = clock_now() + FORK_PATIENCE;
 	fd_unlock();
 }
 
 static void after_fork_in_parent(void)
 {
 	fd_lock();
-	fd_table->forking = false;
+	if (fd_table->forker == pthread_self())
+		fd_table->forker = 0;
 	fd_unlock();
 }
 
 /* If the child kept the sockets, peers would not see the parent close them or die. */
 static void after_fork_in_child(void)
 {
+	if (fd_table != &own_table)
+		return;
+
+	bool has_parted = fd_has_parted();
+
+	/* The lock's holder is not in this process. */
+	fd_table->holder = fd_table->forker = 0;
+	fd_table->changes = 0;
 	fd_lock();
 	for (int name = 0; name < fd_table->end; name++) {
 		struct fd_slot *slot = fd_slot(name);
@@ -222,11 +267,12 @@ static void after_fork_in_child(void)
 			slot->users = 0;
 		if (!slot || !slot->owned)
 			continue;
-		close_number(fd_number(name));
+		if (!has_parted || !slot->late)
+			close_number(fd_number(name));
 		disown(name);
 	}
 	fd_table->process = getpid();
-	fd_table->forking = false;
+	fd_table->marker = 0;
 	fork_generation++;
 	fd_unlock();
 }
@@ -248,14 +294,14 @@ void fd_follow_forks(void)
 
 void fd_join_guard(void)
 {
-	if (!own_table.process)
+	if (!own_table.holder && !own_table.low_count && !own_table.high_count)
 		syscall(SYS_getppid, FD_TABLE_QUERY, ROI_VERSION, &fd_table);
 }
 
 bool fd_own_begin(void)
 {
 	fd_follow_forks();
-	fd_lock();
+	lock_between_forks();
 
 	struct room room = find_room();
 
@@ -266,6 +312,11 @@ bool fd_own_begin(void)
 
 static int record(int fd, int least, bool shared)
 {
+	if (fd >= 0 && fd_has_parted()) {
+		close_number(fd);
+		errno = EOPNOTSUPP;
+		fd = -1;
+	}
 	if (fd >= 0 && fd < MAX(least, STDERR_FILENO + 1))
 		fd = renumber(fd, least);
 	/* The number may still be the name of one that has moved. */
@@ -275,8 +326,32 @@ static int record(int fd, int least, bool shared)
 		disown(fd);
 		occupy(fd, fd, shared);
 	}
-	fd_unlock();
 	return fd;
+}
+
+static bool make_marker(void)
+{
+	int marker = record(memfd_create("roi-marker", MFD_CLOEXEC), find_room().floor / 2, false);
+
+	if (marker < 0)
+		return false;
+	fstat(marker, &fd_table->marker_status);
+	fd_known(marker)->late = true;
+	fd_table->marker = marker;
+	return true;
+}
+
+long fd_part(void)
+{
+	int saved = errno;
+	bool had_parted = fd_has_parted();
+	long error = (fd_table->marker || make_marker()) && !unshare(CLONE_FILES) ? 0 : -errno;
+
+	for (int name = 0; !error && !had_parted && name < fd_table->end; name++)
+		if (fd_slot(name) && fd_known(name)->late)
+			close_number(fd_number(name));
+	errno = saved;
+	return error;
 }
 
 int fd_own_end(int fd)
@@ -286,20 +361,25 @@ int fd_own_end(int fd)
 	/* The next may find the numbers below the soft limit all taken. */
 	if (fd >= 0 && !room.low)
 		raise_limit();
-	return record(fd, room.low ? 0 : room.floor, false);
+	fd = record(fd, room.low ? 0 : room.floor, false);
+	fd_unlock();
+	return fd;
 }
 
 int fd_share_end(int fd)
 {
-	return record(fd, 0, true);
+	fd = record(fd, 0, true);
+	fd_unlock();
+	return fd;
 }
 
 void fd_close(int fd)
 {
 	if (fd < 0)
 		return;
-	fd_lock();
-	close_number(fd_number(fd));
+	lock_between_forks();
+	if (!fd_is_absent(fd_slot(fd)))
+		close_number(fd_number(fd));
 	if (fd_slot(fd))
 		disown(fd);
 	fd_unlock();
@@ -336,7 +416,7 @@ struct fd_use fd_acquire(int fd)
 
 	if (slot && UNLIKELY(slot->users++ & FD_MOVING))
 		await_move(slot);
-	return (struct fd_use){slot, number_in(slot, fd)};
+	return (struct fd_use){slot, fd_is_absent(slot) ? FD_LOST : number_in(slot, fd)};
 }
 
 void fd_release(struct fd_use use)

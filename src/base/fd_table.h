@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/stat.h>
 
 enum { FD_PAGE_SLOTS = 1024, FD_PAGES = 4096, FD_WATCHES = 4, FD_MOVING = 1 << 30, FD_LOST = -1 };
 
@@ -18,6 +19,7 @@ struct fd_slot {
 	/* Of the descriptor that has this name. */
 	_Alignas(64) atomic_uint users; /* with FD_MOVING, which keeps new ones out */
 	atomic_int moved_to;		/* or FD_LOST */
+	atomic_bool late;		/* a thread that has parted has no copy of it */
 	int waker;
 	bool owned, shared, low;
 	struct {
@@ -36,10 +38,15 @@ struct fd_table {
 	_Atomic pid_t process;
 	atomic_int end; /* of the slots in use */
 
+	/* From the first parting on: a file that is open only in the threads that have not parted. */
+	atomic_int marker;
+	struct stat marker_status;
+
 	/* Under the lock. */
 	uint64_t signal_mask;
 	int cancel_state;
-	bool forking;
+	pthread_t forker;
+	uint64_t fork_deadline;
 	unsigned low_count, high_count;
 	unsigned long first_limit; /* the soft one, once it has been raised */
 
@@ -67,6 +74,19 @@ static inline struct fd_slot *fd_known(int number)
 /* Blocks signals and cancellation too. Both keep errno. */
 void fd_lock(void);
 void fd_unlock(void);
+
+/* A thread that has unshared its descriptors has parted from ours, and so have those that it starts.
+ * It can use the descriptors that it took along, and no others. */
+bool fd_has_parted(void);
+
+/* Whether this thread lacks the descriptor that has the name of this slot. */
+static inline bool fd_is_absent(const struct fd_slot *slot)
+{
+	return slot && __builtin_expect(slot->late, false) && fd_has_parted();
+}
+
+/* Under the lock: makes the caller part. 0 or a negative errno. */
+long fd_part(void);
 
 /* Under the lock: a second number for a descriptor, which has a slot and is out of the program's way
  * if there is room. -1 with errno. */

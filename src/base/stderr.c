@@ -2,6 +2,7 @@
 #include "base/stderr.h"
 
 #include "base/clock.h"
+#include "base/fd.h"
 #include "base/util.h"
 
 #include <errno.h>
@@ -37,8 +38,8 @@ static int open_without_blocking(void)
 	/* Opening the master of a pseudo-terminal again would make another. */
 	if ((flags & O_ACCMODE) == O_RDONLY || !syscall(SYS_ioctl, STDERR_FILENO, TIOCGPTN, &(int){0}))
 		return -1;
-	return (int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/fd/2",
-			    O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+	return FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/fd/2",
+				   O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
 }
 
 static long write_through_own_descriptor(const char *text, size_t length)
@@ -52,9 +53,9 @@ static long write_through_own_descriptor(const char *text, size_t length)
 		return -1;
 	}
 
-	long written = syscall(SYS_write, fd, text, length);
+	long written = FD_USE(fd, syscall(SYS_write, number, text, length));
 
-	syscall(SYS_close, fd);
+	fd_close(fd);
 	return written;
 }
 

@@ -325,8 +325,112 @@ TEST(running_out_leaves_the_program_some)
 	apart(use_up_descriptors);
 }
 
+/* A library that starts before roi, and keeps fork() out of its work. */
+static pthread_mutex_t library_lock = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool library_is_working, fork_has_begun;
+
+static void hold_library(void)
+{
+	fork_has_begun = true;
+	pthread_mutex_lock(&library_lock);
+}
+
+static void release_library(void)
+{
+	pthread_mutex_unlock(&library_lock);
+}
+
+static void start_library(void)
+{
+	pthread_atfork(hold_library, release_library, release_library);
+}
+
+__attribute__((used, section(".preinit_array"))) static void (*const early)(void) = start_library;
+
+static void *work_in_library(void *unused)
+{
+	pthread_mutex_lock(&library_lock);
+	library_is_working = true;
+	while (!fork_has_begun)
+		sched_yield();
+	assert_int_equal(dup2(STDERR_FILENO, MOST), MOST);
+	assert_int_equal(close_range(MOST, MOST, 0), 0);
+	assert_int_equal(ibv_destroy_comp_channel(ibv_create_comp_channel(device)), 0);
+	pthread_mutex_unlock(&library_lock);
+	return unused;
+}
+
+static void fork_beside_library(void)
+{
+	pthread_t thread;
+	alarm(PATIENCE_MS / 1000);
+	fork_has_begun = false;
+	assert_int_equal(pthread_create(&thread, NULL, work_in_library, NULL), 0);
+	while (!library_is_working)
+		sched_yield();
+	pid_t process = fork();
+	if (!process)
+		_exit(0);
+	process_succeeds(process);
+	pthread_join(thread, NULL);
+}
+
+TEST(fork_may_wait_for_a_thread_that_changes_descriptors)
+{
+	apart(fork_beside_library);
+}
+
+static void *unshare_nothing(void *unused)
+{
+	assert_int_equal(close_range(MOST, MOST + 9, CLOSE_RANGE_UNSHARE), 0);
+	connect_and_carry();
+	return unused;
+}
+
+static void *unshare_a_file(void *file)
+{
+	int fd = *(int *)file, files[FILES];
+	assert_int_equal(close_range(fd, fd, CLOSE_RANGE_UNSHARE), 0);
+	assert_false(is_open(fd));
+	for (int i = 0; i < FILES; i++)
+		files[i] = make_file();
+	carries(a);
+	check(!ibv_create_comp_channel(device), "roi made a descriptor that its threads lack");
+	struct numbers open = list_open();
+	for (int i = 0; i < open.count; i++)
+		dup2(files[0], open.at[i]);
+	for (int i = 0; i < FILES; i++)
+		check_untouched(files[i]);
+	return NULL;
+}
+
+static void in_a_thread(void *(*body)(void *), void *argument)
+{
+	pthread_t thread;
+	assert_int_equal(pthread_create(&thread, NULL, body, argument), 0);
+	pthread_join(thread, NULL);
+}
+
+static void unshare_among_threads(void)
+{
+	int file = make_file();
+	in_a_thread(unshare_nothing, NULL);
+	carries(a);
+	in_a_thread(unshare_a_file, &file);
+	check_untouched(file);
+	carries(b);
+	connect_and_carry();
+}
+
+TEST(thread_that_unshares_misleads_nobody)
+{
+	apart(unshare_among_threads);
+}
+
 MAIN(CASE(closing_by_closefrom), CASE(closing_by_counting), CASE(closing_by_listing),
      CASE(closing_by_syscall), CASE(closing_by_unsharing), CASE(closing_as_on_an_old_kernel),
      CASE(replacing_while_traffic_runs), CASE(target_that_makes_no_call_is_served_after_replacing),
      CASE(event_does_not_go_to_what_replaced_async_fd), CASE(child_of_vfork_closes_its_own),
-     CASE(standard_streams_stay_closed), CASE(running_out_leaves_the_program_some))
+     CASE(fork_may_wait_for_a_thread_that_changes_descriptors),
+     CASE(thread_that_unshares_misleads_nobody), CASE(standard_streams_stay_closed),
+     CASE(running_out_leaves_the_program_some))

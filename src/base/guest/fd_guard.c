@@ -41,8 +41,9 @@ static bool is_open(int number)
 static int name_at(int number)
 {
 	const struct fd_slot *slot = fd_slot(number);
+	int name = slot ? slot->name : 0;
 
-	return slot ? slot->name : 0;
+	return name && !fd_is_absent(fd_known(name)) ? name : 0;
 }
 
 enum whose { NOBODYS, PROGRAMS, OURS };
@@ -62,7 +63,11 @@ static enum whose whose(int number)
 static void tell_of_closing(int number)
 {
 	struct fd_slot *slot = fd_slot(number);
-	void (*closing)(int) = slot && slot->closing ? atomic_exchange(&slot->closing, NULL) : NULL;
+
+	if (!slot || !slot->closing || fd_has_parted())
+		return;
+
+	void (*closing)(int) = atomic_exchange(&slot->closing, NULL);
 
 	if (closing)
 		closing(number);
@@ -131,6 +136,13 @@ static long give_up(int number)
 {
 	int name = name_at(number), saved = errno;
 	struct fd_slot *slot = fd_known(name);
+
+	/* It stays where it is for the other threads. */
+	if (fd_has_parted()) {
+		slot->late = true;
+		return 0;
+	}
+
 	long error = exclude_users(slot) ? move_unused(name, number) : -EBUSY;
 
 	if (error && slot->shared) {
@@ -219,13 +231,12 @@ static void close_span(unsigned first, unsigned last)
 		SYSTEM_CALL(SYS_close, (long)number);
 }
 
-static void close_around_ours(unsigned first, unsigned last, bool unshared)
+static void close_around_ours(unsigned first, unsigned last)
 {
 	unsigned start = first;
 
 	/* A copy may land in the range, so all move before any closes. */
-	for (unsigned number = first; !unshared && number <= last && number < (unsigned)fd_table->end;
-	     number++)
+	for (unsigned number = first; number <= last && number < (unsigned)fd_table->end; number++)
 		must_stay_open((int)number);
 	for (unsigned number = first; number <= last && number < (unsigned)fd_table->end; number++) {
 		if (!name_at((int)number))
@@ -238,13 +249,46 @@ static void close_around_ours(unsigned first, unsigned last, bool unshared)
 		close_span(start, last);
 }
 
+static bool is_private(int number)
+{
+	int name = name_at(number);
+
+	return name && !fd_known(name)->shared;
+}
+
+static long part(void)
+{
+	fd_lock();
+
+	long error = fd_part();
+
+	fd_unlock();
+	return error;
+}
+
 /* A program with one thread shares its descriptors with nobody that it knows of. Parting them from
  * our threads' would keep open what it closes, and hide from those threads what it opens. */
 static bool on_unshare(struct system_call *call)
 {
-	if (call->arguments[0] & CLONE_FILES && is_programs_call() && program_threads() == 1)
-		call->arguments[0] &= ~CLONE_FILES;
-	return false;
+	if (!(call->arguments[0] & CLONE_FILES) || !is_programs_call())
+		return false;
+	call->arguments[0] &= ~CLONE_FILES;
+	call->result = system_call_run(call);
+	if (!call->result && program_threads() != 1)
+		call->result = part();
+	return true;
+}
+
+static bool program_has_any(unsigned first, unsigned last)
+{
+	fd_lock();
+
+	unsigned long number = first, end = MIN(last + 1UL, table_size());
+
+	while (number < end && (!is_open((int)number) || is_private((int)number)))
+		number++;
+	fd_unlock();
+	return number < end;
 }
 
 static bool on_close_range(struct system_call *call)
@@ -254,18 +298,23 @@ static bool on_close_range(struct system_call *call)
 
 	if (first > last || !is_programs_call())
 		return false;
-	if (flags & RANGE_UNSHARE && program_threads() == 1)
-		call->arguments[2] = flags &= ~(unsigned)RANGE_UNSHARE;
+	call->result = 0;
+	/* The flag is to keep the range open for other threads. Often there are none, or it is empty.
+	 */
+	if (flags & RANGE_UNSHARE && program_threads() != 1) {
+		if (program_has_any(first, last))
+			call->result = part();
+		else if (flags == RANGE_UNSHARE)
+			return true;
+	}
+	call->arguments[2] = flags &= ~(unsigned)RANGE_UNSHARE;
 	/* Ours are close-on-exec already. */
-	if (flags & ~(unsigned)RANGE_UNSHARE)
-		return false;
-	for (unsigned number = first; !flags && number <= last && number < (unsigned)fd_table->end;
-	     number++)
+	if (call->result || flags)
+		return call->result;
+	for (unsigned number = first; number <= last && number < (unsigned)fd_table->end; number++)
 		tell_of_closing((int)number);
 	fd_lock();
-	call->result = flags ? SYSTEM_CALL(SYS_close_range, UINT_MAX, UINT_MAX, flags) : 0;
-	if (!call->result)
-		close_around_ours(first, last, flags);
+	close_around_ours(first, last);
 	fd_unlock();
 	return true;
 }
@@ -278,9 +327,16 @@ static bool on_query(struct system_call *call)
 	return false;
 }
 
+/* The first handler to be registered is the last to run before fork(), so none can hold it up. */
+__attribute__((constructor)) static void follow_forks_early(void)
+{
+	fd_follow_forks();
+}
+
 bool fd_guard(void)
 {
 	fd_follow_forks();
+	fd_table->process = getpid();
 #ifdef SYS_dup2
 	if (!intercept(SYS_dup2, on_dup))
 		return false;

@@ -1,10 +1,11 @@
 /* The thread that turns the kernel's events into the framework's. Destroying a queue waits until its
  * events are acknowledged, so each is acknowledged only after the framework has heard of it. */
+#include "base/fd.h"
+#include "base/thread.h"
 #include "drivers/kernel/kernel.h"
 
 #include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -76,6 +77,17 @@ static void take_notification(struct kernel_device *device)
 	stock.ibv_ack_cq_events(fired, 1);
 }
 
+/* The last source is for waking: to stop, or to let go of its number. */
+static bool await(int wake_number, struct pollfd *sources, size_t count)
+{
+	sources[count - 1].fd = wake_number;
+	if (poll(sources, count, -1) < 0)
+		return false;
+	if (sources[count - 1].revents)
+		eventfd_read(wake_number, &(eventfd_t){0});
+	return true;
+}
+
 static void *serve(void *argument)
 {
 	static void (*const takers[])(struct kernel_device *) = {take_asynchronous, take_notification,
@@ -85,14 +97,14 @@ static void *serve(void *argument)
 		{device->context->async_fd, POLLIN, 0},
 		{device->completions->fd, POLLIN, 0},
 		{device->connection_events ? device->connection_events->fd : -1, POLLIN, 0},
-		{device->stop_fd, POLLIN, 0},
+		{-1, POLLIN, 0},
 	};
 	stock_enter();
 	/* An event is withdrawn when its object is destroyed, so a read may find nothing. */
 	for (size_t i = 0; i < COUNT_OF(takers); i++)
 		fcntl(sources[i].fd, F_SETFL, O_NONBLOCK);
-	while (!sources[COUNT_OF(takers)].revents) {
-		if (poll(sources, COUNT_OF(sources), -1) < 0)
+	while (!device->stopping) {
+		if (!FD_USE(device->wake_fd, await(number, sources, COUNT_OF(sources))))
 			continue;
 		for (size_t i = 0; i < COUNT_OF(takers); i++) {
 			if (sources[i].revents & POLLIN)
@@ -101,27 +113,30 @@ static void *serve(void *argument)
 				sources[i].fd = -1; /* the device has gone */
 		}
 	}
+	sem_post(&device->stopped);
 	return NULL;
 }
 
 roi_status kernel_events_start(struct kernel_device *device)
 {
-	device->stop_fd = eventfd(0, EFD_CLOEXEC);
-	if (device->stop_fd < 0)
+	fd_join_guard();
+	device->wake_fd = FD_OWN(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+	if (device->wake_fd < 0)
 		return stock_fail("eventfd", errno);
-	sigset_t all, before;
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	int error = pthread_create(&device->thread, NULL, serve, device);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	fd_set_waker(device->wake_fd, device->wake_fd);
+	sem_init(&device->stopped, 0, 0);
+	int error = thread_start("roi-kernel", serve, device);
 	if (error)
-		close(device->stop_fd);
+		fd_close(device->wake_fd);
 	return stock_check("pthread_create", error);
 }
 
 void kernel_events_stop(struct kernel_device *device)
 {
-	eventfd_write(device->stop_fd, 1);
-	pthread_join(device->thread, NULL);
-	close(device->stop_fd);
+	device->stopping = true;
+	FD_USE(device->wake_fd, eventfd_write(number, 1));
+	while (sem_wait(&device->stopped))
+		continue;
+	sem_destroy(&device->stopped);
+	fd_close(device->wake_fd);
 }

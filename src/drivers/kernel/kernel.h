@@ -9,6 +9,8 @@
 #include "drivers/kernel/stock.h"
 
 #include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
 
 enum { KERNEL_PORT = 1, KERNEL_MAX_SGE = 32, KERNEL_MAX_READ_DEPTH = 128 };
 
@@ -21,8 +23,9 @@ struct kernel_device {
 	struct ibv_comp_channel *completions;
 	struct rdma_event_channel *connection_events; /* NULL if the kernel has no rdma_cm */
 	pthread_mutex_t lock;			      /* covers every connection */
-	pthread_t thread;
-	int stop_fd;
+	int wake_fd;
+	atomic_bool stopping;
+	sem_t stopped;
 };
 
 struct kernel_cq {

@@ -13,6 +13,8 @@ static int open_descriptors(struct ibv_context *context)
 	if (context->async_fd < 0)
 		return errno;
 	context->cmd_fd = FD_SHARE(open("/dev/null", O_RDONLY | O_CLOEXEC));
+	if (context->cmd_fd < 0 && errno == ENOENT) /* as after chroot() */
+		context->cmd_fd = FD_SHARE(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 	if (context->cmd_fd < 0) {
 		fd_close(context->async_fd);
 		return errno;

@@ -1,5 +1,6 @@
 #include "base/address.h"
 
+#include "base/guest/stack.h"
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <string.h>
@@ -109,21 +110,35 @@ bool address_equal(const union address *a, const union address *b)
 	return address_port(a) == address_port(b) && address_same_host(a, b);
 }
 
-struct address_text address_text(const union address *address)
+struct writing {
+	const union address *address;
+	struct address_text result;
+};
+
+static void write_address(void *argument)
 {
-	struct address_text result = {"(none)"};
+	struct writing *job = argument;
+	const union address *address = job->address;
 	char host[INET6_ADDRSTRLEN];
 	bool v4 = address->any.sa_family == AF_INET;
 	const void *bytes = v4 ? (const void *)&address->v4.sin_addr : &address->v6.sin6_addr;
 	unsigned port = address_port(address);
 
 	if (!inet_ntop(address->any.sa_family, bytes, host, sizeof host))
-		return result;
+		return;
 	if (!port)
-		snprintf(result.text, sizeof result.text, "%s", host);
+		snprintf(job->result.text, sizeof job->result.text, "%s", host);
 	else
-		snprintf(result.text, sizeof result.text, v4 ? "%s:%u" : "[%s]:%u", host, port);
-	return result;
+		snprintf(job->result.text, sizeof job->result.text, v4 ? "%s:%u" : "[%s]:%u", host,
+			 port);
+}
+
+struct address_text address_text(const union address *address)
+{
+	struct writing job = {address, {"(none)"}};
+
+	stack_call_deep(write_address, &job);
+	return job.result;
 }
 
 /* The C library would take a port given alone, 7470, for the address 0.0.29.46. */

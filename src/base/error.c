@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 enum { MESSAGE_SIZE = 2 * CAUSE_SIZE };
@@ -16,12 +15,12 @@ __attribute__((format(printf, 1, 0))) static void set_message(const char *format
 	char text[MESSAGE_SIZE];
 	int saved = errno;
 
-	vsnprintf(text, sizeof text, format, arguments);
+	stack_vformat(text, sizeof text, format, arguments);
 
 	size_t length = strlen(text);
 
 	if (reason)
-		snprintf(text + length, sizeof text - length, ": %s", reason);
+		stack_format(text + length, sizeof text - length, ": %s", reason);
 	memcpy(message, text, strlen(text) + 1);
 	errno = saved;
 }

@@ -2,6 +2,7 @@
 #ifndef ROI_BASE_ERROR_H
 #define ROI_BASE_ERROR_H
 
+#include "base/guest/stack.h"
 #include "base/util.h"
 
 #include <roi/status.h>
@@ -20,12 +21,12 @@ roi_status status_from_errno(int error);
 const char *error_message(void);
 
 /* In a function whose last named parameter is `format`: fills an array with the text. */
-#define FORMAT_INTO(text, format)                                 \
-	do {                                                      \
-		va_list arguments;                                \
-		va_start(arguments, format);                      \
-		vsnprintf(text, sizeof(text), format, arguments); \
-		va_end(arguments);                                \
+#define FORMAT_INTO(text, format)                                     \
+	do {                                                          \
+		va_list arguments;                                    \
+		va_start(arguments, format);                          \
+		stack_vformat(text, sizeof(text), format, arguments); \
+		va_end(arguments);                                    \
 	} while (0)
 
 #endif

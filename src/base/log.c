@@ -1,6 +1,7 @@
 #include "base/log.h"
 
 #include "base/clock.h"
+#include "base/guest/stack.h"
 #include "base/settings.h"
 #include "base/stderr.h"
 
@@ -129,17 +130,25 @@ static bool admit(enum log_level level, char text[TEXT_SIZE])
 	return true;
 }
 
-__attribute__((format(printf, 3, 0))) static void write_message(enum log_level level, bool limited,
-								const char *format, va_list arguments)
+struct message {
+	enum log_level level;
+	bool limited;
+	const char *format;
+	va_list arguments;
+};
+
+static void write_message(void *argument)
 {
+	struct message *message = argument;
+	enum log_level level = message->level;
 	int saved_errno = errno;
 	char text[TEXT_SIZE];
 
-	if (limited ? admit(level, text) : log_enabled(level)) {
+	if (message->limited ? admit(level, text) : log_enabled(level)) {
 		bool has_room = tell_of_missing(&refused, "standard error did not take them", text);
 
 		errno = saved_errno; /* for %m */
-		vsnprintf(text, sizeof(text), format, arguments);
+		stack_vformat(text, sizeof(text), message->format, message->arguments);
 		if (!has_room || !write_framed(level, text))
 			atomic_fetch_add(&refused, 1);
 	}
@@ -148,18 +157,18 @@ __attribute__((format(printf, 3, 0))) static void write_message(enum log_level l
 
 void log_write(enum log_level level, const char *format, ...)
 {
-	va_list arguments;
+	struct message message = {.level = level, .limited = true, .format = format};
 
-	va_start(arguments, format);
-	write_message(level, true, format, arguments);
-	va_end(arguments);
+	va_start(message.arguments, format);
+	stack_call_deep(write_message, &message);
+	va_end(message.arguments);
 }
 
 void log_unlimited(enum log_level level, const char *format, ...)
 {
-	va_list arguments;
+	struct message message = {.level = level, .limited = false, .format = format};
 
-	va_start(arguments, format);
-	write_message(level, false, format, arguments);
-	va_end(arguments);
+	va_start(message.arguments, format);
+	stack_call_deep(write_message, &message);
+	va_end(message.arguments);
 }

@@ -11,6 +11,6 @@ roi_direct_calls(roi)
 set(version_script ${CMAKE_CURRENT_SOURCE_DIR}/libroi.map)
 # The library's threads last as long as the process, so dlclose() must not unmap it.
 target_link_options(roi PRIVATE
-	LINKER:--version-script=${version_script} LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
+	LINKER:--version-script=${version_script} LINKER:-z,nodelete LINKER:-z,now LINKER:-Bsymbolic-functions)
 set_target_properties(roi PROPERTIES
 	VERSION 1.0.0 SOVERSION 1 LINK_DEPENDS ${version_script})

@@ -4,6 +4,7 @@
 
 #include "base/fd.h"
 #include "base/guest/leaving.h"
+#include "base/guest/stack.h"
 #include "base/log.h"
 #include "base/netns.h"
 #include "base/settings.h"
@@ -35,6 +36,8 @@
 	X(netns_keep_to_host) \
 	X(netns_socket)       \
 	X(settings)           \
+	X(stack_call_deep)    \
+	X(stack_vformat)      \
 	X(status_from_errno)  \
 	X(thread_call)
 

@@ -1,12 +1,12 @@
 #include "stream/multipath.h"
 
+#include "base/guest/stack.h"
 #include "base/log.h"
 #include "base/netns.h"
 #include "base/settings.h"
 
 #include <errno.h>
 #include <stdatomic.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 
@@ -143,8 +143,9 @@ unsigned multipath_describe(int fd, char *text, size_t size)
 		if (address_from_sockaddr(&local, (struct sockaddr *)&paths[i].local) &&
 		    address_from_sockaddr(&peer, (struct sockaddr *)&paths[i].peer) &&
 		    address_port(&peer))
-			snprintf(text + length, size - length, "%s%s to %s", described++ ? ", " : "",
-				 address_text(&local).text, address_text(&peer).text);
+			stack_format(text + length, size - length, "%s%s to %s",
+				     described++ ? ", " : "", address_text(&local).text,
+				     address_text(&peer).text);
 	}
 	return described;
 }

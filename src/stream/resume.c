@@ -1,9 +1,9 @@
 #include "base/clock.h"
+#include "base/guest/stack.h"
 #include "stream/cursor.h"
 #include "stream/resume_state.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -497,7 +497,7 @@ struct stream *resume_wrap(struct stream *lower, const struct resume_agreement *
 	resume->in.bytes = bytes;
 	resume->in.end = (uint32_t)early_length;
 	if (lower->peer_identity) {
-		snprintf(resume->identity, sizeof resume->identity, "%s", lower->peer_identity);
+		stack_format(resume->identity, sizeof resume->identity, "%s", lower->peer_identity);
 		resume->stream.peer_identity = resume->identity;
 	}
 	resume_enter_table(resume);

@@ -1,6 +1,7 @@
 /* Changing over to a new path. Either end may notice a loss, and each then calls the other's addresses.
  * The arbiter gives each path that it takes up a new epoch, and the other end follows the highest. */
 #include "base/clock.h"
+#include "base/guest/stack.h"
 #include "base/log.h"
 #include "base/settings.h"
 #include "stream/resume_state.h"
@@ -8,7 +9,6 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
 
 /* Once a host has answered, its process may still be waiting for a CPU. It grows with each round. */
 #define SWITCH_TIME SECOND
@@ -32,7 +32,7 @@ void resume_fail(struct resume *resume, int error, const char *format, ...)
 	va_list arguments;
 
 	va_start(arguments, format);
-	vsnprintf(resume->reason, sizeof resume->reason, format, arguments);
+	stack_vformat(resume->reason, sizeof resume->reason, format, arguments);
 	va_end(arguments);
 	resume->stream.error = error;
 	resume->stream.reason = resume->reason;

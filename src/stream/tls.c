@@ -7,6 +7,7 @@
 #include "stream/tls.h"
 
 #include "base/buffer.h"
+#include "base/guest/stack.h"
 #include "stream/cursor.h"
 
 #include <errno.h>
@@ -125,6 +126,45 @@ static COLD int break_off(struct tls_stream *tls, int error, const char *reason)
 		tls->stream.error = 0;
 	tls->broken = true;
 	return fail_with(tls, error, reason);
+}
+
+enum step { HANDSHAKE, SEAL, UNSEAL, SHUT };
+
+/* A call into OpenSSL. Any of them may write a record, which takes 5 KiB of stack. */
+struct module_call {
+	enum step step;
+	struct tls_session *session;
+	struct iovec bytes;
+	ssize_t result;
+};
+
+static void perform(void *argument)
+{
+	struct module_call *call = argument;
+	struct tls_session *session = call->session;
+
+	switch (call->step) {
+	case HANDSHAKE:
+		call->result = tls_module->handshake(session);
+		break;
+	case SEAL:
+		call->result = tls_module->seal(session, call->bytes.iov_base, call->bytes.iov_len);
+		break;
+	case UNSEAL:
+		call->result = tls_module->unseal(session, call->bytes.iov_base, call->bytes.iov_len);
+		break;
+	case SHUT:
+		call->result = tls_module->shut(session);
+		break;
+	}
+}
+
+static ssize_t call_module(struct tls_stream *tls, enum step step, void *bytes, size_t length)
+{
+	struct module_call call = {step, tls->session, {bytes, length}, 0};
+
+	stack_call_deep(perform, &call);
+	return call.result;
 }
 
 static COLD int break_by_module(struct tls_stream *tls)
@@ -251,7 +291,7 @@ static int shake_hands(struct tls_stream *tls)
 	/* The first bytes must pass the check above. */
 	tls->lower_drained |= !tls->handshake_input;
 
-	int result = tls_module->handshake(tls->session);
+	ssize_t result = call_module(tls, HANDSHAKE, NULL, 0);
 
 	if (result == TLS_FAILED)
 		return break_by_module(tls);
@@ -300,8 +340,8 @@ static size_t unseal_into(struct tls_stream *tls, struct iovec piece)
 	size_t done = 0;
 
 	while (done < piece.iov_len && (tls_module->has_input(tls->session) || refill(tls))) {
-		ssize_t got = tls_module->unseal(tls->session, (uint8_t *)piece.iov_base + done,
-						 piece.iov_len - done);
+		ssize_t got = call_module(tls, UNSEAL, (uint8_t *)piece.iov_base + done,
+					  piece.iov_len - done);
 
 		if (UNLIKELY(got == TLS_FAILED))
 			break_by_module(tls);
@@ -350,8 +390,7 @@ static int seal_record(struct tls_stream *tls, struct cursor *cursor, size_t len
 	struct iovec first = cursor_next(cursor, length);
 
 	if (first.iov_len == length)
-		return tls_module->seal(tls->session, first.iov_base, length) ? break_by_module(tls)
-									      : 0;
+		return call_module(tls, SEAL, first.iov_base, length) ? break_by_module(tls) : 0;
 
 	uint8_t *joined = buffer_borrow();
 
@@ -360,7 +399,7 @@ static int seal_record(struct tls_stream *tls, struct cursor *cursor, size_t len
 	memcpy(joined, first.iov_base, first.iov_len);
 	cursor_gather(cursor, joined + first.iov_len, length - first.iov_len);
 
-	int result = tls_module->seal(tls->session, joined, length);
+	ssize_t result = call_module(tls, SEAL, joined, length);
 
 	buffer_return(joined);
 	return result ? break_by_module(tls) : 0;
@@ -415,7 +454,7 @@ static int tls_shut(struct stream *stream)
 
 	if (stream->error)
 		return STREAM_FAILED;
-	if (!tls->shut && tls_module->shut(tls->session))
+	if (!tls->shut && call_module(tls, SHUT, NULL, 0))
 		return break_by_module(tls);
 	tls->shut = true;
 

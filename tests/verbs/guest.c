@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/membarrier.h>
 #include <pthread.h>
 #include <sched.h>
@@ -361,9 +362,63 @@ TEST(asynchronous_event_behind_another_gives_an_edge)
 	close(set);
 }
 
+/* ---- Garbage collectors ---- */
+
+static _Thread_local uintptr_t stack_start, stack_size;
+static _Atomic unsigned interruptions, strays;
+
+static void note_the_stack(int number)
+{
+	(void)number;
+	interruptions++;
+	strays += (uintptr_t)__builtin_frame_address(0) - stack_start >= stack_size;
+}
+
+static void *write_while_interrupted(void *stack)
+{
+	struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGUSR2};
+	timer_t timer;
+
+	stack_start = (uintptr_t)((stack_t *)stack)->ss_sp;
+	stack_size = ((stack_t *)stack)->ss_size;
+	event._sigev_un._tid = gettid();
+	assert_int_equal(timer_create(CLOCK_MONOTONIC, &event, &timer), 0);
+	timer_settime(timer, 0, &(struct itimerspec){{0, 500000}, {0, 500000}}, NULL);
+	while (interruptions < 200) {
+		post(a, IBV_WR_RDMA_WRITE, .length = 64 * KIB);
+		done(a, 0);
+	}
+	timer_delete(timer);
+	return NULL;
+}
+
+/* A collector stops a thread with a signal, and scans from there to the top of the thread's stack. */
+TEST(signal_finds_a_small_thread_on_its_own_stack)
+{
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+	const size_t size = 2 * MIB;
+#else
+	const size_t size = (size_t)PTHREAD_STACK_MIN + 48 * KIB;
+#endif
+	stack_t stack = {.ss_sp = make_pages(size, PROT_READ | PROT_WRITE), .ss_size = size};
+	pthread_attr_t attr;
+	pthread_t thread;
+
+	pair(.size = 64 * KIB);
+	signal(SIGUSR2, note_the_stack);
+	pthread_attr_init(&attr);
+	pthread_attr_setstack(&attr, stack.ss_sp, size);
+	assert_int_equal(pthread_create(&thread, &attr, write_while_interrupted, &stack), 0);
+	pthread_join(thread, NULL);
+	pthread_attr_destroy(&attr);
+	landed(b, 0, a, 0, 64 * KIB);
+	assert_int_equal(strays, 0);
+}
+
 MAIN(CASE(threads_are_scheduled_as_the_process_was_at_first),
      CASE(membarrier_is_registered_before_the_first_post), CASE(stderr_that_takes_nothing_does_no_harm),
      CASE(messages_reach_every_kind_of_stream), CASE(lost_messages_are_counted),
      CASE(only_the_programs_own_sigpipe_stays_pending), CASE(poll_returns_what_came_while_it_gave_way),
      CASE(completion_event_behind_another_gives_an_edge),
-     CASE(asynchronous_event_behind_another_gives_an_edge))
+     CASE(asynchronous_event_behind_another_gives_an_edge),
+     CASE(signal_finds_a_small_thread_on_its_own_stack))

@@ -2,13 +2,17 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#define SIGNAL_BIT(number) (UINT64_C(1) << ((number)-1))
+
 enum {
-	NEEDED = 64 << 10,
 	/* The program's signal handlers run there too. */
 	SPARE_SIZE = 1 << 20,
 	/* valgrind takes a shorter jump of the stack pointer for a large frame. */
@@ -23,7 +27,7 @@ struct spare {
 	char *mapping;
 };
 
-_Thread_local struct stack_range stack_with_room;
+_Thread_local struct stack_range stack_of_thread;
 
 static _Thread_local struct {
 	bool is_measured;
@@ -104,10 +108,8 @@ static struct stack_range thread_stack(void)
 static COLD void measure(void)
 {
 	int saved = errno;
-	struct stack_range whole = gettid() == getpid() ? main_stack() : thread_stack();
 
-	if (whole.length > NEEDED)
-		stack_with_room = (struct stack_range){whole.start + NEEDED, whole.length - NEEDED};
+	stack_of_thread = gettid() == getpid() ? main_stack() : thread_stack();
 	self.is_measured = true;
 	errno = saved;
 }
@@ -158,13 +160,12 @@ static struct spare *take_spare(void)
 	return spare;
 }
 
-void stack_call(void (*function)(void *), void *argument)
+static void call_on_spare(void (*function)(void *), void *argument)
 {
-	if (UNLIKELY(!self.is_measured))
-		measure();
+	int saved = errno;
+	struct spare *spare = take_spare();
 
-	struct spare *spare = stack_has_room() ? NULL : take_spare();
-
+	errno = saved;
 	if (!spare) {
 		function(argument);
 		return;
@@ -172,4 +173,68 @@ void stack_call(void (*function)(void *), void *argument)
 	stack_switch(argument, function, spare);
 	spare->next = self.spares;
 	self.spares = spare;
+}
+
+void stack_call(void (*function)(void *), void *argument)
+{
+	if (UNLIKELY(!self.is_measured))
+		measure();
+	if (stack_is_threads())
+		function(argument);
+	else
+		call_on_spare(function, argument);
+}
+
+void stack_call_deep(void (*function)(void *), void *argument)
+{
+	/* The kernel kills a thread that raises one of these while it is blocked. */
+	static const uint64_t blocked =
+		~(SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) | SIGNAL_BIT(SIGFPE) |
+		  SIGNAL_BIT(SIGTRAP) | SIGNAL_BIT(SIGSYS));
+	uint64_t before = 0;
+
+	if (!self.is_measured || !stack_is_threads()) {
+		function(argument);
+		return;
+	}
+	syscall(SYS_rt_sigprocmask, SIG_BLOCK, &blocked, &before, sizeof before);
+	call_on_spare(function, argument);
+	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
+}
+
+struct formatting {
+	char *text;
+	size_t size;
+	const char *format;
+	va_list arguments;
+};
+
+static void format_now(void *argument)
+{
+	struct formatting *job = argument;
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wformat-nonliteral"
+	/* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized) */
+	vsnprintf(job->text, job->size, job->format, job->arguments);
+#pragma GCC diagnostic pop
+}
+
+void stack_vformat(char *text, size_t size, const char *format, va_list arguments)
+{
+	struct formatting job = {.size = size, .format = format};
+
+	job.text = text;
+	va_copy(job.arguments, arguments);
+	stack_call_deep(format_now, &job);
+	va_end(job.arguments);
+}
+
+void stack_format(char *text, size_t size, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	stack_vformat(text, size, format, arguments);
+	va_end(arguments);
 }

@@ -1,24 +1,26 @@
 /* Stack for the data path, whose callers may be fibres that have very little.
  *
- * OpenSSL, usrsctp and printf each want kilobytes, so no care for our own frames would do. A call that
- * is not on its thread's stack, or is near the end of it, moves to a stack that we keep for the thread.
- * Other calls stay put, since garbage collectors and profilers expect a thread on its own stack. */
+ * A verb that is not on its thread's stack moves to a spare one that we keep for the thread. Others
+ * stay put, since garbage collectors and profilers expect a thread on its own stack. But a fibre may be
+ * carved from that. So our own frames stay small, and OpenSSL, usrsctp and printf, which each want
+ * kilobytes, run on the spare while no signal can find them there. */
 #ifndef ROI_BASE_STACK_H
 #define ROI_BASE_STACK_H
 
 #include "base/util.h"
 
+#include <stdarg.h>
 #include <stdbool.h>
 
-/* The part of this thread's stack that has room below it. Empty until the first stack_call(). */
+/* This thread's stack. Empty until the first stack_call(), and so in our own threads. */
 struct stack_range {
 	uintptr_t start, length;
 };
 
-extern _Thread_local struct stack_range stack_with_room __attribute__((tls_model("initial-exec")));
+extern _Thread_local struct stack_range stack_of_thread __attribute__((tls_model("initial-exec")));
 
 /* If false, go through stack_call(). */
-ALWAYS_INLINE bool stack_has_room(void)
+ALWAYS_INLINE bool stack_is_threads(void)
 {
 	uintptr_t here;
 
@@ -31,10 +33,18 @@ ALWAYS_INLINE bool stack_has_room(void)
 #else
 	return true;
 #endif
-	return here - stack_with_room.start < stack_with_room.length;
+	return here - stack_of_thread.start < stack_of_thread.length;
 }
 
-/* Calls `function` with room to spare, or where it is if there is no memory for a stack. */
+/* For a verb. Both calls stay where they are if there is no memory for a stack. */
 void stack_call(void (*function)(void *), void *argument);
+
+/* For a part of a verb that needs much stack, and does not block for long. */
+void stack_call_deep(void (*function)(void *), void *argument);
+
+/* vsnprintf() and snprintf(), as such parts. */
+__attribute__((format(printf, 3, 0))) void stack_vformat(char *text, size_t size, const char *format,
+							 va_list arguments);
+PRINTF_LIKE(3) void stack_format(char *text, size_t size, const char *format, ...);
 
 #endif

@@ -44,7 +44,7 @@ static inline bool is_inherited(const struct object *object)
 
 ALWAYS_INLINE bool is_unusual(const struct object *object)
 {
-	return UNLIKELY(is_inherited(object) || !stack_has_room());
+	return UNLIKELY(is_inherited(object) || !stack_is_threads());
 }
 
 NEVER_INLINE roi_status take_care(struct object *object, const void *work, uint32_t number,

@@ -9,6 +9,7 @@ add_library(roi-link-sctp MODULE ${sources} ${codecs} ../startup.c ${base}/addre
 roi_source_target(roi-link-sctp)
 target_link_libraries(roi-link-sctp PRIVATE PkgConfig::USRSCTP PkgConfig::ISAL Threads::Threads)
 roi_direct_calls(roi-link-sctp)
+target_link_options(roi-link-sctp PRIVATE LINKER:-z,now)
 if(NOT ROI_SANITIZE)
 	target_link_options(roi-link-sctp PRIVATE LINKER:-z,defs)
 endif()

@@ -31,6 +31,10 @@ void netns_keep_to_host(roi_zone zone, int fd) { libroi->netns_keep_to_host(zone
 int netns_socket(roi_zone zone, int domain, int type, int protocol)
 	{ return libroi->netns_socket(zone, domain, type, protocol); }
 const struct settings *settings(void) { return libroi->settings(); }
+void stack_call_deep(void (*function)(void *), void *argument)
+	{ libroi->stack_call_deep(function, argument); }
+void stack_vformat(char *text, size_t size, const char *format, va_list arguments)
+	{ libroi->stack_vformat(text, size, format, arguments); }
 roi_status status_from_errno(int error) { return libroi->status_from_errno(error); }
 int thread_call(void *(*main)(void *), void *argument) { return libroi->thread_call(main, argument); }
 /* clang-format on */

@@ -1,5 +1,7 @@
-/* usrsctp, over the tunnel. Its timers run on the module's thread. */
+/* usrsctp, over the tunnel. Its timers run on the module's thread. Any call that may send a packet
+ * needs much stack. */
 #include "base/clock.h"
+#include "base/guest/stack.h"
 #include "link/sctp/tunnel.h"
 
 #include <errno.h>
@@ -70,12 +72,17 @@ static struct sctp_status status_of(struct channel *channel)
 	return status;
 }
 
+static void handle_timers(void *elapsed_ms)
+{
+	usrsctp_handle_timers((uint32_t)MIN(*(uint64_t *)elapsed_ms, LONGEST_STEP_MS));
+}
+
 static uint64_t run_timers(void)
 {
 	uint64_t now = clock_now(), elapsed_ms = ticked_at ? (now - ticked_at) / MILLISECOND : 0;
 
 	ticked_at = ticked_at ? ticked_at + elapsed_ms * MILLISECOND : now;
-	usrsctp_handle_timers((uint32_t)MIN(elapsed_ms, LONGEST_STEP_MS));
+	stack_call_deep(handle_timers, &elapsed_ms);
 	return now;
 }
 
@@ -213,13 +220,18 @@ static int subscribe(struct socket *socket, uint16_t type)
 	return SET(socket, IPPROTO_SCTP, SCTP_EVENT, struct sctp_event, .se_type = type, .se_on = 1);
 }
 
+static void close_now(void *socket)
+{
+	usrsctp_close(socket);
+}
+
 static void close_socket(struct socket *socket)
 {
 	int error = errno;
 
 	SET(socket, SOL_SOCKET, SO_LINGER, struct linger, .l_onoff = 1);
 	keep_ticking();
-	usrsctp_close(socket);
+	stack_call_deep(close_now, socket);
 	errno = error;
 }
 
@@ -284,19 +296,33 @@ static void accept_all(const struct user_binding *listener)
 	}
 }
 
-void user_input(struct route *route, const uint8_t *packet, size_t length)
+struct input {
+	struct route *route;
+	const uint8_t *packet;
+	size_t length;
+};
+
+static void take_input(void *argument)
 {
+	const struct input *input = argument;
+	const struct route *route = input->route;
+	const uint8_t *packet = input->packet;
 	const struct user_binding *listener = route->tunnel->listener;
 
 	if (packet && packet[SCTP_COMMON_HEADER] != CHUNK_HEARTBEAT &&
 	    packet[SCTP_COMMON_HEADER] != CHUNK_HEARTBEAT_ACK)
 		keep_ticking();
 	if (packet)
-		usrsctp_conninput(&ticker, packet, length, 0);
+		usrsctp_conninput(&ticker, packet, input->length, 0);
 	if (route->user)
 		association_serve(((struct user_channel *)route->user)->channel.association);
 	else if (listener)
 		accept_all(listener);
+}
+
+void user_input(struct route *route, const uint8_t *packet, size_t length)
+{
+	stack_call_deep(take_input, &(struct input){route, packet, length});
 }
 
 static roi_status bind_port(struct link_place *place, struct binding **binding)
@@ -401,18 +427,33 @@ static roi_status connect_to(const struct link_place *place, const union address
 	return status;
 }
 
-static int send_message(struct channel *channel, const struct message *message)
+struct sending {
+	struct socket *socket;
+	const struct message *message;
+	int error;
+};
+
+static void send_now(void *argument)
 {
+	struct sending *job = argument;
+	const struct message *message = job->message;
 	struct sctp_sndinfo info = send_info(message);
 
 	keep_ticking();
-	return usrsctp_sendv(channel_of(channel)->socket, message->bytes, message->length, NULL, 0,
-			     &info, sizeof info, SCTP_SENDV_SNDINFO, 0) < 0
-		       ? errno
-		       : 0;
+	if (usrsctp_sendv(job->socket, message->bytes, message->length, NULL, 0, &info, sizeof info,
+			  SCTP_SENDV_SNDINFO, 0) < 0)
+		job->error = errno;
 }
 
-static struct notice receive(struct channel *channel, uint8_t *buffer)
+static int send_message(struct channel *channel, const struct message *message)
+{
+	struct sending job = {channel_of(channel)->socket, message, 0};
+
+	stack_call_deep(send_now, &job);
+	return job.error;
+}
+
+static struct notice next_notice(struct channel *channel, uint8_t *buffer)
 {
 	const struct user_channel *user = channel_of(channel);
 	struct sctp_rcvinfo info = {0};
@@ -435,6 +476,28 @@ static struct notice receive(struct channel *channel, uint8_t *buffer)
 	if (notice.kind == NOTICE_END)
 		return (struct notice){.kind = is_loss ? NOTICE_OTHER : NOTICE_END};
 	return notice;
+}
+
+struct receiving {
+	struct channel *channel;
+	uint8_t *buffer;
+	struct notice notice;
+};
+
+static void receive_now(void *argument)
+{
+	struct receiving *job = argument;
+
+	job->notice = next_notice(job->channel, job->buffer);
+}
+
+static struct notice receive(struct channel *channel, uint8_t *buffer)
+{
+	struct receiving job = {.channel = channel};
+
+	job.buffer = buffer;
+	stack_call_deep(receive_now, &job);
+	return job.notice;
 }
 
 static void poll_channel(struct channel *channel)
@@ -468,10 +531,15 @@ static void add_paths(struct channel *channel, const struct resume_terms *peer)
 	route_add_paths(channel_of(channel)->route, peer);
 }
 
+static void shut_down_now(void *socket)
+{
+	usrsctp_shutdown(socket, SHUT_WR);
+}
+
 static void shut_down(struct channel *channel)
 {
 	keep_ticking();
-	usrsctp_shutdown(channel_of(channel)->socket, SHUT_WR);
+	stack_call_deep(shut_down_now, channel_of(channel)->socket);
 }
 
 const struct backend user_backend = {

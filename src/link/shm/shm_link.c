@@ -8,6 +8,7 @@
 #include "link/shm/shm_link.h"
 
 #include "base/fd.h"
+#include "base/guest/stack.h"
 #include "base/settings.h"
 #include "base/state.h"
 #include "link/shm/direct.h"
@@ -16,7 +17,6 @@
 #include "stream/cursor.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -73,7 +73,7 @@ static COLD enum link_result end(struct shm_link *shm, enum shm_link_state state
 	state_change(states, "shm link with port", address_port(&shm->link.peer), shm->state, state);
 	shm->state = (uint8_t)state;
 	failure->status = status;
-	snprintf(failure->cause, sizeof(failure->cause), "%s", cause);
+	stack_format(failure->cause, sizeof(failure->cause), "%s", cause);
 	return LINK_BROKEN;
 }
 

@@ -9,10 +9,14 @@
 
 static PRINTF_LIKE(3) void explain(struct tls_carrier *carrier, int error, const char *format, ...)
 {
+	va_list arguments;
+
 	if (carrier->error)
 		return;
 	carrier->error = error;
-	FORMAT_INTO(carrier->reason, format);
+	va_start(arguments, format);
+	vsnprintf(carrier->reason, sizeof carrier->reason, format, arguments);
+	va_end(arguments);
 }
 
 /* False unless it is printable ASCII that fits, so an identity is never cut and is safe to show. A

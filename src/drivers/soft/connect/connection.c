@@ -1,4 +1,5 @@
 /* A connection's life, and its dialling end. listener.c has the other. */
+#include "base/guest/stack.h"
 #include "base/settings.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
@@ -72,7 +73,7 @@ static bool conclude(struct connection *connection, enum connection_state from, 
 
 	if (concludes) {
 		connection_set_state(connection, CONNECTION_ENDED);
-		snprintf(connection->info.cause, sizeof connection->info.cause, "%s", cause);
+		stack_format(connection->info.cause, sizeof connection->info.cause, "%s", cause);
 		if (connection->handle)
 			roi_driver_event(connection->handle, code, status);
 	}
@@ -193,7 +194,7 @@ static void give_back_qp(struct connection *connection, const char *cause)
 		return;
 	qp_lock(qp);
 	connection_release_qp(qp);
-	snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "%s", cause);
+	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "%s", cause);
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp_shut_down(qp);
 	else if (qp->state >= ROI_QP_RTR)
@@ -223,8 +224,8 @@ void connection_note_peer(struct connection *connection, const struct link *link
 		info->read_depth = (uint8_t)MIN(offer->ird, info->read_depth);
 		info->peer_read_depth = (uint8_t)MIN(offer->ord, MAX_READ_DEPTH);
 	}
-	snprintf(info->peer_identity, sizeof info->peer_identity, "%s",
-		 link->peer_identity ? link->peer_identity : "");
+	stack_format(info->peer_identity, sizeof info->peer_identity, "%s",
+		     link->peer_identity ? link->peer_identity : "");
 }
 
 static void announce(struct connection *connection, const struct link *link)
@@ -251,13 +252,13 @@ static bool refuses_partition(struct connection *connection, struct link *link)
 	if (port_pkey_matches(connection->pkey, peers))
 		return false;
 	if (connection->pkey == peers)
-		snprintf(cause, sizeof cause,
-			 "this end and %s are both limited members of partition %#x",
-			 address_text(&link->peer).text, peers);
+		stack_format(cause, sizeof cause,
+			     "this end and %s are both limited members of partition %#x",
+			     address_text(&link->peer).text, peers);
 	else
-		snprintf(cause, sizeof cause,
-			 "this end's partition key %#x does not match %#x, that of %s",
-			 connection->pkey, peers, address_text(&link->peer).text);
+		stack_format(cause, sizeof cause,
+			     "this end's partition key %#x does not match %#x, that of %s",
+			     connection->pkey, peers, address_text(&link->peer).text);
 	log_error("a connection failed: %s", cause);
 	connection->handshake = NULL;
 	linger(link);

@@ -1,11 +1,11 @@
 #include "drivers/soft/queues/failure.h"
 
+#include "base/guest/stack.h"
 #include "base/settings.h"
 #include "wire/ddp.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 void qp_report(struct qp *qp, const char *format, ...)
@@ -15,11 +15,11 @@ void qp_report(struct qp *qp, const char *format, ...)
 	va_list arguments;
 
 	va_start(arguments, format);
-	vsnprintf(cause, sizeof cause, format, arguments);
+	stack_vformat(cause, sizeof cause, format, arguments);
 	va_end(arguments);
 	qp->counters.errors++;
 	if (!qp->cause[0])
-		snprintf(qp->cause, sizeof qp->cause, "%.*s", CAUSE_SIZE - 1, cause);
+		stack_format(qp->cause, sizeof qp->cause, "%.*s", CAUSE_SIZE - 1, cause);
 	log_error("queue pair %#x%s%s: %s", qp->number, link ? " to " : "",
 		  link ? address_text(&link->peer).text : "", cause);
 }
@@ -109,7 +109,7 @@ void qp_reject(struct qp *qp, enum term_code term, roi_wc_status receive_status,
 	if (in->state == RESPONDER_TERMINATING || qp_has_failed(qp))
 		return;
 	va_start(arguments, format);
-	vsnprintf(cause, sizeof cause, format, arguments);
+	stack_vformat(cause, sizeof cause, format, arguments);
 	va_end(arguments);
 	qp_report(qp, "%s", cause);
 	quote_arrival(qp, term);
@@ -224,8 +224,8 @@ void qp_lose_link(struct qp *qp, roi_status status, const char *cause)
 {
 	if (qp_has_failed(qp))
 		return;
-	snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "lost %s: %.180s",
-		 address_text(&qp->progress.link->peer).text, cause);
+	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "lost %s: %.180s",
+		     address_text(&qp->progress.link->peer).text, cause);
 	log_info("queue pair %#x %s", qp->number, qp->connection.trouble);
 	record(qp, ROI_WC_FLUSHED, status, true);
 }

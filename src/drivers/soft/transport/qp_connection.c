@@ -1,12 +1,11 @@
 #include "drivers/soft/transport/qp_connection.h"
 
+#include "base/guest/stack.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
-
-#include <stdio.h>
 
 void qp_adopt_link(struct qp *qp, struct link *link)
 {
@@ -47,7 +46,7 @@ void qp_give_up_soon(struct qp *qp)
 
 static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
 {
-	snprintf(qp->connection.trouble, sizeof qp->connection.trouble, "%s", trouble);
+	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "%s", trouble);
 	fail_at(qp, clock_now() + settings()->connect_timeout_ms * MILLISECOND);
 }
 
@@ -92,7 +91,7 @@ void qp_end_connection(struct qp *qp, roi_status status, const char *cause)
 		return;
 	qp_set_link_state(qp, LINK_SPENT);
 	if (!connection->trouble[0])
-		snprintf(connection->trouble, sizeof connection->trouble, "%s", cause);
+		stack_format(connection->trouble, sizeof connection->trouble, "%s", cause);
 	if (connection->manager)
 		connection->tell_manager(connection->manager, status, cause);
 }

@@ -107,6 +107,13 @@ static enum link_result take_header(struct transfer *transfer)
 	return LINK_DONE;
 }
 
+static bool cuts_a_word(const struct iovec *iov, size_t placed)
+{
+	for (; placed && placed >= iov->iov_len; iov++)
+		placed -= iov->iov_len;
+	return placed && ((uintptr_t)iov->iov_base + placed) % sizeof(uint64_t);
+}
+
 static enum link_result take_payload(struct transfer *transfer)
 {
 	struct link *link = transfer->pair.responder;
@@ -117,6 +124,7 @@ static enum link_result take_payload(struct transfer *transfer)
 	enum link_result result = link->ops->place(link, iov, count, &placed);
 
 	assert_true(result != LINK_DONE || placed == length);
+	assert_false(mpa_of(link)->in.flow.crc && cuts_a_word(iov, placed));
 	transfer->received_bytes += placed;
 	transfer->unplaced -= placed;
 	transfer->placing = result != LINK_DONE || transfer->unplaced;

@@ -2,6 +2,7 @@
 #include "link/mpa/mpa.h"
 
 #include "base/buffer.h"
+#include "base/words.h"
 #include "stream/cursor.h"
 #include "wire/crc32c.h"
 #include "wire/ddp.h"
@@ -266,10 +267,24 @@ enum link_result mpa_receive(struct link *link, struct arrival *arrival)
 	return mpa->wide ? receive_wide(mpa, arrival) : receive_standard(mpa, arrival);
 }
 
+/* Cuts a length back so that it does not end inside an aligned word. */
+static uint32_t to_whole_words(struct cursor cursor, uint32_t length)
+{
+	struct iovec last = {0};
+
+	for (size_t left = length; left; left -= last.iov_len)
+		last = cursor_next(&cursor, left);
+	return length -
+	       (uint32_t)MIN(((uintptr_t)last.iov_base + last.iov_len) % WORD_SIZE, last.iov_len);
+}
+
 static size_t place_buffered(struct mpa_input *in, struct cursor *cursor, size_t wanted)
 {
 	uint32_t length = (uint32_t)MIN(wanted, buffered(in));
 
+	/* Part of a word waits for the rest, if that will come through the buffer too. */
+	if (length < wanted && in->trailer_due)
+		length = to_whole_words(*cursor, length);
 	if (!length)
 		return 0;
 	if (in->trailer_due)
@@ -299,7 +314,7 @@ static enum link_result place_through_buffer(struct mpa_link *mpa, struct cursor
 					     size_t *placed)
 {
 	while (*placed < wanted) {
-		enum link_result result = require(mpa, 1);
+		enum link_result result = require(mpa, buffered(&mpa->in) + 1);
 
 		if (result != LINK_DONE)
 			return result;

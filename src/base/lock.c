@@ -36,11 +36,19 @@ void back_off(unsigned *rounds)
 #endif
 }
 
-bool back_off_unless_tired(unsigned *rounds, bool is_limited)
+bool back_off_unless_tired(unsigned *rounds, bool is_patient)
 {
-	*rounds += is_limited && *rounds >= YIELD_ROUNDS;
+	*rounds += *rounds >= YIELD_ROUNDS;
 	back_off(rounds);
-	return *rounds < YIELD_ROUNDS + NAPS_OF_PATIENCE;
+	return *rounds < (is_patient ? YIELD_ROUNDS + NAPS_OF_PATIENCE : SPIN_ROUNDS);
+}
+
+bool lock_take_unless_tired(struct lock *lock, bool is_patient)
+{
+	for (unsigned rounds = 0; !lock_try(lock);)
+		if (!back_off_unless_tired(&rounds, is_patient))
+			return false;
+	return true;
 }
 
 /* It sleeps and does not yield: a vector's thread that yields to a program spinning on its own memory

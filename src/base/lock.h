@@ -40,9 +40,12 @@ void fence_other_threads(void);
 /* One step of a wait that should be short: spins, then yields, then sleeps. `*rounds` starts at 0. */
 void back_off(unsigned *rounds);
 
-/* The same for a wait that may be given up. If `is_limited`, it is false after about a second of sleep;
- * a stall of the whole process does not count. */
-bool back_off_unless_tired(unsigned *rounds, bool is_limited);
+/* The same for a wait that is given up: false after the spins or, if `is_patient`, after about a second
+ * of sleep. A stall of the whole process does not count. */
+bool back_off_unless_tired(unsigned *rounds, bool is_patient);
+
+/* Such a wait for a lock, whose holder a signal may have interrupted. */
+bool lock_take_unless_tired(struct lock *lock, bool is_patient);
 
 /* The slow halves of what follows. */
 void lock_wait(struct lock *lock);

@@ -29,7 +29,8 @@ def test_other_allocators(host, suite, allocator):
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("hooks", ["ucx", "open-mpi"])
 def test_other_hooks_and_ours_both_see_everything(host, stage, suite, hooks, order):
-    library = compile_program(stage, "memory_hooks.c", "memory_hooks.so", "-shared", "-fPIC", "-libverbs")
+    library = compile_program(stage, "memory_hooks.c", "memory_hooks.so", "-shared", "-fPIC",
+                              "-libverbs")
     env = {"HOOKS": hooks} | ({"HOOKS_LATE": "1"} if order == "last" else {})
     # UCX 1.13's hook on mremap() drops the new address.
     cases = "!moved*" if hooks == "ucx" else "*"
@@ -45,5 +46,10 @@ def test_older_kernels(host, stage, suite, lacking):
 
 @pytest.mark.parametrize("case", ["protected*", "truncated*", "change_in*"])
 def test_nothing_crashes_where_libc_cannot_be_changed(host, stage, suite, case):
-    output = host.run("--log=info", compile_program(stage, "older.c", "older"), "wx", suite, case)
+    output = host.run(compile_program(stage, "older.c", "older"), "wx,poke", suite, case)
     assert passes(output) and "copied through the kernel" in output
+
+
+def test_losses_are_seen_where_code_cannot_be_made_writable(host, stage, suite):
+    output = host.run(compile_program(stage, "older.c", "older"), "wx", suite, "pages_that*")
+    assert passes(output) and "copied through the kernel" not in output

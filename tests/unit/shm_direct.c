@@ -6,6 +6,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 enum { STAG = 0x1234, BASE = 0x7000, SIZE = 64 * 1024, MARGIN = 64 };
@@ -151,27 +152,53 @@ static void a_process_that_fails_the_challenge_is_never_written(void **state)
 	assert_true(is_zero(&memory, sizeof(memory)));
 }
 
-/* A requester that was stopped just before its call. */
-static void a_stopped_requester_is_cancelled_and_not_waited_for(void **state)
+enum requester { STOPPED, SLEEPING, SPINNING };
+
+/* The requester says that it is copying, and never stops saying so. */
+static void revoke_from(enum requester requester, bool has_descriptors)
 {
 	struct child child = start_child();
 	struct link *link = link_up(&child);
 	struct shm_lane *lane = shared_lanes();
+	struct rlimit limit;
 
-	(void)state;
+	if (!child.pid && requester == STOPPED)
+		raise(SIGSTOP);
+	while (!child.pid && !is_readable(child.channel, requester == SPINNING ? 0 : 1000))
+		continue;
 	if (!child.pid)
-		_exit(raise(SIGSTOP));
-	assert_int_equal(waitpid(child.pid, NULL, WUNTRACED), child.pid);
+		_exit(0);
+	if (requester == STOPPED)
+		assert_int_equal(waitpid(child.pid, NULL, WUNTRACED), child.pid);
 	grant(link, STAG, true, true);
 	lane += !lane->grants[0].stag;
 	lane->copier = child.pid;
 	lane->copying = STAG;
 	lane->spans[1].length = 8;
+	getrlimit(RLIMIT_NOFILE, &limit);
+	setrlimit(RLIMIT_NOFILE,
+		  &(struct rlimit){has_descriptors ? limit.rlim_cur : 0, limit.rlim_max});
 	link->ops->revoke(link, STAG);
+	setrlimit(RLIMIT_NOFILE, &limit);
 	assert_int_equal(lane->spans[1].length, 0);
 	kill(child.pid, SIGCONT);
+	say_go(&child);
 	expect_success(&child);
 	link->ops->destroy(link);
+}
+
+static void a_stopped_requester_is_cancelled_and_not_waited_for(void **state)
+{
+	(void)state;
+	revoke_from(STOPPED, true);
+	revoke_from(STOPPED, false);
+}
+
+static void a_false_claim_of_copying_does_not_block_revocation(void **state)
+{
+	(void)state;
+	revoke_from(SLEEPING, true);
+	revoke_from(SPINNING, true);
 }
 
 /* The child is the target, and waits to be told to go on. */
@@ -323,6 +350,7 @@ int main(void)
 		PAIR_TEST(a_missing_canary_stops_the_copy),
 		PAIR_TEST(a_process_that_fails_the_challenge_is_never_written),
 		cmocka_unit_test(a_stopped_requester_is_cancelled_and_not_waited_for),
+		cmocka_unit_test(a_false_claim_of_copying_does_not_block_revocation),
 		/* In these the parent copies to its child, which Yama allows. */
 		cmocka_unit_test_setup(a_copy_lands_in_the_peer_alone, clear),
 		cmocka_unit_test_setup(nothing_lands_after_revocation, clear),

@@ -3,12 +3,16 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define PRIVATE (MAP_PRIVATE | MAP_ANONYMOUS)
@@ -347,6 +351,252 @@ TEST(calls_that_lose_nothing_change_nothing)
 	munmap(memory, 2 * SIZE);
 }
 
+TEST(failed_calls_lose_nothing)
+{
+	uint8_t *memory = get_pages();
+	struct ibv_mr *mr = warm(memory, SIZE);
+
+	assert_ptr_equal(mmap(memory, SIZE, READ_WRITE, MAP_SHARED | MAP_FIXED, -1, 0), MAP_FAILED);
+	assert_int_equal(syscall(SYS_mremap, memory, (size_t)SIZE, 1UL << 62, MREMAP_MAYMOVE), -1);
+	assert_int_equal(syscall(SYS_mremap, memory, (size_t)SIZE, (size_t)SIZE, MREMAP_FIXED, memory),
+			 -1);
+	assert_int_equal(syscall(SYS_munmap, memory, 1UL << 62), -1);
+	assert_int_equal(madvise(memory, SIZE, MADV_REMOVE), -1);
+	assert_int_equal(shmdt(memory), -1);
+	assert_int_equal(syscall(SYS_mlock, memory, PAGE), 0);
+	assert_int_equal(madvise(memory, SIZE, MADV_DONTNEED), -1);
+	expect_service(mr, memory, 64);
+	release_pages(memory);
+}
+
+/* Another thread, which does one thing again and again. */
+static struct {
+	pthread_t thread;
+	void (*act)(void);
+	atomic_bool stops;
+	atomic_uint rounds;
+	uint8_t *memory;
+	int fd;
+} rival;
+
+static void *run_rival(void *unused)
+{
+	for (; !rival.stops; rival.rounds++)
+		rival.act();
+	return unused;
+}
+
+static void start_rival(void (*act)(void))
+{
+	rival.act = act;
+	rival.stops = false;
+	rival.rounds = 0;
+	assert_int_equal(pthread_create(&rival.thread, NULL, run_rival, NULL), 0);
+}
+
+static void stop_rival(void)
+{
+	rival.stops = true;
+	pthread_join(rival.thread, NULL);
+}
+
+static void fail_to_map(void)
+{
+	syscall(SYS_mmap, rival.memory, (size_t)SIZE, READ_WRITE, MAP_SHARED | MAP_FIXED, -1, 0L);
+	usleep(1);
+}
+
+TEST(requests_succeed_during_a_call_that_fails)
+{
+	struct ibv_mr *mr = warm(rival.memory = make_pages(SIZE, READ_WRITE), SIZE);
+	unsigned failures = 0;
+
+	start_rival(fail_to_map);
+	while (rival.rounds < 200 && !failures)
+		failures += try(PEER_WRITE, mr, rival.memory, 8) != IBV_WC_SUCCESS;
+	stop_rival();
+	assert_int_equal(failures, 0);
+}
+
+TEST(lazy_freeing_spares_registered_pages)
+{
+	enum { PAGE_OUT = 21 };
+	uint8_t *memory = memset(make_pages(3 * SIZE, READ_WRITE), OLD, 3 * SIZE);
+	struct ibv_mr *mr = warm(memory + SIZE, SIZE);
+
+	assert_int_equal(madvise(memory, 3 * SIZE, MADV_FREE), 0);
+	madvise(memory, 3 * SIZE, PAGE_OUT);
+	check(is_all(memory + SIZE, SIZE, OLD), "the kernel dropped registered pages");
+	expect_service(mr, memory + SIZE, 64);
+}
+
+/* Its second page is protected, and its third is another mapping, from before the first verb. */
+static uint8_t *early_segment;
+
+__attribute__((constructor)) static void attach_early(void)
+{
+	early_segment = get_segment();
+	mprotect(early_segment + PAGE, PAGE, PROT_READ);
+	map(early_segment + 2 * PAGE, PAGE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1);
+}
+
+TEST(segment_that_was_split_early_is_detached_whole)
+{
+	uint8_t *foreign = early_segment + 2 * PAGE, *rest = foreign + PAGE;
+	struct ibv_mr *mr = warm(foreign, 2 * PAGE);
+
+	assert_int_equal(shmdt(early_segment), 0);
+	assert_ptr_equal(map(rest, PAGE, PRIVATE, -1), rest);
+	expect_service(mr, foreign, 64);
+	assert_int_equal(try(PEER_WRITE, mr, rest, 8), IBV_WC_REM_ACCESS_ERR);
+	check(is_all(rest, PAGE, 0), "the Write reached the later page");
+	munmap(foreign, 2 * PAGE);
+	attach_early(); /* for the next link */
+}
+
+static void cut_and_restore(void)
+{
+	if (!ftruncate(rival.fd, 0) && !ftruncate(rival.fd, SIZE))
+		usleep(1);
+}
+
+TEST(truncation_during_an_atomic_gives_no_signal)
+{
+	struct sigaction before, after;
+
+	rival.fd = memfd_create("truncated", MFD_CLOEXEC);
+	assert_int_equal(ftruncate(rival.fd, SIZE), 0);
+	uint8_t *memory = map(NULL, SIZE, MAP_SHARED, rival.fd);
+
+	sigaction(SIGBUS, NULL, &before);
+	for (int round = 0; round < 20; round++) {
+		struct ibv_mr *mr = warm(memory, SIZE);
+
+		start_rival(cut_and_restore);
+		while (rival.rounds < 20 && try(PEER_ATOMIC, mr, memory, 8) == IBV_WC_SUCCESS)
+			continue;
+		stop_rival();
+		start_over();
+	}
+	sigaction(SIGBUS, NULL, &after);
+	assert_ptr_equal(after.sa_handler, before.sa_handler);
+	release_pages(memory);
+	close(rival.fd);
+}
+
+static atomic_uint handled, handler_failures;
+static pthread_t interrupted;
+
+static void interrupt(void)
+{
+	unsigned before = handled;
+
+	pthread_kill(interrupted, SIGUSR1);
+	do
+		usleep(20);
+	while (handled == before && !rival.stops);
+}
+
+static void start_interrupting(void (*handler)(int))
+{
+	handled = handler_failures = 0;
+	interrupted = pthread_self();
+	sigaction(SIGUSR1, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_RESTART}, NULL);
+	start_rival(interrupt);
+}
+
+static void protect_in_handler(int signal)
+{
+	int saved = errno;
+
+	(void)signal;
+	if (mprotect(rival.memory, SIZE, PROT_NONE))
+		handler_failures += errno != ENOMEM;
+	mprotect(rival.memory, SIZE, READ_WRITE);
+	handled++;
+	errno = saved;
+}
+
+TEST(signal_handler_that_protects_a_region_in_use_returns)
+{
+	struct ibv_mr *mr = warm(rival.memory = make_pages(SIZE, READ_WRITE), SIZE);
+	unsigned failures = 0;
+
+	start_interrupting(protect_in_handler);
+	while (handled < 20 && !failures)
+		failures += try(OWN_SEND, mr, rival.memory, SIZE) != IBV_WC_SUCCESS;
+	stop_rival();
+	assert_int_equal(failures + handler_failures, 0);
+}
+
+enum { VICTIMS = 4 };
+
+static void replace_in_handler(int signal)
+{
+	int saved = errno;
+
+	(void)signal;
+	if (handled < VICTIMS)
+		handler_failures += syscall(SYS_mmap, rival.memory + handled * PAGE, PAGE, READ_WRITE,
+					    PRIVATE | MAP_FIXED, -1, 0L) < 0;
+	handled++;
+	errno = saved;
+}
+
+TEST(signal_handler_that_interrupts_a_watched_call_is_watched)
+{
+	for (int round = 0; round < 8; round++) {
+		uint8_t *memory = rival.memory = make_pages(VICTIMS * PAGE, READ_WRITE);
+		uint8_t *other = make_pages(PAGE, READ_WRITE);
+		struct ibv_mr *mr = warm(memory, VICTIMS * PAGE);
+
+		for (int i = 0; i < 200; i++)
+			make_mr(pd, other, PAGE, 0);
+		start_interrupting(replace_in_handler);
+		/* Each goes through those regions under a lock, and affects none. */
+		while (handled < VICTIMS)
+			syscall(SYS_mprotect, other, PAGE, PROT_READ);
+		stop_rival();
+		assert_int_equal(handler_failures, 0);
+		assert_int_equal(try(PEER_WRITE, mr, memory + round % VICTIMS * PAGE, 8),
+				 IBV_WC_REM_ACCESS_ERR);
+		start_over();
+	}
+}
+
+static void register_once(void)
+{
+	ibv_dereg_mr(ibv_reg_mr(pd, rival.memory, 1, 0));
+}
+
+static int ignore_object(struct dl_phdr_info *object, size_t size, void *unused)
+{
+	(void)object, (void)size, (void)unused;
+	return 0;
+}
+
+/* The loader is asked about memory that is a library's. */
+TEST(child_of_a_fork_during_registration_can_use_the_loader)
+{
+	int status = 0;
+
+	pair();
+	rival.memory = (uint8_t *)strerrordesc_np(ENOENT);
+	start_rival(register_once);
+	for (int i = 0; i < 40 && !status; i++) {
+		pid_t child = fork();
+
+		if (!child) {
+			signal(SIGALRM, SIG_DFL);
+			alarm(20);
+			_exit(dl_iterate_phdr(ignore_object, NULL));
+		}
+		waitpid(child, &status, 0);
+	}
+	stop_rival();
+	assert_int_equal(status, 0);
+}
+
 TEST(window_loses_its_pages_with_its_region)
 {
 	uint8_t *memory = make_pages(SIZE, READ_WRITE);
@@ -448,6 +698,12 @@ TEST(unmapping_in_the_middle_of_a_stream_ends_every_request)
 MAIN(CASE(pages_that_are_replaced_fail_their_requests), CASE(moved_pages_fail_their_requests),
      CASE(freed_blocks_harm_nobody), ALLOCATOR_CASES CASE(protected_pages_still_serve),
      CASE(rest_of_a_partly_unmapped_region_still_serves), CASE(calls_that_lose_nothing_change_nothing),
+     CASE(failed_calls_lose_nothing), CASE(requests_succeed_during_a_call_that_fails),
+     CASE(lazy_freeing_spares_registered_pages), CASE(segment_that_was_split_early_is_detached_whole),
+     CASE(truncation_during_an_atomic_gives_no_signal),
+     CASE(signal_handler_that_protects_a_region_in_use_returns),
+     CASE(signal_handler_that_interrupts_a_watched_call_is_watched),
+     CASE(child_of_a_fork_during_registration_can_use_the_loader),
      CASE(window_loses_its_pages_with_its_region), CASE(truncated_file_fails_its_requests),
      CASE(library_stays_loaded_while_its_memory_is_registered),
      CASE(change_in_the_middle_of_a_stream_spares_the_rest),

@@ -3,6 +3,8 @@
  */
 #include "base/guest/detour.h"
 
+#include "base/guest/reach.h"
+
 #include <errno.h>
 #include <stdint.h>
 #include <string.h>
@@ -30,14 +32,20 @@ static void *short_jump_target(const uint8_t *at)
 	return *at == SHORT_JUMP ? (void *)(at + SHORT_JUMP_SIZE + distance) : NULL;
 }
 
-/* A store within one cache line is atomic, aligned or not. */
-static void write_short_jump(uint8_t *at, const void *target)
+typedef uint64_t entry_word;
+
+static entry_word with_short_jump(const uint8_t *at, const void *target)
 {
 	uint32_t distance = (uint32_t)((const uint8_t *)target - (at + SHORT_JUMP_SIZE));
-	uint64_t word;
+	entry_word word;
 
 	memcpy(&word, at, sizeof word);
-	word = word >> 40 << 40 | (uint64_t)distance << 8 | SHORT_JUMP;
+	return word >> 40 << 40 | (uint64_t)distance << 8 | SHORT_JUMP;
+}
+
+/* A store within one cache line is atomic, aligned or not. */
+static void store_entry(uint8_t *at, entry_word word)
+{
 	__asm__ volatile("movq %1, (%0)" : : "r"(at), "r"(word) : "memory");
 }
 
@@ -74,12 +82,16 @@ static void *short_jump_target(const uint8_t *at)
 	return (word & ~BRANCH_DISTANCE) == BRANCH ? (void *)(at + ((int32_t)(word << 6) >> 4)) : NULL;
 }
 
-static void write_short_jump(uint8_t *at, const void *target)
-{
-	uint32_t distance = (uint32_t)(((const uint8_t *)target - at) >> 2);
+typedef uint32_t entry_word;
 
-	__atomic_store_n((uint32_t *)(void *)at, BRANCH | (distance & BRANCH_DISTANCE),
-			 __ATOMIC_RELEASE);
+static entry_word with_short_jump(const uint8_t *at, const void *target)
+{
+	return BRANCH | ((uint32_t)(((const uint8_t *)target - at) >> 2) & BRANCH_DISTANCE);
+}
+
+static void store_entry(uint8_t *at, entry_word word)
+{
+	__atomic_store_n((entry_word *)(void *)at, word, __ATOMIC_RELEASE);
 }
 
 /* Four moves of 16 bits into a register, and a branch through it. */
@@ -129,7 +141,8 @@ void *detour_target(const void *function)
 
 static void *map_at(uintptr_t hint, const void *near)
 {
-	uint8_t *page = mmap((void *)hint, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	uint8_t *page =
+		mmap((void *)hint, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	if (page == MAP_FAILED)
 		return NULL;
@@ -161,6 +174,20 @@ static bool set_writable(void *code, size_t length, bool writable)
 			 PROT_READ | PROT_EXEC | (writable ? PROT_WRITE : 0));
 }
 
+/* Some processes may not make code writable, and others may not write through /proc. The first way is
+ * preferred, since the kernel does not promise to copy with one store. */
+static bool write_code(void *code, void *bytes, size_t length)
+{
+	if (!set_writable(code, length, true))
+		return reach_by_force(code, bytes, length, true);
+	if (length == sizeof(entry_word))
+		store_entry(code, *(entry_word *)bytes);
+	else
+		memcpy(code, bytes, length);
+	set_writable(code, length, false);
+	return true;
+}
+
 static struct long_jump *long_jump_to(void *target, const void *near)
 {
 	for (size_t i = 0; i < jump_count; i++)
@@ -171,15 +198,10 @@ static struct long_jump *long_jump_to(void *target, const void *near)
 		return NULL;
 	}
 
-	struct long_jump *jump = &jumps[jump_count];
+	struct long_jump jump = {.target = target};
 
-	if (!set_writable(jump, sizeof *jump, true))
-		return NULL;
-	memcpy(jump->code, LONG_JUMP, sizeof jump->code);
-	jump->target = target;
-	set_writable(jump, sizeof *jump, false);
-	jump_count++;
-	return jump;
+	memcpy(jump.code, LONG_JUMP, sizeof jump.code);
+	return write_code(&jumps[jump_count], &jump, sizeof jump) ? &jumps[jump_count++] : NULL;
 }
 
 bool detour_install(void *function, void *replacement)
@@ -187,9 +209,6 @@ bool detour_install(void *function, void *replacement)
 	uint8_t *entry = entry_of(function);
 	struct long_jump *jump = long_jump_to(replacement, function);
 
-	if (!jump || !set_writable(entry, sizeof(uint64_t), true))
-		return false;
-	write_short_jump(entry, jump);
-	set_writable(entry, sizeof(uint64_t), false);
-	return true;
+	return jump &&
+	       write_code(entry, &(entry_word){with_short_jump(entry, jump)}, sizeof(entry_word));
 }

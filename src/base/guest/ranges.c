@@ -8,7 +8,7 @@
 #include <time.h>
 
 enum { LEFT, RIGHT };
-enum { SPINS = 256, NAP_NS = 50000, NAPS_OF_PATIENCE = 10000, SORTED_PER_TURN = 256 };
+enum { SPINS = 256, NAP_NS = 50000, NAPS_OF_PATIENCE = 10000 };
 
 void ranges_init(struct ranges *set)
 {
@@ -27,21 +27,33 @@ bool ranges_are_ours(const struct ranges *set)
 	return set->process == SYSTEM_CALL(SYS_getpid, 0);
 }
 
-static bool try_lock(struct ranges *set, unsigned *turn)
+static void nap(void)
 {
-	*turn = atomic_fetch_or_explicit(&set->turn, 1, memory_order_acquire);
-	return *turn % 2 == 0;
+	SYSTEM_CALL(SYS_nanosleep, (long)&(struct timespec){.tv_nsec = NAP_NS});
+}
+
+/* Otherwise it gives the holder. */
+static bool try_lock(struct ranges *set, pthread_t *holder)
+{
+	*holder = 0;
+	return atomic_compare_exchange_strong_explicit(&set->holder, holder, pthread_self(),
+						       memory_order_acquire, memory_order_relaxed);
 }
 
 bool ranges_lock_unless_stuck(struct ranges *set)
 {
-	for (unsigned turn, last_turn = 0, tries = 0; !try_lock(set, &turn); last_turn = turn) {
+	pthread_t holder;
+
+	for (uint64_t turn, last_turn = 0, tries = 0; !try_lock(set, &holder); last_turn = turn) {
+		turn = set->turns + 1;
 		tries = turn == last_turn ? tries + 1 : 0;
 		if (tries < SPINS)
 			continue;
-		if (tries == SPINS + NAPS_OF_PATIENCE || !ranges_are_ours(set))
+		if (tries == SPINS + NAPS_OF_PATIENCE)
+			set->stuck_turn = turn;
+		if (holder == pthread_self() || set->stuck_turn == turn || !ranges_are_ours(set))
 			return false;
-		SYSTEM_CALL(SYS_nanosleep, (long)&(struct timespec){.tv_nsec = NAP_NS});
+		nap();
 	}
 	return true;
 }
@@ -49,13 +61,14 @@ bool ranges_lock_unless_stuck(struct ranges *set)
 void ranges_lock(struct ranges *set)
 {
 	while (!ranges_lock_unless_stuck(set))
-		continue;
+		nap();
 }
 
 void ranges_unlock(struct ranges *set)
 {
-	atomic_store_explicit(&set->turn, atomic_load_explicit(&set->turn, memory_order_relaxed) + 1,
-			      memory_order_release);
+	atomic_store_explicit(&set->turns, atomic_load_explicit(&set->turns, memory_order_relaxed) + 1,
+			      memory_order_relaxed);
+	atomic_store_explicit(&set->holder, 0, memory_order_release);
 }
 
 static uint64_t priority(const struct range *range)
@@ -137,17 +150,11 @@ void ranges_remove(struct ranges *set, struct range *range)
 
 static void sort_recent(struct ranges *set)
 {
-	struct range *range;
-
-	for (unsigned count = 1; (range = LIST_FIRST_OF(&set->recent, struct range, recent)); count++) {
+	for (struct range *range; (range = LIST_FIRST_OF(&set->recent, struct range, recent));) {
 		list_remove(&range->recent);
 		range->children[LEFT] = range->children[RIGHT] = NULL;
 		range->place = RANGE_IN_TREE;
 		set->root = with(set->root, range);
-		if (count % SORTED_PER_TURN == 0) {
-			ranges_unlock(set);
-			ranges_lock(set);
-		}
 	}
 	set->recent_start = UINTPTR_MAX;
 	set->recent_end = 0;

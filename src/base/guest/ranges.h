@@ -5,6 +5,7 @@
 
 #include "base/list.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 struct range {
@@ -22,7 +23,8 @@ struct range {
 
 /* Most ranges leave before anything near them is looked for, so they wait in a list until then. */
 struct ranges {
-	atomic_uint turn; /* odd while locked */
+	_Atomic pthread_t holder; /* of the lock, or 0 */
+	_Atomic uint64_t turns, stuck_turn;
 	long process;
 	struct range *root;
 	struct list recent;
@@ -44,7 +46,8 @@ void ranges_lock(struct ranges *set);
 void ranges_unlock(struct ranges *set);
 
 /* For a handler. False if the holder cannot go on: it was left behind by fork(), or a signal has
- * interrupted it, as a garbage collector's does. */
+ * interrupted it, as a garbage collector's does. Only the first to find another thread stuck waits,
+ * for about a second. */
 bool ranges_lock_unless_stuck(struct ranges *set);
 
 /* The rest are called with the lock held. */
@@ -54,8 +57,7 @@ void ranges_add(struct ranges *set, struct range *range);
 /* Does nothing to a range that is outside. */
 void ranges_remove(struct ranges *set, struct range *range);
 
-/* The first range from the cursor on that overlaps [start, end), or NULL. It may let go of the lock
- * for a moment. */
+/* The first range from the cursor on that overlaps [start, end), or NULL. */
 struct range *ranges_find(struct ranges *set, struct range_cursor from, uintptr_t start, uintptr_t end);
 
 static inline struct range_cursor range_cursor_at(const struct range *range)

@@ -34,7 +34,7 @@
 #define PID_REUSE_TIME (200 * MICROSECOND)
 
 enum { SPAN_CANARY, SPAN_DATA };
-enum { PROC_TEXT_SIZE = 96 };
+enum { PROC_TEXT_SIZE = 320, FIELDS_BEFORE_TIMES = 12, BLIND_WAITS = 10 };
 
 static_assert(sizeof(struct shm_span) == sizeof(struct iovec) &&
 		      offsetof(struct shm_span, length) == offsetof(struct iovec, iov_len),
@@ -74,10 +74,10 @@ static void *process_canary(void)
 }
 
 /* One of /proc's files about the copier's thread. False with errno. */
-static bool read_about_copier(const struct shm_direct *direct, const char *name,
-			      char text[PROC_TEXT_SIZE])
+static bool read_about(const struct shm_direct *direct, pid_t copier, const char *name,
+		       char text[PROC_TEXT_SIZE])
 {
-	snprintf(text, PROC_TEXT_SIZE, "/proc/%d/task/%d/%s", direct->pid, direct->own->copier, name);
+	snprintf(text, PROC_TEXT_SIZE, "/proc/%d/task/%d/%s", direct->pid, copier, name);
 
 	/* Not an owned descriptor, whose record may allocate. */
 	long fd = syscall(SYS_openat, AT_FDCWD, text, O_RDONLY | O_CLOEXEC);
@@ -89,24 +89,67 @@ static bool read_about_copier(const struct shm_direct *direct, const char *name,
 	return length > 0;
 }
 
-/* A thread is stopped or frozen only on its way out of the kernel. */
-static bool copier_is_out_of_call(const struct shm_direct *direct)
+/* What is known of the copier during one wait. */
+struct copier {
+	pid_t thread;
+	long first_ticks; /* of its CPU time, or -1 */
+	/* While /proc cannot be opened. */
+	unsigned blind_rounds, blind_waits;
+	struct timespec process_time;
+};
+
+/* No copy takes a second of CPU time. `fields` is the rest of its stat, after the name. */
+static bool has_overrun(struct copier *copier, char *fields)
+{
+	for (int i = 0; fields && i < FIELDS_BEFORE_TIMES; i++)
+		fields = strchr(fields + 1, ' ');
+	if (!fields)
+		return false;
+
+	long ticks = strtol(fields, &fields, 10);
+
+	ticks += strtol(fields, NULL, 10);
+	if (copier->first_ticks < 0)
+		copier->first_ticks = ticks;
+	return ticks - copier->first_ticks > sysconf(_SC_CLK_TCK);
+}
+
+/* With no descriptor to spare, only its process's CPU clock can be read. The wait ends once that has
+ * stood still for about a second, or after ten. */
+static bool wait_blindly(const struct shm_direct *direct, struct copier *copier)
+{
+	struct timespec before = copier->process_time;
+	clockid_t clock;
+
+	if (copier->blind_waits && back_off_unless_tired(&copier->blind_rounds, true))
+		return true;
+	if (clock_getcpuclockid(direct->pid, &clock) || clock_gettime(clock, &copier->process_time))
+		return false;
+	copier->blind_rounds = 0;
+	return (before.tv_sec != copier->process_time.tv_sec ||
+		before.tv_nsec != copier->process_time.tv_nsec) &&
+	       copier->blind_waits++ < BLIND_WAITS;
+}
+
+/* A thread is stopped or frozen only on its way out of the kernel, and a copy's sleeps there are not
+ * interruptible. */
+static bool may_be_in_call(const struct shm_direct *direct, struct copier *copier)
 {
 	char text[PROC_TEXT_SIZE], *end;
 
-	if (!read_about_copier(direct, "stat", text))
-		return errno == ENOENT || errno == ESRCH;
-	if ((end = strrchr(text, ')')) && strchr("TtZX", end[2]))
-		return true;
-	if (read_about_copier(direct, "wchan", text) &&
-	    (strstr(text, "freezer") || strstr(text, "refrigerator")))
-		return true;
-	if (!read_about_copier(direct, "syscall", text))
+	if (!read_about(direct, copier->thread, "stat", text))
+		return errno != ENOENT && errno != ESRCH && wait_blindly(direct, copier);
+	if ((end = strrchr(text, ')')) && (strchr("STtZX", end[2]) || has_overrun(copier, end)))
 		return false;
+	if (read_about(direct, copier->thread, "wchan", text) &&
+	    (strstr(text, "freezer") || strstr(text, "refrigerator")))
+		return false;
+	if (!read_about(direct, copier->thread, "syscall", text))
+		return true;
 
 	long call = strtol(text, &end, 10);
 
-	return end != text && call != SYS_process_vm_readv && call != SYS_process_vm_writev;
+	return end == text || call == SYS_process_vm_readv || call == SYS_process_vm_writev;
 }
 
 /* Sees that no copy under `stag`, whose grant has been cleared, goes on. */
@@ -116,30 +159,48 @@ static void end_copy(struct shm_direct *direct, uint32_t stag)
 
 	if (atomic_load(&lane->copying) != stag)
 		return;
+
+	struct copier copier = {.thread = lane->copier, .first_ticks = -1};
+
 	atomic_store(&lane->spans[SPAN_DATA].length, 0);
 	for (unsigned rounds = 0;
-	     atomic_load(&lane->copying) == stag && !copier_is_out_of_call(direct);)
+	     atomic_load(&lane->copying) == stag && may_be_in_call(direct, &copier);)
 		back_off(&rounds);
 }
 
-static void withdraw(struct shm_direct *direct, unsigned index)
+/* It needs no lock, and may be repeated. */
+static void cancel(struct shm_direct *direct, unsigned index, uint32_t stag)
 {
-	uint32_t stag = direct->granted[index];
-
 	if (!stag)
 		return;
-	direct->granted[index] = 0;
 	atomic_store(&direct->own->grants[index].stag, 0);
 	end_copy(direct, stag);
 }
 
+static void withdraw(struct shm_direct *direct, unsigned index)
+{
+	cancel(direct, index, direct->granted[index]);
+	atomic_store_explicit(&direct->granted[index], 0, memory_order_release);
+}
+
+/* A signal may have interrupted the lock's holder. That one is not granting this key, whose pins have
+ * gone. */
 void shm_direct_revoke(struct shm_direct *direct, uint32_t stag)
 {
-	lock_take(&direct->lock);
-	for (unsigned i = 0; i < SHM_GRANTS; i++)
-		if (!stag || direct->granted[i] == stag)
+	bool is_locked = lock_take_unless_tired(&direct->lock, true);
+
+	for (unsigned i = 0; i < SHM_GRANTS; i++) {
+		uint32_t granted = direct->granted[i];
+
+		if (stag && granted != stag)
+			continue;
+		if (is_locked)
 			withdraw(direct, i);
-	lock_release(&direct->lock);
+		else
+			cancel(direct, i, granted);
+	}
+	if (is_locked)
+		lock_release(&direct->lock);
 }
 
 static int index_of(const struct shm_direct *direct, uint32_t stag)

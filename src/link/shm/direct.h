@@ -22,7 +22,7 @@ struct shm_direct {
 
 	/* As the target. The peer could alter the shared table, so this says what to revoke. */
 	struct lock lock;
-	uint32_t granted[SHM_GRANTS];
+	_Atomic uint32_t granted[SHM_GRANTS];
 	uint8_t next_evicted;
 	bool may_grant; /* /proc shows what the peer's threads are doing */
 };

@@ -26,6 +26,7 @@ static const struct {
 	{"membarrier", SYS_membarrier, ANY, EPERM},
 	{"memfd", SYS_memfd_create, ANY, EPERM},
 	{"wx", SYS_mprotect, PROT_READ | PROT_WRITE | PROT_EXEC, EPERM}, /* MemoryDenyWriteExecute */
+	{"poke", SYS_pwrite64, 16, EIO}, /* the first write of code through /proc */
 };
 
 static struct sock_filter rules[128];

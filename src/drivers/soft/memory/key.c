@@ -193,13 +193,13 @@ void key_revoke(struct key *key)
 		back_off(&rounds);
 }
 
-bool key_drain(struct key *key, bool may_give_up)
+bool key_drain(struct key *key, bool is_patient)
 {
 	bool waits = true;
 
 	key->drainers++;
 	for (unsigned rounds = 0; waits && key->pins;)
-		waits = back_off_unless_tired(&rounds, may_give_up);
+		waits = back_off_unless_tired(&rounds, is_patient);
 	key->drainers--;
 	return waits;
 }
@@ -218,6 +218,19 @@ struct key *key_pin_unchecked(uint32_t stag)
 	if (UNLIKELY(key->region))
 		key->region->pins++;
 	return key;
+}
+
+struct key *key_pin_next(uint32_t *slot)
+{
+	struct table *current = table;
+
+	while (current->mask && *slot <= current->mask) {
+		struct key *key = current->slots[(*slot)++];
+
+		if (key && (key = key_pin_unchecked(key->valid)))
+			return key;
+	}
+	return NULL;
 }
 
 static void note_stream(struct key *key, uint64_t qp_serial)

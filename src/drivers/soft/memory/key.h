@@ -118,7 +118,7 @@ void key_publish(struct key *key, uint32_t stag);
 void key_revoke(struct key *key);
 
 /* Waits for the accesses that have begun, while the key stays valid. False if it gave up. */
-bool key_drain(struct key *key, bool may_give_up);
+bool key_drain(struct key *key, bool is_patient);
 
 /* Checks an access and pins the key. */
 enum refusal key_pin(uint32_t stag, const struct key_scope *scope, uint32_t right, uint64_t address,
@@ -126,6 +126,9 @@ enum refusal key_pin(uint32_t stag, const struct key_scope *scope, uint32_t righ
 
 /* The same with no check of the access. NULL if the key is not valid. */
 struct key *key_pin_unchecked(uint32_t stag);
+
+/* Pins each valid key in turn, and then gives NULL. `*slot` starts at 0. It takes no lock. */
+struct key *key_pin_next(uint32_t *slot);
 
 /* The key whose pages these are. */
 static inline struct key *key_owner(struct key *key)

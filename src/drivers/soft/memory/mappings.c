@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/guest/intercept.h"
 #include "base/guest/ranges.h"
+#include "base/lock.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -15,12 +16,15 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-enum { CHUNK_SIZE = 64 << 10 };
+enum { CHUNK_SIZE = 64 << 10, DEFERRED_NOTES = 256 };
+
+extern void *__curbrk;
 
 struct mapping {
 	struct range range;
 	uintptr_t base; /* where it began, before anything was cut from it */
 	unsigned kind;
+	uint64_t moment; /* when it was noted */
 	struct mapping *next_spare;
 };
 
@@ -28,13 +32,56 @@ struct mapping {
 static struct ranges mappings;
 static struct mapping *spares;
 /* One could not be recorded, so any address may be in a file. */
-static bool is_incomplete;
+static atomic_bool is_incomplete;
+static uintptr_t heap_start;
+static _Atomic uint64_t last_moment;
+
+/* Notes that found the lock stuck. Its next holder makes them. */
+static struct {
+	atomic_uint left, taken;
+	struct {
+		struct mapping note;
+		atomic_bool is_written;
+	} places[DEFERRED_NOTES];
+} deferred;
+
+/* A child of fork() would inherit the loader's lock held, so the two take turns. Either may go on
+ * without, since the other may be waiting for a lock of the program's that it holds. */
+static struct lock loader_turn;
+static _Thread_local bool has_turn __attribute__((tls_model("initial-exec")));
+
+static void take_turn(void)
+{
+	has_turn = lock_take_unless_tired(&loader_turn, true);
+}
+
+static void end_turn(void)
+{
+	if (has_turn)
+		lock_release(&loader_turn);
+}
+
+static void free_turn(void)
+{
+	loader_turn = (struct lock){0};
+}
 
 void mappings_start(void)
 {
+	static bool follows_forks;
+
+	if (!follows_forks)
+		follows_forks = !pthread_atfork(take_turn, end_turn, free_turn);
 	ranges_init(&mappings);
+	memset(&deferred, 0, sizeof deferred);
 	spares = NULL;
 	is_incomplete = false;
+	heap_start = (uintptr_t)SYSTEM_CALL(SYS_brk, 0);
+}
+
+uintptr_t mappings_heap_start(void)
+{
+	return heap_start;
 }
 
 static void put_aside(struct mapping *mapping)
@@ -53,20 +100,22 @@ static void add_spares(void)
 		put_aside((struct mapping *)chunk + i);
 }
 
-static void add(uintptr_t start, uintptr_t end, uintptr_t base, unsigned kind)
+static void add(const struct mapping *whole, uintptr_t start, uintptr_t end)
 {
-	if (start >= end || !kind)
+	if (start >= end || !whole->kind)
 		return;
 	if (!spares)
 		add_spares();
 
 	struct mapping *mapping = spares;
 
-	is_incomplete |= !mapping;
-	if (!mapping)
+	if (!mapping) {
+		is_incomplete = true;
 		return;
+	}
 	spares = mapping->next_spare;
-	*mapping = (struct mapping){{.start = start, .end = end}, base, kind, NULL};
+	*mapping = *whole;
+	mapping->range = (struct range){.start = start, .end = end};
 	ranges_add(&mappings, &mapping->range);
 }
 
@@ -75,26 +124,83 @@ static struct mapping *first_between(uintptr_t start, uintptr_t end)
 	return (struct mapping *)ranges_find(&mappings, (struct range_cursor){0}, start, end);
 }
 
-void mappings_note(uintptr_t start, uintptr_t end, unsigned kind)
+/* A note of kind 0 clears only what was noted before its moment. */
+static void apply(const struct mapping *note)
 {
-	if (!ranges_lock_unless_stuck(&mappings)) {
-		is_incomplete |= kind != 0;
+	uintptr_t start = note->range.start, end = note->range.end, from = start;
+
+	for (struct mapping *old; (old = first_between(from, end));) {
+		from = old->range.end;
+		if (!note->kind && old->moment > note->moment)
+			continue;
+		ranges_remove(&mappings, &old->range);
+		add(old, old->range.start, start);
+		add(old, end, old->range.end);
+		put_aside(old);
+	}
+	add(note, start, end);
+}
+
+static void defer(const struct mapping *note)
+{
+	for (unsigned place = deferred.left; place - deferred.taken < DEFERRED_NOTES;
+	     place = deferred.left) {
+		if (!atomic_compare_exchange_strong(&deferred.left, &place, place + 1))
+			continue;
+		deferred.places[place % DEFERRED_NOTES].note = *note;
+		deferred.places[place % DEFERRED_NOTES].is_written = true;
 		return;
 	}
-	for (struct mapping *old; (old = first_between(start, end)); put_aside(old)) {
-		ranges_remove(&mappings, &old->range);
-		add(old->range.start, start, old->base, old->kind);
-		add(end, old->range.end, old->base, old->kind);
+	is_incomplete = true;
+}
+
+static bool lock_and_catch_up(void)
+{
+	if (!ranges_lock_unless_stuck(&mappings))
+		return false;
+	for (unsigned place; deferred.places[place = deferred.taken % DEFERRED_NOTES].is_written;
+	     deferred.taken++) {
+		apply(&deferred.places[place].note);
+		deferred.places[place].is_written = false;
 	}
-	add(start, end, start, kind);
+	return true;
+}
+
+static void record(uintptr_t start, uintptr_t end, uintptr_t base, unsigned kind, uint64_t moment)
+{
+	struct mapping note = {{.start = start, .end = end}, base, kind, moment, NULL};
+
+	if (!lock_and_catch_up()) {
+		defer(&note);
+		return;
+	}
+	apply(&note);
 	ranges_unlock(&mappings);
+}
+
+void mappings_note(uintptr_t start, uintptr_t end, unsigned kind)
+{
+	record(start, end, start, kind, ++last_moment);
+}
+
+uint64_t mappings_moment(void)
+{
+	return last_moment;
+}
+
+void mappings_forget(uintptr_t start, uintptr_t end, uint64_t moment)
+{
+	if (start < end)
+		record(start, end, start, 0, moment);
 }
 
 unsigned mappings_kinds(uintptr_t start, uintptr_t end)
 {
 	unsigned kinds = is_incomplete ? MAPPING_FILE : 0;
 
-	if (!ranges_lock_unless_stuck(&mappings))
+	if (start >= heap_start && start < (uintptr_t)__atomic_load_n(&__curbrk, __ATOMIC_RELAXED))
+		kinds |= MAPPING_NO_LIBRARY;
+	if (!lock_and_catch_up())
 		return MAPPING_FILE;
 	for (const struct mapping *next; (next = first_between(start, end)); start = next->range.end)
 		kinds |= next->kind;
@@ -102,20 +208,20 @@ unsigned mappings_kinds(uintptr_t start, uintptr_t end)
 	return kinds;
 }
 
-bool mappings_next_piece(uintptr_t base, uintptr_t *start, uintptr_t *end)
+enum piece_search mappings_next_piece(uintptr_t base, uintptr_t *start, uintptr_t *end)
 {
-	if (!ranges_lock_unless_stuck(&mappings))
-		return false;
+	const struct mapping *piece;
 
-	const struct mapping *piece = first_between(*end, UINTPTR_MAX);
-	bool found = piece && piece->base == base;
-
-	if (found) {
+	if (!lock_and_catch_up())
+		return ranges_are_ours(&mappings) ? PIECE_UNKNOWN : PIECE_NONE;
+	while ((piece = first_between(*end, UINTPTR_MAX))) {
 		*start = piece->range.start;
 		*end = piece->range.end;
+		if (piece->base == base && piece->kind & MAPPING_SEGMENT)
+			break;
 	}
 	ranges_unlock(&mappings);
-	return found;
+	return piece ? PIECE_FOUND : PIECE_NONE;
 }
 
 struct object_search {
@@ -151,14 +257,18 @@ static const char *object_at(uintptr_t address)
 
 void *mappings_keep_library(uintptr_t address)
 {
-	const char *name = object_at(address);
+	take_turn();
 
-	return name && *name ? dlopen(name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+	const char *name = object_at(address);
+	void *library = name && *name ? dlopen(name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+
+	end_turn();
+	return library;
 }
 
 /* A line of /proc's list. */
 struct listed {
-	uintptr_t start, end;
+	uintptr_t start, end, offset;
 	const char *rights, *path;
 };
 
@@ -176,6 +286,7 @@ static bool each_listed(bool (*visit)(const struct listed *listed, void *context
 
 		listed.end = strtoumax(at + 1, &at, 16);
 		listed.rights = at + 1;
+		listed.offset = strtoumax(listed.rights + strlen("rwxp"), NULL, 16);
 		listed.path = at + strcspn(at, "/[");
 		more = visit(&listed, context);
 	}
@@ -197,19 +308,33 @@ static bool is_file(const char *path)
 
 static bool load_one(const struct listed *listed, void *unused)
 {
-	unsigned kind = listed->rights[3] == 's' ? MAPPING_SHARED : 0;
+	bool is_shared = listed->rights[3] == 's';
+	const char *object = is_shared ? NULL : object_at(listed->start);
+	unsigned kind = object && *object ? 0 : MAPPING_NO_LIBRARY;
 
 	(void)unused;
-	if (is_file(listed->path) && (kind || !object_at(listed->start)))
+	if (is_shared)
+		kind |= MAPPING_SHARED;
+	if (is_file(listed->path) && !object)
 		kind |= MAPPING_FILE;
-	if (kind)
-		mappings_note(listed->start, listed->end, kind);
+	if (!strncmp(listed->path, "/SYSV", strlen("/SYSV")))
+		kind |= MAPPING_SEGMENT;
+	if (!strcmp(listed->path, "[heap]\n"))
+		heap_start = MIN(heap_start, listed->start);
+	else if (kind)
+		record(listed->start, listed->end, listed->start - listed->offset, kind, 0);
 	return true;
 }
 
 bool mappings_load(void)
 {
-	return each_listed(load_one, NULL) || !fail_errno(errno, "cannot list this process's mappings");
+	take_turn();
+
+	bool is_listed = each_listed(load_one, NULL);
+	int error = errno;
+
+	end_turn();
+	return is_listed || !fail_errno(error, "cannot list this process's mappings");
 }
 
 struct rights_search {

@@ -1,11 +1,10 @@
 #include "drivers/soft/memory/pages.h"
 
-#include "base/fd.h"
 #include "base/guest/intercept.h"
+#include "base/lock.h"
 #include "drivers/soft/memory/mappings.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -20,6 +19,25 @@
 
 enum { WORD_BITS = sizeof(unsigned long) * CHAR_BIT };
 
+static atomic_uint holders; /* of accesses */
+static struct lock guarded_words;
+
+void pages_start(void)
+{
+	holders = 0;
+	guarded_words = (struct lock){0};
+}
+
+void pages_hold_accesses(void)
+{
+	holders++;
+}
+
+void pages_resume_accesses(void)
+{
+	holders--;
+}
+
 static size_t index_of(const struct pages *pages, uintptr_t address)
 {
 	return (address - pages->range.start) / (size_t)getpagesize();
@@ -31,12 +49,15 @@ static size_t bitmap_size(const struct pages *pages)
 }
 
 /* Not from malloc(), which may be the caller. */
-static atomic_ulong *map_bitmap(const struct pages *pages)
+static void add_bitmap(struct pages *pages)
 {
+	atomic_ulong *none = NULL;
 	long address = SYSTEM_CALL(SYS_mmap, 0, (long)bitmap_size(pages), PROT_READ | PROT_WRITE,
 				   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
-	return address > 0 ? (atomic_ulong *)address : NULL;
+	if (address > 0 &&
+	    !atomic_compare_exchange_strong(&pages->lost, &none, (atomic_ulong *)address))
+		SYSTEM_CALL(SYS_munmap, address, (long)bitmap_size(pages));
 }
 
 void pages_lose(struct pages *pages, uintptr_t start, uintptr_t end)
@@ -44,7 +65,7 @@ void pages_lose(struct pages *pages, uintptr_t start, uintptr_t end)
 	bool is_part = start > pages->range.start || end < pages->range.end;
 
 	if (is_part && !pages->lost)
-		pages->lost = map_bitmap(pages);
+		add_bitmap(pages);
 	if (!is_part || !pages->lost) {
 		pages->all_lost = true;
 		return;
@@ -64,7 +85,7 @@ void pages_forget_losses(struct pages *pages)
 	atomic_store_explicit(&pages->all_lost, false, memory_order_relaxed);
 }
 
-bool pages_are_lost(const struct pages *pages, const void *memory, size_t length)
+static bool are_lost(const struct pages *pages, const void *memory, size_t length)
 {
 	const atomic_ulong *lost = pages->lost;
 
@@ -114,37 +135,72 @@ static long copy_as_argument(void *memory, void *bytes, size_t length, bool to_m
 			   (long)&(struct iovec){bytes, length}, 1, 0);
 }
 
-/* As a debugger does, past the pages' protection. */
-static bool copy_by_force(void *memory, void *bytes, size_t length, bool to_memory)
+static bool copy(bool is_pinned, void *memory, void *bytes, size_t length, bool to_memory)
 {
-	int fd =
-		FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_RDWR | O_CLOEXEC));
-	long copied = FD_USE(fd, SYSTEM_CALL(to_memory ? SYS_pwrite64 : SYS_pread64, number,
-					     (long)bytes, (long)length, (long)memory));
-
-	fd_close(fd);
-	return copied == (long)length;
-}
-
-bool pages_copy(const struct pages *pinned, void *memory, void *bytes, size_t length, bool to_memory)
-{
-	if (pinned && pages_are_lost(pinned, memory, length))
-		return false;
-
 	long copied = copy_as_argument(memory, bytes, length, to_memory);
 	bool call_is_refused = copied < 0 && copied != -EFAULT;
 
 	if (copied == (long)length)
 		return true;
-	return (pinned || (call_is_refused && pages_usable(memory, length, to_memory))) &&
-	       copy_by_force(memory, bytes, length, to_memory);
+	return (is_pinned || (call_is_refused && pages_usable(memory, length, to_memory))) &&
+	       reach_by_force(memory, bytes, length, to_memory);
 }
 
-/* The kernel adds 0 to it, atomically. */
-bool pages_word_is_writable(void *word)
+static void end_access(struct pages *pinned)
+{
+	if (pinned)
+		atomic_fetch_sub_explicit(&pinned->accesses, 1, memory_order_release);
+}
+
+/* False if the pages are lost. An end must follow in either case. */
+static bool begin_access(struct pages *pinned, const void *memory, size_t length)
+{
+	if (!pinned)
+		return true;
+	for (pinned->accesses++; UNLIKELY(holders); pinned->accesses++) {
+		end_access(pinned);
+		for (unsigned rounds = 0; holders;)
+			back_off(&rounds);
+	}
+	return !are_lost(pinned, memory, length);
+}
+
+bool pages_copy(struct pages *pinned, void *memory, void *bytes, size_t length, bool to_memory)
+{
+	bool is_done =
+		begin_access(pinned, memory, length) && copy(pinned, memory, bytes, length, to_memory);
+
+	end_access(pinned);
+	return is_done;
+}
+
+/* The kernel adds 0 to it, atomically. Asking first spares a debugger all but the rare fault. */
+static bool is_writable(void *word)
 {
 	int unwaited = 0;
 
 	return SYSTEM_CALL(SYS_futex, (long)&unwaited, FUTEX_WAKE_OP_PRIVATE, 0, 0, (long)word,
 			   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, -1)) >= 0;
+}
+
+/* For a page that is protected, so that nothing else writes it. */
+static bool update_protected(uint64_t *word, word_update *update, const void *context,
+			     uint64_t *original)
+{
+	return copy(true, word, original, sizeof *word, false) &&
+	       copy(true, word, &(uint64_t){update(context, *original)}, sizeof *word, true);
+}
+
+bool pages_update_word(struct pages *pinned, uint64_t *word, word_update *update, const void *context,
+		       uint64_t *original)
+{
+	lock_take(&guarded_words);
+
+	bool is_done = begin_access(pinned, word, sizeof *word) &&
+		       ((is_writable(word) && reach_word(word, update, context, original)) ||
+			(pinned && update_protected(word, update, context, original)));
+
+	end_access(pinned);
+	lock_release(&guarded_words);
+	return is_done;
 }

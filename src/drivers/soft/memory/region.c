@@ -63,7 +63,6 @@ static roi_status no_keys(void)
 roi_status regions_start(void)
 {
 	keys_start();
-	spans_start();
 	watch_start();
 	reserved = key_create(KEY_REGION, NULL);
 	if (!reserved)
@@ -458,8 +457,8 @@ static bool invalidate_locked(struct key *key, const struct key_scope *scope, ui
 		return REFUSE("key %#x belongs to another protection domain", stag);
 	if (key->stag != stag || (by_peer && !key->valid))
 		return REFUSE("key %#x is not valid", stag);
-	if (by_peer &&
-	    (!(key->view.access & REMOTE_RIGHTS) || (key->qp_serial && key->qp_serial != scope->qp_serial)))
+	if (by_peer && (!(key->view.access & REMOTE_RIGHTS) ||
+			(key->qp_serial && key->qp_serial != scope->qp_serial)))
 		return REFUSE("key %#x grants nothing to this peer", stag);
 	/* RFC 5040, 8.1.1, item 7. */
 	if (by_peer && key->stream && key->stream != scope->qp_serial)

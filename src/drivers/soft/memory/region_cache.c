@@ -61,7 +61,8 @@ COLD static const struct cached_region *miss(struct region_cache *cache, uint32_
 		return NULL;
 
 	struct key *key = key_pin_unchecked(stag);
-	const struct cached_region *region = key && is_ordinary(key) ? region_of(enter(cache, key)) : NULL;
+	const struct cached_region *region =
+		key && is_ordinary(key) ? region_of(enter(cache, key)) : NULL;
 
 	if (key)
 		key_unpin(key);
@@ -125,14 +126,14 @@ void region_caches_forget(struct key *key)
 	}
 }
 
-/* False if the key is in no cache. A source keeps its link for as long as it is in the key's list. */
+/* Under the list's lock. False if the key is in no cache. A source keeps its link for as long as it is
+ * in the key's list. */
 static bool spoil_entries(struct key *key)
 {
-	lock_take(&key->cached_lock);
-
 	bool is_cached = key->guarded && !list_is_empty(&key->cached);
 
-	for (struct list *node = key->cached.next; is_cached && node != &key->cached; node = node->next) {
+	for (struct list *node = key->cached.next; is_cached && node != &key->cached;
+	     node = node->next) {
 		struct cache_entry *entry = CONTAINER_OF(node, struct cache_entry, node);
 		struct link *link = entry->cache->source->link;
 
@@ -141,15 +142,15 @@ static bool spoil_entries(struct key *key)
 		if (link->ops->revoke)
 			link->ops->revoke(link, region_of(entry)->stag);
 	}
-	lock_release(&key->cached_lock);
 	return is_cached;
 }
 
-static bool is_in_use(struct key *key)
+static bool may_be_in_use(struct key *key)
 {
 	bool in_use = false;
 
-	lock_take(&key->cached_lock);
+	if (!lock_try(&key->cached_lock))
+		return true;
 	LIST_EACH(node, &key->cached) {
 		struct cache_entry *entry = CONTAINER_OF(node, struct cache_entry, node);
 
@@ -159,14 +160,18 @@ static bool is_in_use(struct key *key)
 	return in_use;
 }
 
-bool region_caches_evict(struct key *key, bool may_give_up)
+bool region_caches_evict(struct key *key, bool is_patient)
 {
-	bool waits = true;
+	if (!lock_take_unless_tired(&key->cached_lock, is_patient))
+		return false;
 
-	if (!spoil_entries(key))
+	bool is_cached = spoil_entries(key), waits = true;
+
+	lock_release(&key->cached_lock);
+	if (!is_cached)
 		return true;
 	fence_other_threads();
-	for (unsigned rounds = 0; waits && is_in_use(key);)
-		waits = back_off_unless_tired(&rounds, may_give_up);
+	for (unsigned rounds = 0; waits && may_be_in_use(key);)
+		waits = back_off_unless_tired(&rounds, is_patient);
 	return waits;
 }

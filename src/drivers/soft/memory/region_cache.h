@@ -1,6 +1,6 @@
 /* The few regions that a connected queue pair has lately used. It uses them under its own lock with no
- * pin, which saves two atomic instructions a message, and it may grant them to a peer on this host, which
- * then copies by itself while this end is not polling.
+ * pin, which saves two atomic instructions a message, and it may grant them to a peer on this host,
+ * which then copies by itself while this end is not polling.
  *
  * Only ordinary regions are cached. They are revoked only by calls that hold no queue pair's lock, so
  * revoking can take the lock of each queue pair that has one. */
@@ -71,6 +71,6 @@ void region_caches_forget(struct key *key);
 
 /* Once the key is guarded and drained: ends the accesses that go past its pins. It takes no source's
  * lock, so any may be held. False if it gave up waiting. */
-bool region_caches_evict(struct key *key, bool may_give_up);
+bool region_caches_evict(struct key *key, bool is_patient);
 
 #endif

@@ -1,17 +1,9 @@
 #include "drivers/soft/memory/spans.h"
 
 #include "base/buffer.h"
-#include "drivers/soft/memory/watch.h"
 
 #include <stdio.h>
 #include <string.h>
-
-static struct lock guarded_words;
-
-void spans_start(void)
-{
-	guarded_words = (struct lock){0};
-}
 
 /* Overlapping accesses would never leave the key without a pin. */
 COLD static void let_drain(struct key *key)
@@ -75,14 +67,14 @@ struct piece {
 	uint8_t *memory;
 	size_t length;
 	bool guarded;
-	const struct pages *pinned; /* NULL if on demand */
+	struct pages *pinned; /* NULL if on demand */
 };
 
 /* The first of `length` bytes at `at`, which for a key in pieces is the offset into them. */
 static struct piece piece_at(struct key *key, uintptr_t at, size_t length)
 {
-	const struct key *owner = key_owner(key);
-	const struct pages *pages = &owner->pages;
+	struct key *owner = key_owner(key);
+	struct pages *pages = &owner->pages;
 
 	if (key->spans) {
 		size_t i = 0;
@@ -210,37 +202,16 @@ static uint64_t update_in_place(uint64_t *word, word_update *update, const void 
 	return original;
 }
 
-/* For a page that is protected, or about to be, so that nothing else writes it. */
-static bool update_protected(struct piece word, word_update *update, const void *context,
-			     uint64_t *original)
-{
-	uint64_t result;
-
-	if (!pages_copy(word.pinned, word.memory, original, WORD_SIZE, false))
-		return false;
-	result = update(context, *original);
-	return pages_copy(word.pinned, word.memory, &result, WORD_SIZE, true);
-}
-
 bool spans_update_word(const struct spans *spans, word_update *update, const void *context,
 		       uint64_t *original)
 {
 	struct piece word = word_of(spans);
-	bool updated = true;
+	uint64_t *memory = (uint64_t *)(void *)word.memory;
 
-	if (LIKELY(!word.guarded)) {
-		*original = update_in_place((uint64_t *)(void *)word.memory, update, context);
-		return true;
-	}
-	if (word.pinned && pages_are_lost(word.pinned, word.memory, WORD_SIZE))
-		return false;
-	lock_take(&guarded_words);
-	if (!(word.pinned && watch_is_protecting(word.memory)) && pages_word_is_writable(word.memory))
-		*original = update_in_place((uint64_t *)(void *)word.memory, update, context);
-	else
-		updated = update_protected(word, update, context, original);
-	lock_release(&guarded_words);
-	return updated;
+	if (UNLIKELY(word.guarded))
+		return pages_update_word(word.pinned, memory, update, context, original);
+	*original = update_in_place(memory, update, context);
+	return true;
 }
 
 void spans_explain(char *text, size_t size, const struct buffer_list *list)

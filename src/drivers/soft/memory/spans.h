@@ -22,8 +22,6 @@ struct spans {
 	struct key *keys[MAX_SGE];
 };
 
-void spans_start(void);
-
 /* Pins `length` bytes of the list from `offset`. Nothing stays pinned after a refusal. */
 enum refusal spans_pin(struct spans *spans, const struct buffer_list *list, uint32_t offset,
 		       uint32_t length);
@@ -47,7 +45,6 @@ bool spans_write(const struct spans *spans, const uint8_t *from, bool last);
 bool spans_are_word(const struct spans *spans);
 
 /* Replaces such a word atomically, and says what it was. False if its page is missing. */
-typedef uint64_t word_update(const void *context, uint64_t word);
 bool spans_update_word(const struct spans *spans, word_update *update, const void *context,
 		       uint64_t *original);
 

@@ -4,8 +4,10 @@
 #include "base/error.h"
 #include "base/guest/intercept.h"
 #include "base/log.h"
+#include "base/valgrind.h"
+#include "drivers/soft/memory/key.h"
 #include "drivers/soft/memory/mappings.h"
-#include "drivers/soft/memory/region_cache.h"
+#include "drivers/soft/memory/watched.h"
 
 #include <dlfcn.h>
 #include <errno.h>
@@ -24,19 +26,6 @@
 #define MREMAP_DONTUNMAP 4
 #endif
 
-/* What a call does to the pages. */
-enum change {
-	CHANGE_NO_WRITING,
-	CHANGE_NO_ACCESS,
-	CHANGE_DISCARD, /* private ones go */
-	CHANGE_REMOVE,
-};
-
-/* An access in progress may be waiting for a lock of the allocator that makes the call. So the calls
- * that allocators make under their locks wait for a limited time, and are then not made. */
-enum wait { WAIT_FOR_GOOD, WAIT_A_WHILE };
-
-static struct ranges watched, protecting;
 static bool sees_calls;
 static uintptr_t page_mask;
 
@@ -45,95 +34,79 @@ static uintptr_t page_end(uintptr_t address)
 	return (address + page_mask) & ~page_mask;
 }
 
-static bool is_affected(const struct pages *pages, enum change change)
+/* It is empty if the kernel will refuse the address. */
+static struct change change_of(long address, long length, enum effect effect)
 {
-	return change == CHANGE_NO_WRITING ? pages->are_written
-					   : change != CHANGE_DISCARD || !pages->are_shared;
+	uintptr_t start = (uintptr_t)address;
+
+	return (struct change){start, start & page_mask ? start : page_end(start + (uintptr_t)length),
+			       effect};
 }
 
-/* Marks the next pages that the change affects, and gives their key, which is safe to look at even if
- * it is deregistered meanwhile. Pages that were all lost by the time of the last step are let go. */
-static struct key *mark_next(struct range_cursor *cursor, bool has_settled, uintptr_t start,
-			     uintptr_t end, enum change change)
+static struct change removal_of(long address, long length)
 {
-	struct pages *pages;
-
-	if (!ranges_lock_unless_stuck(&watched))
-		return NULL;
-	for (struct range_cursor from = *cursor;
-	     (pages = (struct pages *)ranges_find(&watched, from, start, end));) {
-		from = range_cursor_after(&pages->range);
-		if (cursor->identity != (uintptr_t)pages && is_affected(pages, change))
-			break;
-		if (cursor->identity == (uintptr_t)pages && has_settled && pages->all_lost)
-			ranges_remove(&watched, &pages->range);
-	}
-
-	struct key *key = pages && ranges_are_ours(&watched) ? pages->key : NULL;
-
-	if (key) {
-		*cursor = range_cursor_at(&pages->range);
-		if (change >= CHANGE_DISCARD)
-			pages_lose(pages, start, end);
-		key->guarded = true;
-	}
-	ranges_unlock(&watched);
-	return key;
+	return change_of(address, length, EFFECT_REMOVE);
 }
 
-/* False if an access may still be in progress. A call that the kernel will refuse changes nothing. */
-static bool prepare(long address, long length, enum change change, enum wait wait)
+/* For a call that would take memory from under an access. */
+static bool refuse(struct system_call *call)
 {
-	uintptr_t start = (uintptr_t)address, end = page_end(start + (uintptr_t)length);
-	struct range_cursor cursor = {0};
-	bool settled = true;
-	int saved = errno;
-
-	for (struct key *key;
-	     !(start & page_mask) && (key = mark_next(&cursor, settled, start, end, change));)
-		settled &= key_drain(key, wait == WAIT_A_WHILE) &&
-			   region_caches_evict(key, wait == WAIT_A_WHILE);
-	errno = saved;
-	return settled;
-}
-
-static bool prepare_unmapping(long address, long length, enum wait wait)
-{
-	if (!prepare(address, length, CHANGE_REMOVE, wait))
-		return false;
-	if (!((uintptr_t)address & page_mask))
-		mappings_note((uintptr_t)address, page_end((uintptr_t)(address + length)), 0);
+	call->result = -ENOMEM;
 	return true;
 }
 
-/* Makes a call that gives an address, and records what is there. */
-static bool map(struct system_call *call, long length, unsigned kind)
+static void make(struct system_call *call, const struct change *changes, size_t count)
 {
-	call->result = system_call_run(call);
-	if (call->result > 0 && kind)
+	if (!watched_give_up(changes, count, call))
+		refuse(call);
+}
+
+static void make_and_vacate(struct system_call *call, const struct change *changes, size_t count,
+			    struct change vacated)
+{
+	uint64_t moment = mappings_moment();
+
+	make(call, changes, count);
+	if (call->result >= 0)
+		mappings_forget(vacated.start, vacated.end, moment);
+}
+
+/* Records what is at the address that a call has given. */
+static bool note_result(const struct system_call *call, long length, unsigned kind)
+{
+	if (call->result > 0)
 		mappings_note((uintptr_t)call->result, page_end((uintptr_t)(call->result + length)),
-			      kind);
+			      kind | MAPPING_NO_LIBRARY);
 	return true;
 }
 
 static bool on_munmap(struct system_call *call)
 {
-	call->result = 0;
-	return !prepare_unmapping(call->arguments[0], call->arguments[1], WAIT_A_WHILE);
+	struct change removal = removal_of(call->arguments[0], call->arguments[1]);
+
+	make_and_vacate(call, &removal, 1, removal);
+	return true;
 }
 
 static bool on_mmap(struct system_call *call)
 {
-	long address = call->arguments[0], length = call->arguments[1], flags = call->arguments[3];
-	bool replaces = (flags & MAP_FIXED) && !(flags & MAP_FIXED_NOREPLACE);
-	enum wait wait = call->arguments[2] == PROT_NONE ? WAIT_A_WHILE : WAIT_FOR_GOOD;
+	long length = call->arguments[1], flags = call->arguments[3];
+	struct change removal = removal_of(call->arguments[0], length);
 
-	call->result = -ENOMEM;
-	if (replaces && !prepare_unmapping(address, length, wait))
-		return true;
-	return map(call, length,
-		   (flags & MAP_SHARED ? MAPPING_SHARED : 0U) |
-			   (flags & MAP_ANONYMOUS ? 0U : MAPPING_FILE));
+	make(call, &removal, (flags & MAP_FIXED) && !(flags & MAP_FIXED_NOREPLACE));
+	return note_result(call, length,
+			   (flags & MAP_SHARED ? MAPPING_SHARED : 0U) |
+				   (flags & MAP_ANONYMOUS ? 0U : MAPPING_FILE));
+}
+
+static void resize_in_place(struct system_call *call, long length, long new_length)
+{
+	struct change tail = removal_of(call->arguments[0] + new_length, MAX(length - new_length, 0));
+	long flags = call->arguments[3];
+
+	call->arguments[3] = 0;
+	make_and_vacate(call, &tail, 1, tail);
+	call->arguments[3] = flags;
 }
 
 static bool on_mremap(struct system_call *call)
@@ -141,73 +114,86 @@ static bool on_mremap(struct system_call *call)
 	long address = call->arguments[0], length = (long)page_end((uintptr_t)call->arguments[1]);
 	long new_length = (long)page_end((uintptr_t)call->arguments[2]), flags = call->arguments[3];
 	unsigned kind = mappings_kinds((uintptr_t)address, (uintptr_t)address + 1);
+	struct change removals[] = {removal_of(address, length),
+				    removal_of(call->arguments[4], new_length)};
 
 	if (!new_length)
 		return false;
-	if (flags & MREMAP_FIXED)
-		prepare_unmapping(call->arguments[4], new_length, WAIT_FOR_GOOD);
+	/* Nothing is lost if it can stay where it is. */
 	if (!(flags & ~MREMAP_MAYMOVE) && length) {
-		if (new_length < length)
-			prepare_unmapping(address + new_length, length - new_length, WAIT_FOR_GOOD);
-		/* Nothing is lost if it can stay where it is. */
-		call->arguments[3] = 0;
-		map(call, new_length, kind);
-		call->arguments[3] = flags;
-		if (call->result != -ENOMEM || !flags)
-			return true;
+		resize_in_place(call, length, new_length);
+		if (call->result != -ENOMEM || !flags || new_length <= length)
+			return note_result(call, new_length, kind);
 	}
-	prepare(address, length, CHANGE_REMOVE, WAIT_FOR_GOOD);
-	if (!(flags & MREMAP_DONTUNMAP))
-		mappings_note((uintptr_t)address, (uintptr_t)(address + length), 0);
-	map(call, new_length, kind);
-	if (call->result < 0)
-		mappings_note((uintptr_t)address, (uintptr_t)(address + length), kind);
-	return true;
+	make_and_vacate(call, removals, flags & MREMAP_FIXED ? 2 : 1,
+			removal_of(address, flags & MREMAP_DONTUNMAP ? 0 : length));
+	return note_result(call, new_length, kind);
 }
 
 static bool on_mprotect(struct system_call *call)
 {
 	long protection = call->arguments[2];
 	bool has_key = call->number == SYS_pkey_mprotect && call->arguments[3] > 0;
-	uintptr_t start = (uintptr_t)call->arguments[0];
-	struct range range = {.start = start, .end = page_end(start + (uintptr_t)call->arguments[1])};
+	enum effect effect =
+		(protection & PROT_READ) && !has_key ? EFFECT_NO_WRITING : EFFECT_NO_ACCESS;
 
-	if (((protection & PROT_WRITE) && !has_key) || !ranges_are_ours(&protecting) ||
-	    !ranges_lock_unless_stuck(&protecting))
+	if ((protection & PROT_WRITE) && !has_key)
 		return false;
-	ranges_add(&protecting, &range);
-	ranges_unlock(&protecting);
-	prepare(call->arguments[0], call->arguments[1],
-		(protection & PROT_READ) && !has_key ? CHANGE_NO_WRITING : CHANGE_NO_ACCESS,
-		WAIT_FOR_GOOD);
-	call->result = system_call_run(call);
-	ranges_lock(&protecting);
-	ranges_remove(&protecting, &range);
-	ranges_unlock(&protecting);
-	return true;
+	return !watched_guard(change_of(call->arguments[0], call->arguments[1], effect)) &&
+	       refuse(call);
 }
 
-/* MADV_FREE spares pinned pages, and the addresses stay mapped: so it needs nothing, and the others
- * need not wait for long. */
+/* The kernel does not drop pinned pages, so registered ones are left out. */
+static bool free_lazily(struct system_call *call, struct change all)
+{
+	call->result = 0;
+	for (uintptr_t from = all.start, start, end; from < all.end; from = end) {
+		start = from;
+		end = all.end;
+		if (!watched_find(&start, &end))
+			start = end;
+
+		long error = SYSTEM_CALL(SYS_madvise, (long)from, (long)(start - from), MADV_FREE);
+
+		if (error)
+			call->result = error;
+	}
+	return all.start < all.end;
+}
+
+/* Allocators count on zeros after a discard, which can make no access fault: so it always goes on. */
 static bool on_madvise(struct system_call *call)
 {
-	long advice = call->arguments[2];
+	struct change change = removal_of(call->arguments[0], call->arguments[1]);
 
-	if (advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED)
-		prepare(call->arguments[0], call->arguments[1], CHANGE_DISCARD, WAIT_A_WHILE);
-	else if (advice == MADV_REMOVE || advice == MADV_GUARD_INSTALL)
-		prepare(call->arguments[0], call->arguments[1], CHANGE_REMOVE, WAIT_FOR_GOOD);
-	return false;
+	switch (call->arguments[2]) {
+	case MADV_FREE:
+		return free_lazily(call, change);
+	case MADV_DONTNEED:
+	case MADV_DONTNEED_LOCKED:
+		change.effect = EFFECT_DISCARD;
+		return watched_give_up(&change, 1, call);
+	case MADV_REMOVE:
+	case MADV_GUARD_INSTALL:
+		make(call, &change, 1);
+		return true;
+	default:
+		return false;
+	}
 }
 
-/* The kernel refuses a break by giving the old one, and so does this. */
+/* The kernel refuses a break by giving the old one, and so does this. Another library may be about to
+ * make the call, so the pages are struck off beforehand. */
 static bool on_brk(struct system_call *call)
 {
 	long from = (long)page_end((uintptr_t)call->arguments[0]);
 
 	call->result = SYSTEM_CALL(SYS_brk, 0);
-	return from && from < call->result &&
-	       !prepare(from, call->result - from, CHANGE_REMOVE, WAIT_A_WHILE);
+
+	struct change removal = removal_of(from, call->result - from);
+
+	return (uintptr_t)call->arguments[0] >= mappings_heap_start() && from < call->result &&
+	       !watched_give_up(&removal, 1, NULL);
 }
 
 static bool on_shmat(struct system_call *call)
@@ -216,19 +202,40 @@ static bool on_shmat(struct system_call *call)
 	long address = call->arguments[1], flags = call->arguments[2];
 
 	SYSTEM_CALL(SYS_shmctl, call->arguments[0], IPC_STAT, (long)&segment);
-	if (flags & SHM_REMAP)
-		prepare_unmapping(flags & SHM_RND ? address & ~(long)page_mask : address,
-				  (long)segment.shm_segsz, WAIT_FOR_GOOD);
-	return map(call, (long)segment.shm_segsz, MAPPING_SHARED);
+
+	long length = (long)segment.shm_segsz;
+	struct change removal =
+		removal_of(flags & SHM_RND ? address & ~(long)page_mask : address, length);
+
+	make(call, &removal, flags & SHM_REMAP ? 1 : 0);
+	return note_result(call, length, MAPPING_SHARED | MAPPING_SEGMENT);
 }
 
+static bool strike_off(struct change piece)
+{
+	if (!watched_give_up(&piece, 1, NULL))
+		return false;
+	mappings_forget(piece.start, piece.end, mappings_moment());
+	return true;
+}
+
+static bool each_piece(uintptr_t base, bool (*succeeds)(struct change piece))
+{
+	struct change piece = {base, base, EFFECT_REMOVE};
+	enum piece_search search;
+
+	while ((search = mappings_next_piece(base, &piece.start, &piece.end)) == PIECE_FOUND)
+		if (!succeeds(piece))
+			return false;
+	return search == PIECE_NONE;
+}
+
+/* The kernel does not refuse it if there is any piece. */
 static bool on_shmdt(struct system_call *call)
 {
-	uintptr_t base = (uintptr_t)call->arguments[0], start, end = base;
+	uintptr_t base = (uintptr_t)call->arguments[0];
 
-	while (mappings_next_piece(base, &start, &end))
-		prepare_unmapping((long)start, (long)(end - start), WAIT_FOR_GOOD);
-	return false;
+	return !(each_piece(base, watched_guard) && each_piece(base, strike_off)) && refuse(call);
 }
 
 /* A sanitizer's allocator gives each large block a mapping, and unmaps it by a bare instruction. */
@@ -256,7 +263,7 @@ static void on_sanitized_free(const volatile void *block)
 	uintptr_t end = first == start ? start + size : (start + size) & ~page_mask;
 
 	if (size >= LARGE_BLOCK)
-		prepare((long)first, (long)(end - first), CHANGE_REMOVE, WAIT_A_WHILE);
+		watched_give_up(&(struct change){first, page_end(end), EFFECT_REMOVE}, 1, NULL);
 }
 
 static bool see_calls(void)
@@ -288,14 +295,20 @@ static bool see_calls(void)
 
 void watch_start(void)
 {
+	static bool has_warned;
+
 	page_mask = (uintptr_t)getpagesize() - 1;
-	ranges_init(&protecting);
-	ranges_init(&watched);
+	pages_start();
+	watched_start();
 	mappings_start();
 	sees_calls = see_calls() && mappings_load();
-	if (!sees_calls)
-		log_info("registered memory is copied through the kernel, which is slower: %s",
-			 error_message());
+	if (sees_calls || has_warned)
+		return;
+	has_warned = true;
+	LOG_AT(valgrind_is_watching() ? LOG_LEVEL_INFO : LOG_LEVEL_WARN,
+	       "registered memory is copied through the kernel, which is slower, and must be "
+	       "deregistered before it is unmapped: %s",
+	       error_message());
 }
 
 void watch_pages(struct pages *pages, struct key *key, void *memory, size_t length, bool are_written)
@@ -316,32 +329,17 @@ void watch_pages(struct pages *pages, struct key *key, void *memory, size_t leng
 		.library = kinds ? NULL : mappings_keep_library((uintptr_t)memory),
 	};
 	if ((kinds & MAPPING_FILE) || !sees_calls)
-		key->guarded = true;
-	ranges_lock(&watched);
-	ranges_add(&watched, &pages->range);
-	ranges_unlock(&watched);
+		pages->are_drained = key->guarded = true;
+	watched_add(pages);
 }
 
 void watch_end(struct pages *pages)
 {
 	if (!pages->key)
 		return;
-	ranges_lock(&watched);
-	ranges_remove(&watched, &pages->range);
-	ranges_unlock(&watched);
+	watched_remove(pages);
 	pages_forget_losses(pages);
 	if (pages->library)
 		dlclose(pages->library);
 	pages->key = NULL;
-}
-
-bool watch_is_protecting(const void *address)
-{
-	ranges_lock(&protecting);
-
-	bool found = ranges_find(&protecting, (struct range_cursor){0}, (uintptr_t)address,
-				 (uintptr_t)address + 1);
-
-	ranges_unlock(&protecting);
-	return found;
 }

@@ -3,8 +3,8 @@
  *
  * Before such a call goes on, each key over the range becomes guarded and its accesses in progress end.
  * From then on the key's memory is reached through the kernel (pages.h), and the pages that the call
- * gave up are not reached at all. A key over a file is guarded from the start, and so is every key in a
- * process whose calls cannot be watched. */
+ * gave up are not reached at all (watched.h). A key over a file is guarded from the start, and so is
+ * every key in a process whose calls cannot be watched. */
 #ifndef ROI_SOFT_WATCH_H
 #define ROI_SOFT_WATCH_H
 
@@ -17,8 +17,5 @@ void watch_pages(struct pages *pages, struct key *key, void *memory, size_t leng
 
 /* With no access in progress. Does nothing to pages that are all zeros. */
 void watch_end(struct pages *pages);
-
-/* Whether a call that takes a right away from the address's page is under way. */
-bool watch_is_protecting(const void *address);
 
 #endif

@@ -1,0 +1,17 @@
+/* Reaching memory that an ordinary access would fault on. */
+#ifndef ROI_BASE_REACH_H
+#define ROI_BASE_REACH_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Copies as a debugger does, past the pages' protection. */
+bool reach_by_force(void *memory, void *bytes, size_t length, bool to_memory);
+
+/* Replaces an aligned word by a real atomic instruction, and says what it was. False, with no signal to
+ * the program, if that faults. It takes eight system calls. The caller serialises calls. */
+typedef uint64_t word_update(const void *context, uint64_t word);
+bool reach_word(uint64_t *word, word_update *update, const void *context, uint64_t *original);
+
+#endif

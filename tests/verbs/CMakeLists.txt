@@ -80,6 +80,9 @@ roi_test_every_link(verbs-lost_memory verbs-lost_memory PRELOAD)
 roi_test_under_tls(verbs-lost_memory verbs-lost_memory PRELOAD)
 roi_test_over_sctp(verbs-lost_memory verbs-lost_memory PRELOAD)
 
+verbs_program(bare_calls bare_calls.c)
+roi_test_every_link(verbs-bare_calls verbs-bare_calls PRELOAD)
+
 # These race with the device on purpose.
 if(NOT ROI_SANITIZE MATCHES thread)
 	verbs_program(live_memory live_memory.c)

@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/guest/intercept.h"
+#include "base/guest/runtime.h"
 #include "base/log.h"
 #include "base/valgrind.h"
 #include "drivers/soft/memory/key.h"
@@ -301,7 +302,7 @@ void watch_start(void)
 	pages_start();
 	watched_start();
 	mappings_start();
-	sees_calls = see_calls() && mappings_load();
+	sees_calls = see_calls() && mappings_load() && runtime_calls_through_libc();
 	if (sees_calls || has_warned)
 		return;
 	has_warned = true;

@@ -53,3 +53,8 @@ def test_nothing_crashes_where_libc_cannot_be_changed(host, stage, suite, case):
 def test_losses_are_seen_where_code_cannot_be_made_writable(host, stage, suite):
     output = host.run(compile_program(stage, "older.c", "older"), "wx", suite, "pages_that*")
     assert passes(output) and "copied through the kernel" not in output
+
+
+def test_a_protected_page_is_not_said_to_be_unmapped(host, suite):
+    output = host.run(suite, "write_to_a_read_only*")
+    assert passes(output) and "protected against this access" in output and "unmapped" not in output

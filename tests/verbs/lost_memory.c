@@ -10,6 +10,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -324,6 +325,38 @@ TEST(protected_pages_still_serve)
 		assert_int_equal(*(uint64_t *)(memory + 8), 42);
 		start_over();
 	}
+}
+
+TEST(protected_pages_serve_with_no_descriptor_free)
+{
+	if (!fork_child()) {
+		child_succeeds();
+		return;
+	}
+	disown_all();
+	open_device();
+
+	uint8_t *memory = make_pages(SIZE, READ_WRITE);
+	struct ibv_mr *mr = warm(memory, SIZE);
+
+	assert_int_equal(mprotect(memory, SIZE, PROT_READ), 0);
+	assert_int_equal(setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, 3}), 0);
+	assert_int_equal(try(PEER_WRITE, mr, memory, 8), IBV_WC_SUCCESS);
+	_exit(0);
+}
+
+TEST(write_to_a_read_only_shared_mapping_fails)
+{
+	int fd = memfd_create("read-only", MFD_CLOEXEC);
+	assert_int_equal(ftruncate(fd, SIZE), 0);
+	uint8_t *memory = map(NULL, SIZE, MAP_SHARED, fd);
+	struct ibv_mr *mr = warm(memory, SIZE);
+
+	assert_int_equal(mprotect(memory, SIZE, PROT_READ), 0);
+	assert_int_equal(try(PEER_WRITE, mr, memory, 8), IBV_WC_REM_ACCESS_ERR);
+	start_over();
+	release_pages(memory);
+	close(fd);
 }
 
 TEST(rest_of_a_partly_unmapped_region_still_serves)
@@ -697,6 +730,8 @@ TEST(unmapping_in_the_middle_of_a_stream_ends_every_request)
 
 MAIN(CASE(pages_that_are_replaced_fail_their_requests), CASE(moved_pages_fail_their_requests),
      CASE(freed_blocks_harm_nobody), ALLOCATOR_CASES CASE(protected_pages_still_serve),
+     CASE(protected_pages_serve_with_no_descriptor_free),
+     CASE(write_to_a_read_only_shared_mapping_fails),
      CASE(rest_of_a_partly_unmapped_region_still_serves), CASE(calls_that_lose_nothing_change_nothing),
      CASE(failed_calls_lose_nothing), CASE(requests_succeed_during_a_call_that_fails),
      CASE(lazy_freeing_spares_registered_pages), CASE(segment_that_was_split_early_is_detached_whole),

@@ -6,6 +6,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Opens the way for the next call now: after setuid() or chroot(), or with no descriptor to spare, it
+ * would be too late. A child of fork() calls it again. */
+void reach_start(void);
+
 /* Copies as a debugger does, past the pages' protection. */
 bool reach_by_force(void *memory, void *bytes, size_t length, bool to_memory);
 

@@ -1,12 +1,12 @@
 #include "drivers/soft/memory/key.h"
 
+#include "base/guest/stack.h"
 #include "base/pool.h"
 #include "base/random.h"
 #include "drivers/soft/device/capacity.h"
 
 #include <inttypes.h>
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -292,18 +292,30 @@ static void explain_bounds(char *text, size_t size, const struct key *key, uint6
 				 : address - key->view.iova + length - key->view.length;
 
 	if (excess > length) {
-		snprintf(text, size,
-			 "%" PRIu64 " bytes at %#" PRIx64 " lie outside key %#x (%" PRIu64
-			 " bytes at %#" PRIx64 ")",
-			 length, address, key->stag, key->view.length, key->view.iova);
+		stack_format(text, size,
+			     "%" PRIu64 " bytes at %#" PRIx64 " lie outside key %#x (%" PRIu64
+			     " bytes at %#" PRIx64 ")",
+			     length, address, key->stag, key->view.length, key->view.iova);
 		return;
 	}
-	snprintf(text, size,
-		 "%" PRIu64 " bytes at %#" PRIx64 " %s %" PRIu64 " byte%s %s key %#x (%" PRIu64
-		 " bytes at %#" PRIx64 ")",
-		 length, address, before ? "start" : "run", excess, excess == 1 ? "" : "s",
-		 before ? "before the start of" : "past the end of", key->stag, key->view.length,
-		 key->view.iova);
+	stack_format(text, size,
+		     "%" PRIu64 " bytes at %#" PRIx64 " %s %" PRIu64 " byte%s %s key %#x (%" PRIu64
+		     " bytes at %#" PRIx64 ")",
+		     length, address, before ? "start" : "run", excess, excess == 1 ? "" : "s",
+		     before ? "before the start of" : "past the end of", key->stag, key->view.length,
+		     key->view.iova);
+}
+
+static const char *why_unreached(struct key *key, uint64_t address, uint64_t length)
+{
+	const struct pages *pages = &key_owner(key)->pages;
+
+	if (key->on_demand)
+		return "are not mapped for this access";
+	if (pages->key && pages_are_lost(pages, view_memory(&key->view, address), length))
+		return "were unmapped or freed while they were registered";
+	return "cannot be reached: their pages are protected against this access, cut from their file, "
+	       "or gone";
 }
 
 void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope *scope, uint32_t right,
@@ -312,33 +324,30 @@ void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope 
 	struct key *key = key_pin_unchecked(stag);
 
 	if (!key) {
-		snprintf(text, size, "key %#x is not registered, or has been revoked", stag);
+		stack_format(text, size, "key %#x is not registered, or has been revoked", stag);
 		return;
 	}
 	switch (check(key, scope, right, address, length)) {
 	case REFUSAL_BAD_KEY:
-		snprintf(text, size, "key %#x is a window's, and so is not a local key", stag);
+		stack_format(text, size, "key %#x is a window's, and so is not a local key", stag);
 		break;
 	case REFUSAL_WRONG_SCOPE:
-		snprintf(text, size, "key %#x belongs to another %s", stag,
-			 key->view.pd == scope->pd ? "queue pair" : "protection domain");
+		stack_format(text, size, "key %#x belongs to another %s", stag,
+			     key->view.pd == scope->pd ? "queue pair" : "protection domain");
 		break;
 	case REFUSAL_NO_RIGHT:
-		snprintf(text, size, "key %#x lacks the %s right", stag, right_name(right));
+		stack_format(text, size, "key %#x lacks the %s right", stag, right_name(right));
 		break;
 	case REFUSAL_WRAP:
-		snprintf(text, size, "%" PRIu64 " bytes at %#" PRIx64 " wrap past the last address",
-			 length, address);
+		stack_format(text, size, "%" PRIu64 " bytes at %#" PRIx64 " wrap past the last address",
+			     length, address);
 		break;
 	case REFUSAL_BOUNDS:
 		explain_bounds(text, size, key, address, length);
 		break;
 	default:
-		snprintf(text, size, "%" PRIu64 " bytes at %#" PRIx64 " under key %#x %s", length,
-			 address, stag,
-			 key->on_demand
-				 ? "are not mapped for this access"
-				 : "were unmapped, freed or truncated while they were registered");
+		stack_format(text, size, "%" PRIu64 " bytes at %#" PRIx64 " under key %#x %s", length,
+			     address, stag, why_unreached(key, address, length));
 	}
 	key_unpin(key);
 }

@@ -24,6 +24,7 @@ static struct lock guarded_words;
 
 void pages_start(void)
 {
+	reach_start();
 	holders = 0;
 	guarded_words = (struct lock){0};
 }
@@ -85,7 +86,7 @@ void pages_forget_losses(struct pages *pages)
 	atomic_store_explicit(&pages->all_lost, false, memory_order_relaxed);
 }
 
-static bool are_lost(const struct pages *pages, const void *memory, size_t length)
+bool pages_are_lost(const struct pages *pages, const void *memory, size_t length)
 {
 	const atomic_ulong *lost = pages->lost;
 
@@ -162,7 +163,7 @@ static bool begin_access(struct pages *pinned, const void *memory, size_t length
 		for (unsigned rounds = 0; holders;)
 			back_off(&rounds);
 	}
-	return !are_lost(pinned, memory, length);
+	return !pages_are_lost(pinned, memory, length);
 }
 
 bool pages_copy(struct pages *pinned, void *memory, void *bytes, size_t length, bool to_memory)

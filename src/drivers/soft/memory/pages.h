@@ -31,6 +31,7 @@ void pages_resume_accesses(void);
 
 void pages_lose(struct pages *pages, uintptr_t start, uintptr_t end);
 void pages_forget_losses(struct pages *pages);
+bool pages_are_lost(const struct pages *pages, const void *memory, size_t length);
 
 /* Whether all of it can be read, or written. It faults the pages in, as pinning them would. */
 bool pages_usable(void *memory, size_t length, bool for_writing);

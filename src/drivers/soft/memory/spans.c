@@ -1,8 +1,8 @@
 #include "drivers/soft/memory/spans.h"
 
 #include "base/buffer.h"
+#include "base/guest/stack.h"
 
-#include <stdio.h>
 #include <string.h>
 
 /* Overlapping accesses would never leave the key without a pin. */
@@ -225,5 +225,5 @@ void spans_explain(char *text, size_t size, const struct buffer_list *list)
 			return;
 		}
 	}
-	snprintf(text, size, "a page of the scatter list is not mapped for this access");
+	stack_format(text, size, "a page of the scatter list is not mapped for this access");
 }

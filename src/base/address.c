@@ -1,6 +1,6 @@
 #include "base/address.h"
 
-#include "base/guest/stack.h"
+#include "base/stack.h"
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 #ifndef ROI_BASE_ERROR_H
 #define ROI_BASE_ERROR_H
 
-#include "base/guest/stack.h"
+#include "base/stack.h"
 #include "base/util.h"
 
 #include <roi/status.h>

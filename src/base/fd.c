@@ -226,7 +226,8 @@ static void disown(int name)
 	struct fd_slot *slot = fd_known(name);
 
 	vacate(name);
-	slot->owned = slot->late = false;
+	slot->owned = false;
+	slot->late = false;
 	slot->moved_to = slot->waker = 0;
 	for (int i = 0; i < FD_WATCHES; i++)
 		slot->watches[i].epoll = 0;

@@ -1,8 +1,8 @@
 #include "base/log.h"
 
 #include "base/clock.h"
-#include "base/guest/stack.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "base/stderr.h"
 
 #include <errno.h>

@@ -4,10 +4,10 @@
 
 #include "base/fd.h"
 #include "base/guest/leaving.h"
-#include "base/guest/stack.h"
 #include "base/log.h"
 #include "base/netns.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "link/transport.h"
 
 /* The calls that have state in libroi, which exports none of them. */

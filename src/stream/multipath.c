@@ -1,9 +1,9 @@
 #include "stream/multipath.h"
 
-#include "base/guest/stack.h"
 #include "base/log.h"
 #include "base/netns.h"
 #include "base/settings.h"
+#include "base/stack.h"
 
 #include <errno.h>
 #include <stdatomic.h>

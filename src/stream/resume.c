@@ -1,5 +1,5 @@
 #include "base/clock.h"
-#include "base/guest/stack.h"
+#include "base/stack.h"
 #include "stream/cursor.h"
 #include "stream/resume_state.h"
 

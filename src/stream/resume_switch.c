@@ -1,9 +1,9 @@
 /* Changing over to a new path. Either end may notice a loss, and each then calls the other's addresses.
  * The arbiter gives each path that it takes up a new epoch, and the other end follows the highest. */
 #include "base/clock.h"
-#include "base/guest/stack.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "stream/resume_state.h"
 #include "wire/bytes.h"
 

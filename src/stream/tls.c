@@ -7,7 +7,7 @@
 #include "stream/tls.h"
 
 #include "base/buffer.h"
-#include "base/guest/stack.h"
+#include "base/stack.h"
 #include "stream/cursor.h"
 
 #include <errno.h>

@@ -371,6 +371,7 @@ static void note_the_stack(int number)
 {
 	(void)number;
 	interruptions++;
+	/* NOLINTNEXTLINE(bugprone-signal-handler) */
 	strays += (uintptr_t)__builtin_frame_address(0) - stack_start >= stack_size;
 }
 

@@ -1,5 +1,5 @@
 /* The calls made for every message: two comparisons, and a jump into the driver. */
-#include "base/guest/stack.h"
+#include "base/stack.h"
 #include "framework/objects/handles.h"
 
 enum verb { POST_SEND, POST_RECEIVE, SRQ_POST, CQ_POLL, CQ_ARM };

@@ -1,7 +1,7 @@
 /* usrsctp, over the tunnel. Its timers run on the module's thread. Any call that may send a packet
  * needs much stack. */
 #include "base/clock.h"
-#include "base/guest/stack.h"
+#include "base/stack.h"
 #include "link/sctp/tunnel.h"
 
 #include <errno.h>

@@ -8,8 +8,8 @@
 #include "link/shm/shm_link.h"
 
 #include "base/fd.h"
-#include "base/guest/stack.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "base/state.h"
 #include "link/shm/direct.h"
 #include "link/shm/ring.h"

@@ -1,6 +1,6 @@
 /* A connection's life, and its dialling end. listener.c has the other. */
-#include "base/guest/stack.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
 #include "drivers/soft/device/control.h"

@@ -1,8 +1,8 @@
 #include "drivers/soft/memory/key.h"
 
-#include "base/guest/stack.h"
 #include "base/pool.h"
 #include "base/random.h"
+#include "base/stack.h"
 #include "drivers/soft/device/capacity.h"
 
 #include <inttypes.h>

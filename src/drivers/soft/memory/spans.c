@@ -1,7 +1,7 @@
 #include "drivers/soft/memory/spans.h"
 
 #include "base/buffer.h"
-#include "base/guest/stack.h"
+#include "base/stack.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 #include "drivers/soft/queues/failure.h"
 
-#include "base/guest/stack.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "wire/ddp.h"
 
 #include <inttypes.h>

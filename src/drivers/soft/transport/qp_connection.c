@@ -1,8 +1,8 @@
 #include "drivers/soft/transport/qp_connection.h"
 
-#include "base/guest/stack.h"
 #include "base/random.h"
 #include "base/settings.h"
+#include "base/stack.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"

@@ -1,4 +1,4 @@
-#include "base/guest/stack.h"
+#include "base/stack.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -616,7 +616,7 @@ TEST(child_of_a_fork_during_registration_can_use_the_loader)
 	pair();
 	rival.memory = (uint8_t *)strerrordesc_np(ENOENT);
 	start_rival(register_once);
-	for (int i = 0; i < 40 && !status; i++) {
+	for (int i = 0; i < 50 && !status; i++) {
 		pid_t child = fork();
 
 		if (!child) {

@@ -48,11 +48,21 @@ static struct {
 /* A child of fork() would inherit the loader's lock held, so the two take turns. Either may go on
  * without, since the other may be waiting for a lock of the program's that it holds. */
 static struct lock loader_turn;
+static atomic_uint forks_waiting; /* they go first, since the lock is not fair */
 static _Thread_local bool has_turn __attribute__((tls_model("initial-exec")));
 
 static void take_turn(void)
 {
+	for (unsigned rounds = 0; forks_waiting && back_off_unless_tired(&rounds, true);)
+		continue;
 	has_turn = lock_take_unless_tired(&loader_turn, true);
+}
+
+static void take_turn_to_fork(void)
+{
+	forks_waiting++;
+	has_turn = lock_take_unless_tired(&loader_turn, true);
+	forks_waiting--;
 }
 
 static void end_turn(void)
@@ -64,6 +74,7 @@ static void end_turn(void)
 static void free_turn(void)
 {
 	loader_turn = (struct lock){0};
+	forks_waiting = 0;
 }
 
 void mappings_start(void)
@@ -71,7 +82,7 @@ void mappings_start(void)
 	static bool follows_forks;
 
 	if (!follows_forks)
-		follows_forks = !pthread_atfork(take_turn, end_turn, free_turn);
+		follows_forks = !pthread_atfork(take_turn_to_fork, end_turn, free_turn);
 	ranges_init(&mappings);
 	memset(&deferred, 0, sizeof deferred);
 	spares = NULL;
@@ -264,6 +275,13 @@ void *mappings_keep_library(uintptr_t address)
 
 	end_turn();
 	return library;
+}
+
+void mappings_release_library(void *library)
+{
+	take_turn();
+	dlclose(library);
+	end_turn();
 }
 
 /* A line of /proc's list. */

@@ -30,6 +30,7 @@ bool mappings_allow(uintptr_t start, uintptr_t end, bool for_writing);
 /* A reference that keeps dlclose() from unmapping the address, or NULL if it is in no library. It
  * asks the loader, which is slow. */
 void *mappings_keep_library(uintptr_t address);
+void mappings_release_library(void *library);
 
 /* Handlers may call the rest, and mappings_kinds(). */
 

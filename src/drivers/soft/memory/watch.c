@@ -10,7 +10,6 @@
 #include "drivers/soft/memory/mappings.h"
 #include "drivers/soft/memory/watched.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -341,6 +340,6 @@ void watch_end(struct pages *pages)
 	watched_remove(pages);
 	pages_forget_losses(pages);
 	if (pages->library)
-		dlclose(pages->library);
+		mappings_release_library(pages->library);
 	pages->key = NULL;
 }

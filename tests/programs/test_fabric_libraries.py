@@ -52,9 +52,10 @@ def test_ucx_transports(pair, programs, transport, test, layout, size):
                      size=size)
 
 
-def test_ucx_with_its_own_allocator(pair, programs):
-    """In this mode UCX replaces free() and most calls that allocate, but not aligned_alloc()."""
-    run_ucx_perftest(pair, programs, "-t", "tag_bw", size=100_000,
+def test_ucx_with_its_own_allocator(pair, conda):
+    """In this mode UCX replaces free() and most calls that allocate, but not aligned_alloc().
+    Debian's 1.13 deadlocks in its own allocator."""
+    run_ucx_perftest(pair, conda("mpich", "ucx") / "bin", "-t", "tag_bw", size=100_000,
                      env={"UCX_TLS": "rc_v,ud_v", "UCX_MEM_MMAP_HOOK_MODE": "reloc"})
 
 

@@ -109,12 +109,36 @@ static void misuse_is_refused(void **state)
 	pair_close(&pair);
 }
 
+static void a_peer_with_roi_framing_is_refused(void **state)
+{
+	uint16_t port;
+
+	(void)state;
+	need(ROI_HCA_DDP);
+	end_open(&pair.a, ROI_QP_RC, NULL);
+	end_open(&pair.b, ROI_QP_DDP, NULL);
+
+	roi_connection *listener = listen_at_home(&port);
+	struct sockaddr_in address = ipv4_address(home, port);
+
+	OK(roi_connection_create(device, NULL, &pair.a.connection));
+	OK(roi_connection_dial(pair.a.connection, (struct sockaddr *)&address,
+			       &ROI_STRUCT(roi_connect_params, .qp = pair.a.qp)));
+	OK(roi_next_request(listener, PATIENCE_MS, &pair.b.connection));
+	OK(roi_connection_accept(pair.b.connection, &ROI_STRUCT(roi_connect_params, .qp = pair.b.qp)));
+	assert_int_equal(await_event(ROI_CONNECT_FAILED_EVENT, pair.b.connection).status,
+			 ROI_PROTOCOL_ERROR);
+	OK(roi_connection_destroy(listener));
+	pair_close(&pair);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		DEVICE_TEST(untagged_messages_keep_their_queue_order_and_bits),
 		DEVICE_TEST(a_tagged_message_is_placed_and_delivered_with_no_buffer),
 		DEVICE_TEST(a_tagged_message_out_of_bounds_ends_the_stream),
+		DEVICE_TEST(a_peer_with_roi_framing_is_refused),
 		DEVICE_TEST(misuse_is_refused),
 	};
 

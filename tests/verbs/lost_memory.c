@@ -45,6 +45,7 @@ static enum ibv_wc_status try(enum use use, struct ibv_mr *mr, const void *at, u
 	struct ibv_sge own = {(uintptr_t)at, length, mr->lkey};
 
 	a->is_scratch = true;
+	state_of(b); /* its lock shows ThreadSanitizer the order that the link gives */
 	if (use == PEER_SEND)
 		receive(b, LIST(own));
 	if (use == OWN_SEND)
@@ -58,6 +59,7 @@ static enum ibv_wc_status try(enum use use, struct ibv_mr *mr, const void *at, u
 	enum ibv_wc_status status = next_completion((use >= OWN_SEND ? b : a)->send_cq).status;
 	if (use == PEER_SEND || (use == OWN_SEND && !status))
 		next_completion((use == PEER_SEND ? b : a)->receive_cq);
+	state_of(b);
 	return status;
 }
 

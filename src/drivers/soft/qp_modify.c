@@ -231,7 +231,7 @@ void qp_reset(struct qp *qp)
 	receive_stop_waiting(qp);
 	receive_drop_all(qp);
 	qp_set_state(qp, ROI_QP_RESET);
-	qp_set_link_state(qp, LINK_UNWANTED);
+	qp_set_link_state(qp, QP_LINK_UNWANTED);
 	qp_stop_connecting(qp);
 	qp_clear_outbound(qp);
 	qp->params = (roi_qp_params){0};
@@ -245,8 +245,9 @@ void qp_reset(struct qp *qp)
 static void start_draining(struct qp *qp, bool notify)
 {
 	/* One that the peer turned down, and that waits to be replayed, has started too. */
-	bool awaits_replay = qp->out.state >= REQUESTER_RNR_WAIT && qp_is_reliable(qp) &&
-			     qp->sq.sent != qp->sq.ring.end;
+	bool awaits_replay =
+		(qp->out.state == REQUESTER_RNR_WAIT || qp->out.state == REQUESTER_REPLAYING) &&
+		qp_is_reliable(qp) && qp->sq.sent != qp->sq.ring.end;
 	bool has_started =
 		qp->out.offset || qp->out.immediate_is_next || awaits_replay ||
 		(qp->progress.link && qp->progress.link->mid_segment && !qp->out.segment_is_response);

@@ -56,7 +56,7 @@ static void end_wait(struct qp *qp, void *unused)
 {
 	(void)unused;
 	qp_lock(qp);
-	if (qp->connection.state == LINK_AWAITING_POLICY) {
+	if (qp->connection.state == QP_LINK_AWAITING_POLICY) {
 		qp_stop_connecting(qp);
 		progress_wake(&qp->progress);
 	}

@@ -180,9 +180,9 @@ roi_status connection_create(roi_connection *handle, roi_device *device,
 
 void connection_release_qp(struct qp *qp)
 {
-	if (qp->connection.manager)
-		qp->connection.manager->qp = NULL;
-	qp->connection.manager = NULL;
+	if (qp->connection.cm)
+		qp->connection.cm->qp = NULL;
+	qp->connection.cm = NULL;
 }
 
 /* A queue pair whose states the program manages may be given to another attempt, as on InfiniBand. */
@@ -198,7 +198,7 @@ static void give_back_qp(struct connection *connection, const char *cause)
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp_shut_down(qp);
 	else if (qp->state >= ROI_QP_RTR)
-		qp_set_link_state(qp, LINK_SPENT);
+		qp_set_link_state(qp, QP_LINK_SPENT);
 	else
 		qp->connection.by = CONNECTED_OUT_OF_BAND;
 	qp->progress.unfinished = true;
@@ -274,6 +274,13 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	(void)handshake;
 	if (refuses_partition(connection, link))
 		return;
+	if (qp && qp->attr.type == ROI_QP_DDP && link->extended) {
+		connection->handshake = NULL;
+		linger(link);
+		connection_fail(connection, ROI_PROTOCOL_ERROR,
+				"the peer's queue pair speaks RDMAP, and this one plain DDP");
+		return;
+	}
 	if (!qp) {
 		announce(connection, link);
 		connection->link = link;
@@ -409,9 +416,9 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 			      qp->number, qp_state_name(qp->state));
 	if (!status) {
 		connection->qp = qp;
-		qp->connection.manager = connection;
-		qp->connection.tell_manager = connection_ended;
-		qp->connection.by = manual ? CONNECTED_MANUALLY : CONNECTED_BY_MANAGER;
+		qp->connection.cm = connection;
+		qp->connection.tell_cm = connection_ended;
+		qp->connection.by = manual ? CONNECTED_BY_RDMA_CM : CONNECTED_BY_ADDRESS;
 		/* Its listener, which a resuming peer calls, is in zone 0. */
 		if (!connection->attr.zone)
 			migration_offer(qp, offer);

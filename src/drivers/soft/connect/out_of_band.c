@@ -72,7 +72,7 @@ void oob_refuse(struct handshake *handshake, enum dial_refusal refusal)
 static bool can_take_link(const struct qp *qp)
 {
 	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR && !qp->progress.link &&
-	       qp->connection.state != LINK_SPENT && qp->connection.by == CONNECTED_OUT_OF_BAND;
+	       qp->connection.state != QP_LINK_SPENT && qp->connection.by == CONNECTED_OUT_OF_BAND;
 }
 
 static void forget(struct qp_connection *connection, struct handshake *handshake)
@@ -105,20 +105,20 @@ static bool may_pass(roi_status status)
 	       status == ROI_NO_RESOURCES;
 }
 
-/* With the queue pair's lock parked. */
+/* With the queue pair's lock held. */
 static void note_failed_dial(struct qp *qp, roi_status status, const char *cause)
 {
 	struct qp_connection *connection = &qp->connection;
 	union address peer = address_from_gid(&qp->params.route.gid, 0);
 
-	if (connection->state != LINK_DIALLING)
+	if (connection->state != QP_LINK_DIALLING)
 		return;
 	snprintf(connection->trouble, sizeof connection->trouble,
 		 "cannot reach queue pair %#x at %s: %.150s", qp->params.peer_qp_number,
 		 gid_is_zero(&qp->params.route.gid) ? "this host (to reach another, give its GID)"
 						    : address_text(&peer).text,
 		 cause);
-	qp_set_link_state(qp, LINK_UNWANTED);
+	qp_set_link_state(qp, QP_LINK_UNWANTED);
 	qp_give_up_soon(qp);
 	if (may_pass(status)) {
 		connection->redial_at = clock_now() + REDIAL_PAUSE;
@@ -238,7 +238,7 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 {
 	struct dial_message message = oob_request_of(handshake);
 
-	if (qp->state == ROI_QP_ERROR || qp->connection.state == LINK_SPENT)
+	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
 	if (qp->state < ROI_QP_RTR)
 		return 0;
@@ -302,7 +302,7 @@ void oob_update(struct qp *qp)
 	}
 	LIST_EACH(node, &connection->parked)
 		update_parked(qp, CONTAINER_OF(node, struct handshake, node));
-	if (connection->state == LINK_DIALLING && can_take_link(qp) && !connection->dialled &&
+	if (connection->state == QP_LINK_DIALLING && can_take_link(qp) && !connection->dialled &&
 	    !connection->accepted)
 		start_dialling(qp);
 	qp_unlock(qp);

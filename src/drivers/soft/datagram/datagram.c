@@ -132,7 +132,7 @@ void datagram_transmit(struct qp *qp)
 		pending_drop(qp);
 
 	/* Polls try again too, so that a sender that outruns its peer does not wait for the timer. */
-	bool tries_again = request && qp->connection.state != LINK_AWAITING_POLICY;
+	bool tries_again = request && qp->connection.state != QP_LINK_AWAITING_POLICY;
 
 	progress_set_output(&qp->progress, tries_again ? OUTPUT_BLOCKED : OUTPUT_IDLE);
 	if (tries_again) {

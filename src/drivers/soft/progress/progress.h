@@ -43,6 +43,7 @@ enum progress_owner {
 	OWNER_NONE,   /* it is closed */
 };
 
+/* Below OUTPUT_BLOCKED, the link takes more. */
 enum output_state {
 	OUTPUT_IDLE,
 	OUTPUT_GATHERING, /* it waits in the link for company */

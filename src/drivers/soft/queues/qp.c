@@ -14,11 +14,11 @@ static const struct state qp_states[] = {
 };
 
 /* The end of a link leads from any of these to the first, and the peer may say RNR at any time. */
-#define ANY_TIME (TO(REQUESTER_SENDING) | TO(REQUESTER_RNR_NAKED))
+#define ANY_TIME (TO(REQUESTER_SENDING) | TO(REQUESTER_TOLD_RNR))
 
 static const struct state requester_states[] = {
 	[REQUESTER_SENDING] = {"sending", ANY_TIME | TO(REQUESTER_REPLAYING)},
-	[REQUESTER_RNR_NAKED] = {"RNR", ANY_TIME | TO(REQUESTER_REWINDING) | TO(REQUESTER_RNR_WAIT)},
+	[REQUESTER_TOLD_RNR] = {"RNR", ANY_TIME | TO(REQUESTER_REWINDING) | TO(REQUESTER_RNR_WAIT)},
 	[REQUESTER_REWINDING] = {"rewinding", ANY_TIME | TO(REQUESTER_REPLAYING)},
 	[REQUESTER_RNR_WAIT] = {"RNR wait", ANY_TIME | TO(REQUESTER_REPLAYING)},
 	[REQUESTER_REPLAYING] = {"replaying", ANY_TIME},
@@ -37,16 +37,16 @@ static const struct state responder_states[] = {
 	[RESPONDER_TERMINATING] = {"terminating", TO(RESPONDER_READY)},
 };
 
-#define UNWANTED_OR_SPENT (TO(LINK_UNWANTED) | TO(LINK_SPENT))
+#define UNWANTED_OR_SPENT (TO(QP_LINK_UNWANTED) | TO(QP_LINK_SPENT))
 
 static const struct state link_states[] = {
-	[LINK_UNWANTED] = {"unwanted", TO(LINK_DIALLING) | TO(LINK_AWAITING_POLICY) |
-					       TO(LINK_CONNECTED) | TO(LINK_SPENT)},
-	[LINK_DIALLING] = {"dialling",
-			   UNWANTED_OR_SPENT | TO(LINK_AWAITING_POLICY) | TO(LINK_CONNECTED)},
-	[LINK_AWAITING_POLICY] = {"awaiting the policy", UNWANTED_OR_SPENT | TO(LINK_CONNECTED)},
-	[LINK_CONNECTED] = {"connected", UNWANTED_OR_SPENT},
-	[LINK_SPENT] = {"spent", TO(LINK_UNWANTED)},
+	[QP_LINK_UNWANTED] = {"unwanted", TO(QP_LINK_DIALLING) | TO(QP_LINK_AWAITING_POLICY) |
+						  TO(QP_LINK_CONNECTED) | TO(QP_LINK_SPENT)},
+	[QP_LINK_DIALLING] = {"dialling",
+			      UNWANTED_OR_SPENT | TO(QP_LINK_AWAITING_POLICY) | TO(QP_LINK_CONNECTED)},
+	[QP_LINK_AWAITING_POLICY] = {"awaiting the policy", UNWANTED_OR_SPENT | TO(QP_LINK_CONNECTED)},
+	[QP_LINK_CONNECTED] = {"connected", UNWANTED_OR_SPENT},
+	[QP_LINK_SPENT] = {"spent", TO(QP_LINK_UNWANTED)},
 };
 
 void qp_lock(struct qp *qp)
@@ -97,7 +97,7 @@ void qp_set_responder(struct qp *qp, enum responder_state to)
 
 void qp_set_link_state(struct qp *qp, enum link_state to)
 {
-	if (qp->connection.state == LINK_SPENT && qp->state != ROI_QP_RESET)
+	if (qp->connection.state == QP_LINK_SPENT && qp->state != ROI_QP_RESET)
 		return;
 	change(qp, link_states, "link of", qp->connection.state, to);
 	qp->connection.state = to;

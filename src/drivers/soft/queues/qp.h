@@ -22,7 +22,7 @@ static inline uint16_t qpn_listener_port(uint32_t qp_number)
  * and the requester then replays from the first request that was not carried out. */
 enum requester_state {
 	REQUESTER_SENDING,
-	REQUESTER_RNR_NAKED, /* it goes back once the segment in progress has ended, and then waits */
+	REQUESTER_TOLD_RNR,  /* it goes back once the segment in progress has ended, and then waits */
 	REQUESTER_REWINDING, /* the same, but the responder is ready already */
 	REQUESTER_RNR_WAIT,
 	REQUESTER_REPLAYING, /* its next segment is marked, as the one at which discarding stops */
@@ -130,17 +130,18 @@ struct migration {
 
 enum connected_by {
 	CONNECTED_OUT_OF_BAND, /* the program gave it its peer's number */
-	CONNECTED_BY_MANAGER,  /* a roi_connection, now or earlier, which also sets its state */
-	CONNECTED_MANUALLY,    /* one with ROI_CONNECTION_MANUAL, as under rdma_cm */
+	CONNECTED_BY_ADDRESS,  /* a roi_connection, now or earlier, which also sets its state */
+	CONNECTED_BY_RDMA_CM,  /* one with ROI_CONNECTION_MANUAL, as under rdma_cm */
 };
 
 enum link_state {
-	LINK_UNWANTED,
-	LINK_DIALLING,
-	LINK_AWAITING_POLICY, /* until `fail_at` */
-	LINK_CONNECTED,
-	LINK_SPENT, /* requests were lost with it, or the connection ended: only a reset allows another
-		     */
+	QP_LINK_UNWANTED,
+	QP_LINK_DIALLING,
+	QP_LINK_AWAITING_POLICY, /* until `fail_at` */
+	QP_LINK_CONNECTED,
+	QP_LINK_SPENT, /* requests were lost with it, or the connection ended: only a reset allows
+			* another
+			*/
 };
 
 /* How it gets a link. See transport/qp_connection.h. */
@@ -154,8 +155,8 @@ struct qp_connection {
 
 	/* Changed only with both the control lock and the queue pair's. */
 	enum connected_by by;
-	struct connection *manager;
-	void (*tell_manager)(struct connection *manager, roi_status status, const char *cause);
+	struct connection *cm;
+	void (*tell_cm)(struct connection *cm, roi_status status, const char *cause);
 
 	/* Under the control lock alone. */
 	struct handshake *dialled, *accepted;
@@ -225,7 +226,7 @@ void qp_set_state(struct qp *qp, roi_qp_state to);
 void qp_set_requester(struct qp *qp, enum requester_state to);
 void qp_set_responder(struct qp *qp, enum responder_state to);
 
-/* Nothing but a reset leads out of LINK_SPENT. */
+/* Nothing but a reset leads out of QP_LINK_SPENT. */
 void qp_set_link_state(struct qp *qp, enum link_state to);
 
 /* Forget all that belonged to a link. */
@@ -255,13 +256,13 @@ static inline bool qp_has_pending_send(const struct qp *qp)
 
 static inline bool qp_must_rewind(const struct qp *qp)
 {
-	return qp->out.state == REQUESTER_RNR_NAKED || qp->out.state == REQUESTER_REWINDING;
+	return qp->out.state == REQUESTER_TOLD_RNR || qp->out.state == REQUESTER_REWINDING;
 }
 
 /* Whether this end waits for the peer to post a receive, or the other way round. */
 static inline bool qp_awaits_receive(const struct qp *qp)
 {
-	return qp->out.state == REQUESTER_RNR_NAKED || qp->out.state == REQUESTER_RNR_WAIT;
+	return qp->out.state == REQUESTER_TOLD_RNR || qp->out.state == REQUESTER_RNR_WAIT;
 }
 
 static inline bool qp_lacks_receive(const struct qp *qp)

@@ -70,7 +70,7 @@ static inline bool request_has_response(const struct request *request)
 
 static inline bool request_is_local(const struct request *request)
 {
-	return request->opcode >= ROI_OP_BIND;
+	return request->opcode >= ROI_OP_BIND && request->opcode <= ROI_OP_FAST_REGISTER;
 }
 
 /* A datagram's destination follows its scatter list, at the end of the slot. */

@@ -330,7 +330,7 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 		if (result != LINK_DONE || qp_has_failed(qp))
 			break;
 		moved = true;
-		if (segment->queue != QUEUE_CONTROL)
+		if (segment->queue != QUEUE_CONTROL || is_bundle(segment))
 			source->segments += 1 + segment->length / BYTES_OF_A_BURST;
 		/* A Read is answered before later Writes can change what it asked for, if there is
 		 * room. */

@@ -84,7 +84,7 @@ void inject_break(struct qp *qp)
 	}
 	progress_set_output(&qp->progress, OUTPUT_BROKEN);
 	qp_lose_link(qp, ROI_CONNECTION_LOST, cause);
-	qp_set_link_state(qp, LINK_SPENT);
+	qp_set_link_state(qp, QP_LINK_SPENT);
 }
 
 /* The flags take effect at once, so that the outcome does not depend on when the actor runs. */

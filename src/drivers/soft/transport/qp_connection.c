@@ -18,7 +18,7 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 	/* Some adapters give STag 0 a meaning, so the count starts far from it. */
 	qp->out.sink_stag = qp->out.sink_stag / 2 + 1;
 	progress_attach(&qp->progress, link);
-	qp_set_link_state(qp, LINK_CONNECTED);
+	qp_set_link_state(qp, QP_LINK_CONNECTED);
 	qp_stop_connecting(qp);
 	qp_activate(qp);
 	migration_arm(qp);
@@ -54,16 +54,16 @@ void qp_need_link(struct qp *qp)
 {
 	const struct qp_connection *connection = &qp->connection;
 
-	if (connection->fail_at || connection->state == LINK_DIALLING)
+	if (connection->fail_at || connection->state == QP_LINK_DIALLING)
 		return;
-	if (connection->state == LINK_SPENT) {
+	if (connection->state == QP_LINK_SPENT) {
 		qp_give_up_soon(qp);
 	} else if (connection->by != CONNECTED_OUT_OF_BAND) {
 		return;
 	} else if (qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED) {
 		wait_for_connect_timeout(qp, "no connection was made for it");
 	} else {
-		qp_set_link_state(qp, LINK_DIALLING);
+		qp_set_link_state(qp, QP_LINK_DIALLING);
 		qp->progress.wants_control = true;
 	}
 }
@@ -72,14 +72,14 @@ void qp_await_policy(struct qp *qp)
 {
 	if (qp->connection.fail_at)
 		return;
-	qp_set_link_state(qp, LINK_AWAITING_POLICY);
+	qp_set_link_state(qp, QP_LINK_AWAITING_POLICY);
 	wait_for_connect_timeout(qp, POLICY_IS_OVERDUE);
 }
 
 void qp_stop_connecting(struct qp *qp)
 {
 	if (!qp->progress.link)
-		qp_set_link_state(qp, LINK_UNWANTED);
+		qp_set_link_state(qp, QP_LINK_UNWANTED);
 	qp->connection.fail_at = qp->connection.redial_at = 0;
 }
 
@@ -89,11 +89,11 @@ void qp_end_connection(struct qp *qp, roi_status status, const char *cause)
 
 	if (connection->by == CONNECTED_OUT_OF_BAND)
 		return;
-	qp_set_link_state(qp, LINK_SPENT);
+	qp_set_link_state(qp, QP_LINK_SPENT);
 	if (!connection->trouble[0])
 		stack_format(connection->trouble, sizeof connection->trouble, "%s", cause);
-	if (connection->manager)
-		connection->tell_manager(connection->manager, status, cause);
+	if (connection->cm)
+		connection->tell_cm(connection->cm, status, cause);
 }
 
 /* An unreliable connection's requests complete although nobody got them. */
@@ -113,7 +113,7 @@ uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now)
 {
 	struct qp_connection *connection = &qp->connection;
 
-	if (has_passed(connection->fail_at, now)) {
+	if (has_passed(connection->fail_at, now) && !qp_has_failed(qp)) {
 		qp_stop_connecting(qp);
 		if (qp_is_reliable(qp))
 			qp_fail(qp, ROI_WC_RETRY_EXCEEDED_ERR, connection->trouble);
@@ -122,7 +122,7 @@ uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now)
 	}
 	if (has_passed(connection->redial_at, now)) {
 		connection->redial_at = 0;
-		qp_set_link_state(qp, LINK_DIALLING);
+		qp_set_link_state(qp, QP_LINK_DIALLING);
 		qp->progress.wants_control = true;
 	}
 	return earlier_deadline(connection->fail_at, connection->redial_at);

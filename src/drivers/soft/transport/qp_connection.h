@@ -19,7 +19,7 @@ void qp_give_up_soon(struct qp *qp);
 /* Stops looking for a link, and forgets the deadlines of that. */
 void qp_stop_connecting(struct qp *qp);
 
-/* Tells its manager, if it has one that has not been told. */
+/* Tells its roi_connection, if it has one that has not been told. */
 void qp_end_connection(struct qp *qp, roi_status status, const char *cause);
 
 /* Does what is due, and returns the next deadline. */

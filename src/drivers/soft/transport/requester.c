@@ -298,15 +298,15 @@ void requester_take_rnr(struct qp *qp, const struct segment *segment)
 {
 	const struct link *link = qp->progress.link;
 	struct outbound *out = &qp->out;
-	unsigned retries = qp->connection.by == CONNECTED_MANUALLY ? link->peer_offer.rnr_retry
-								   : qp->params.rnr_retry;
+	unsigned retries = qp->connection.by == CONNECTED_BY_RDMA_CM ? link->peer_offer.rnr_retry
+								     : qp->params.rnr_retry;
 
 	if (out->acked == out->sequence && !out->offset && !link->mid_segment && !qp->sq.halted) {
 		qp_reject_response(qp, TERM_RDMAP_STREAM,
 				   "the peer turned down a request that was not sent");
 		return;
 	}
-	qp_set_requester(qp, REQUESTER_RNR_NAKED);
+	qp_set_requester(qp, REQUESTER_TOLD_RNR);
 	if (!out->rnr_deadline)
 		out->rnr_deadline = rnr_give_up_at(retries, segment->immediate, clock_now());
 	actor_wake_by(&qp->progress.actor, out->rnr_deadline);

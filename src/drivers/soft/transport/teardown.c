@@ -12,7 +12,7 @@ static void close_link(struct qp *qp)
 	linger(progress_detach(&qp->progress));
 	ring_free(&qp->responses);
 	qp_clear_inbound(qp);
-	qp_set_link_state(qp, LINK_UNWANTED);
+	qp_set_link_state(qp, QP_LINK_UNWANTED);
 }
 
 static void say_last_words(struct qp *qp, bool goodbye)
@@ -65,7 +65,7 @@ static void drop_link(struct qp *qp)
 	close_link(qp);
 	if (qp_is_reliable(qp) &&
 	    (partly_sent || out->acked != out->sequence || out->reads || qp_awaits_receive(qp))) {
-		qp_set_link_state(qp, LINK_SPENT);
+		qp_set_link_state(qp, QP_LINK_SPENT);
 		out->rnr_deadline = 0;
 		qp_give_up_soon(qp);
 		return;
@@ -82,7 +82,7 @@ static void lose_link(struct qp *qp, roi_status status)
 	/* On RoCE, an orderly disconnect leaves the queue pair to the program. */
 	bool stays_ready =
 		connection->by == CONNECTED_OUT_OF_BAND ||
-		(connection->by == CONNECTED_MANUALLY && !status && qp->progress.link->extended);
+		(connection->by == CONNECTED_BY_RDMA_CM && !status && qp->progress.link->extended);
 	bool was_terminating = qp->in.state == RESPONDER_TERMINATING;
 
 	drop_link(qp);

@@ -26,7 +26,8 @@ static bool send_control(struct qp *qp, enum control_message control, uint64_t v
 
 static bool owes_rnr(const struct qp *qp)
 {
-	return qp->in.state == RESPONDER_RNR_DUE || (qp->in.state == RESPONDER_RNR && qp->in.receive_posted);
+	return qp->in.state == RESPONDER_RNR_DUE ||
+	       (qp->in.state == RESPONDER_RNR && qp->in.receive_posted);
 }
 
 /* Tells the peer that there is no receive, and later that there is one. */
@@ -34,7 +35,8 @@ COLD static enum step send_rnr(struct qp *qp)
 {
 	bool is_ready = qp->in.state == RESPONDER_RNR;
 
-	if (!send_control(qp, is_ready ? CONTROL_READY : CONTROL_NOT_READY, qp->params.min_rnr_timer, 0))
+	if (!send_control(qp, is_ready ? CONTROL_READY : CONTROL_NOT_READY, qp->params.min_rnr_timer,
+			  0))
 		return STEP_BLOCKED;
 	qp_set_responder(qp, is_ready ? RESPONDER_AWAITING_REPLAY : RESPONDER_RNR);
 	return STEP_FINISHED;
@@ -154,7 +156,7 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 			has_room &= send_control(qp, CONTROL_ACK, 0, 0);
 		if (qp->out.unflushed && !(gather && has_room))
 			has_room &= flush_link(qp);
-		progress_set_output(source, !has_room	       ? OUTPUT_BLOCKED
+		progress_set_output(source, !has_room		? OUTPUT_BLOCKED
 					    : qp->out.unflushed ? OUTPUT_GATHERING
 								: OUTPUT_IDLE);
 	}
@@ -180,7 +182,7 @@ void transmit_deferred(struct qp *qp)
 	const struct link *link = qp->progress.link;
 	struct request *request;
 
-	if (!link || !link->in_memory || qp->progress.output == OUTPUT_IDLE || qp_must_rewind(qp))
+	if (!link || !link->in_memory || qp->progress.output != OUTPUT_GATHERING || qp_must_rewind(qp))
 		return;
 	/* The fast path stops at a region that is not cached. */
 	while ((request = requester_next(qp)) && request->opcode <= ROI_OP_WRITE &&

@@ -22,8 +22,8 @@ static inline bool transmit_defer(struct qp *qp, const struct request *last)
 	/* The program's next posts may depend on a signalled one's completion. */
 	if ((last->flags & (ROI_SEND_SIGNALED | ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) ||
 	    qp->out.sequence - qp->out.acked < STREAM_DEPTH || qp->sq.ring.end - qp->sq.sent >= BURST ||
-	    last->length - 1 >= BUNDLED_LENGTH || progress_owner(source) != OWNER_POLLER || !source->link->in_memory ||
-	    qp->out.window)
+	    last->length - 1 >= BUNDLED_LENGTH || progress_owner(source) != OWNER_POLLER ||
+	    !source->link->in_memory || qp->out.window || source->output >= OUTPUT_BLOCKED)
 		return false;
 	if (UNLIKELY(source->output == OUTPUT_IDLE)) {
 		progress_set_output(source, OUTPUT_GATHERING);

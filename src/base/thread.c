@@ -24,6 +24,7 @@ struct scheduling {
 };
 
 struct job {
+	const char *name; /* NULL if its creator gives it one */
 	void *(*main)(void *);
 	void *argument;
 };
@@ -71,6 +72,8 @@ static void *begin(void *argument)
 	struct job job = *(struct job *)argument;
 
 	free(argument);
+	if (job.name)
+		pthread_setname_np(pthread_self(), job.name);
 	valgrind_note_lasting_thread();
 	/* A thread's attributes cannot hold a nice value, or the rarer policies. */
 	if (first_scheduling.size)
@@ -105,7 +108,7 @@ static int try_create(pthread_t *thread, struct job *job, bool with_cpus, bool w
 	return error;
 }
 
-static int create(pthread_t *thread, void *(*main)(void *), void *argument)
+static int create(pthread_t *thread, const char *name, void *(*main)(void *), void *argument)
 {
 	struct job *job = malloc(sizeof *job);
 	sigset_t all, saved;
@@ -114,7 +117,7 @@ static int create(pthread_t *thread, void *(*main)(void *), void *argument)
 	if (!job)
 		return error;
 	note_the_start();
-	*job = (struct job){main, argument};
+	*job = (struct job){name, main, argument};
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &saved);
 	/* The process may since have lost those CPUs, or the right to that policy. */
@@ -129,7 +132,7 @@ static int create(pthread_t *thread, void *(*main)(void *), void *argument)
 int thread_start(const char *name, void *(*main)(void *), void *argument)
 {
 	pthread_t thread;
-	int error = create(&thread, main, argument);
+	int error = create(&thread, NULL, main, argument);
 
 	if (error)
 		return error;
@@ -145,7 +148,8 @@ int thread_call(void *(*main)(void *), void *argument)
 
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancellation);
 
-	int error = create(&thread, main, argument);
+	/* Ours are known by name, and those that it starts inherit this one. */
+	int error = create(&thread, "roi-call", main, argument);
 
 	if (!error)
 		pthread_join(thread, NULL);

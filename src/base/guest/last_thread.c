@@ -16,7 +16,7 @@
 #define INTERVAL (50 * MILLISECOND)
 #define LONGEST_INTERVAL (800 * MILLISECOND)
 
-enum { NAME_SIZE = 32, TEXT_SIZE = 512, STATE_TO_THREADS = 17 };
+enum { NAME_SIZE = 32, TEXT_SIZE = 512, STATE_TO_THREADS = 17, CENSUS_ATTEMPTS = 4 };
 
 /* Each holds the process that it is true of, so that a child of fork() starts afresh. */
 static _Atomic pid_t without_first, with_ours, watched;
@@ -102,10 +102,14 @@ static struct total count_all(void)
 /* A listing can miss a thread while others come and go, but the kernel's total cannot. */
 long program_threads(void)
 {
-	struct census before = count_ours();
-	long living = count_all().living;
+	for (int attempt = 0; attempt < CENSUS_ATTEMPTS; attempt++) {
+		struct census before = count_ours();
+		long living = count_all().living;
 
-	return living && count_ours().sum_of_ids == before.sum_of_ids ? living - before.count : -1;
+		if (living && count_ours().sum_of_ids == before.sum_of_ids)
+			return living - before.count;
+	}
+	return -1;
 }
 
 static void *watch(void *unused)

@@ -11,7 +11,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { REPLY_SIZE = 32768, REPLY_TIMEOUT_MS = 5000, DUMP_ATTEMPTS = 16 };
+enum { REPLY_SIZE = 32768, REPLY_TIMEOUT_MS = 5000, DUMP_ATTEMPTS = 4 };
+enum { WATCH_BUFFER = 1 << 20, CHANGES_AT_ONCE = 1024 };
 
 union request {
 	struct nlmsghdr header;
@@ -36,9 +37,24 @@ static void *request_start(union request *request, uint16_t type, uint16_t flags
 	return mnl_nlmsg_put_extra_header(header, header_size);
 }
 
-/* EINTR means that the kernel's table changed during a dump. */
+/* libmnl would stop at such a mark, though what follows it is true. */
+static bool clear_interruptions(char *reply, int length)
+{
+	bool found = false;
+
+	for (struct nlmsghdr *message = (void *)reply; mnl_nlmsg_ok(message, length);
+	     message = mnl_nlmsg_next(message, &length)) {
+		found |= message->nlmsg_flags & NLM_F_DUMP_INTR;
+		message->nlmsg_flags &= (uint16_t)~NLM_F_DUMP_INTR;
+	}
+	return found;
+}
+
+/* EINTR means that the kernel's table changed during a dump, which may then have skipped entries. */
 static int read_replies(int fd, char *reply, mnl_cb_t take, void *data)
 {
+	bool interrupted = false;
+
 	for (;;) {
 		ssize_t length = recv(fd, reply, REPLY_SIZE, 0);
 
@@ -49,9 +65,13 @@ static int read_replies(int fd, char *reply, mnl_cb_t take, void *data)
 				return ETIMEDOUT;
 			continue;
 		}
+		interrupted |= clear_interruptions(reply, (int)length);
+
 		int result = mnl_cb_run(reply, (size_t)length, 0, 0, take, data);
-		if (result != MNL_CB_OK)
-			return result == MNL_CB_STOP ? 0 : errno;
+		if (result == MNL_CB_ERROR)
+			return errno;
+		if (result == MNL_CB_STOP)
+			return interrupted ? EINTR : 0;
 	}
 }
 
@@ -118,73 +138,211 @@ static union address read_address(const struct nlattr *attribute, int family, ui
 	return address;
 }
 
+/* Adds, changes or removes an interface. */
 static int take_interface(const struct nlmsghdr *message, void *data)
 {
 	const struct ifinfomsg *info = mnl_nlmsg_get_payload(message);
 	struct network *network = data;
-	struct net_interface interface = {
-		.index = (uint32_t)info->ifi_index,
-		.running = (info->ifi_flags & IFF_UP) && (info->ifi_flags & IFF_RUNNING),
-	};
-	struct net_interface *all =
-		reallocarray(network->interfaces, network->interface_count + 1, sizeof(*all));
+	struct net_interface *interface =
+		(struct net_interface *)network_interface(network, (uint32_t)info->ifi_index);
 
-	if (!all)
-		return MNL_CB_ERROR;
-	read_value(attribute_of(message, sizeof(*info), IFLA_IFNAME), interface.name, IF_NAMESIZE);
-	read_value(attribute_of(message, sizeof(*info), IFLA_MTU), &interface.mtu, sizeof(uint32_t));
-	read_value(attribute_of(message, sizeof(*info), IFLA_ADDRESS), interface.mac,
-		   sizeof(interface.mac));
-	all[network->interface_count++] = interface;
-	network->interfaces = all;
+	/* A bridge tells of its ports in the same messages. */
+	if (info->ifi_family != AF_UNSPEC)
+		return MNL_CB_OK;
+	if (message->nlmsg_type == RTM_DELLINK) {
+		if (interface)
+			*interface = network->interfaces[--network->interface_count];
+		return MNL_CB_OK;
+	}
+	if (!interface) {
+		struct net_interface *all =
+			reallocarray(network->interfaces, network->interface_count + 1, sizeof(*all));
+
+		if (!all)
+			return MNL_CB_ERROR;
+		network->interfaces = all;
+		interface = &all[network->interface_count++];
+		*interface = (struct net_interface){.index = (uint32_t)info->ifi_index};
+	}
+	interface->running = (info->ifi_flags & IFF_UP) && (info->ifi_flags & IFF_RUNNING);
+	read_value(attribute_of(message, sizeof(*info), IFLA_IFNAME), interface->name, IF_NAMESIZE);
+	read_value(attribute_of(message, sizeof(*info), IFLA_MTU), &interface->mtu, sizeof(uint32_t));
+	read_value(attribute_of(message, sizeof(*info), IFLA_ADDRESS), interface->mac,
+		   sizeof(interface->mac));
 	return MNL_CB_OK;
 }
 
-static int take_address(const struct nlmsghdr *message, void *data)
+static struct net_address read_entry(const struct nlmsghdr *message)
 {
 	const struct ifaddrmsg *info = mnl_nlmsg_get_payload(message);
-	struct network *network = data;
 	/* On a point-to-point link IFA_ADDRESS is the far end. */
 	const struct nlattr *local = attribute_of(message, sizeof(*info), IFA_LOCAL);
-	union address address =
-		read_address(local ? local : attribute_of(message, sizeof(*info), IFA_ADDRESS),
-			     info->ifa_family, info->ifa_index);
+	const struct nlattr *far_end = attribute_of(message, sizeof(*info), IFA_ADDRESS);
+	struct net_address entry = {
+		.address = read_address(local ? local : far_end, info->ifa_family, info->ifa_index),
+		.interface_index = info->ifa_index,
+	};
 
-	if (!address.any.sa_family || (info->ifa_flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED)))
-		return MNL_CB_OK;
+	if (info->ifa_family == AF_INET) {
+		entry.prefix_length = info->ifa_prefixlen;
+		read_value(far_end, &entry.far_end, sizeof(entry.far_end));
+	}
+	return entry;
+}
 
+/* The entry's index, or the count. The search starts at `from`, and goes round. */
+static size_t find_entry(const struct network *network, const struct net_address *entry, size_t from)
+{
+	for (size_t step = 0; step < network->address_count; step++) {
+		size_t i = (from + step) % network->address_count;
+		const struct net_address *other = &network->addresses[i];
+
+		if (other->far_end == entry->far_end && other->prefix_length == entry->prefix_length &&
+		    other->interface_index == entry->interface_index &&
+		    address_same_host(&other->address, &entry->address))
+			return i;
+	}
+	return network->address_count;
+}
+
+static bool add_entry(struct network *network, const struct net_address *entry)
+{
 	struct net_address *all =
 		reallocarray(network->addresses, network->address_count + 1, sizeof(*all));
+	size_t at = network->address_count;
+
 	if (!all)
-		return MNL_CB_ERROR;
-	all[network->address_count++] = (struct net_address){address, info->ifa_index};
+		return false;
+	while (at && all[at - 1].address.any.sa_family > entry->address.any.sa_family)
+		at--;
+	memmove(&all[at + 1], &all[at], (network->address_count++ - at) * sizeof(*all));
+	all[at] = *entry;
 	network->addresses = all;
+	return true;
+}
+
+static bool gives_usable_address(const struct nlmsghdr *message)
+{
+	const struct ifaddrmsg *info = mnl_nlmsg_get_payload(message);
+
+	return message->nlmsg_type == RTM_NEWADDR &&
+	       (info->ifa_family == AF_INET || info->ifa_family == AF_INET6) &&
+	       !(info->ifa_flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED));
+}
+
+static int take_dumped_address(const struct nlmsghdr *message, void *data)
+{
+	struct net_address entry = read_entry(message);
+
+	return !gives_usable_address(message) || add_entry(data, &entry) ? MNL_CB_OK : MNL_CB_ERROR;
+}
+
+static int take_change(const struct nlmsghdr *message, void *data)
+{
+	struct network *network = data;
+
+	if (message->nlmsg_type == RTM_NEWLINK || message->nlmsg_type == RTM_DELLINK)
+		return take_interface(message, network);
+	if (message->nlmsg_type != RTM_NEWADDR && message->nlmsg_type != RTM_DELADDR)
+		return MNL_CB_OK;
+
+	struct net_address entry = read_entry(message);
+	size_t at = find_entry(network, &entry, 0);
+
+	if (gives_usable_address(message))
+		return at < network->address_count || add_entry(network, &entry) ? MNL_CB_OK
+										 : MNL_CB_ERROR;
+	/* An interrupted dump may have given it twice. */
+	for (; at < network->address_count; at = find_entry(network, &entry, at))
+		memmove(&network->addresses[at], &network->addresses[at + 1],
+			(--network->address_count - at) * sizeof(entry));
 	return MNL_CB_OK;
 }
 
-static int read_once(roi_zone zone, struct network *network)
+/* Dumps again while changes interrupt it. What one dump skips, another gives. */
+static int read_interfaces(roi_zone zone, struct network *network)
 {
 	union request request;
+	int error = EINTR;
 
-	*network = (struct network){0};
 	request_start(&request, RTM_GETLINK, NLM_F_DUMP, sizeof(struct ifinfomsg));
-	int error = ask(zone, &request, take_interface, network);
-	if (!error) {
-		request_start(&request, RTM_GETADDR, NLM_F_DUMP, sizeof(struct ifaddrmsg));
-		error = ask(zone, &request, take_address, network);
+	for (int attempt = 0; attempt < DUMP_ATTEMPTS && error == EINTR; attempt++)
+		error = ask(zone, &request, take_interface, network);
+	return error;
+}
+
+/* Two dumps have nearly the same order, so each search starts where the last one ended. */
+static bool add_missing(struct network *network, const struct network *dump)
+{
+	for (size_t i = 0, from = 0; i < dump->address_count; i++) {
+		size_t at = find_entry(network, &dump->addresses[i], from);
+
+		if (at < network->address_count)
+			from = at;
+		else if (!add_entry(network, &dump->addresses[i]))
+			return false;
 	}
-	if (error)
-		network_free(network);
+	return true;
+}
+
+/* Likewise, but a whole dump replaces the earlier ones. */
+static int read_addresses(roi_zone zone, struct network *network)
+{
+	union request request;
+	int error = EINTR;
+
+	request_start(&request, RTM_GETADDR, NLM_F_DUMP, sizeof(struct ifaddrmsg));
+	for (int attempt = 0; attempt < DUMP_ATTEMPTS && error == EINTR; attempt++) {
+		struct network dump = {0};
+
+		error = ask(zone, &request, take_dumped_address, &dump);
+		if (!error || !attempt) {
+			free(network->addresses);
+			network->addresses = dump.addresses;
+			network->address_count = dump.address_count;
+			continue;
+		}
+		if (!add_missing(network, &dump))
+			error = ENOMEM;
+		network_free(&dump);
+	}
 	return error;
 }
 
 int network_read(roi_zone zone, struct network *network)
 {
-	int error = EINTR;
+	*network = (struct network){0};
 
-	for (int attempt = 0; attempt < DUMP_ATTEMPTS && error == EINTR; attempt++)
-		error = read_once(zone, network);
+	int error = read_interfaces(zone, network);
+
+	network->is_doubtful = error == EINTR;
+	if (!error || error == EINTR)
+		error = read_addresses(zone, network);
+	network->is_doubtful |= error == EINTR;
+	if (!error || error == EINTR)
+		return 0;
+	network_free(network);
 	return error;
+}
+
+static void *copy_array(const void *array, size_t count, size_t size)
+{
+	void *copy = reallocarray(NULL, count + 1, size);
+
+	return copy && count ? memcpy(copy, array, count * size) : copy;
+}
+
+int network_copy(struct network *copy, const struct network *network)
+{
+	*copy = *network;
+	copy->interfaces =
+		copy_array(network->interfaces, network->interface_count, sizeof(*copy->interfaces));
+	copy->addresses =
+		copy_array(network->addresses, network->address_count, sizeof(*copy->addresses));
+	if (copy->interfaces && copy->addresses)
+		return 0;
+	network_free(copy);
+	return ENOMEM;
 }
 
 void network_free(struct network *network)
@@ -309,7 +467,9 @@ int route_find_default(int family, struct net_route *route)
 	info->rtm_family = (unsigned char)family;
 	int error = ask(0, &request, take_route, &search);
 	*route = search.route;
-	return error || search.found ? error : ENETUNREACH;
+	if (error && error != EINTR)
+		return error;
+	return search.found ? 0 : ENETUNREACH;
 }
 
 int network_watch(void)
@@ -324,7 +484,25 @@ int network_watch(void)
 		fd_close(fd);
 		return -1;
 	}
+	if (fd >= 0)
+		setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){WATCH_BUFFER}, sizeof(int));
 	return fd;
+}
+
+int network_follow(int fd, struct network *network)
+{
+	char *notice = malloc(REPLY_SIZE);
+	int error = notice ? 0 : ENOMEM;
+
+	for (int count = 0; !error && count < CHANGES_AT_ONCE; count++) {
+		ssize_t length = recv(fd, notice, REPLY_SIZE, 0);
+
+		if (length < 0 ||
+		    mnl_cb_run(notice, (size_t)length, 0, 0, take_change, network) == MNL_CB_ERROR)
+			error = errno;
+	}
+	free(notice);
+	return error == EAGAIN ? 0 : error;
 }
 
 void network_watch_clear(int fd)

@@ -17,6 +17,9 @@ struct net_interface {
 struct net_address {
 	union address address; /* with its scope, if it is link-local */
 	uint32_t interface_index;
+	/* An interface may have one IPv4 address several times, with these to tell them apart. */
+	in_addr_t far_end;
+	uint8_t prefix_length;
 };
 
 /* IPv4 addresses come first. Those that cannot be bound yet are left out. */
@@ -24,6 +27,7 @@ struct network {
 	struct net_interface *interfaces;
 	struct net_address *addresses;
 	size_t interface_count, address_count;
+	bool is_doubtful; /* changes interrupted every dump, so there is a slight chance of a gap */
 };
 
 /* An address that the route lacks is all zeros. */
@@ -34,6 +38,7 @@ struct net_route {
 };
 
 int network_read(roi_zone zone, struct network *network);
+int network_copy(struct network *copy, const struct network *network);
 void network_free(struct network *network);
 
 /* NULL if there is none. */
@@ -51,6 +56,10 @@ int route_find_default(int family, struct net_route *route);
 
 /* An owned descriptor that is readable once interfaces or addresses have changed, or -1 with errno. */
 int network_watch(void);
+
+/* Applies some of the changes that wait. After a failure changes have been lost: clear the rest, and
+ * read it all again. */
+int network_follow(int fd, struct network *network);
 void network_watch_clear(int fd);
 
 #endif

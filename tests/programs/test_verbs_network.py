@@ -1,6 +1,7 @@
 """The verbs tests that need a network namespace of their own."""
 
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,37 @@ def test_namespaces_with_the_same_address_and_ports_do_not_cross_talk(network, s
     runs = [lone_host(network, stage).start(program, seed, 1, env=settings) for seed in (1, 2)]
     for run in runs:
         run.finish()
+
+
+def many_addresses(verb, count):
+    return [f"address {verb} 10.8.{i // 250}.{i % 250 + 1}/32 dev eth0" for i in range(count)]
+
+
+def test_the_device_opens_while_addresses_change(host, need):
+    need("ibv_devinfo")
+    host.ip(*many_addresses("add", 3000))
+    host.user = None
+    changes = "address add 10.9.0.1/32 dev eth0\naddress del 10.9.0.1/32 dev eth0"
+    churn = host.start("sh", "-c", f"yes '{changes}' | head -n 2000000 | ip -batch -", roi=False)
+    for _ in range(10):
+        assert f"::ffff:{host.address}" in host.run("ibv_devinfo", "-v")
+    assert not churn.has_ended()
+
+
+def test_the_gid_table_catches_up_with_more_changes_than_the_kernel_queues(host):
+    script = """if True:
+        import ctypes, pathlib, time
+        verbs = ctypes.CDLL(None)
+        verbs.ibv_get_device_list.restype = ctypes.POINTER(ctypes.c_void_p)
+        assert verbs.ibv_open_device(ctypes.c_void_p(verbs.ibv_get_device_list(None)[0]))
+        print("open", flush=True)
+        gids = pathlib.Path("/sys/class/infiniband/roi0/ports/1/gids")
+        while not any("ffff:0a09:0001" in (gids / str(i)).read_text() for i in range(256)):
+            time.sleep(0.01)
+        assert not any("ffff:0a08" in (gids / str(i)).read_text() for i in range(256))"""
+    program = host.start("/usr/bin/python3", "-c", script)
+    program.wait_for_output("open")
+    program.stop()
+    host.ip(*many_addresses("add", 3000), *many_addresses("del", 3000), "address add 10.9.0.1/32 dev eth0")
+    program.signal(signal.SIGCONT)
+    program.finish()

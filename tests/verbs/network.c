@@ -111,6 +111,18 @@ TEST(loopback_is_listed_only_when_there_is_nothing_else)
 	assert_false(lists_loopback());
 }
 
+TEST(an_address_stays_while_one_of_its_prefixes_does)
+{
+	ip("address add 10.7.1.1/24 dev roi-near\naddress add 10.7.1.1/32 dev roi-near\n"
+	   "link add roi-bridge type bridge\nlink set roi-near master roi-bridge\n"
+	   "link set roi-near nomaster\naddress del 10.7.1.1/24 dev roi-near\n"
+	   "address add 10.7.2.1/24 dev roi-near");
+	await_address("10.7.2.1", true);
+	assert_true(gid_index("10.7.1.1") >= 0);
+	ip("address del 10.7.1.1/32 dev roi-near");
+	await_address("10.7.1.1", false);
+}
+
 TEST(port_follows_its_interfaces)
 {
 	assert_int_equal(port_state(), IBV_PORT_ACTIVE);
@@ -447,7 +459,8 @@ TEST(silent_path_fails_a_send_that_waits_for_a_receive)
 	fails_in_time();
 }
 
-MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(port_follows_its_interfaces),
+MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(an_address_stays_while_one_of_its_prefixes_does),
+     CASE(port_follows_its_interfaces),
      CASE(loopback_is_listed_only_when_there_is_nothing_else), CASE(multicast_reaches_each_member_once),
      CASE(multicast_works_over_ipv6), CASE(multicast_limits_are_real),
      CASE(dead_first_address_falls_back_to_the_alternate),

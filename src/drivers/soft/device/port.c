@@ -19,6 +19,9 @@
 /* Programs written for RoCE expect the main address at any of the first four indexes. */
 enum { MAIN_GIDS = 4 };
 
+/* A reading that failed is made again after this, and a doubtful one after this much quiet. */
+#define REREAD_PAUSE SECOND
+
 struct port_state {
 	struct network network;
 	struct net_address gids[PORT_GIDS];
@@ -36,6 +39,8 @@ static struct {
 	struct port_state state;
 	struct actor follower;
 	int watch_fd;
+	bool has_lost_changes;
+	uint64_t quiet_at;
 } port;
 
 static bool is_set(const struct net_address *entry)
@@ -111,49 +116,58 @@ static struct net_address main_address(const struct network *network)
 	return best;
 }
 
-static void add_gid(struct port_state *state, const struct net_address *entry)
+static bool add_gid(struct port_state *state, const struct net_address *entry)
 {
 	for (size_t i = MAIN_GIDS; i < PORT_GIDS; i++) {
 		if (!is_set(&state->gids[i])) {
 			state->gids[i] = *entry;
-			return;
+			return true;
 		}
 	}
 	log_info("the table of %d GIDs has no room for %s", PORT_GIDS,
 		 address_text(&entry->address).text);
+	return false;
 }
 
-/* How far an address reaches: nowhere, this host, its link, or beyond. */
-static unsigned reach(const struct net_address *entry)
+enum reach { REACH_NOWHERE, REACH_HOST, REACH_LINK, REACH_BEYOND };
+
+static enum reach reach(const struct net_address *entry)
 {
 	if (!is_set(entry))
-		return 0;
-	return address_is_loopback(&entry->address)	? 1
-	       : address_is_link_local(&entry->address) ? 2
-							: 3;
+		return REACH_NOWHERE;
+	if (address_is_loopback(&entry->address))
+		return REACH_HOST;
+	return address_is_link_local(&entry->address) ? REACH_LINK : REACH_BEYOND;
 }
 
 /* A program that picks a GID for itself could give loopback to another host. So it is listed only when
  * there is nothing else, or when the interface setting names it. */
 static bool belongs(const struct port_state *state, const struct net_address *entry)
 {
-	const struct network *network = &state->network;
-
-	return is_among(entry, network->addresses, network->address_count) &&
-	       chosen_interface(network, entry) &&
+	return chosen_interface(&state->network, entry) &&
 	       (!address_is_loopback(&entry->address) || *settings()->interface ||
 		address_is_loopback(&state->gids[0].address));
+}
+
+static bool remains(const struct network *network, const struct net_address *entry)
+{
+	return is_set(entry) && is_among(entry, network->addresses, network->address_count) &&
+	       chosen_interface(network, entry);
 }
 
 /* The main address stays until it goes, or until one comes that reaches further. */
 static struct net_address next_main_address(const struct network *network,
 					    const struct net_address *before)
 {
-	struct net_address best = main_address(network);
-	bool remains = is_among(before, network->addresses, network->address_count) &&
-		       chosen_interface(network, before);
+	enum reach kept = remains(network, before) ? reach(before) : REACH_NOWHERE;
 
-	return remains && reach(before) >= reach(&best) ? *before : best;
+	/* Choosing reads all the routes. */
+	if (kept == REACH_BEYOND)
+		return *before;
+
+	struct net_address best = main_address(network);
+
+	return kept && kept >= reach(&best) ? *before : best;
 }
 
 /* Other addresses that remain keep their indexes. */
@@ -165,12 +179,13 @@ static void assign_gids(struct port_state *next, const struct port_state *before
 	for (size_t i = 0; i < PORT_GIDS; i++)
 		if (i < MAIN_GIDS)
 			next->gids[i] = first;
-		else if (belongs(next, &before->gids[i]))
+		else if (remains(network, &before->gids[i]) && belongs(next, &before->gids[i]))
 			next->gids[i] = before->gids[i];
 	for (size_t i = 0; i < network->address_count; i++)
 		if (belongs(next, &network->addresses[i]) &&
-		    !is_among(&network->addresses[i], next->gids, PORT_GIDS))
-			add_gid(next, &network->addresses[i]);
+		    !is_among(&network->addresses[i], next->gids, PORT_GIDS) &&
+		    !add_gid(next, &network->addresses[i]))
+			break;
 }
 
 static bool any_running(const struct network *network)
@@ -196,14 +211,11 @@ void port_raise(roi_event_code code)
 	roi_driver_device_event(port.driver, SOFT_DEVICE_NAME, code, 0);
 }
 
-/* Under `refresh_lock`. Events follow the new state, so that handlers see it. */
-static int refresh(void)
+/* Takes over `network`, under `refresh_lock`. Events follow the new state, so that handlers see it. */
+static void publish(const struct network *network)
 {
-	struct port_state next = {0};
-	int error = network_read(0, &next.network);
+	struct port_state next = {.network = *network};
 
-	if (error)
-		return error;
 	assign_gids(&next, &port.state);
 	next.active = !port.held_down && any_running(&next.network);
 
@@ -220,7 +232,16 @@ static int refresh(void)
 					ROI_PORT_CHANGE_SGID);
 	if (next.active != was_active)
 		port_raise(next.active ? ROI_PORT_UP_EVENT : ROI_PORT_DOWN_EVENT);
-	return 0;
+}
+
+static int refresh(void)
+{
+	struct network network;
+	int error = network_read(0, &network);
+
+	if (!error)
+		publish(&network);
+	return error;
 }
 
 void port_force_down(bool down)
@@ -286,17 +307,44 @@ roi_status port_start(const roi_driver *driver, void (*on_change)(void))
 	return status;
 }
 
+/* On a copy, since the data path reads the state meanwhile. */
+static int apply_changes(void)
+{
+	struct network network;
+	int error = network_copy(&network, &port.state.network);
+
+	if (error || (error = network_follow(port.watch_fd, &network)))
+		network_free(&network);
+	else
+		publish(&network);
+	return error;
+}
+
+static void catch_up(bool has_news)
+{
+	if (has_news)
+		port.quiet_at = clock_now() + REREAD_PAUSE;
+	if (has_news && !port.has_lost_changes)
+		port.has_lost_changes = apply_changes() != 0;
+	if (!port.has_lost_changes && !(port.state.network.is_doubtful && clock_now() >= port.quiet_at))
+		return;
+	network_watch_clear(port.watch_fd);
+
+	int error = refresh();
+
+	if (error)
+		log_warn("cannot read the network interfaces: %s", strerror(error));
+	port.has_lost_changes = error != 0;
+	port.quiet_at = clock_now() + REREAD_PAUSE;
+}
+
 static void follow(struct actor *actor, uint32_t events)
 {
-	(void)events;
 	pthread_mutex_lock(&port.refresh_lock);
-	network_watch_clear(port.watch_fd);
-	int error = refresh();
+	catch_up(events != 0);
+	if (port.has_lost_changes || port.state.network.is_doubtful)
+		actor_wake_by(actor, port.quiet_at);
 	pthread_mutex_unlock(&port.refresh_lock);
-	if (error) {
-		log_warn("cannot read the network interfaces: %s", strerror(error));
-		actor_wake_by(actor, clock_now() + SECOND);
-	}
 	port.on_change();
 }
 
@@ -304,16 +352,11 @@ static roi_status start_following(void)
 {
 	/* It keeps its first reference, so it is never freed. */
 	static const struct actor_ops follower_ops = {.run = follow};
-	struct roi_loop *loop = vector_loop_of(1);
-
-	if (!loop)
-		return ROI_NO_RESOURCES;
-
 	int fd = network_watch();
 	/* Something may have changed before the watch began. */
 	int error = fd < 0 ? errno : refresh();
 	if (!error) {
-		actor_init(&port.follower, &follower_ops, loop);
+		actor_init(&port.follower, &follower_ops, control_loop());
 		error = actor_watch(&port.follower, fd, EPOLLIN);
 	}
 	if (error) {
@@ -321,13 +364,20 @@ static roi_status start_following(void)
 		return fail_errno(error, "cannot follow the network interfaces");
 	}
 	port.watch_fd = fd;
+	if (port.state.network.is_doubtful)
+		actor_wake_by(&port.follower, clock_now() + REREAD_PAUSE);
 	return ROI_OK;
 }
 
 roi_status port_follow(void)
 {
+	control_lock();
+	roi_status status = control_need_loop();
+	control_unlock();
+
 	pthread_mutex_lock(&port.refresh_lock);
-	roi_status status = port.watch_fd < 0 ? start_following() : ROI_OK;
+	if (!status && port.watch_fd < 0)
+		status = start_following();
 	pthread_mutex_unlock(&port.refresh_lock);
 	return status;
 }

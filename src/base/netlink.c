@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <libmnl/libmnl.h>
+#include <linux/neighbour.h>
 #include <linux/rtnetlink.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -379,7 +380,7 @@ static struct net_route read_route(const struct nlmsghdr *message)
 	const struct rtmsg *info = mnl_nlmsg_get_payload(message);
 	const struct nlattr *metrics = attribute_of(message, sizeof(*info), RTA_METRICS);
 	const struct nlattr *hops = attribute_of(message, sizeof(*info), RTA_MULTIPATH);
-	struct net_route route = {0};
+	struct net_route route = {.has_next_hop = info->rtm_type == RTN_UNICAST};
 
 	read_value(attribute_of(message, sizeof(*info), RTA_OIF), &route.interface_index,
 		   sizeof(uint32_t));
@@ -417,8 +418,20 @@ static int take_route(const struct nlmsghdr *message, void *data)
 	return search->default_only ? MNL_CB_OK : MNL_CB_STOP;
 }
 
-static int look_up(roi_zone zone, const union address *destination, uint32_t interface_index,
-		   unsigned flags, struct net_route *route)
+/* Gives the address's length in bits. */
+static unsigned char put_address(union request *request, uint16_t type, const union address *address)
+{
+	if (address->any.sa_family == AF_INET) {
+		mnl_attr_put(&request->header, type, 4, &address->v4.sin_addr);
+		return 32;
+	}
+	mnl_attr_put(&request->header, type, 16, &address->v6.sin6_addr);
+	return 128;
+}
+
+/* `source` may be NULL. */
+static int look_up(roi_zone zone, const union address *source, const union address *destination,
+		   uint32_t interface_index, unsigned flags, struct net_route *route)
 {
 	union request request;
 	struct rtmsg *info = request_start(&request, RTM_GETROUTE, 0, sizeof(*info));
@@ -426,15 +439,11 @@ static int look_up(roi_zone zone, const union address *destination, uint32_t int
 
 	info->rtm_family = (unsigned char)destination->any.sa_family;
 	info->rtm_flags = flags;
-	if (info->rtm_family == AF_INET) {
-		info->rtm_dst_len = 32;
-		mnl_attr_put(&request.header, RTA_DST, 4, &destination->v4.sin_addr);
-	} else {
-		info->rtm_dst_len = 128;
-		mnl_attr_put(&request.header, RTA_DST, 16, &destination->v6.sin6_addr);
-		if (!interface_index)
-			interface_index = destination->v6.sin6_scope_id;
-	}
+	info->rtm_dst_len = put_address(&request, RTA_DST, destination);
+	if (source)
+		info->rtm_src_len = put_address(&request, RTA_SRC, source);
+	if (info->rtm_family == AF_INET6 && !interface_index)
+		interface_index = destination->v6.sin6_scope_id;
 	if (interface_index)
 		mnl_attr_put_u32(&request.header, RTA_OIF, interface_index);
 
@@ -448,14 +457,46 @@ int route_find(roi_zone zone, const union address *destination, uint32_t interfa
 {
 	/* Given an interface, IPv4 takes any destination to be on its link, so ask for a real route. */
 	int error = interface_index
-			    ? look_up(zone, destination, interface_index, RTM_F_FIB_MATCH, route)
+			    ? look_up(zone, NULL, destination, interface_index, RTM_F_FIB_MATCH, route)
 			    : 0;
 
 	if (!error)
-		error = look_up(zone, destination, interface_index, 0, route);
+		error = look_up(zone, NULL, destination, interface_index, 0, route);
 	if (!error && interface_index && route->interface_index != interface_index)
 		error = ENETUNREACH;
 	return error;
+}
+
+int route_find_from(roi_zone zone, const union address *source, const union address *destination,
+		    struct net_route *route)
+{
+	return look_up(zone, source, destination, 0, 0, route);
+}
+
+static int take_neighbour(const struct nlmsghdr *message, void *data)
+{
+	const struct ndmsg *info = mnl_nlmsg_get_payload(message);
+	enum neighbour_state *state = data;
+
+	if (info->ndm_state & NUD_INCOMPLETE)
+		*state = NEIGHBOUR_SOUGHT;
+	else if (info->ndm_state != NUD_NONE && !(info->ndm_state & NUD_FAILED))
+		*state = NEIGHBOUR_KNOWN;
+	return MNL_CB_STOP;
+}
+
+enum neighbour_state neighbour_find(roi_zone zone, const union address *address, uint32_t interface_index)
+{
+	union request request;
+	struct ndmsg *info = request_start(&request, RTM_GETNEIGH, 0, sizeof(*info));
+	enum neighbour_state state = NEIGHBOUR_UNKNOWN;
+
+	info->ndm_family = (unsigned char)address->any.sa_family;
+	info->ndm_ifindex = (int)interface_index;
+	put_address(&request, NDA_DST, address);
+
+	int error = ask(zone, &request, take_neighbour, &state);
+	return error && error != ENOENT ? NEIGHBOUR_KNOWN : state;
 }
 
 int route_find_default(int family, struct net_route *route)

@@ -35,7 +35,10 @@ struct net_route {
 	union address source, gateway;
 	uint32_t interface_index;
 	uint32_t mtu; /* 0: the interface's */
+	bool has_next_hop; /* not to this host, nor to a group */
 };
+
+enum neighbour_state { NEIGHBOUR_UNKNOWN, NEIGHBOUR_SOUGHT, NEIGHBOUR_KNOWN };
 
 int network_read(roi_zone zone, struct network *network);
 int network_copy(struct network *copy, const struct network *network);
@@ -50,6 +53,13 @@ bool interface_is_listed(const struct net_interface *interface, const char *list
 /* The route to `destination`: the best one, or that through an interface unless its index is 0. */
 int route_find(roi_zone zone, const union address *destination, uint32_t interface_index,
 	       struct net_route *route);
+
+/* The route that packets from `source` take. */
+int route_find_from(roi_zone zone, const union address *source, const union address *destination,
+		    struct net_route *route);
+
+/* How far ARP or neighbour discovery has got. Known, where the kernel will not say, as before Linux 5.0. */
+enum neighbour_state neighbour_find(roi_zone zone, const union address *address, uint32_t interface_index);
 
 /* The default route with the lowest metric, or ENETUNREACH. */
 int route_find_default(int family, struct net_route *route);

@@ -175,8 +175,45 @@ def test_an_address_with_no_route_is_an_address_error(host, need):
     assert "RDMA_CM_EVENT_ADDR_ERROR, error -101" in client.output
 
 
+@pytest.mark.parametrize("address, route", [
+    ("192.0.2.200", None), ("2001:db8::200", None), ("198.51.100.1", "default via 192.0.2.200")])
+def test_an_absent_next_hop_is_an_address_error(host, need, address, route):
+    need("rping")
+    if route:
+        host.ip(f"route add {route}")
+    client = host.start("rping", "-c", "-a", address)
+    assert client.wait() != 0
+    assert "RDMA_CM_EVENT_ADDR_ERROR, error -110" in client.output
+
+
+def test_resolving_waits_for_a_next_hop_that_answers_late(network, need):
+    need("rping")
+    server, client = network.add_host(), network.add_host()
+    client.admin("sh", "-c", "echo 20 >/proc/sys/net/ipv4/neigh/eth0/retrans_time_ms")
+    server.serve("rping", "-s", port=RPING_PORT)
+    caller = client.start("rping", "-c", "-v", "-C", 1, "-a", "192.0.2.200")
+    caller.wait_until(lambda: "192.0.2.200" in client.ip("neighbour show"), "seek its peer")
+    server.ip("address add 192.0.2.200/24 dev eth0")
+    assert "ping data" in caller.finish()
+
+
+def test_resolving_routes_by_the_source_address(network, need):
+    need("rping")
+    server, client = network.add_host(), network.add_host()
+    server.ip("address add 198.51.100.1/32 dev lo")
+    client.ip("address add 192.0.2.100/24 dev eth0", "rule add from 192.0.2.100 table 7",
+              f"route add 198.51.100.1 via {server.address} table 7")
+    server.serve("rping", "-s", port=RPING_PORT)
+    command = ["rping", "-c", "-v", "-C", 1, "-a", "198.51.100.1", "-I"]
+    for source, complaint in (client.address, "ADDR_ERROR, error -101"), ("192.0.2.101", "Cannot assign"):
+        caller = client.start(*command, source)
+        assert caller.wait() != 0 and complaint in caller.output
+    assert "ping data" in client.run(*command, "192.0.2.100")
+
+
 def test_a_silent_host_is_unreachable(host, need):
     need("rping")
+    host.ip("neighbour add 192.0.2.200 lladdr 02:00:00:00:02:00 dev eth0")
     client = host.start("--connect-timeout-ms", 200, "rping", "-c", "-a", "192.0.2.200")
     assert client.wait() != 0
     assert "RDMA_CM_EVENT_UNREACHABLE, error -110" in client.output

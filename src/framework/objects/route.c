@@ -7,6 +7,8 @@
 #include <errno.h>
 #include <string.h>
 
+enum { DISCARD_PORT = 9 };
+
 static roi_status refuse_route(int error, roi_zone zone, const union address *destination,
 			       const char *which)
 {
@@ -97,29 +99,60 @@ roi_status roi_path_query_alternate(roi_device *device, const roi_path *primary,
 			  first.interface_index, path);
 }
 
-/* Connecting a datagram socket sends nothing, and chooses just as a connection will. */
-static int find_source(roi_zone zone, union address destination, struct sockaddr_storage *source)
+/* Connecting a datagram socket sends nothing, and chooses just as a connection will. It fills in a
+ * wildcard `source`. Gives the socket, or -1 with errno. */
+static int open_probe(roi_zone zone, union address *source, union address destination)
 {
 	int fd = netns_socket(zone, destination.any.sa_family, SOCK_DGRAM, 0);
-	union address local;
-	socklen_t length = sizeof(local);
-	int error = 0;
 
-	if (!address_port(&destination))
-		address_set_port(&destination, 1);
-	if (fd < 0 || connect(fd, &destination.any, address_length(&destination)) < 0 ||
-	    getsockname(fd, &local.any, &length) < 0) {
-		error = errno;
-	} else {
-		address_set_port(&local, 0);
-		address_store(source, &local);
+	address_set_port(source, 0);
+	address_set_port(&destination, DISCARD_PORT);
+	if (fd < 0 || (!address_is_wildcard(source) && bind(fd, &source->any, address_length(source)) < 0) ||
+	    connect(fd, &destination.any, address_length(&destination)) < 0 ||
+	    getsockname(fd, &source->any, &(socklen_t){sizeof(*source)}) < 0) {
+		fd_close(fd);
+		return -1;
 	}
-	fd_close(fd);
-	return error;
+	address_set_port(source, 0);
+	return fd;
 }
 
-roi_status roi_route_source(roi_device *device, roi_zone zone, const struct sockaddr *destination,
-			    struct sockaddr_storage *source)
+/* Without privilege, only a packet makes the kernel seek a neighbour. This one goes no further. */
+static void send_probe(int fd, int family)
+{
+	if (family == AF_INET)
+		setsockopt(fd, IPPROTO_IP, IP_TTL, &(int){1}, sizeof(int));
+	else
+		setsockopt(fd, IPPROTO_IPV6, IPV6_UNICAST_HOPS, &(int){1}, sizeof(int));
+	send(fd, "", 0, 0);
+}
+
+/* A next hop that is not sought even after a probe is on a link that has no neighbours, as a tunnel. */
+static roi_status check_next_hop(roi_zone zone, int fd, const union address *source,
+				 const union address *destination)
+{
+	struct net_route route;
+
+	if (address_is_loopback(destination) || route_find_from(zone, source, destination, &route) ||
+	    !route.has_next_hop)
+		return ROI_OK;
+
+	union address hop = route.gateway.any.sa_family ? route.gateway : *destination;
+	enum neighbour_state state = neighbour_find(zone, &hop, route.interface_index);
+
+	if (state == NEIGHBOUR_UNKNOWN) {
+		send_probe(fd, destination->any.sa_family);
+		state = neighbour_find(zone, &hop, route.interface_index);
+	}
+	address_set_port(&hop, 0);
+	return state == NEIGHBOUR_SOUGHT
+		       ? fail(ROI_TIMEOUT, "%s has not answered on its link", address_text(&hop).text)
+		       : ROI_OK;
+}
+
+static roi_status find_source(roi_device *device, roi_zone zone, union address from,
+			      const struct sockaddr *destination, bool seeks_next_hop,
+			      struct sockaddr_storage *source)
 {
 	union address target;
 
@@ -128,10 +161,33 @@ roi_status roi_route_source(roi_device *device, roi_zone zone, const struct sock
 	CHECK_GIVEN(source);
 	TRY(zone_hold(device, zone));
 
-	int error = find_source(zone, target, source);
+	int fd = open_probe(zone, &from, target);
+	roi_status status = ROI_OK;
+
+	if (fd < 0)
+		status = refuse_route(errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL ? ENETUNREACH : errno,
+				      zone, &target, "route");
+	else if (seeks_next_hop)
+		status = check_next_hop(zone, fd, &from, &target);
+	if (!status)
+		address_store(source, &from);
+	fd_close(fd);
 	netns_drop(zone);
-	return error ? refuse_route(error == EAFNOSUPPORT || error == EADDRNOTAVAIL ? ENETUNREACH
-										    : error,
-				    zone, &target, "route")
-		     : ROI_OK;
+	return status;
+}
+
+roi_status roi_route_source(roi_device *device, roi_zone zone, const struct sockaddr *destination,
+			    struct sockaddr_storage *source)
+{
+	return find_source(device, zone, (union address){0}, destination, false, source);
+}
+
+roi_status roi_route_resolve(roi_device *device, roi_zone zone, const struct sockaddr *from,
+			     const struct sockaddr *destination, struct sockaddr_storage *source)
+{
+	union address bound = {0};
+
+	if (from)
+		TRY(address_read(&bound, from));
+	return find_source(device, zone, bound, destination, true, source);
 }

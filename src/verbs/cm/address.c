@@ -1,4 +1,4 @@
-/* Binding, listening, and resolving addresses and routes. */
+/* Binding, listening, and resolving addresses and routes. seeking.c waits for a next hop. */
 #include "verbs/cm/internal.h"
 
 #include "base/log.h"
@@ -254,7 +254,7 @@ static void aim_at_this_host(union address *peer, const union address *local)
 		peer->v6.sin6_addr = in6addr_loopback;
 }
 
-/* Checks that `peer` can be reached, and fills in a wildcard `local`. */
+/* Checks that `peer` can be reached from `local`, and fills in a wildcard `local`. */
 static roi_status find_source(union address *local, const union address *peer)
 {
 	struct sockaddr_storage found;
@@ -263,7 +263,7 @@ static roi_status find_source(union address *local, const union address *peer)
 	/* A group is reached through the interface of the bound address, with no route. */
 	if (address_is_multicast(peer) && !address_is_wildcard(local))
 		return ROI_OK;
-	roi_status status = roi_route_source(face_device(), 0, &peer->any, &found);
+	roi_status status = roi_route_resolve(face_device(), 0, &local->any, &peer->any, &found);
 	if (status == ROI_OK && address_is_wildcard(local) &&
 	    address_from_sockaddr(&source, (struct sockaddr *)&found))
 		set_host(local, &source);
@@ -275,11 +275,12 @@ static int post(struct cm_id *id, enum cm_event_type type, int status)
 	return cm_event_post(id, type, status) ? 0 : ENOMEM;
 }
 
-static int resolve(struct cm_id *id, union address local, union address peer)
+int cm_id_resolve(struct cm_id *id, union address local, union address peer, bool may_wait)
 {
-	if (address_is_wildcard(&peer))
-		aim_at_this_host(&peer, &local);
 	roi_status status = find_source(&local, &peer);
+
+	if (status == ROI_TIMEOUT && may_wait)
+		return EINPROGRESS;
 	if (status != ROI_OK) {
 		log_info("rdma_resolve_addr: %s", roi_last_error());
 		return post(id, CM_ADDR_ERROR,
@@ -315,7 +316,16 @@ int cm_resolve_address(struct cm_call *call)
 	if (local.any.sa_family != peer.any.sa_family)
 		return face_refuse("rdma_resolve_addr", EINVAL,
 				   "the source and the destination are of different address families");
-	return resolve(id, local, peer);
+	if (address_is_wildcard(&peer))
+		aim_at_this_host(&peer, &local);
+
+	/* A source that is not this host's fails the call, and gives no event. */
+	int error = id->state == CM_IDLE && !address_is_wildcard(&local)
+			    ? bind_to(id, local, "rdma_resolve_addr")
+			    : 0;
+	if (!error)
+		error = cm_id_resolve(id, id->state == CM_BOUND ? id->local : local, peer, true);
+	return error == EINPROGRESS ? cm_seek(id, &local, &peer, in->timeout_ms) : error;
 }
 
 int cm_resolve_route(struct cm_call *call)

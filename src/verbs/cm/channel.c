@@ -43,6 +43,7 @@ static void forget_parent(void)
 	cm_ids_after_fork();
 	cm_groups_after_fork();
 	cm_timewait_after_fork();
+	cm_seeking_after_fork();
 }
 
 static void watch_forks(void)

@@ -134,6 +134,7 @@ int cm_disconnect(struct cm_call *call)
 	switch (id->state) {
 	case CM_IDLE:
 	case CM_BOUND:
+	case CM_SEEKING:
 	case CM_ADDRESS_KNOWN:
 	case CM_ROUTE_KNOWN:
 		return EINVAL;

@@ -55,6 +55,7 @@ static void doom(struct cm_id *id, struct list *doomed)
 {
 	handles_remove(&ids, id->handle);
 	list_remove(&id->in_timewait);
+	list_remove(&id->search.node);
 	list_remove(&id->in_channel);
 	list_append(doomed, &id->in_channel);
 }

@@ -71,6 +71,7 @@ enum cm_state {
 	CM_IDLE,
 	CM_BOUND,
 	CM_LISTENING,
+	CM_SEEKING, /* the next hop */
 	CM_ADDRESS_KNOWN,
 	CM_ROUTE_KNOWN,
 	CM_DIALLING,
@@ -79,6 +80,14 @@ enum cm_state {
 	CM_CONNECTED,
 	CM_ENDED,  /* it was connected */
 	CM_FAILED, /* it never was */
+};
+
+/* What an id in CM_SEEKING was asked, and the state that it was in. */
+struct cm_search {
+	struct list node;
+	enum cm_state state;
+	union address local, peer;
+	uint64_t deadline;
 };
 
 struct cm_id {
@@ -95,6 +104,7 @@ struct cm_id {
 	roi_connection *connection; /* from CM_BOUND on */
 	uint32_t connection_flags;
 	union address local, peer;
+	struct cm_search search;
 	uint32_t gid_index; /* 0 unless `has_gid` */
 	bool has_gid, chose_port;
 	bool has_route; /* from CM_ROUTE_KNOWN on, and in a request */
@@ -242,11 +252,19 @@ struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address
 enum ibv_mtu cm_path_mtu(void);
 /* Binds again if options that only binding applies have changed. */
 int cm_id_rebind(struct cm_id *id);
+/* Posts the outcome, or gives EINPROGRESS if the next hop has not answered and it `may_wait`. */
+int cm_id_resolve(struct cm_id *id, union address local, union address peer, bool may_wait);
 int cm_bind(struct cm_call *call);
 int cm_listen(struct cm_call *call);
 int cm_resolve_address(struct cm_call *call);
 int cm_resolve_route(struct cm_call *call);
 int cm_query_route(struct cm_call *call);
+
+/* seeking.c */
+
+/* Goes on resolving until the timeout. */
+int cm_seek(struct cm_id *id, const union address *local, const union address *peer, uint32_t timeout_ms);
+void cm_seeking_after_fork(void);
 
 /* connect.c */
 
@@ -277,5 +295,7 @@ void cm_groups_after_fork(void);
 /* Reports CM_TIMEWAIT_EXIT a little later. */
 void cm_timewait_enter(struct cm_id *id);
 void cm_timewait_after_fork(void);
+/* Releases the lock meanwhile. */
+void cm_sleep_until(uint64_t deadline);
 
 #endif

@@ -17,7 +17,7 @@
 static struct list waiting = {&waiting, &waiting};
 static bool thread_runs;
 
-static void sleep_unlocked_until(uint64_t deadline)
+void cm_sleep_until(uint64_t deadline)
 {
 	struct timespec end = timespec_of(deadline);
 
@@ -33,7 +33,7 @@ static void *report_exits(void *unused)
 	cm_lock();
 	while ((id = LIST_FIRST_OF(&waiting, struct cm_id, in_timewait))) {
 		if (clock_now() < id->timewait_end) {
-			sleep_unlocked_until(id->timewait_end);
+			cm_sleep_until(id->timewait_end);
 			continue;
 		}
 		list_remove(&id->in_timewait);

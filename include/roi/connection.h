@@ -17,7 +17,7 @@ ROI_BEGIN_DECLS
 enum roi_connection_flags {
 	ROI_CONNECTION_V6_ONLY = 1 << 0, /* an IPv6 wildcard takes no IPv4 peer */
 	/* The program moves the queue pair through its states, with ROI_QP_NUMBER_CONNECTED as the
-	 * peer's number. As on InfiniBand, the peer's orderly disconnect then flushes nothing. */
+	 * peer's number. As on InfiniBand, a roi peer's disconnect or loss then flushes nothing. */
 	ROI_CONNECTION_MANUAL = 1 << 1,
 	/* A look-up of a datagram service: accepting answers with the number and Q_Key of `qp`, and
 	 * ends the exchange with ROI_CONNECTED_EVENT at the asking end alone. */
@@ -92,7 +92,8 @@ ROI_API roi_status roi_connection_destroy(roi_connection *connection);
 /* Reserves a local address. With port 0, a query tells which port was chosen. */
 ROI_API roi_status roi_connection_bind(roi_connection *connection, const struct sockaddr *address);
 
-/* On a bound connection. At most `backlog` requests wait for an answer; 0 takes the default. */
+/* On a bound connection. At most `backlog` requests wait for an answer, and more callers wait for room;
+ * 0 takes the default. */
 ROI_API roi_status roi_connection_listen(roi_connection *connection, uint32_t backlog);
 
 /* Without ROI_CONNECTION_MANUAL the queue pair must be in ROI_QP_RESET or ROI_QP_INIT. It goes to

@@ -134,6 +134,43 @@ static void a_rejection_carries_its_data_and_flushes(void **state)
 	pair_close(&pair);
 }
 
+static void requests_beyond_the_backlog_wait_for_room(void **state)
+{
+	enum { BACKLOG = 1024, CALLS = BACKLOG + 100 };
+	static struct rdma_cm_id *calls[CALLS], *requests[CALLS];
+	struct rdma_conn_param param = {.qp_num = 1};
+	struct end listener, caller;
+
+	(void)state;
+	end_open(&listener, RDMA_PS_TCP);
+	end_listen(&listener, "127.0.0.1");
+	end_open(&caller, RDMA_PS_TCP);
+	for (size_t i = 0; i < CALLS; i++) {
+		struct end call = {.channel = caller.channel};
+
+		assert_ok(rdma_create_id(call.channel, &call.id, NULL, RDMA_PS_TCP));
+		end_resolve(&call, "127.0.0.1", port_of(&listener));
+		calls[i] = call.id;
+	}
+	for (size_t i = 0; i < CALLS; i++) {
+		assert_ok(rdma_connect(calls[i], &param));
+		if (i < BACKLOG)
+			requests[i] = expect(&listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+	}
+	assert_false(is_readable(caller.channel->fd, 100));
+	for (size_t i = 0; i < CALLS; i++) {
+		assert_ok(rdma_reject(requests[i], "heard", 5));
+		assert_ok(rdma_destroy_id(requests[i]));
+		assert_memory_equal(expect(&caller, RDMA_CM_EVENT_REJECTED).private_data, "heard", 5);
+		if (i + BACKLOG < CALLS)
+			requests[i + BACKLOG] = expect(&listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+	}
+	for (size_t i = 0; i < CALLS; i++)
+		assert_ok(rdma_destroy_id(calls[i]));
+	end_close(&caller);
+	end_close(&listener);
+}
+
 static void bind_and_call(struct pair *pair)
 {
 	union ip address = ip("127.0.0.1", 0);
@@ -357,6 +394,7 @@ int test_connections(void)
 		cmocka_unit_test(private_data_fills_its_room_and_no_more),
 		cmocka_unit_test(the_passive_side_may_send_first),
 		cmocka_unit_test(a_rejection_carries_its_data_and_flushes),
+		cmocka_unit_test(requests_beyond_the_backlog_wait_for_room),
 		cmocka_unit_test(a_port_where_nothing_listens_rejects),
 		cmocka_unit_test(a_listener_that_is_a_moment_late_is_reached),
 		cmocka_unit_test(closing_a_listener_rejects_its_waiting_requests),

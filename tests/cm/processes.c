@@ -120,6 +120,22 @@ static void a_peer_that_exits_after_its_completion_loses_nothing(void **state)
 	pair_close(&pair);
 }
 
+static void a_peer_that_exits_flushes_nothing(void **state)
+{
+	struct ibv_wc completion;
+	struct pair pair;
+
+	(void)state;
+	await_success(start_client(&pair, say_goodbye));
+	expect(&pair.server, RDMA_CM_EVENT_DISCONNECTED);
+	assert_int_equal(next_completion(&pair.server).status, IBV_WC_SUCCESS);
+	post_receive(&pair.server);
+	assert_int_equal(ibv_poll_cq(pair.server.cq, 1, &completion), 0);
+	assert_ok(rdma_disconnect(pair.server.id));
+	assert_int_equal(next_completion(&pair.server).status, IBV_WC_WR_FLUSH_ERR);
+	pair_close(&pair);
+}
+
 static void linger(struct end *client)
 {
 	say_goodbye(client);
@@ -137,8 +153,8 @@ static void a_killed_peer_disconnects(void **state)
 	assert_int_equal(waitpid(child, NULL, 0), child);
 	expect(&pair.server, RDMA_CM_EVENT_DISCONNECTED);
 	post_text(&pair.server, "anyone?");
-	enum ibv_wc_status status = next_completion(&pair.server).status;
-	assert_true(status == IBV_WC_RETRY_EXC_ERR || status == IBV_WC_WR_FLUSH_ERR);
+	assert_int_equal(next_completion(&pair.server).status,
+			 is_iwarp() ? IBV_WC_WR_FLUSH_ERR : IBV_WC_RETRY_EXC_ERR);
 	assert_ok(rdma_disconnect(pair.server.id));
 	pair_close(&pair);
 }
@@ -190,6 +206,7 @@ int test_processes(void)
 		cmocka_unit_test(a_killed_peer_disconnects),
 	};
 	const struct CMUnitTest on_roce[] = {
+		cmocka_unit_test(a_peer_that_exits_flushes_nothing),
 		cmocka_unit_test(the_first_datagram_to_a_process_is_read_at_its_post),
 	};
 	int failed = cmocka_run_group_tests_name("processes", tests, NULL, NULL);

@@ -225,11 +225,12 @@ def test_requests_that_have_ended_unanswered_are_bounded(lab, descriptors):
             assert peer.socket.recv(1) == b""
     peer = lab.peer(server.port)
     peer.request(Start())
-    assert peer.read_reply().flags & REJECTED
+    for _ in range(BACKLOG):
+        last = server.next_request()
+    assert not server.event(Event.REQUEST, wait_ms=50)
+    last.destroy()
     server.next_request().destroy()
-    peer = lab.peer(server.port)
-    peer.request(Start())
-    assert not select.select([peer.socket], [], [], 0.05)[0]
+    assert peer.read_reply().flags & REJECTED
 
 
 def test_interface_lo_keeps_a_program_to_its_host(network, stage, capfd):

@@ -37,6 +37,7 @@ struct acceptor {
 	struct list pending; /* oldest first */
 	uint32_t pending_count;
 	uint64_t starved_since; /* or 0 */
+	bool is_held;
 };
 
 /* It makes room to accept a connection that can then only be closed. */
@@ -395,7 +396,7 @@ static void acceptor_run(struct actor *actor, uint32_t events)
 
 	(void)events;
 	control_lock();
-	if (acceptor->port)
+	if (acceptor->port && !acceptor->is_held)
 		accept_some(acceptor);
 	control_unlock();
 }
@@ -435,10 +436,19 @@ roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler 
 	return ROI_OK;
 }
 
+void acceptor_hold(struct acceptor *acceptor)
+{
+	acceptor->is_held = true;
+	actor_watch(&acceptor->actor, -1, 0);
+}
+
+/* Those that were put off run first, and may hold it again. */
 void acceptor_wake(struct acceptor *acceptor)
 {
 	LIST_EACH(node, &acceptor->pending)
 		actor_kick(&CONTAINER_OF(node, struct handshake, node)->actor);
+	acceptor->is_held = false;
+	actor_kick(&acceptor->actor);
 }
 
 void acceptor_close(struct acceptor *acceptor)

@@ -68,6 +68,8 @@ typedef void request_handler(void *owner, struct handshake *handshake);
 /* Listens on a port, which it takes over on success. */
 roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
 			 struct acceptor **acceptor);
+/* Leaves new callers in the kernel's queue, until acceptor_wake(). */
+void acceptor_hold(struct acceptor *acceptor);
 void acceptor_wake(struct acceptor *acceptor);
 void acceptor_close(struct acceptor *acceptor);
 

@@ -7,8 +7,8 @@
 #include "drivers/soft/device/port.h"
 #include "wire/dial.h"
 
-/* Programs ask for tiny backlogs, which on hardware only make peers try again. Here they would refuse.
- */
+/* The kernel's backlog counts only requests whose event has not been taken, so programs ask for tiny
+ * ones. */
 enum { SMALLEST_BACKLOG = 1024 };
 
 static roi_status bind_port(struct connection *connection, const struct sockaddr *address)
@@ -50,7 +50,8 @@ void listener_leave(struct connection *connection)
 {
 	if (connection->listener) {
 		list_remove(&connection->in_listener);
-		connection->listener->request_count--;
+		if (connection->listener->request_count-- == connection->listener->backlog)
+			acceptor_wake(connection->listener->acceptor);
 		connection->listener = NULL;
 	}
 	if (!connection->acceptor)
@@ -94,7 +95,8 @@ static void take_request(void *owner, struct handshake *handshake)
 		return;
 	}
 	if (listener->request_count >= listener->backlog) {
-		turn_away(handshake, "the listener's backlog is full");
+		acceptor_hold(listener->acceptor);
+		handshake_put_off(handshake);
 		return;
 	}
 	request = connection_allocate(&listener->attr);
@@ -131,6 +133,7 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 		connection->port = NULL;
 		connection_set_state(connection, CONNECTION_LISTENING);
 		connection->backlog = MAX(backlog, SMALLEST_BACKLOG);
+		acceptor_wake(connection->acceptor);
 	}
 	if (!status && partitions_are_awaited())
 		deferral_add_listener(connection);

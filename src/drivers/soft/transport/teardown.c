@@ -79,10 +79,12 @@ static void drop_link(struct qp *qp)
 static void lose_link(struct qp *qp, roi_status status)
 {
 	const struct qp_connection *connection = &qp->connection;
-	/* On RoCE, an orderly disconnect leaves the queue pair to the program. */
+	/* On RoCE, a peer that disconnects, exits or falls silent leaves the queue pair to the program.
+	 */
 	bool stays_ready =
 		connection->by == CONNECTED_OUT_OF_BAND ||
-		(connection->by == CONNECTED_BY_RDMA_CM && !status && qp->progress.link->extended);
+		(connection->by == CONNECTED_BY_RDMA_CM && status != ROI_PROTOCOL_ERROR &&
+		 qp->progress.link->extended);
 	bool was_terminating = qp->in.state == RESPONDER_TERMINATING;
 
 	drop_link(qp);

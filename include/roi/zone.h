@@ -45,9 +45,11 @@ ROI_API roi_status roi_route_source(roi_device *device, roi_zone zone,
 				    struct sockaddr_storage *source);
 
 /* The same by the route from `from`, unless that is NULL or a wildcard, and it has the kernel seek the
- * next hop. It does not wait: while that has not answered it gives ROI_TIMEOUT, and may be called again. */
+ * next hop. It does not wait: while that has not answered it gives ROI_TIMEOUT, and may be called
+ * again. */
 ROI_API roi_status roi_route_resolve(roi_device *device, roi_zone zone, const struct sockaddr *from,
-				     const struct sockaddr *destination, struct sockaddr_storage *source);
+				     const struct sockaddr *destination,
+				     struct sockaddr_storage *source);
 
 /* In a filter: zone 0 and every open one. */
 #define ROI_ALL_ZONES UINT32_MAX

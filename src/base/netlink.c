@@ -485,7 +485,8 @@ static int take_neighbour(const struct nlmsghdr *message, void *data)
 	return MNL_CB_STOP;
 }
 
-enum neighbour_state neighbour_find(roi_zone zone, const union address *address, uint32_t interface_index)
+enum neighbour_state neighbour_find(roi_zone zone, const union address *address,
+				    uint32_t interface_index)
 {
 	union request request;
 	struct ndmsg *info = request_start(&request, RTM_GETNEIGH, 0, sizeof(*info));

@@ -34,7 +34,7 @@ struct network {
 struct net_route {
 	union address source, gateway;
 	uint32_t interface_index;
-	uint32_t mtu; /* 0: the interface's */
+	uint32_t mtu;	   /* 0: the interface's */
 	bool has_next_hop; /* not to this host, nor to a group */
 };
 
@@ -58,8 +58,10 @@ int route_find(roi_zone zone, const union address *destination, uint32_t interfa
 int route_find_from(roi_zone zone, const union address *source, const union address *destination,
 		    struct net_route *route);
 
-/* How far ARP or neighbour discovery has got. Known, where the kernel will not say, as before Linux 5.0. */
-enum neighbour_state neighbour_find(roi_zone zone, const union address *address, uint32_t interface_index);
+/* How far ARP or neighbour discovery has got. Known, where the kernel will not say, as before
+ * Linux 5.0. */
+enum neighbour_state neighbour_find(roi_zone zone, const union address *address,
+				    uint32_t interface_index);
 
 /* The default route with the lowest metric, or ENETUNREACH. */
 int route_find_default(int family, struct net_route *route);

@@ -205,7 +205,8 @@ def test_resolving_routes_by_the_source_address(network, need):
               f"route add 198.51.100.1 via {server.address} table 7")
     server.serve("rping", "-s", port=RPING_PORT)
     command = ["rping", "-c", "-v", "-C", 1, "-a", "198.51.100.1", "-I"]
-    for source, complaint in (client.address, "ADDR_ERROR, error -101"), ("192.0.2.101", "Cannot assign"):
+    complaints = {client.address: "ADDR_ERROR, error -101", "192.0.2.101": "Cannot assign"}
+    for source, complaint in complaints.items():
         caller = client.start(*command, source)
         assert caller.wait() != 0 and complaint in caller.output
     assert "ping data" in client.run(*command, "192.0.2.100")

@@ -459,8 +459,8 @@ TEST(silent_path_fails_a_send_that_waits_for_a_receive)
 	fails_in_time();
 }
 
-MAIN(CASE(addresses_come_and_go_and_keep_their_indexes), CASE(an_address_stays_while_one_of_its_prefixes_does),
-     CASE(port_follows_its_interfaces),
+MAIN(CASE(addresses_come_and_go_and_keep_their_indexes),
+     CASE(an_address_stays_while_one_of_its_prefixes_does), CASE(port_follows_its_interfaces),
      CASE(loopback_is_listed_only_when_there_is_nothing_else), CASE(multicast_reaches_each_member_once),
      CASE(multicast_works_over_ipv6), CASE(multicast_limits_are_real),
      CASE(dead_first_address_falls_back_to_the_alternate),

@@ -107,7 +107,8 @@ static int open_probe(roi_zone zone, union address *source, union address destin
 
 	address_set_port(source, 0);
 	address_set_port(&destination, DISCARD_PORT);
-	if (fd < 0 || (!address_is_wildcard(source) && bind(fd, &source->any, address_length(source)) < 0) ||
+	if (fd < 0 ||
+	    (!address_is_wildcard(source) && bind(fd, &source->any, address_length(source)) < 0) ||
 	    connect(fd, &destination.any, address_length(&destination)) < 0 ||
 	    getsockname(fd, &source->any, &(socklen_t){sizeof(*source)}) < 0) {
 		fd_close(fd);
@@ -165,7 +166,8 @@ static roi_status find_source(roi_device *device, roi_zone zone, union address f
 	roi_status status = ROI_OK;
 
 	if (fd < 0)
-		status = refuse_route(errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL ? ENETUNREACH : errno,
+		status = refuse_route(errno == EAFNOSUPPORT || errno == EADDRNOTAVAIL ? ENETUNREACH
+										      : errno,
 				      zone, &target, "route");
 	else if (seeks_next_hop)
 		status = check_next_hop(zone, fd, &from, &target);

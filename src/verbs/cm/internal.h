@@ -263,7 +263,8 @@ int cm_query_route(struct cm_call *call);
 /* seeking.c */
 
 /* Goes on resolving until the timeout. */
-int cm_seek(struct cm_id *id, const union address *local, const union address *peer, uint32_t timeout_ms);
+int cm_seek(struct cm_id *id, const union address *local, const union address *peer,
+	    uint32_t timeout_ms);
 void cm_seeking_after_fork(void);
 
 /* connect.c */

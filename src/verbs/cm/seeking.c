@@ -49,7 +49,8 @@ static void *seek(void *unused)
 	return unused;
 }
 
-int cm_seek(struct cm_id *id, const union address *local, const union address *peer, uint32_t timeout_ms)
+int cm_seek(struct cm_id *id, const union address *local, const union address *peer,
+	    uint32_t timeout_ms)
 {
 	int error = thread_runs ? 0 : thread_start("roi-resolve", seek, NULL);
 

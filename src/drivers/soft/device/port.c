@@ -8,8 +8,8 @@
 #include "base/loop.h"
 #include "base/netlink.h"
 #include "base/settings.h"
-#include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/partition.h"
 
 #include <errno.h>
 #include <pthread.h>

@@ -81,10 +81,9 @@ static void lose_link(struct qp *qp, roi_status status)
 	const struct qp_connection *connection = &qp->connection;
 	/* On RoCE, a peer that disconnects, exits or falls silent leaves the queue pair to the program.
 	 */
-	bool stays_ready =
-		connection->by == CONNECTED_OUT_OF_BAND ||
-		(connection->by == CONNECTED_BY_RDMA_CM && status != ROI_PROTOCOL_ERROR &&
-		 qp->progress.link->extended);
+	bool stays_ready = connection->by == CONNECTED_OUT_OF_BAND ||
+			   (connection->by == CONNECTED_BY_RDMA_CM && status != ROI_PROTOCOL_ERROR &&
+			    qp->progress.link->extended);
 	bool was_terminating = qp->in.state == RESPONDER_TERMINATING;
 
 	drop_link(qp);

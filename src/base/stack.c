@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -224,6 +225,11 @@ void stack_vformat(char *text, size_t size, const char *format, va_list argument
 {
 	struct formatting job = {.size = size, .format = format};
 
+	/* Calls that promise to make no system call fail with plain text. */
+	if (!strchr(format, '%') && strlen(format) < size) {
+		memcpy(text, format, strlen(format) + 1);
+		return;
+	}
 	job.text = text;
 	va_copy(job.arguments, arguments);
 	stack_call_deep(format_now, &job);

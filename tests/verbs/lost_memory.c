@@ -632,6 +632,20 @@ TEST(child_of_a_fork_during_registration_can_use_the_loader)
 	assert_int_equal(status, 0);
 }
 
+TEST(pages_that_were_registered_before_are_checked_again)
+{
+	uint8_t *memory = get_pages();
+
+	destroy(make_mr(pd, memory, SIZE, ALL_RIGHTS));
+	assert_int_equal(mprotect(memory, SIZE, PROT_READ), 0);
+	assert_null(ibv_reg_mr(pd, memory, SIZE, IBV_ACCESS_LOCAL_WRITE));
+	destroy(make_mr(pd, memory, SIZE, 0));
+	assert_null(ibv_reg_mr(pd, memory, SIZE, IBV_ACCESS_LOCAL_WRITE));
+	destroy(make_mr(pd, memory, SIZE, 0));
+	release_pages(memory);
+	assert_null(ibv_reg_mr(pd, memory, SIZE, 0));
+}
+
 TEST(window_loses_its_pages_with_its_region)
 {
 	uint8_t *memory = make_pages(SIZE, READ_WRITE);
@@ -741,6 +755,7 @@ MAIN(CASE(pages_that_are_replaced_fail_their_requests), CASE(moved_pages_fail_th
      CASE(signal_handler_that_protects_a_region_in_use_returns),
      CASE(signal_handler_that_interrupts_a_watched_call_is_watched),
      CASE(child_of_a_fork_during_registration_can_use_the_loader),
+     CASE(pages_that_were_registered_before_are_checked_again),
      CASE(window_loses_its_pages_with_its_region), CASE(truncated_file_fails_its_requests),
      CASE(library_stays_loaded_while_its_memory_is_registered),
      CASE(change_in_the_middle_of_a_stream_spares_the_rest),

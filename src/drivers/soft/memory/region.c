@@ -90,7 +90,7 @@ static roi_status check_region(const roi_driver_region *region)
 	if (region->length && region->iova + region->length - 1 < region->iova)
 		return fail(ROI_INVALID, "%" PRIu64 " bytes at %#" PRIx64 " wrap past the last address",
 			    region->length, region->iova);
-	if (!region->on_demand && !pages_usable(region->address, region->length, writable))
+	if (!region->on_demand && !watch_finds_usable(region->address, region->length, writable))
 		return fail(ROI_BAD_ADDRESS, "%" PRIu64 " bytes at %p are not all mapped for %s",
 			    region->length, region->address, writable ? "writing" : "reading");
 	return ROI_OK;

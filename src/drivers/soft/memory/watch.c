@@ -311,15 +311,40 @@ void watch_start(void)
 	       error_message());
 }
 
+/* Programs that register for each transfer come back to the same pages. Private and anonymous ones stay
+ * as they were found until some call changes the address space, which spares asking the kernel again.
+ */
+static _Thread_local struct {
+	uintptr_t start, end;
+	uint64_t changes;
+	bool are_written;
+} found __attribute__((tls_model("initial-exec")));
+
+static bool was_found(uintptr_t address, size_t length, bool for_writing)
+{
+	return found.changes == watched_changes() && found.are_written >= for_writing &&
+	       range_covers(found.start, found.end - found.start, address, length);
+}
+
+bool watch_finds_usable(void *memory, size_t length, bool for_writing)
+{
+	intercept_renew();
+	if (was_found((uintptr_t)memory, length, for_writing))
+		return true;
+	found.start = found.end = 0;
+	found.changes = watched_changes();
+	return pages_usable(memory, length, for_writing);
+}
+
 void watch_pages(struct pages *pages, struct key *key, void *memory, size_t length, bool are_written)
 {
 	uintptr_t start = (uintptr_t)memory & ~page_mask, end = page_end((uintptr_t)memory + length);
 
 	if (!length)
 		return;
-	intercept_renew();
 
-	unsigned kinds = mappings_kinds(start, end);
+	bool is_known = was_found(start, end - start, are_written);
+	unsigned kinds = is_known ? MAPPING_NO_LIBRARY : mappings_kinds(start, end);
 
 	*pages = (struct pages){
 		.range = {.start = start, .end = end},
@@ -330,6 +355,8 @@ void watch_pages(struct pages *pages, struct key *key, void *memory, size_t leng
 	};
 	if ((kinds & MAPPING_FILE) || !sees_calls)
 		pages->are_drained = key->guarded = true;
+	else if (!is_known && !pages->are_shared && !pages->library)
+		found.start = start, found.end = end, found.are_written = are_written;
 	watched_add(pages);
 }
 

@@ -12,6 +12,9 @@
 
 void watch_start(void);
 
+/* As pages_usable(), for pages that are about to be watched. */
+bool watch_finds_usable(void *memory, size_t length, bool for_writing);
+
 /* Starts to watch the key's memory, and makes the key guarded if it must be. */
 void watch_pages(struct pages *pages, struct key *key, void *memory, size_t length, bool are_written);
 

@@ -14,7 +14,7 @@
 #define IMPATIENCE (100 * MILLISECOND)
 
 static struct ranges watched;
-static _Atomic uint64_t last_serial;
+static _Atomic uint64_t last_serial, change_count;
 static _Thread_local uint64_t gave_up_at __attribute__((tls_model("initial-exec")));
 
 void watched_start(void)
@@ -196,7 +196,13 @@ static bool guard_all(struct change change, uint64_t serial)
 
 bool watched_guard(struct change change)
 {
+	change_count++;
 	return guard_all(change, last_serial);
+}
+
+uint64_t watched_changes(void)
+{
+	return change_count;
 }
 
 static bool await_accesses(struct change change, uint64_t serial)
@@ -233,6 +239,7 @@ bool watched_give_up(const struct change *changes, size_t count, struct system_c
 	uint64_t serial = last_serial, all = UINT64_MAX, mask = 0;
 	bool affects = false;
 
+	change_count += count;
 	for (size_t i = 0; i < count; i++)
 		affects |= walk_all(changes[i], serial, stop);
 	if (!affects)

@@ -29,6 +29,9 @@ bool watched_guard(struct change change);
  * with the call not made, as above. Without a call they are struck off in any case. */
 bool watched_give_up(const struct change *changes, size_t count, struct system_call *call);
 
+/* Rises with each of those two calls, whatever it affects. */
+uint64_t watched_changes(void);
+
 /* Narrows [*start, *end) to its first run of pages that may be registered. False if there is none. */
 bool watched_find(uintptr_t *start, uintptr_t *end);
 

@@ -44,9 +44,10 @@ typedef struct roi_connect_params {
 	uint8_t peer_rnr_retry;
 	uint8_t traffic_class;
 	uint32_t timeout_ms; /* 0 takes the connect-timeout setting */
-	/* Accepting a datagram look-up with no `qp`: what to answer. */
+	/* With no `qp`: a datagram look-up's answer, or the number for a manual connection to name. */
 	uint32_t qp_number, qkey;
-	uint32_t reserved;
+	uint8_t retry_count; /* dialling with ROI_CONNECTION_MANUAL: for the peer's queue pair too */
+	uint8_t reserved[3];
 } roi_connect_params;
 
 typedef struct roi_connection_info {
@@ -56,12 +57,15 @@ typedef struct roi_connection_info {
 	bool peer_is_roi; /* and uses roi's extensions */
 	/* This end's, as agreed so far: in a request, the most that the peer's offer allows. */
 	uint8_t read_depth, peer_read_depth;
-	uint32_t peer_qp_number, peer_qkey; /* the answer to a datagram look-up */
+	uint32_t peer_qp_number, peer_qkey; /* a look-up's answer; or a manual peer's number, or 0 */
 	uint32_t private_data_length;	    /* from the peer's request, acceptance or rejection */
 	uint8_t private_data[512];
 	char peer_identity[256]; /* the name that its certificate proved; empty without TLS */
 	char cause[256];	 /* why it failed or ended */
-	uint32_t reserved;
+	/* What a roi peer with ROI_CONNECTION_MANUAL asks this end to use. From any other, 7, 7 and 0.
+	 */
+	uint8_t retry_count, rnr_retry, traffic_class;
+	uint8_t reserved;
 } roi_connection_info;
 
 /* Creates a connection, binds it and listens. `host` is an address, a name for the first of its

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/loop.h"
 #include "stream/stream.h"
+#include "wire/hello.h"
 #include "wire/resume.h"
 #include "wire/terminate.h"
 
@@ -28,6 +29,8 @@ struct link_offer {
 	uint8_t rnr_retry; /* for the other end to use; a peer's is known at LINK_STEP_READY, if
 			      extended */
 	uint16_t pkey;	   /* 0 is the default; a peer's is known at LINK_STEP_READY */
+	/* A peer's is known at LINK_STEP_READY. On MPA, it and `rnr_retry` come with the request. */
+	struct hello_end end;
 	/* Of our own offer: a port and addresses at which the peer can resume the link. */
 	struct resume_terms resume;
 	bool knows_peer_is_roi; /* so a request that is closed unanswered is not made again plainly */

@@ -304,15 +304,30 @@ bool startup_take_acceptance(struct startup *startup)
 
 /* Hellos. */
 
+size_t startup_encode_hello(const struct startup *startup, struct hello hello, uint8_t *bytes)
+{
+	hello.version = HELLO_VERSION;
+	hello.rnr_retry = MIN(startup->offer.rnr_retry, HELLO_RNR_FOREVER);
+	hello.pkey = startup->offer.pkey;
+	hello.end = startup->offer.end;
+	return hello_encode(bytes, &hello);
+}
+
 void startup_send_hello(struct startup *startup, struct hello hello)
 {
 	uint8_t body[HELLO_MAX_SIZE];
 
-	hello.version = HELLO_VERSION;
-	hello.rnr_retry = MIN(startup->offer.rnr_retry, HELLO_RNR_FOREVER);
-	hello.pkey = startup->offer.pkey;
-	send_message(startup, first_on(QUEUE_CONTROL, hello_encode(body, &hello)), RDMAP_EXTENSION,
-		     body);
+	send_message(startup, first_on(QUEUE_CONTROL, startup_encode_hello(startup, hello, body)),
+		     RDMAP_EXTENSION, body);
+}
+
+void startup_take_hello(struct startup *startup, const struct hello *hello)
+{
+	struct link_offer *offer = &startup->link->peer_offer;
+
+	offer->rnr_retry = hello->rnr_retry;
+	offer->pkey = hello->pkey;
+	offer->end = hello->end;
 }
 
 bool startup_is_hello(const struct segment *segment)
@@ -335,7 +350,6 @@ bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hell
 				startup_peer(startup).text);
 		return false;
 	}
-	startup->link->peer_offer.rnr_retry = hello->rnr_retry;
-	startup->link->peer_offer.pkey = hello->pkey;
+	startup_take_hello(startup, hello);
 	return true;
 }

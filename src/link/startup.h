@@ -86,8 +86,10 @@ bool startup_await_rtr(struct startup *startup, bool *marked);
 /* The values in `hello` last until the next segment is received. */
 bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hello *hello);
 
-/* Adds the version, and what `offer` says. */
+/* These two add the version, and what `offer` says. */
+size_t startup_encode_hello(const struct startup *startup, struct hello hello, uint8_t *bytes);
 void startup_send_hello(struct startup *startup, struct hello hello);
+void startup_take_hello(struct startup *startup, const struct hello *hello);
 bool startup_is_hello(const struct segment *segment);
 
 #endif

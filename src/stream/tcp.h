@@ -16,6 +16,9 @@ roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *
 /* Accepted connections inherit the traffic class. */
 roi_status tcp_listen(int fd, const union address *address, uint8_t traffic_class);
 
+/* 0 leaves the socket as it is. */
+void tcp_set_traffic_class(int fd, uint8_t traffic_class);
+
 /* Lets tcp_dial() use a reserved port, which the caller closes afterwards. */
 void tcp_lend_port(int fd);
 

@@ -15,14 +15,13 @@ static void set_reuse(int fd, bool reuse)
 	tcp_set_option(fd, SOL_SOCKET, SO_REUSEADDR, reuse);
 }
 
-static void set_traffic_class(int fd, const union address *address, uint8_t traffic_class)
+void tcp_set_traffic_class(int fd, uint8_t traffic_class)
 {
 	if (!traffic_class)
 		return;
-	/* An IPv6 listener may take IPv4 peers. */
+	/* An IPv6 socket may have an IPv4 peer. An IPv4 socket refuses the second, to no harm. */
 	tcp_set_option(fd, IPPROTO_IP, IP_TOS, traffic_class);
-	if (address->any.sa_family == AF_INET6)
-		tcp_set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, traffic_class);
+	tcp_set_option(fd, IPPROTO_IPV6, IPV6_TCLASS, traffic_class);
 }
 
 static int bind_to(int fd, const union address *address)
@@ -81,7 +80,7 @@ roi_status tcp_listen(int fd, const union address *address, uint8_t traffic_clas
 {
 	/* Connections inherit it, so that they do not keep the next listener out. */
 	set_reuse(fd, true);
-	set_traffic_class(fd, address, traffic_class);
+	tcp_set_traffic_class(fd, traffic_class);
 	if (listen(fd, INT_MAX) != 0)
 		return fail_errno(errno, "cannot listen on %s", address_text(address).text);
 	return ROI_OK;
@@ -157,7 +156,7 @@ roi_status tcp_dial(const struct stream_route *route, struct stream **stream)
 		return fail_errno(errno, "cannot open a socket to %s", address_text(&route->peer).text);
 	if (bind_source(fd, &source) != 0)
 		return fail_to_bind(fd, &source);
-	set_traffic_class(fd, &source, route->traffic_class);
+	tcp_set_traffic_class(fd, route->traffic_class);
 	return start_connecting(fd, &route->peer, stream);
 }
 

@@ -2,13 +2,15 @@
 
 #include "wire/bytes.h"
 
-enum { MAGIC = 0x726f6921 /* "roi!" */, FIXED_SIZE = 12, OPTION_HEADER = 4 };
+enum { MAGIC = 0x726f6921 /* "roi!" */, FIXED_SIZE = 12, OPTION_HEADER = 4, END_SIZE = 6 };
+enum { MAX_QP_NUMBER = 0xffffff, MAX_RETRY_COUNT = 7 };
 enum option_type {
 	OPTION_RNR_RETRY = 1,
 	OPTION_SHM = 2,
 	OPTION_REFUSAL = 3,
 	OPTION_RESUME = 4,
-	OPTION_PKEY = 5
+	OPTION_PKEY = 5,
+	OPTION_END = 6,
 };
 
 static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_value value)
@@ -19,6 +21,22 @@ static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_val
 	put_be16(bytes + 2, (uint16_t)value.length);
 	memcpy(bytes + OPTION_HEADER, value.bytes, value.length);
 	return OPTION_HEADER + value.length;
+}
+
+static size_t put_end(uint8_t *bytes, const struct hello_end *end)
+{
+	uint8_t value[END_SIZE] = {[4] = end->retry_count, end->traffic_class};
+
+	put_be32(value, end->qp_number);
+	return end->is_given ? put_option(bytes, OPTION_END, (struct hello_value){value, END_SIZE}) : 0;
+}
+
+static bool take_end(struct hello_end *end, struct hello_value value)
+{
+	if (value.length < END_SIZE)
+		return false;
+	*end = (struct hello_end){true, value.bytes[4], value.bytes[5], get_be32(value.bytes)};
+	return end->qp_number <= MAX_QP_NUMBER && end->retry_count <= MAX_RETRY_COUNT;
 }
 
 size_t hello_encode(uint8_t *bytes, const struct hello *hello)
@@ -37,7 +55,7 @@ size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 	put_be16(pkey, hello->pkey);
 	if (hello->pkey)
 		size += put_option(bytes + size, OPTION_PKEY, (struct hello_value){pkey, sizeof pkey});
-	return size;
+	return size + put_end(bytes + size, &hello->end);
 }
 
 static bool take_option(struct hello *hello, uint16_t type, struct hello_value value)
@@ -62,6 +80,8 @@ static bool take_option(struct hello *hello, uint16_t type, struct hello_value v
 			return false;
 		hello->pkey = get_be16(value.bytes);
 		return true;
+	case OPTION_END:
+		return take_end(&hello->end, value);
 	default:
 		return true;
 	}

@@ -19,10 +19,18 @@ struct hello_value {
 	size_t length;
 };
 
+/* What InfiniBand's REQ and REP say of their sender, besides `rnr_retry`. */
+struct hello_end {
+	bool is_given;
+	uint8_t retry_count, traffic_class; /* the initiator's, for both ends to use */
+	uint32_t qp_number;
+};
+
 struct hello {
 	uint16_t version;
 	uint32_t features; /* none is assigned */
 	uint8_t rnr_retry;
+	struct hello_end end;
 	uint16_t pkey;		    /* absent if 0 */
 	struct hello_value shm;	    /* the shared-memory link's own */
 	struct hello_value resume;  /* see wire/resume.h */

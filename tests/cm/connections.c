@@ -69,6 +69,38 @@ static void parameters_cross_in_both_directions(void **state)
 	pair_close(&pair);
 }
 
+static void each_end_learns_the_others_number_and_retries(void **state)
+{
+	struct rdma_conn_param ask = {.retry_count = 3, .rnr_retry_count = 4};
+	struct rdma_conn_param answer = {.rnr_retry_count = 5};
+	struct pair pair;
+
+	(void)state;
+	pair_prepare(&pair, RDMA_PS_TCP);
+	assert_ok(rdma_connect(pair.client.id, &ask));
+	struct event request = end_take_request(&pair.server, &pair.listener);
+	assert_ok(rdma_accept(pair.server.id, &answer));
+	struct event reply = expect(&pair.client, RDMA_CM_EVENT_ESTABLISHED);
+	expect(&pair.server, RDMA_CM_EVENT_ESTABLISHED);
+
+	/* iWARP carries none of these, and on SCTP a request does not. */
+	bool request_tells = !is_iwarp() && !is_sctp();
+	uint32_t client = pair.client.id->qp->qp_num, server = pair.server.id->qp->qp_num;
+	assert_int_equal(request.conn.qp_num, request_tells ? client : 2);
+	assert_int_equal(request.conn.retry_count, request_tells ? 3 : 7);
+	assert_int_equal(request.conn.rnr_retry_count, request_tells ? 4 : 7);
+	assert_int_equal(reply.conn.qp_num, is_iwarp() ? 2 : server);
+	assert_int_equal(reply.conn.rnr_retry_count, is_iwarp() ? 7 : 5);
+	if (!is_iwarp()) {
+		assert_int_equal(query(&pair.client).dest_qp_num, server);
+		assert_int_equal(query(&pair.client).rnr_retry, 5);
+		assert_int_equal(query(&pair.server).dest_qp_num, client);
+		assert_int_equal(query(&pair.server).retry_cnt, request.conn.retry_count);
+	}
+	pass_message(&pair.server, &pair.client);
+	pair_close(&pair);
+}
+
 static void private_data_fills_its_room_and_no_more(void **state)
 {
 	uint8_t bytes[UINT8_MAX];
@@ -391,6 +423,7 @@ int test_connections(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(parameters_cross_in_both_directions),
+		cmocka_unit_test(each_end_learns_the_others_number_and_retries),
 		cmocka_unit_test(private_data_fills_its_room_and_no_more),
 		cmocka_unit_test(the_passive_side_may_send_first),
 		cmocka_unit_test(a_rejection_carries_its_data_and_flushes),

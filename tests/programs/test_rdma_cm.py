@@ -212,6 +212,25 @@ def test_resolving_routes_by_the_source_address(network, need):
     assert "ping data" in client.run(*command, "192.0.2.100")
 
 
+@pytest.mark.links("tcp")
+@pytest.mark.parametrize("family, field", [("address", "tos"), ("address6", "tclass")])
+def test_the_callers_traffic_class_marks_both_directions(pair, need, family, field):
+    need("ucmatose", "ss")
+    address = getattr(pair.server, family)
+    server = pair.server.serve("ucmatose", "-b", address, "-c", 2, port=EXAMPLES_PORT)
+    pair.client.start("ucmatose", "-s", address, "-t", 0x68)
+    for end in pair:  # the server waits for a second connection, and so keeps the first
+        server.wait_until(lambda: f"{field}:0x68" in end.admin("ss", "--tcp", "--tos"), "mark it", 10)
+
+
+@pytest.mark.links("tcp")
+def test_callers_outnumber_the_handshakes_of_a_listener(pair, need):
+    need("cmtime")
+    pair.server.serve("--max-handshakes", 100, "cmtime", port=EXAMPLES_PORT)
+    output = pair.client.run("cmtime", "-s", pair.server.address, "-c", 300)
+    assert not re.search("error|fail", output, re.IGNORECASE)
+
+
 def test_a_silent_host_is_unreachable(host, need):
     need("rping")
     host.ip("neighbour add 192.0.2.200 lladdr 02:00:00:00:02:00 dev eth0")

@@ -12,8 +12,9 @@
 struct mpa_startup {
 	struct startup common;
 	bool loop;
-	bool fell_back;	  /* a more ambitious Request was closed unanswered */
-	uint8_t revision; /* of our Request */
+	bool fell_back;	      /* a more ambitious Request was closed unanswered */
+	bool has_early_hello; /* it has been asked for */
+	uint8_t revision;     /* of our Request */
 	struct stream_route route;
 	struct resume_terms peer_resume; /* with a port if both ends have agreed to resume */
 	struct shm_invitation *invitation;

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "stream/resume.h"
+#include "stream/tcp.h"
 
 static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
 {
@@ -84,6 +85,50 @@ static void pass_call_on(struct mpa_link *mpa)
 	mpa_fail(mpa, ROI_OK, TERM_NONE, "it resumes another connection");
 }
 
+static void ask_for_early_hello(struct mpa_link *mpa)
+{
+	struct mpa_startup *own = mpa_startup_of(mpa);
+
+	own->has_early_hello = true;
+	own->frame_length = 0;
+	mpa_queue_frame(mpa, MPA_REPLY,
+			&(struct mpa_frame){.flags = MPA_ROI_CONSENT | MPA_ROI_EARLY,
+					    .revision = own->frame.revision});
+	mpa_flush(&mpa->link);
+}
+
+static bool take_early_hello(struct mpa_link *mpa)
+{
+	struct mpa_startup *own = mpa_startup_of(mpa);
+	struct hello hello;
+
+	if (!hello_decode(own->frame.private_data, own->frame.private_length, &hello)) {
+		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+				"%s offered an early hello, but sent no valid one",
+				startup_peer(mpa->startup).text);
+		return false;
+	}
+	startup_take_hello(mpa->startup, &hello);
+	own->route.traffic_class = hello.end.traffic_class;
+	tcp_set_traffic_class(mpa->stream->fd, hello.end.traffic_class);
+	return true;
+}
+
+/* False if the request is not yet whole, or start-up has failed. */
+static bool take_request(struct mpa_link *mpa)
+{
+	const struct mpa_frame *frame = &mpa_startup_of(mpa)->frame;
+
+	if (mpa_startup_of(mpa)->has_early_hello)
+		return take_early_hello(mpa);
+	startup_take_offer(mpa->startup, frame, frame->flags & MPA_ENHANCED);
+	mpa->link.extended = mpa->startup->extend && (frame->flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
+	if (!mpa->link.extended || !(frame->flags & MPA_ROI_EARLY))
+		return true;
+	ask_for_early_hello(mpa);
+	return false;
+}
+
 void mpa_await_request(struct mpa_link *mpa)
 {
 	struct mpa_startup *own = mpa_startup_of(mpa);
@@ -91,10 +136,8 @@ void mpa_await_request(struct mpa_link *mpa)
 
 	if (state == FRAME_CUT_OFF)
 		mpa_abandon_cut_off(mpa, "before its MPA Request was complete");
-	if (state != FRAME_WHOLE)
+	if (state != FRAME_WHOLE || !take_request(mpa))
 		return;
-	startup_take_offer(mpa->startup, &own->frame, own->frame.flags & MPA_ENHANCED);
-	mpa->link.extended = mpa->startup->extend && (own->frame.flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
 	startup_enter(mpa->startup, PHASE_ANSWER);
 	if (mpa->link.extended && (own->frame.flags & MPA_ROI_RESUME)) {
 		pass_call_on(mpa);

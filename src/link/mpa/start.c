@@ -12,6 +12,8 @@
 /* siw and some adapters drop a connection that brings more. */
 enum { PORTABLE_PRIVATE_DATA = 252 };
 
+#define CROWDED_PAUSE (10 * MILLISECOND)
+
 /* RFC 5044, 7.1.2, rules 2, 3, 5 and 9. */
 static void refuse_frame(struct mpa_link *mpa, enum mpa_kind kind, enum mpa_verdict verdict)
 {
@@ -101,7 +103,9 @@ static uint8_t request_flags(const struct mpa_link *mpa)
 	return (uint8_t)((mpa_wants_crc(mpa->stream) ? MPA_CRC : 0) |
 			 (settings()->markers ? MPA_MARKERS : 0) |
 			 (mpa_startup_of(mpa)->revision == 2 ? MPA_ENHANCED : 0) |
-			 (mpa->startup->extend ? MPA_ROI_OFFER : 0));
+			 (mpa->startup->extend ? MPA_ROI_OFFER : 0) |
+			 (mpa->startup->extend && mpa->startup->offer.end.is_given ? MPA_ROI_EARLY
+										   : 0));
 }
 
 static void send_request(struct mpa_link *mpa)
@@ -154,6 +158,14 @@ static void fall_back(struct mpa_link *mpa)
 {
 	struct mpa_startup *own = mpa_startup_of(mpa);
 
+	/* A roi listener has dropped it in a crowd of callers, or has gone, which a refusal will show.
+	 */
+	if (own->has_early_hello) {
+		own->has_early_hello = false;
+		own->fell_back = true;
+		redial_after(mpa, CROWDED_PAUSE);
+		return;
+	}
 	if (settings()->link == LINK_SHM || mpa->startup->offer.knows_peer_is_roi ||
 	    (!mpa->startup->extend && own->revision == 1)) {
 		abandon_unanswered(mpa);
@@ -257,6 +269,32 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 			      mpa->in.rtr_response_due ? PHASE_RTR_RESPONSE : PHASE_FLUSH);
 }
 
+static bool asks_for_early_hello(const struct mpa_link *mpa)
+{
+	const struct mpa_startup *own = mpa_startup_of(mpa);
+
+	return !own->has_early_hello && (request_flags(mpa) & MPA_ROI_EARLY) &&
+	       (own->frame.flags & (MPA_ROI_MASK | MPA_ROI_EARLY)) == (MPA_ROI_CONSENT | MPA_ROI_EARLY);
+}
+
+/* The first Request has no room for it, as any peer would take it for the program's private data. */
+static void send_early_hello(struct mpa_link *mpa)
+{
+	struct mpa_startup *own = mpa_startup_of(mpa);
+	uint8_t body[HELLO_MAX_SIZE];
+	struct mpa_frame again = {
+		.flags = request_flags(mpa),
+		.revision = own->revision,
+		.private_length = (uint16_t)startup_encode_hello(mpa->startup, (struct hello){0}, body),
+		.private_data = body,
+	};
+
+	own->has_early_hello = true;
+	own->frame_length = 0;
+	mpa_queue_frame(mpa, MPA_REQUEST, &again);
+	mpa_flush(&mpa->link);
+}
+
 static void await_reply(struct mpa_link *mpa)
 {
 	struct mpa_startup *own = mpa_startup_of(mpa);
@@ -268,6 +306,10 @@ static void await_reply(struct mpa_link *mpa)
 		mpa_abandon_cut_off(mpa, "before its MPA Reply was complete");
 	if (state != FRAME_WHOLE)
 		return;
+	if (asks_for_early_hello(mpa)) {
+		send_early_hello(mpa);
+		return;
+	}
 	startup_take_offer(mpa->startup, &own->frame, own->frame.flags & MPA_ENHANCED);
 	if (own->frame.flags & MPA_REJECTED)
 		startup_abandon(mpa->startup, ROI_REJECTED, TERM_NONE, "%s rejected the connection",

@@ -24,18 +24,19 @@ static roi_qp *connected_qp(uint32_t number)
 
 static roi_connect_params translate(const struct cm_id *id, const struct rdma_ucm_conn_param *param)
 {
-	roi_connect_params params = ROI_STRUCT(roi_connect_params, .private_data = param->private_data,
-					       .private_data_length = param->private_data_len,
-					       .traffic_class = id->traffic_class);
+	roi_connect_params params =
+		ROI_STRUCT(roi_connect_params, .private_data = param->private_data,
+			   .private_data_length = param->private_data_len,
+			   .traffic_class = id->traffic_class, .qp_number = param->qp_num);
 
 	if (cm_is_datagram(id)) {
-		params.qp_number = param->qp_num;
 		params.qkey = CM_QKEY;
 		return params;
 	}
 	params.qp = connected_qp(param->qp_num);
 	params.read_depth = param->initiator_depth;
 	params.peer_read_depth = param->responder_resources;
+	params.retry_count = MIN(param->retry_count, CM_MAX_RETRIES);
 	params.peer_rnr_retry = MIN(param->rnr_retry_count, CM_MAX_RETRIES);
 	return params;
 }
@@ -59,7 +60,7 @@ int cm_connect(struct cm_call *call)
 	id->state = CM_DIALLING;
 	id->read_depth = params.read_depth;
 	id->peer_read_depth = params.peer_read_depth;
-	id->retry_count = MIN(param->retry_count, CM_MAX_RETRIES);
+	id->retry_count = params.retry_count;
 	return 0;
 }
 

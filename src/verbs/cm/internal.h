@@ -117,7 +117,8 @@ struct cm_id {
 	uint8_t ack_timeout;
 
 	uint8_t read_depth, peer_read_depth;
-	uint8_t retry_count;
+	uint8_t retry_count, rnr_retry;
+	uint32_t peer_qp_number;
 
 	bool disconnect_called;
 	struct list in_timewait;

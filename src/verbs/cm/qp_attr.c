@@ -22,7 +22,8 @@ static void for_rtr(const struct cm_id *id, struct ib_uverbs_qp_attr *attr)
 		IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
 	attr->ah_attr = cm_route_to(id, &id->peer);
 	attr->path_mtu = cm_path_mtu();
-	attr->dest_qp_num = ROI_QP_NUMBER_CONNECTED;
+	/* Until it is accepted, a real number would make it a queue pair connected by hand. */
+	attr->dest_qp_num = id->state == CM_REQUESTED ? ROI_QP_NUMBER_CONNECTED : id->peer_qp_number;
 	if (id->qp_type == IBV_QPT_RC || id->qp_type == IBV_QPT_XRC_RECV) {
 		attr->qp_attr_mask |= IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
 		attr->max_dest_rd_atomic = id->peer_read_depth;
@@ -40,7 +41,7 @@ static void for_rts(const struct cm_id *id, struct ib_uverbs_qp_attr *attr)
 		return;
 	attr->qp_attr_mask |= IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
 	attr->retry_cnt = id->retry_count;
-	attr->rnr_retry = ROI_RNR_FOREVER;
+	attr->rnr_retry = id->rnr_retry;
 	attr->max_rd_atomic = id->read_depth;
 }
 

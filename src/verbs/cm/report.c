@@ -39,10 +39,11 @@ static void meet_peer(struct cm_id *id, const roi_connection_info *info,
 	id->has_peer = true;
 	id->read_depth = conn->initiator_depth = info->read_depth;
 	id->peer_read_depth = conn->responder_resources = info->peer_read_depth;
-	conn->qp_num = ROI_QP_NUMBER_CONNECTED;
+	id->peer_qp_number = conn->qp_num =
+		info->peer_qp_number ? info->peer_qp_number : ROI_QP_NUMBER_CONNECTED;
 	conn->flow_control = 1;
 	conn->retry_count = id->state == CM_REQUESTED ? id->retry_count : 0;
-	conn->rnr_retry_count = ROI_RNR_FOREVER;
+	id->rnr_retry = conn->rnr_retry_count = info->rnr_retry;
 }
 
 static struct cm_id *new_request(const struct cm_id *listener, const roi_connection_info *info)
@@ -53,9 +54,10 @@ static struct cm_id *new_request(const struct cm_id *listener, const roi_connect
 		return NULL;
 	id->state = CM_REQUESTED;
 	id->has_route = true;
-	id->traffic_class = listener->traffic_class;
+	/* On RoCE the request's path serves both directions. */
+	id->traffic_class = info->traffic_class ? info->traffic_class : listener->traffic_class;
 	id->ack_timeout = listener->ack_timeout;
-	id->retry_count = CM_MAX_RETRIES;
+	id->retry_count = info->retry_count;
 	address_from_sockaddr(&id->local, (const struct sockaddr *)&info->local);
 	address_from_sockaddr(&id->peer, (const struct sockaddr *)&info->peer);
 	cm_id_locate(id);

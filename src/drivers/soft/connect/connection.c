@@ -16,7 +16,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PORTS = 1 << 16, PROBES_PER_RUN = 64 };
+enum { MAX_RETRY_COUNT = 7, PORTS = 1 << 16, PROBES_PER_RUN = 64 };
 
 /* A program may announce its port just before it listens. */
 #define REFUSAL_PATIENCE (250 * MILLISECOND)
@@ -217,6 +217,10 @@ void connection_note_peer(struct connection *connection, const struct link *link
 	const struct link_offer *offer = &link->peer_offer;
 
 	info->peer_is_roi = link->extended;
+	info->peer_qp_number = offer->end.qp_number;
+	info->retry_count = offer->end.is_given ? offer->end.retry_count : MAX_RETRY_COUNT;
+	info->rnr_retry = offer->end.is_given ? offer->rnr_retry : ROI_RNR_FOREVER;
+	info->traffic_class = offer->end.traffic_class;
 	info->private_data_length =
 		(uint32_t)(offer->private_length - MIN(skip, offer->private_length));
 	memcpy(info->private_data, offer->private_data + skip, info->private_data_length);
@@ -292,6 +296,8 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	announce(connection, link);
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp->params.read_depth = (uint8_t)MIN(link->ord, MAX_READ_DEPTH);
+	else if (link->peer_offer.end.qp_number && qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED)
+		qp->params.peer_qp_number = link->peer_offer.end.qp_number;
 	if (qp->state == ROI_QP_ERROR) {
 		linger(link);
 		connection_ended(connection, ROI_CONNECTION_LOST,
@@ -349,6 +355,16 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 
 const struct handshake_ops connection_handshake_ops = {.ready = on_ready, .failed = on_failed};
 
+static struct hello_end describe_end(const roi_connect_params *params)
+{
+	const struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
+
+	return (struct hello_end){.is_given = true,
+				  .retry_count = MIN(params->retry_count, MAX_RETRY_COUNT),
+				  .traffic_class = params->traffic_class,
+				  .qp_number = qp ? qp->number : params->qp_number & QP_NUMBER_MASK};
+}
+
 roi_status connection_make_offer(const struct connection *connection, const roi_connect_params *params,
 				 size_t skip, struct link_offer *offer)
 {
@@ -366,6 +382,8 @@ roi_status connection_make_offer(const struct connection *connection, const roi_
 		.rnr_retry = manual ? MIN(params->peer_rnr_retry, ROI_RNR_FOREVER) : ROI_RNR_FOREVER,
 		.private_length = (uint16_t)(skip + params->private_data_length),
 	};
+	if (manual && !(connection->attr.flags & ROI_CONNECTION_DATAGRAM))
+		offer->end = describe_end(params);
 	if (params->private_data_length)
 		memcpy(offer->private_data + skip, params->private_data, params->private_data_length);
 	return ROI_OK;

@@ -6,6 +6,7 @@ import resource
 import select
 import socket
 import struct
+import threading
 import time
 
 import pytest
@@ -116,9 +117,39 @@ def connect_by_hand(client, server):
     return near, far
 
 
+def open_to_calls(server):
+    """A queue pair that is not ready, in a process that listens since another is."""
+    server.queue_pair().ready(LOOPBACK, 0x654321)
+    return server.queue_pair()
+
+
+def test_queue_pairs_take_no_calls_until_one_names_a_peer(network, stage, keep):
+    host = network.add_host()
+    target = keep(Target.start(host, stage.add("tests/target")))
+    port = target.listen(LOOPBACK)
+    before = host.listening_ports()
+    end = target.queue_pair()
+    assert port in before and host.listening_ports() == before
+    end.ready(LOOPBACK, 0x654321)
+    assert host.listening_ports() == before | {end.number >> 8}
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_request_waits_for_a_process_that_has_named_no_peer_yet(network, stage, keep, hosts):
+    here = network.add_host()
+    there = here if hosts == 1 else network.add_host()
+    program = stage.add("tests/target")
+    near, far = (keep(Target.start(host, program)).queue_pair() for host in (here, there))
+    near.ready(there.address, far.number)
+    far_ready = threading.Timer(1.2, far.ready, (here.address, near.number))  # after any retries
+    far_ready.start()
+    assert near.run(Op.WRITE) == Done.OK
+    far_ready.join()
+
+
 def test_the_listener_behind_queue_pair_numbers(lab, descriptors):
     server, client = lab.target(handshake_timeout_ms=1500, vectors=1), lab.target()
-    port = server.queue_pair().number >> 8
+    port = open_to_calls(server).number >> 8
 
     def serve():
         ends = connect_by_hand(client, server)
@@ -157,7 +188,7 @@ def test_a_queue_pair_takes_only_the_peer_that_it_names(lab):
 
 def test_calls_that_wait_for_a_queue_pair_are_bounded(lab):
     server = lab.target()
-    number = server.queue_pair().number
+    number = open_to_calls(server).number
     callers = {peer.socket: peer for peer in (call(lab, number, 0x123456, 0) for _ in range(50))}
     while len(callers) > 4:
         answered = select.select(callers, [], [], TIMEOUT)[0]
@@ -239,7 +270,7 @@ def test_interface_lo_keeps_a_program_to_its_host(network, stage, capfd):
         target = stack.enter_context(contextlib.closing(
             Target.start(a, stage.add("tests/target"), interface="lo", link="tcp")))
         here, there = (stack.enter_context(contextlib.closing(Sockets(host))) for host in (a, b))
-        end = target.queue_pair()
+        end = open_to_calls(target)
         for port in end.number >> 8, target.listen("0.0.0.0"):
             here.connect(LOOPBACK, port).close()
             with there.socket() as outsider, pytest.raises(ConnectionRefusedError):

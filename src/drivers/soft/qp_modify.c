@@ -2,6 +2,7 @@
 #include "base/settings.h"
 #include "drivers/soft/connect/connection.h"
 #include "drivers/soft/connect/out_of_band.h"
+#include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
@@ -236,7 +237,7 @@ void qp_reset(struct qp *qp)
 	qp_clear_outbound(qp);
 	qp->params = (roi_qp_params){0};
 	qp->failure = (struct failure){.terminate.term = TERM_NONE};
-	qp->announced = qp->overflowed = connection->path_answers = false;
+	qp->announced = qp->overflowed = connection->path_answers = connection->has_met_peer = false;
 	qp->cause[0] = connection->trouble[0] = '\0';
 	connection->by = CONNECTED_OUT_OF_BAND;
 	connection->migration = (struct migration){0};
@@ -273,6 +274,12 @@ static void enter(struct qp *qp, roi_qp_state to, const roi_qp_params *params, u
 	}
 }
 
+static bool names_peer_by_hand(const struct qp *qp, const roi_qp_params *params, uint32_t changes)
+{
+	return (changes & SET(PEER_QP_NUMBER)) && params->peer_qp_number != ROI_QP_NUMBER_CONNECTED &&
+	       qp->connection.by == CONNECTED_OUT_OF_BAND;
+}
+
 static roi_status apply(struct qp *qp, const roi_qp_params *params, uint32_t changes)
 {
 	roi_qp_state to = changes & SET(STATE) ? params->state : qp->state;
@@ -284,6 +291,8 @@ static roi_status apply(struct qp *qp, const roi_qp_params *params, uint32_t cha
 	roi_status status = changes == SET(CAPACITY) ? ROI_OK : check_transition(qp, to, changes);
 
 	if (status || (status = check_values(qp, params, changes)))
+		return status;
+	if (names_peer_by_hand(qp, params, changes) && (status = qpn_take_calls()))
 		return status;
 	if ((changes & SET(CAPACITY)) && (status = resize(qp, params)))
 		return status;

@@ -4,16 +4,16 @@
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/operations.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/ack.h"
 #include "drivers/soft/transport/deliver.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/teardown.h"
 #include "drivers/soft/transport/transmit.h"
 #include "stream/multipath.h"
-#include "drivers/soft/operations.h"
-#include "drivers/soft/transport/teardown.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -114,8 +114,10 @@ static void datagram_poll(struct progress_source *source, bool has_work)
 		datagram_transmit(CONTAINER_OF(source, struct qp, progress));
 }
 
-static const struct progress_ops connected_ops = {qp_poll, qp_on_timer, qp_control, qp_free, qp_tear_down};
-static const struct progress_ops datagram_ops = {datagram_poll, qp_on_timer, qp_control, qp_free, qp_tear_down};
+static const struct progress_ops connected_ops = {qp_poll, qp_on_timer, qp_control, qp_free,
+						  qp_tear_down};
+static const struct progress_ops datagram_ops = {datagram_poll, qp_on_timer, qp_control, qp_free,
+						 qp_tear_down};
 
 static void *driver_data(const void *handle)
 {
@@ -189,10 +191,12 @@ roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device,
 		     const roi_qp_attr *attr, uint32_t *number)
 {
 	struct qp *qps[1 << MAX_QP_RANGE_LOG2] = {0};
-	roi_status status = ROI_OK;
 
 	(void)device;
 	control_lock();
+
+	roi_status status = attr->type == ROI_QP_UD ? qpn_take_calls() : ROI_OK;
+
 	for (uint32_t i = 0; !status && i < count; i++)
 		status = allocate(handles[i], pd, attr, &qps[i]);
 	if (!status && qps[0]) {

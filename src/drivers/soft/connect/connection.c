@@ -3,6 +3,7 @@
 #include "base/stack.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
@@ -432,14 +433,16 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	else if (!manual && qp->state > ROI_QP_INIT && settings()->profile != PROFILE_IWARP)
 		status = fail(ROI_BAD_STATE, "queue pair %#x is in %s, not in RESET or INIT",
 			      qp->number, qp_state_name(qp->state));
+	/* Its listener, which a resuming peer calls, is in zone 0. */
+	if (!status && !connection->attr.zone)
+		migration_offer(qp, offer);
+	if (!status && offer->resume.port)
+		status = qpn_take_calls();
 	if (!status) {
 		connection->qp = qp;
 		qp->connection.cm = connection;
 		qp->connection.tell_cm = connection_ended;
 		qp->connection.by = manual ? CONNECTED_BY_RDMA_CM : CONNECTED_BY_ADDRESS;
-		/* Its listener, which a resuming peer calls, is in zone 0. */
-		if (!connection->attr.zone)
-			migration_offer(qp, offer);
 		qp_stop_connecting(qp);
 		if (!manual && qp->state != ROI_QP_ERROR)
 			make_ready(qp, offer);

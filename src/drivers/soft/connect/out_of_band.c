@@ -98,6 +98,23 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	oob_update(qp);
 }
 
+static bool is_this_host(const roi_gid *gid)
+{
+	union address address = address_from_gid(gid, 0);
+
+	return gid_is_zero(gid) || port_is_local(&address);
+}
+
+/* A process takes no calls before it has named a peer. On another host, that looks the same as one that
+ * has ended, and there an adapter would lose unreliable messages in either case. */
+static bool may_be_early(const struct qp *qp)
+{
+	if (qp->connection.has_met_peer)
+		return false;
+	return is_this_host(&qp->params.route.gid) ? qpn_is_held_here(qp->params.peer_qp_number)
+						   : qp_is_reliable(qp);
+}
+
 /* Whether the cause may pass within the time that hardware would spend retrying. */
 static bool may_pass(roi_status status)
 {
@@ -119,8 +136,11 @@ static void note_failed_dial(struct qp *qp, roi_status status, const char *cause
 						    : address_text(&peer).text,
 		 cause);
 	qp_set_link_state(qp, QP_LINK_UNWANTED);
-	qp_give_up_soon(qp);
-	if (may_pass(status)) {
+
+	bool is_early = status == ROI_REFUSED && may_be_early(qp);
+
+	(is_early ? qp_give_up_late : qp_give_up_soon)(qp);
+	if (is_early || may_pass(status)) {
 		connection->redial_at = clock_now() + REDIAL_PAUSE;
 		actor_wake_by(&qp->progress.actor, connection->redial_at);
 	}
@@ -158,13 +178,6 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 }
 
 static const struct handshake_ops handshake_ops = {.ready = on_ready, .failed = on_failed};
-
-static bool is_this_host(const roi_gid *gid)
-{
-	union address address = address_from_gid(gid, 0);
-
-	return gid_is_zero(gid) || port_is_local(&address);
-}
 
 static roi_status dial_peer(struct qp *qp)
 {

@@ -7,9 +7,11 @@
 #include <stdlib.h>
 
 enum { BLOCK_QPS = 1 << QP_INDEX_BITS, PORTS = 1 << 16, ANY_PORT_TRIES = 4 };
+enum { LAST_LOOPBACK_ADDRESS = 0x7ffffffe };
 
 struct block {
 	struct list node;
+	struct link_port *bound; /* until it listens */
 	struct acceptor *acceptor;
 	uint16_t port;
 	uint32_t used;
@@ -24,38 +26,84 @@ static struct lock table_lock;
 static struct block **by_port;
 
 static request_handler *request_taker;
+static bool takes_calls;
 
 void qpn_start(request_handler *take_request)
 {
 	request_taker = take_request;
+	takes_calls = false;
 	list_init(&blocks);
 	table_lock = (struct lock){0};
 	by_port = NULL;
 }
 
-static roi_status listen_on(struct block *block, uint16_t number)
+static roi_status start_listening(struct block *block)
 {
-	struct link_place place = {.local.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(number)}};
-	struct link_port *port;
-	roi_status status = link_port_open(&place, &port);
+	roi_status status =
+		block->bound ? acceptor_open(block->bound, 0, request_taker, NULL, &block->acceptor)
+			     : ROI_OK;
 
-	if (status == ROI_NOT_SUPPORTED) {
-		place.local = (union address){.v4 = {.sin_family = AF_INET, .sin_port = htons(number)}};
-		status = link_port_open(&place, &port);
-	}
-	if (status)
-		return status;
-	block->port = address_port(link_port_address(port));
-	/* The last port's last number would be the multicast one. */
-	status = block->port == PORTS - 1
-			 ? fail(ROI_ADDRESS_IN_USE, "port 65535 cannot be used")
-			 : acceptor_open(port, 0, request_taker, NULL, &block->acceptor);
-	if (status)
-		link_port_close(port);
+	if (!status)
+		block->bound = NULL;
 	return status;
 }
 
-static roi_status listen_in_range(struct block *block)
+roi_status qpn_take_calls(void)
+{
+	if (takes_calls)
+		return ROI_OK;
+	LIST_EACH(node, &blocks) {
+		roi_status status = start_listening(CONTAINER_OF(node, struct block, node));
+
+		if (status)
+			return status;
+	}
+	takes_calls = true;
+	return ROI_OK;
+}
+
+static roi_status open_port(uint16_t number, struct link_port **port)
+{
+	struct link_place place = {.local.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(number)}};
+	roi_status status = link_port_open(&place, port);
+
+	if (status != ROI_NOT_SUPPORTED)
+		return status;
+	place.local = (union address){.v4 = {.sin_family = AF_INET, .sin_port = htons(number)}};
+	return link_port_open(&place, port);
+}
+
+/* Only a port that is held on every address clashes at one that nobody uses. */
+bool qpn_is_held_here(uint32_t qp_number)
+{
+	struct link_place place = {.local.v4 = {.sin_family = AF_INET,
+						.sin_port = htons(qpn_listener_port(qp_number)),
+						.sin_addr.s_addr = htonl(LAST_LOOPBACK_ADDRESS)}};
+	struct link_port *port = NULL;
+	roi_status status = link_port_open(&place, &port);
+
+	link_port_close(port);
+	return status == ROI_ADDRESS_IN_USE;
+}
+
+static roi_status take_port(struct block *block, uint16_t number)
+{
+	roi_status status = open_port(number, &block->bound);
+
+	if (status)
+		return status;
+	block->port = address_port(link_port_address(block->bound));
+	/* The last port's last number would be the multicast one. */
+	if (block->port == PORTS - 1)
+		status = fail(ROI_ADDRESS_IN_USE, "port 65535 cannot be used");
+	else if (takes_calls)
+		status = start_listening(block);
+	if (status)
+		link_port_close(block->bound);
+	return status;
+}
+
+static roi_status take_port_in_range(struct block *block)
 {
 	struct port_range range = settings()->port_range;
 	uint32_t span = range.last - range.first + 1U, tries = range.first ? span : ANY_PORT_TRIES,
@@ -64,7 +112,7 @@ static roi_status listen_in_range(struct block *block)
 
 	random_fill(&start, sizeof start);
 	for (uint32_t i = 0; status == ROI_ADDRESS_IN_USE && i < tries; i++)
-		status = listen_on(block, (uint16_t)(range.first + (start % span + i) % span));
+		status = take_port(block, (uint16_t)(range.first + (start % span + i) % span));
 	if (status == ROI_ADDRESS_IN_USE && range.first)
 		return fail(ROI_NO_RESOURCES,
 			    "no port is free in the port-range %u-%u; each process needs one for every "
@@ -78,7 +126,7 @@ static roi_status add_block(struct block **added)
 	struct block **table = by_port ? by_port : calloc(PORTS, sizeof(struct block *));
 	struct block *block = table ? calloc(1, sizeof *block) : NULL;
 	roi_status status =
-		block ? listen_in_range(block) : fail(ROI_NO_RESOURCES, "no memory for a listener");
+		block ? take_port_in_range(block) : fail(ROI_NO_RESOURCES, "no memory for a listener");
 
 	lock_take(&table_lock);
 	by_port = table;
@@ -141,7 +189,9 @@ static void remove_block(struct block *block)
 	by_port[block->port] = NULL;
 	lock_release(&table_lock);
 	list_remove(&block->node);
-	acceptor_close(block->acceptor);
+	if (block->acceptor)
+		acceptor_close(block->acceptor);
+	link_port_close(block->bound);
 	free(block);
 }
 

@@ -2,17 +2,23 @@
 #ifndef ROI_SOFT_QP_NUMBER_H
 #define ROI_SOFT_QP_NUMBER_H
 
-#include "drivers/soft/queues/qp.h"
 #include "drivers/soft/connect/handshake.h"
+#include "drivers/soft/queues/qp.h"
 
 /* `take_request` serves the listeners. */
 void qpn_start(request_handler *take_request);
 
-/* These five are called with the control lock held. */
+/* These seven are called with the control lock held. */
 
 /* Gives `count` queue pairs, a power of two, consecutive numbers. */
 roi_status qpn_assign(struct qp *const *qps, uint32_t count);
 void qpn_release(const struct qp *qp);
+
+/* The ports are only reserved until a peer may need to call one. This has them all listen, for good. */
+roi_status qpn_take_calls(void);
+
+/* Whether some process of this host has the number's port, listening or not. */
+bool qpn_is_held_here(uint32_t qp_number);
 
 /* Closes the listeners that have no queue pair. */
 void qpn_trim(void);

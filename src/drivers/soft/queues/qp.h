@@ -147,6 +147,7 @@ enum link_state {
 /* How it gets a link. See transport/qp_connection.h. */
 struct qp_connection {
 	enum link_state state;
+	bool has_met_peer;
 	bool path_answers; /* so dialling need not hurry on to the alternate */
 	struct migration migration;
 	uint64_t redial_at;

@@ -18,6 +18,7 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 	/* Some adapters give STag 0 a meaning, so the count starts far from it. */
 	qp->out.sink_stag = qp->out.sink_stag / 2 + 1;
 	progress_attach(&qp->progress, link);
+	qp->connection.has_met_peer = true;
 	qp_set_link_state(qp, QP_LINK_CONNECTED);
 	qp_stop_connecting(qp);
 	qp_activate(qp);
@@ -44,10 +45,15 @@ void qp_give_up_soon(struct qp *qp)
 	fail_at(qp, clock_now() + time);
 }
 
+void qp_give_up_late(struct qp *qp)
+{
+	fail_at(qp, clock_now() + settings()->connect_timeout_ms * MILLISECOND);
+}
+
 static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
 {
 	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "%s", trouble);
-	fail_at(qp, clock_now() + settings()->connect_timeout_ms * MILLISECOND);
+	qp_give_up_late(qp);
 }
 
 void qp_need_link(struct qp *qp)

@@ -15,6 +15,8 @@ void qp_await_policy(struct qp *qp);
 
 /* No link is to be had, for the reason in `trouble`. */
 void qp_give_up_soon(struct qp *qp);
+/* The same, but the peer may yet get ready: it has the connect-timeout setting. */
+void qp_give_up_late(struct qp *qp);
 
 /* Stops looking for a link, and forgets the deadlines of that. */
 void qp_stop_connecting(struct qp *qp);

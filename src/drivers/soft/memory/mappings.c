@@ -13,10 +13,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 
-enum { CHUNK_SIZE = 64 << 10, DEFERRED_NOTES = 256 };
+/* The kernel allows as many by default. */
+enum { MOST_MAPPINGS = 1 << 16, DEFERRED_NOTES = 256 };
 
 extern void *__curbrk;
 
@@ -30,7 +30,10 @@ struct mapping {
 
 /* None overlap. */
 static struct ranges mappings;
-static struct mapping *spares;
+/* Not from malloc(), which may be the caller, nor mapped on need: that could fill a hole which the
+ * program has just made, and means to map over. */
+static struct mapping store[MOST_MAPPINGS], *spares;
+static size_t stored, count; /* ever taken from the store; in use */
 /* One could not be recorded, so any address may be in a file. */
 static atomic_bool is_incomplete;
 static uintptr_t heap_start;
@@ -86,6 +89,7 @@ void mappings_start(void)
 	ranges_init(&mappings);
 	memset(&deferred, 0, sizeof deferred);
 	spares = NULL;
+	stored = count = 0;
 	is_incomplete = false;
 	heap_start = (uintptr_t)SYSTEM_CALL(SYS_brk, 0);
 }
@@ -97,34 +101,26 @@ uintptr_t mappings_heap_start(void)
 
 static void put_aside(struct mapping *mapping)
 {
+	count--;
 	mapping->next_spare = spares;
 	spares = mapping;
 }
 
-/* Not from malloc(), which may be the caller. */
-static void add_spares(void)
-{
-	long chunk = SYSTEM_CALL(SYS_mmap, 0, CHUNK_SIZE, PROT_READ | PROT_WRITE,
-				 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	for (size_t i = 0; chunk > 0 && i < CHUNK_SIZE / sizeof(struct mapping); i++)
-		put_aside((struct mapping *)chunk + i);
-}
-
 static void add(const struct mapping *whole, uintptr_t start, uintptr_t end)
 {
-	if (start >= end || !whole->kind)
+	/* Private and anonymous ones only spare asking the loader, and so leave room for the rest. */
+	if (start >= end || !whole->kind ||
+	    (whole->kind == MAPPING_NO_LIBRARY && count >= MOST_MAPPINGS / 2))
 		return;
-	if (!spares)
-		add_spares();
 
-	struct mapping *mapping = spares;
+	struct mapping *mapping = spares ? spares : stored < MOST_MAPPINGS ? &store[stored++] : NULL;
 
 	if (!mapping) {
 		is_incomplete = true;
 		return;
 	}
-	spares = mapping->next_spare;
+	count++;
+	spares = spares ? spares->next_spare : NULL;
 	*mapping = *whole;
 	mapping->range = (struct range){.start = start, .end = end};
 	ranges_add(&mappings, &mapping->range);

@@ -61,13 +61,21 @@ static void add_bitmap(struct pages *pages)
 		SYSTEM_CALL(SYS_munmap, address, (long)bitmap_size(pages));
 }
 
+static bool is_part(const struct pages *pages, uintptr_t start, uintptr_t end)
+{
+	return start > pages->range.start || end < pages->range.end;
+}
+
+void pages_prepare_loss(struct pages *pages, uintptr_t start, uintptr_t end)
+{
+	if (is_part(pages, start, end) && !pages->lost)
+		add_bitmap(pages);
+}
+
 void pages_lose(struct pages *pages, uintptr_t start, uintptr_t end)
 {
-	bool is_part = start > pages->range.start || end < pages->range.end;
-
-	if (is_part && !pages->lost)
-		add_bitmap(pages);
-	if (!is_part || !pages->lost) {
+	pages_prepare_loss(pages, start, end);
+	if (!is_part(pages, start, end) || !pages->lost) {
 		pages->all_lost = true;
 		return;
 	}

@@ -29,6 +29,8 @@ void pages_start(void);
 void pages_hold_accesses(void);
 void pages_resume_accesses(void);
 
+/* Before the call, or what records the loss could be mapped in the hole that it leaves. */
+void pages_prepare_loss(struct pages *pages, uintptr_t start, uintptr_t end);
 void pages_lose(struct pages *pages, uintptr_t start, uintptr_t end);
 void pages_forget_losses(struct pages *pages);
 bool pages_are_lost(const struct pages *pages, const void *memory, size_t length);

@@ -113,7 +113,8 @@ static bool stop(struct pages *pages, const struct change *change)
 
 static bool guard(struct pages *pages, const struct change *change)
 {
-	(void)change;
+	if (change->effect >= EFFECT_DISCARD)
+		pages_prepare_loss(pages, change->start, change->end);
 	pages->key->guarded = true;
 	return !pages->are_drained;
 }

@@ -11,6 +11,7 @@ enum option_type {
 	OPTION_RESUME = 4,
 	OPTION_PKEY = 5,
 	OPTION_END = 6,
+	OPTION_CHUNK_SIZE = 7,
 };
 
 static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_value value)
@@ -39,10 +40,25 @@ static bool take_end(struct hello_end *end, struct hello_value value)
 	return end->qp_number <= MAX_QP_NUMBER && end->retry_count <= MAX_RETRY_COUNT;
 }
 
+static size_t put_number(uint8_t *bytes, enum option_type type, uint16_t number)
+{
+	uint8_t value[sizeof number];
+
+	put_be16(value, number);
+	return number ? put_option(bytes, type, (struct hello_value){value, sizeof value}) : 0;
+}
+
+static bool take_number(uint16_t *number, struct hello_value value)
+{
+	if (value.length < sizeof *number)
+		return false;
+	*number = get_be16(value.bytes);
+	return true;
+}
+
 size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 {
 	size_t size = FIXED_SIZE;
-	uint8_t pkey[sizeof hello->pkey];
 
 	put_be32(bytes, MAGIC);
 	put_be16(bytes + 4, hello->version);
@@ -52,9 +68,8 @@ size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 	size += put_option(bytes + size, OPTION_SHM, hello->shm);
 	size += put_option(bytes + size, OPTION_REFUSAL, hello->refusal);
 	size += put_option(bytes + size, OPTION_RESUME, hello->resume);
-	put_be16(pkey, hello->pkey);
-	if (hello->pkey)
-		size += put_option(bytes + size, OPTION_PKEY, (struct hello_value){pkey, sizeof pkey});
+	size += put_number(bytes + size, OPTION_PKEY, hello->pkey);
+	size += put_number(bytes + size, OPTION_CHUNK_SIZE, hello->chunk_size);
 	return size + put_end(bytes + size, &hello->end);
 }
 
@@ -76,10 +91,9 @@ static bool take_option(struct hello *hello, uint16_t type, struct hello_value v
 		hello->resume = value;
 		return true;
 	case OPTION_PKEY:
-		if (value.length < sizeof hello->pkey)
-			return false;
-		hello->pkey = get_be16(value.bytes);
-		return true;
+		return take_number(&hello->pkey, value);
+	case OPTION_CHUNK_SIZE:
+		return take_number(&hello->chunk_size, value);
 	case OPTION_END:
 		return take_end(&hello->end, value);
 	default:

@@ -32,6 +32,7 @@ struct hello {
 	uint8_t rnr_retry;
 	struct hello_end end;
 	uint16_t pkey;		    /* absent if 0 */
+	uint16_t chunk_size;	    /* over SCTP; absent if 0 */
 	struct hello_value shm;	    /* the shared-memory link's own */
 	struct hello_value resume;  /* see wire/resume.h */
 	struct hello_value refusal; /* why the sender cannot go on: untrusted text */

@@ -273,6 +273,14 @@ def test_only_relaxed_memory_is_placed_out_of_order(network, hosts, keep, start,
         assert not any(end.inspect().placed_early for end in ends)
 
 
+@pytest.mark.parametrize("mtus", [(9000, 1500), (1500, 9000)])
+def test_hosts_may_disagree_on_the_mtu(network, start, mtus):
+    hosts = [network.add_host(mtu) for mtu in mtus]
+    client, server = map(start, hosts)
+    ends = connect(client, server, hosts[1].address, server.listen(hosts[1].address))
+    transfer_and_check(*ends, rounds=2)
+
+
 def test_loss_past_the_sequence_wrap(hosts, start, need):
     """At this MTU a message has over 125 segments, and 16 rounds of 35 have over 2^16."""
     need("nft")

@@ -11,6 +11,7 @@ enum {
 	STREAMS = 2048, /* each way */
 	SACK_DELAY_MS = 10,
 	SHORTEST_RTO_MS = 100,
+	SMALLEST_SEGMENT = 516,
 };
 
 struct association;
@@ -79,6 +80,8 @@ struct backend {
 	void (*watch)(struct channel *channel, bool input, bool room);
 	/* The longest message that is not fragmented. */
 	uint32_t (*fragment_size)(struct channel *channel);
+	/* Lowers that, and the size of packets with it. */
+	void (*shrink_packets)(struct channel *channel, uint32_t fragment_size);
 	bool (*is_acknowledged)(struct channel *channel);
 	/* Optional: takes the addresses that a roi peer has listed. */
 	void (*add_paths)(struct channel *channel, const struct resume_terms *peer);

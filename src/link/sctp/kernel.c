@@ -360,6 +360,19 @@ static uint32_t fragment_size(struct channel *channel)
 	return status.sstat_fragmentation_point;
 }
 
+/* Discovery would raise the MTU again, since nothing on the path objects to it. */
+static void shrink_packets(struct channel *channel, uint32_t size)
+{
+	struct sctp_status status = {0};
+	int fd = socket_of(channel)->fd;
+
+	if (!getsockopt(fd, IPPROTO_SCTP, SCTP_STATUS, &status, &(socklen_t){sizeof status}))
+		SET(fd, IPPROTO_SCTP, SCTP_PEER_ADDR_PARAMS, struct sctp_paddrparams,
+		    .spp_flags = SPP_PMTUD_DISABLE,
+		    .spp_pathmtu =
+			    status.sstat_primary.spinfo_mtu - status.sstat_fragmentation_point + size);
+}
+
 /* SCTP_STATUS would count only up to the last SACK. */
 static bool is_acknowledged(struct channel *channel)
 {
@@ -392,6 +405,7 @@ const struct backend kernel_backend = {
 	.poll = poll_channel,
 	.watch = watch,
 	.fragment_size = fragment_size,
+	.shrink_packets = shrink_packets,
 	.is_acknowledged = is_acknowledged,
 	.shutdown = shut_down,
 	.close = close_channel,

@@ -5,7 +5,6 @@
 #include "wire/wide.h"
 
 enum {
-	SMALLEST_SEGMENT = 516,
 	LARGEST_CHUNK = MAX_MESSAGE - 1024,
 	UNSENT_LIMIT = 64 << 10,
 	CREDIT = 4 << 20,

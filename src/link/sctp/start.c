@@ -63,11 +63,26 @@ static uint16_t take_offer(struct session *session)
 
 /* Hellos. The responder's comes first. */
 
+static uint32_t chunk_size(const struct session *session)
+{
+	return session->association ? backend->fragment_size(session->association->channel) : 0;
+}
+
+/* A host drops a packet that is too long for its own MTU, and tells nobody. SCTP has nothing like TCP's
+ * MSS option to prevent that. */
+static void fit_to_peer(struct session *session, uint32_t size)
+{
+	uint32_t fitting = MAX(size, (uint32_t)SSN_SIZE + SMALLEST_SEGMENT);
+
+	if (size && fitting < chunk_size(session))
+		backend->shrink_packets(session->association->channel, fitting);
+}
+
 static void send_hello(struct session *session)
 {
 	const struct resume_terms *own = &session->startup->offer.resume;
 	uint8_t paths[RESUME_MAX_OPTION];
-	struct hello hello = {0};
+	struct hello hello = {.chunk_size = (uint16_t)MIN(chunk_size(session), (uint32_t)UINT16_MAX)};
 
 	if (own->port)
 		hello.resume = (struct hello_value){paths, resume_terms_encode(paths, own)};
@@ -86,6 +101,7 @@ static void await_hello(struct session *session)
 	    session->association &&
 	    resume_terms_decode(hello.resume.bytes, hello.resume.length, &paths))
 		backend->add_paths(session->association->channel, &paths);
+	fit_to_peer(session, hello.chunk_size);
 	if (startup->initiator)
 		send_hello(session);
 	session->link.extended = true;

@@ -18,6 +18,7 @@ typedef struct socket *stack_socket;
 
 enum {
 	LARGEST_MTU = 32768,
+	DATA_CHUNK_HEADER = 16,
 	IPV4_AND_UDP = 20 + 8,
 	IPV6_AND_UDP = 40 + 8,
 	SEND_BUFFER = 2 << 20,
@@ -521,6 +522,12 @@ static uint32_t fragment_size(struct channel *channel)
 	return status_of(channel).sstat_fragmentation_point;
 }
 
+static void shrink_packets(struct channel *channel, uint32_t size)
+{
+	set_mtu(channel_of(channel)->socket,
+		size + DATA_CHUNK_HEADER + SCTP_COMMON_HEADER + IPV4_AND_UDP, AF_INET);
+}
+
 static bool is_acknowledged(struct channel *channel)
 {
 	return !status_of(channel).sstat_unackdata;
@@ -555,6 +562,7 @@ const struct backend user_backend = {
 	.stop_polling = stop_polling,
 	.watch = watch,
 	.fragment_size = fragment_size,
+	.shrink_packets = shrink_packets,
 	.is_acknowledged = is_acknowledged,
 	.add_paths = add_paths,
 	.shutdown = shut_down,

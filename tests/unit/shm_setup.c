@@ -1,4 +1,6 @@
 /* Who gets a shared-memory link, and what one leaves behind. */
+#include "base/settings.h"
+
 #include "shm_support.h"
 
 #include <dirent.h>
@@ -61,10 +63,46 @@ static void expect_refusal(bool (*change)(void), roi_status status, const char *
 	expect_success(&child);
 }
 
-static void another_user_is_refused(void **state)
+static void expect_ring_alone(bool (*change)(void))
+{
+	struct offer offer = invite();
+	struct child child = start_child();
+	struct arrival arrival;
+	struct link *link;
+
+	if (!child.pid) {
+		if (!change())
+			_exit(CANNOT_RUN);
+		REQUIRE(shm_take_up(0, offer.option, SHM_OPTION_SIZE, &link) == ROI_OK);
+		REQUIRE(!link->ops->copy_direct && !link->ops->grant);
+		REQUIRE(send_numbered(link, 7, 100, 0) == LINK_DONE);
+		_exit(0);
+	}
+	hear_go(&child);
+	assert_int_equal(shm_complete(offer.invitation, &link), ROI_OK);
+	assert_true(change != become_other_user || (!link->ops->copy_direct && !link->ops->grant));
+	assert_int_equal(link->ops->receive(link, &arrival), LINK_DONE);
+	assert_true(is_numbered(&arrival, 7));
+	link->ops->destroy(link);
+	expect_success(&child);
+}
+
+static void another_user_gets_the_ring_alone(void **state)
 {
 	(void)state;
-	expect_refusal(become_other_user, ROI_DENIED, "this process to user 4321");
+	expect_ring_alone(become_other_user);
+}
+
+static bool become_other_user_under_tls(void)
+{
+	((struct settings *)settings())->tls_ca = "authority.pem";
+	return become_other_user();
+}
+
+static void another_user_is_refused_under_tls(void **state)
+{
+	(void)state;
+	expect_refusal(become_other_user_under_tls, ROI_DENIED, "the peer belongs to user");
 }
 
 static void another_network_namespace_is_refused(void **state)
@@ -73,16 +111,65 @@ static void another_network_namespace_is_refused(void **state)
 	expect_refusal(enter_other_network, ROI_UNREACHABLE, "network namespace");
 }
 
-__attribute__((unused)) static void an_unmapped_user_is_refused(void **state)
+__attribute__((unused)) static void an_unmapped_user_gets_the_ring_alone(void **state)
 {
 	(void)state;
-	expect_refusal(enter_unmapped_user_namespace, ROI_DENIED, "user namespace");
+	expect_ring_alone(enter_unmapped_user_namespace);
 }
 
 static void a_file_size_limit_raises_no_signal(void **state)
 {
 	(void)state;
 	expect_refusal(forbid_large_files, ROI_NO_RESOURCES, "file size limit");
+}
+
+/* Leaves less than a link needs. */
+static void fill_address_space(void)
+{
+	REQUIRE(!setrlimit(RLIMIT_AS, &(struct rlimit){1 << 30, 1 << 30}));
+	while (mmap(NULL, SHM_MAPPING_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) !=
+	       MAP_FAILED)
+		continue;
+}
+
+/* The sanitizers need more address space than any limit gives. */
+__attribute__((unused)) static void a_lack_of_room_shows_before_the_stream_is_left(void **state)
+{
+	struct child child = start_child();
+	struct link *link;
+
+	(void)state;
+	if (!child.pid) {
+		struct offer early = invite(), late = invite();
+
+		REQUIRE(shm_take_up(0, early.option, SHM_OPTION_SIZE, &link) == ROI_OK);
+		fill_address_space();
+		REQUIRE(shm_take_up(0, late.option, SHM_OPTION_SIZE, &link) == ROI_NO_RESOURCES);
+		REQUIRE(shm_invite(0, late.option, &late.invitation) == ROI_NO_RESOURCES);
+		REQUIRE(shm_complete(early.invitation, &link) == ROI_OK);
+		_exit(0);
+	}
+	expect_success(&child);
+}
+
+__attribute__((unused)) static void most_of_a_limit_is_left_to_the_program(void **state)
+{
+	enum { LIMIT = 256 << 20 };
+	struct child child = start_child();
+	struct offer offer;
+	size_t links = 0;
+
+	(void)state;
+	if (!child.pid) {
+		REQUIRE(!setrlimit(RLIMIT_AS, &(struct rlimit){LIMIT, LIMIT}));
+		while (shm_invite(0, offer.option, &offer.invitation) == ROI_OK)
+			links++;
+		REQUIRE(links > 32 && links <= LIMIT / 4 / SHM_MAPPING_SIZE);
+		shm_abandon(offer.invitation);
+		REQUIRE(shm_invite(0, offer.option, &offer.invitation) == ROI_OK);
+		_exit(0);
+	}
+	expect_success(&child);
 }
 
 static void another_layout_is_refused(void **state)
@@ -148,24 +235,6 @@ static void memory_that_could_fault_is_refused(void **state)
 	assert_int_equal(complete_with(make_memory(SHM_MAPPING_SIZE, 0)), ROI_PROTOCOL_ERROR);
 	assert_int_equal(complete_with(make_memory(4096, F_SEAL_SHRINK)), ROI_PROTOCOL_ERROR);
 	assert_int_equal(complete_with(open("/dev/zero", O_RDWR)), ROI_PROTOCOL_ERROR);
-}
-
-static void another_user_with_the_secret_is_refused(void **state)
-{
-	struct offer offer = invite();
-	struct child child = start_child();
-	struct link *link;
-
-	(void)state;
-	if (!child.pid) {
-		if (!become_other_user())
-			_exit(CANNOT_RUN);
-		deliver(offer.option, make_memory(SHM_MAPPING_SIZE, F_SEAL_SHRINK));
-		_exit(0);
-	}
-	hear_go(&child);
-	assert_int_equal(shm_complete(offer.invitation, &link), ROI_DENIED);
-	expect_success(&child);
 }
 
 static void a_stranger_ahead_in_the_queue_is_dropped(void **state)
@@ -237,15 +306,19 @@ static void a_forked_child_has_no_mapping(void **state)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(another_user_is_refused),
+		cmocka_unit_test(another_user_gets_the_ring_alone),
+		cmocka_unit_test(another_user_is_refused_under_tls),
 		cmocka_unit_test(another_network_namespace_is_refused),
 #ifndef __SANITIZE_THREAD__ /* its thread keeps a process out of a new user namespace */
-		cmocka_unit_test(an_unmapped_user_is_refused),
+		cmocka_unit_test(an_unmapped_user_gets_the_ring_alone),
 #endif
 		cmocka_unit_test(a_file_size_limit_raises_no_signal),
+#if !defined __SANITIZE_THREAD__ && !defined __SANITIZE_ADDRESS__
+		cmocka_unit_test(a_lack_of_room_shows_before_the_stream_is_left),
+		cmocka_unit_test(most_of_a_limit_is_left_to_the_program),
+#endif
 		cmocka_unit_test(another_layout_is_refused),
 		cmocka_unit_test(memory_that_could_fault_is_refused),
-		cmocka_unit_test(another_user_with_the_secret_is_refused),
 		cmocka_unit_test(a_stranger_ahead_in_the_queue_is_dropped),
 		cmocka_unit_test(a_link_is_one_descriptor_and_no_file),
 		cmocka_unit_test(a_forked_child_has_no_mapping),

@@ -6,7 +6,9 @@
 #include "base/fd.h"
 #include "base/netns.h"
 #include "base/random.h"
+#include "base/settings.h"
 #include "link/shm/layout.h"
+#include "link/shm/room.h"
 #include "link/shm/shm_link.h"
 
 #include <errno.h>
@@ -36,6 +38,7 @@ static_assert(sizeof(struct option) == SHM_OPTION_SIZE, "the option has no paddi
 
 struct shm_invitation {
 	int listener;
+	void *room; /* NULL once a link has it */
 	uint8_t secret[SECRET_SIZE];
 };
 
@@ -101,28 +104,29 @@ static uid_t overflow_uid(void)
 }
 
 /* Every user that a user namespace does not map appears there under one id. */
-static roi_status check_own_user(void)
+static bool is_own_user(uid_t user)
 {
 	unsigned long map[3];
 
-	if (geteuid() != overflow_uid() ||
-	    (read_numbers("/proc/self/uid_map", map, 3) == 3 && map[2] == UINT32_MAX))
-		return ROI_OK;
-	return fail(ROI_DENIED, "in this user namespace, other users cannot be told from user %u",
-		    geteuid());
+	return user == geteuid() &&
+	       (user != overflow_uid() ||
+		(read_numbers("/proc/self/uid_map", map, 3) == 3 && map[2] == UINT32_MAX));
 }
 
-static roi_status check_peer(int socket, pid_t *pid)
+/* Anyone may take a name that its owner has given up, and would so inherit what TLS proved of that one.
+ */
+static roi_status identify_peer(struct shm_peer *peer)
 {
-	struct ucred peer;
-	socklen_t length = sizeof(peer);
+	struct ucred credentials;
+	socklen_t length = sizeof(credentials);
 
-	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length))
+	if (getsockopt(peer->socket, SOL_SOCKET, SO_PEERCRED, &credentials, &length))
 		return fail_errno(errno, "cannot learn the peer's user");
-	if (peer.uid != geteuid())
-		return fail(ROI_DENIED, "the peer belongs to user %u, and this process to user %u",
-			    peer.uid, geteuid());
-	*pid = peer.pid;
+	peer->pid = credentials.pid;
+	peer->is_same_user = is_own_user(credentials.uid);
+	if (!peer->is_same_user && settings_want_tls())
+		return fail(ROI_DENIED, "under TLS it is for one user, and the peer belongs to user %u",
+			    credentials.uid);
 	return ROI_OK;
 }
 
@@ -142,20 +146,19 @@ static roi_status listen_at(roi_zone zone, const struct option *option, int *lis
 roi_status shm_invite(roi_zone zone, uint8_t option[SHM_OPTION_SIZE],
 		      struct shm_invitation **invitation)
 {
-	struct shm_invitation *made;
+	struct shm_invitation *made = malloc(sizeof(*made));
 	struct option fields;
-	roi_status status = check_own_user();
+	roi_status status;
 
-	if (status)
-		return status;
-	made = malloc(sizeof(*made));
 	if (!made)
 		return fail(ROI_NO_RESOURCES, "no memory for an invitation");
+	*made = (struct shm_invitation){0};
 	random_fill(&fields, sizeof(fields));
 	fields.version = SHM_LAYOUT_VERSION;
 	fields.word_size = sizeof(void *);
-	status = listen_at(zone, &fields, &made->listener);
-	if (status) {
+	status = shm_room_reserve(&made->room);
+	if (status || (status = listen_at(zone, &fields, &made->listener))) {
+		shm_room_free(made->room);
 		free(made);
 		return status;
 	}
@@ -167,8 +170,10 @@ roi_status shm_invite(roi_zone zone, uint8_t option[SHM_OPTION_SIZE],
 
 void shm_abandon(struct shm_invitation *invitation)
 {
-	if (invitation)
-		fd_close(invitation->listener);
+	if (!invitation)
+		return;
+	fd_close(invitation->listener);
+	shm_room_free(invitation->room);
 	free(invitation);
 }
 
@@ -223,18 +228,25 @@ static roi_status send_memory(int socket, const uint8_t *secret, int memory)
 /* It takes over `socket`. */
 static roi_status offer_memory(int socket, const uint8_t *secret, struct link **link)
 {
+	struct shm_peer peer = {.socket = socket};
+	void *room = NULL;
 	int memory = -1;
-	pid_t peer = 0;
-	roi_status status = check_peer(socket, &peer);
+	roi_status status = identify_peer(&peer);
 
+	if (!status)
+		status = shm_room_reserve(&room);
 	if (!status)
 		status = make_memory(&memory);
 	if (!status)
+		status = shm_room_fill(room, memory);
+	if (!status)
 		status = FD_USE(memory, send_memory(socket, secret, number));
 	if (!status)
-		status = shm_link_open(memory, socket, peer, false, link);
-	if (status)
+		status = shm_link_open(room, &peer, false, link);
+	if (status) {
+		shm_room_free(room);
 		fd_close(socket);
+	}
 	fd_close(memory);
 	return status;
 }
@@ -250,9 +262,7 @@ roi_status shm_take_up(roi_zone zone, const uint8_t *option, size_t length, stru
 	    option[offsetof(struct option, word_size)] != sizeof(void *))
 		return fail(ROI_BAD_VERSION, "the peer lays shared memory out in another way");
 	memcpy(&fields, option, sizeof(fields));
-	status = check_own_user();
-	if (!status)
-		status = connect_to(zone, &fields, &socket);
+	status = connect_to(zone, &fields, &socket);
 	if (!status)
 		return offer_memory(socket, fields.secret, link);
 	fd_close(socket);
@@ -299,32 +309,41 @@ static roi_status check_memory(int memory)
 	return ROI_OK;
 }
 
-/* ROI_DENIED for a stranger. */
-static roi_status admit(const struct shm_invitation *invitation, int socket, struct link **link)
+/* It only peeks, since closing a stranger's descriptor could block. */
+static bool knows_secret(const struct shm_invitation *invitation, int socket)
 {
+	uint8_t secret[SECRET_SIZE];
+
+	return recv(socket, secret, sizeof(secret), MSG_DONTWAIT | MSG_PEEK) == SECRET_SIZE &&
+	       same_secret(secret, invitation->secret);
+}
+
+/* ROI_DENIED for a stranger. */
+static roi_status admit(struct shm_invitation *invitation, int socket, struct link **link)
+{
+	struct shm_peer peer = {.socket = socket};
+	roi_status status = knows_secret(invitation, socket) ? identify_peer(&peer) : ROI_DENIED;
 	struct parcel parcel;
-	pid_t peer = 0;
-	roi_status status = check_peer(socket, &peer);
 	int memory;
 
 	if (status)
 		return status;
 	parcel_init(&parcel);
 	memory = FD_OWN(receive_descriptor(socket, &parcel));
-	if (!same_secret(parcel.secret, invitation->secret))
-		status = ROI_DENIED;
-	else if (memory < 0)
-		status = fail_errno(errno, "cannot receive the peer's shared memory");
-	else
-		status = check_memory(memory);
+	status = memory < 0 ? fail_errno(errno, "cannot receive the peer's shared memory")
+			    : check_memory(memory);
 	if (!status)
-		status = shm_link_open(memory, socket, peer, true, link);
+		status = shm_room_fill(invitation->room, memory);
+	if (!status)
+		status = shm_link_open(invitation->room, &peer, true, link);
+	if (!status)
+		invitation->room = NULL;
 	fd_close(memory);
 	return status;
 }
 
 /* The responder connected before it answered, so it is in the queue, which holds BACKLOG + 1. */
-static roi_status find_responder(const struct shm_invitation *invitation, struct link **link)
+static roi_status find_responder(struct shm_invitation *invitation, struct link **link)
 {
 	for (int i = 0; i <= BACKLOG; i++) {
 		int socket =
@@ -341,7 +360,7 @@ static roi_status find_responder(const struct shm_invitation *invitation, struct
 		if (status != ROI_DENIED)
 			return status;
 	}
-	return fail(ROI_DENIED, "no process of this user brought the invitation's secret");
+	return fail(ROI_DENIED, "no process brought the invitation's secret");
 }
 
 roi_status shm_complete(struct shm_invitation *invitation, struct link **link)

@@ -13,12 +13,12 @@
 #include "base/state.h"
 #include "link/shm/direct.h"
 #include "link/shm/ring.h"
+#include "link/shm/room.h"
 #include "link/transport.h"
 #include "stream/cursor.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -369,7 +369,7 @@ static void shm_destroy(struct link *link)
 	while (shm->backlog)
 		backlog_drop_first(shm);
 	shm_writer_release(&shm->writer);
-	munmap(MIN(shm->writer.lane, shm->reader.lane), SHM_MAPPING_SIZE);
+	shm_room_free(MIN(shm->writer.lane, shm->reader.lane));
 	free((char *)link->peer_identity); /* a copy, from the link that this one replaced */
 	free(shm);
 }
@@ -413,41 +413,28 @@ static const struct link_ops ring_ops = {RING_OPS};
 static const struct link_ops direct_ops = {RING_OPS, .grant = shm_grant, .revoke = shm_revoke,
 					   .copy_direct = shm_copy_direct};
 
-static struct shm_lane *map_lanes(int memory)
-{
-	void *mapping;
-
-	/* As for a descriptor: no fork() may come before the mapping is kept from children. */
-	fd_own_begin();
-	mapping =
-		mmap(NULL, SHM_MAPPING_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, fd_number(memory), 0);
-	if (mapping != MAP_FAILED)
-		madvise(mapping, SHM_MAPPING_SIZE, MADV_DONTFORK);
-	fd_own_end(-1);
-	return mapping == MAP_FAILED ? NULL : mapping;
-}
-
-roi_status shm_link_open(int memory, int socket, pid_t peer, bool initiator, struct link **link)
+roi_status shm_link_open(void *room, const struct shm_peer *peer, bool initiator, struct link **link)
 {
 	struct shm_link *shm = calloc(1, sizeof(*shm));
-	struct shm_lane *lanes = shm ? map_lanes(memory) : NULL;
+	struct shm_lane *lanes = room;
+	bool is_direct = settings()->direct_copy && peer->is_same_user;
 
-	if (!lanes) {
-		roi_status status = fail_errno(errno, "cannot map shared memory");
-
-		free(shm);
-		return status;
-	}
+	if (!shm)
+		return fail(ROI_NO_RESOURCES, "no memory for a link");
+	if (settings()->direct_copy && !is_direct)
+		log_info("no direct copies to another user, so all goes through the ring");
 	shm_writer_init(&shm->writer, &lanes[!initiator]);
 	shm->reader.lane = &lanes[initiator];
 	shm->waiting = true;
-	shm->direct = (struct shm_direct){
-		.own = shm->writer.lane, .peer = shm->reader.lane, .socket = socket, .pid = peer};
-	if (settings()->direct_copy)
+	shm->direct = (struct shm_direct){.own = shm->writer.lane,
+					  .peer = shm->reader.lane,
+					  .socket = peer->socket,
+					  .pid = peer->pid};
+	if (is_direct)
 		shm_direct_check_peer(&shm->direct);
 	shm->link = (struct link){
-		.ops = settings()->direct_copy ? &direct_ops : &ring_ops,
-		.fd = socket,
+		.ops = is_direct ? &direct_ops : &ring_ops,
+		.fd = peer->socket,
 		.events = EPOLLIN,
 		.extended = true,
 		.in_memory = true,

@@ -4,8 +4,13 @@
 
 #include "link/link.h"
 
-/* Maps `memory`, a file of SHM_MAPPING_SIZE bytes that cannot shrink, which the caller then closes.
- * On success the link owns `socket`, which leads to process `peer`. */
-roi_status shm_link_open(int memory, int socket, pid_t peer, bool initiator, struct link **link);
+struct shm_peer {
+	int socket;
+	pid_t pid;
+	bool is_same_user; /* else it gets no direct copies, and gives none */
+};
+
+/* On success the link owns `room`, which has been filled (room.h), and the peer's socket. */
+roi_status shm_link_open(void *room, const struct shm_peer *peer, bool initiator, struct link **link);
 
 #endif

@@ -161,6 +161,8 @@ struct link {
 	/* Set by the owner before each handshake step and when the link changes hands. A link with
 	 * descriptors of its own kicks it. Before a link closes `fd`, it ends the owner's watch. */
 	struct actor *owner;
+	/* Set by the owner, as in struct stream. They take effect at the next `check_health`. */
+	uint32_t silence_limit_ms, retry_ms;
 
 	/* What the owner should wait for; any call may change them. */
 	int fd;		   /* or -1 */
@@ -187,8 +189,11 @@ struct link {
 	bool resumable;
 	uint32_t migrations; /* how often it has changed its path, and so its addresses */
 
+	uint64_t silence; /* as in struct stream */
+
 	bool has_early; /* after LINK_AGAIN from `receive` */
 	bool mid_segment;
+	bool outwaited; /* it broke only after the limits that its owner set */
 	struct link_failure failure;
 };
 

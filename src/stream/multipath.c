@@ -14,6 +14,9 @@
  * headers. */
 enum { LEVEL_MPTCP = 284, GET_SUBFLOW_INFOS = 2, GET_SUBFLOW_ADDRESSES = 3, MAX_SUBFLOWS = 9 };
 
+/* Values of tcpi_state, from <netinet/tcp.h>, whose struct tcp_info is too short. */
+enum { STATE_SYN_SENT = 2, STATE_CLOSE = 7 };
+
 struct subflow_list {
 	_Alignas(8) uint32_t header_size;
 	uint32_t count, kernel_entry_size, entry_size;
@@ -102,20 +105,27 @@ bool multipath_merge_info(int fd, struct tcp_info *merged)
 	} answer = {0};
 	int count = list_subflows(fd, GET_SUBFLOW_INFOS, &answer.list, sizeof *merged);
 
-	/* With no path left, it is as if probes had gone unanswered for ever. */
-	*merged = (struct tcp_info){.tcpi_probes = count ? 0 : UINT8_MAX,
-				    .tcpi_last_data_sent = UINT32_MAX,
-				    .tcpi_last_ack_recv = UINT32_MAX};
+	*merged =
+		(struct tcp_info){.tcpi_last_data_sent = UINT32_MAX, .tcpi_last_ack_recv = UINT32_MAX};
 	for (int i = 0; i < count; i++) {
 		const struct tcp_info *path = &answer.entries[i];
 
+		/* The first path stays in the list after it has died. */
+		if (path->tcpi_state == STATE_CLOSE || path->tcpi_state == STATE_SYN_SENT)
+			continue;
+		merged->tcpi_state = path->tcpi_state;
+		merged->tcpi_segs_in += path->tcpi_segs_in;
 		merged->tcpi_probes = MAX(merged->tcpi_probes, path->tcpi_probes);
+		merged->tcpi_backoff = MAX(merged->tcpi_backoff, path->tcpi_backoff);
 		merged->tcpi_unacked += path->tcpi_unacked;
 		merged->tcpi_rtt = MAX(merged->tcpi_rtt, path->tcpi_rtt);
 		merged->tcpi_last_data_sent =
 			MIN(merged->tcpi_last_data_sent, path->tcpi_last_data_sent);
 		merged->tcpi_last_ack_recv = MIN(merged->tcpi_last_ack_recv, path->tcpi_last_ack_recv);
 	}
+	/* With no path left, it is as if probes had gone unanswered for ever. */
+	if (!merged->tcpi_state)
+		merged->tcpi_probes = UINT8_MAX;
 	return count >= 0;
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/address.h"
 
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 #include <stddef.h>
 
 enum { PATHS_TEXT_SIZE = 1024 };
@@ -17,7 +17,8 @@ bool multipath_is_on(int fd);
 void multipath_explain_absence(const union address *peer);
 
 /* Sums the paths up as one that has heard from the peer when any of them has. It fills only what tells
- * whether the peer is answering. False if the connection is plain TCP. */
+ * whether the peer is answering. With no path left, `tcpi_state` is 0. False if the connection is plain
+ * TCP. */
 bool multipath_merge_info(int fd, struct tcp_info *merged);
 
 /* Lists "LOCAL to PEER" for each path, and counts them. Plain TCP has one, and anything else none. */

@@ -391,6 +391,8 @@ static bool resume_check_health(struct stream *stream, uint64_t now)
 		madvise(out->kept, RESUME_KEPT, MADV_DONTNEED);
 	out->has_pages = out->touched || (out->has_pages && out->acked != out->written);
 	out->touched = false;
+	if (resume->state == PATH_UP)
+		resume->lower->silence_limit_ms = stream->silence_limit_ms;
 	return (resume->state == PATH_UP && resume->lower->ops->check_health(resume->lower, now)) ||
 	       out->has_pages;
 }

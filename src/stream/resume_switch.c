@@ -209,7 +209,7 @@ static void await_switch(struct resume *resume)
 /* False if it has to wait. */
 static bool step(struct resume *resume)
 {
-	uint32_t limit_ms = settings()->failover_timeout_ms;
+	uint32_t limit_ms = MAX(settings()->failover_timeout_ms, resume->stream.retry_ms);
 	enum path_state state = resume->state;
 	uint64_t now = clock_now();
 

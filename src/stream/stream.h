@@ -67,6 +67,10 @@ struct stream {
 	/* Where the holder keeps the actor that watches `fd`, or NULL. A stream ends that watch before
 	 * it closes the descriptor. */
 	struct actor *const *watcher;
+	/* Set by the holder, for `check_health`: how long the peer's host may owe an answer. 0 is the
+	 * peer-timeout setting. */
+	uint32_t silence_limit_ms;
+	uint32_t retry_ms; /* and the least time for which to look for another path */
 
 	/* What the holder should wait for; any call may change them. */
 	int fd;		       /* or -1 */
@@ -78,6 +82,7 @@ struct stream {
 	/* Once it is open. */
 	union address local, peer;
 	bool within_host;
+	uint64_t silence;	   /* for which `check_health` has seen an answer owed */
 	uint32_t migrations;	   /* how often the addresses above have been replaced */
 	const char *peer_identity; /* if proven; the stream then guards its bytes' integrity too */
 

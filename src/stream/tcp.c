@@ -5,12 +5,13 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "stream/congestion.h"
 #include "stream/multipath.h"
 #include "wire/crc32c.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <linux/sockios.h>
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -22,13 +23,30 @@
 
 enum { DEFAULT_SEGMENT_SIZE = 1460, SHORTEST_RTO_MAX_MS = 1000, MAX_KEEPALIVE_SECONDS = 32767 };
 
+/* The kernel's bounds: it tries a segment 15 times, at most two minutes apart. */
+enum { MAX_KEEPALIVES = 127, LONGEST_RTO_MAX_MS = 120000, LONGEST_RETRYING_MS = 900000 };
+
 enum { MULTIPATH_FIRST_BUFFER = 1 << 20 };
+
+/* How far the kernel's times may be from ours. */
+#define JIFFIES (20 * MILLISECOND)
+/* For a review's lateness, and one keepalive that is lost. */
+#define KEEPALIVE_SLACK (2 * SECOND)
+
+/* What reviews have seen of the peer's host. */
+struct hearing {
+	uint64_t reviewed_at, heard_at;
+	uint32_t segments;
+	uint64_t keepalive_at, keepalive_period; /* of the peer's, or 0 */
+};
 
 struct tcp_stream {
 	struct stream stream;
 	bool open, shut, multipath;
 	uint32_t logged_paths;	   /* a digest of them */
 	uint64_t unanswered_since; /* or 0 */
+	uint32_t kernel_limit_ms;  /* the silence that the kernel has been told to bear */
+	struct hearing hearing;
 };
 
 static struct tcp_stream *tcp_of(struct stream *stream)
@@ -43,27 +61,35 @@ static int fail_with(struct stream *stream, int error)
 	return STREAM_FAILED;
 }
 
-/* Probes an idle connection during the second half of the peer timeout. Where the kernel allows, it
- * also keeps retransmissions and probes of a closed window from backing off to two minutes. */
-static void keep_alive(int fd)
+static uint32_t silence_limit_ms(const struct stream *stream)
 {
-	int timeout = (int)MIN(settings()->peer_timeout_ms / 1000, MAX_KEEPALIVE_SECONDS);
-	int idle = MAX(timeout / 2, 1), interval = MAX(timeout / 10, 1);
+	return stream->silence_limit_ms ? stream->silence_limit_ms : settings()->peer_timeout_ms;
+}
+
+/* Probes an idle connection from the middle of the peer timeout on. Where the kernel allows, it also
+ * keeps retransmissions and probes of a closed window from backing off to two minutes. */
+static void keep_alive(struct stream *stream)
+{
+	uint32_t usual_ms = settings()->peer_timeout_ms,
+		 limit_ms = MAX(silence_limit_ms(stream), usual_ms);
+
+	if (limit_ms == tcp_of(stream)->kernel_limit_ms)
+		return;
+	tcp_of(stream)->kernel_limit_ms = limit_ms;
+
+	bool is_beyond_kernel = limit_ms > MAX(usual_ms, (uint32_t)LONGEST_RETRYING_MS);
+	int fd = stream->fd, usual = (int)MIN(usual_ms / 1000, MAX_KEEPALIVE_SECONDS);
+	int limit = limit_ms == usual_ms || is_beyond_kernel ? usual : (int)(limit_ms / 1000 + 1);
+	int idle = MAX(usual / 2, 1), interval = MAX(usual / 10, limit / MAX_KEEPALIVES + 1);
+	int longest_rto_ms = MAX(usual * 1000 / 4, limit * 1000 / 8);
 
 	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, idle);
 	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, MAX((timeout - idle) / interval, 1));
+	tcp_set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, MAX((limit - idle + interval - 1) / interval, 1));
 	tcp_set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-	tcp_set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, MAX(timeout * 1000 / 4, SHORTEST_RTO_MAX_MS));
-}
-
-/* Inside one host nothing is congested, and an algorithm that paces, as BBR, only slows the sender.
- * Reno is the one that every user may choose. */
-static void stop_pacing(int fd)
-{
-	static const char algorithm[] = "reno";
-
-	setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, algorithm, sizeof algorithm - 1);
+	tcp_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, is_beyond_kernel ? INT_MAX : 0);
+	tcp_set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS,
+		       MIN(MAX(longest_rto_ms, SHORTEST_RTO_MAX_MS), LONGEST_RTO_MAX_MS));
 }
 
 /* False while the socket is not connected. */
@@ -141,10 +167,9 @@ static int tcp_open(struct stream *stream)
 		return error ? fail_with(stream, error) : STREAM_AGAIN;
 	}
 	tcp_set_option(stream->fd, IPPROTO_TCP, TCP_NODELAY, 1);
-	if (stream->within_host)
-		stop_pacing(stream->fd);
-	else
-		keep_alive(stream->fd);
+	congestion_settle(stream->fd, stream->within_host);
+	if (!stream->within_host)
+		keep_alive(stream);
 	if (settings()->multipath)
 		check_multipath(stream);
 	stream->read_events = EPOLLIN;
@@ -209,31 +234,83 @@ static bool awaits_answer(const struct tcp_info *info)
 	       (info->tcpi_unacked && info->tcpi_last_data_sent < info->tcpi_last_ack_recv);
 }
 
+static uint64_t time_unanswered(struct tcp_stream *tcp, const struct tcp_info *info, uint64_t now)
+{
+	if (!awaits_answer(info))
+		tcp->unanswered_since = 0;
+	else if (!tcp->unanswered_since)
+		tcp->unanswered_since = now;
+	else
+		return MIN(now - tcp->unanswered_since, info->tcpi_last_ack_recv * MILLISECOND);
+	return 0;
+}
+
+/* While we have input unread, the peer may be probing our window instead, ever more seldom. */
+static bool peer_may_idle(const struct stream *stream)
+{
+	int unread = 0;
+
+	return ioctl(stream->fd, SIOCINQ, &unread) == 0 && !unread;
+}
+
+/* A keepalive shows as a segment that acknowledges nothing. One that is missed only makes their period
+ * seem longer, and one that is repeated is too early to count. */
+static void hear(struct tcp_stream *tcp, const struct tcp_info *info, uint64_t now)
+{
+	struct hearing *hearing = &tcp->hearing;
+	uint64_t gap = MIN(now - hearing->keepalive_at, info->tcpi_last_data_sent * MILLISECOND);
+	bool has_spoken = (int32_t)(info->tcpi_segs_in - hearing->segments) > 0;
+	bool has_answered =
+		info->tcpi_last_ack_recv * MILLISECOND <= now - hearing->reviewed_at + JIFFIES;
+
+	hearing->segments = info->tcpi_segs_in;
+	hearing->reviewed_at = now;
+	if (has_spoken || !hearing->heard_at)
+		hearing->heard_at = now;
+	if (!has_spoken || has_answered || gap < settings()->peer_timeout_ms * MILLISECOND / 4 ||
+	    !peer_may_idle(&tcp->stream))
+		return;
+	hearing->keepalive_at = now;
+	hearing->keepalive_period = earlier_deadline(hearing->keepalive_period, gap);
+}
+
+/* Where the kernel would take a minute or more. MPTCP outlives its last path by that long. Under it,
+ * and before Linux 6.15, probes of a closed window back off, so the peer's keepalives stand in. */
+static bool has_fallen_silent(struct tcp_stream *tcp, const struct tcp_info *info, uint64_t now)
+{
+	uint64_t silence = now - tcp->hearing.heard_at, period = tcp->hearing.keepalive_period;
+
+	if (silence < silence_limit_ms(&tcp->stream) * MILLISECOND)
+		return false;
+	return !info->tcpi_state ||
+	       (period && silence >= period + period / 2 + KEEPALIVE_SLACK && info->tcpi_backoff &&
+		!info->tcpi_unacked && peer_may_idle(&tcp->stream));
+}
+
 static bool tcp_check_health(struct stream *stream, uint64_t now)
 {
 	struct tcp_stream *tcp = tcp_of(stream);
-	uint32_t timeout_ms = settings()->peer_timeout_ms;
-	struct tcp_info info;
+	struct tcp_info info = {0};
 
 	log_paths(stream);
-	if (stream->within_host || stream->error || tcp_delivered(stream) ||
-	    !read_info(stream, &info)) {
-		tcp->unanswered_since = 0;
+	if (stream->within_host || stream->error)
+		return false;
+	keep_alive(stream);
+	/* Keepalives end an idle connection, but of MPTCP's only the paths. */
+	if ((!tcp->multipath && tcp_delivered(stream)) || !read_info(stream, &info)) {
+		stream->silence = tcp->unanswered_since = 0;
 		return false;
 	}
-	if (!awaits_answer(&info)) {
-		tcp->unanswered_since = 0;
-	} else if (!tcp->unanswered_since) {
-		tcp->unanswered_since = now;
-	} else if (info.tcpi_last_ack_recv >= timeout_ms &&
-		   now - tcp->unanswered_since >= timeout_ms * MILLISECOND) {
-		stream->reason = "its host has not answered within the peer timeout";
-		fail_with(stream, ETIMEDOUT);
-		/* Makes the descriptor readable, so that the holder finds out. */
-		shutdown(stream->fd, SHUT_RD);
-		return false;
-	}
-	return true;
+	hear(tcp, &info, now);
+	stream->silence = time_unanswered(tcp, &info, now);
+	if (stream->silence < silence_limit_ms(stream) * MILLISECOND &&
+	    !has_fallen_silent(tcp, &info, now))
+		return true;
+	stream->reason = "its host has stopped answering";
+	fail_with(stream, ETIMEDOUT);
+	/* Makes the descriptor readable, so that the holder finds out. */
+	shutdown(stream->fd, SHUT_RD);
+	return false;
 }
 
 static bool tcp_is_silent(struct stream *stream, uint32_t ms)

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/netns.h"
+#include "stream/congestion.h"
 #include "stream/multipath.h"
 
 #include <errno.h>
@@ -55,7 +56,11 @@ static int open_socket(roi_zone zone, const union address *address, bool may_lea
 {
 	int fd = may_leave_host ? multipath_socket(zone, address->any.sa_family) : -1;
 
-	return fd >= 0 ? fd : netns_socket(zone, address->any.sa_family, SOCK_STREAM, IPPROTO_TCP);
+	if (fd < 0)
+		fd = netns_socket(zone, address->any.sa_family, SOCK_STREAM, IPPROTO_TCP);
+	if (fd >= 0)
+		congestion_defer(fd);
+	return fd;
 }
 
 roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *fd)

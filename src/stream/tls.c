@@ -478,7 +478,12 @@ static bool tls_check_health(struct stream *stream, uint64_t now)
 {
 	struct stream *lower = lower_of(stream);
 
-	return lower->ops->check_health(lower, now);
+	lower->silence_limit_ms = stream->silence_limit_ms;
+
+	bool again = lower->ops->check_health(lower, now);
+
+	stream->silence = lower->silence;
+	return again;
 }
 
 static uint32_t tls_segment_size(struct stream *stream)

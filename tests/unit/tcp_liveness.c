@@ -8,6 +8,7 @@
 
 #include <errno.h>
 #include <linux/filter.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 
 enum { TIMEOUT_MS = 300, REVIEW_MS = 20, PATIENCE_MS = 20000 };
@@ -122,6 +123,30 @@ static void a_skipped_window_probe_is_not_silence(void **state)
 	}
 }
 
+/* BBR leaves its pacing on if it has the connection even for a moment. */
+static void bbr_never_has_a_connection_within_a_host(void **state)
+{
+	struct stream_route route = {
+		.peer.v4 = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}};
+	struct stream *dialled;
+	char name[16] = "";
+	int listener;
+
+	(void)state;
+	assert_int_equal(tcp_bind(0, &route.peer, 0, &listener), ROI_OK);
+	assert_int_equal(tcp_listen(listener, &route.peer, 0), ROI_OK);
+	assert_int_equal(stream_dial(&route, &dialled), ROI_OK);
+	await(listener, POLLIN);
+
+	int accepted = FD_OWN(accept4(listener, NULL, NULL, SOCK_CLOEXEC));
+
+	assert_int_equal(getsockopt(accepted, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){15}), 0);
+	assert_string_not_equal(name, "bbr");
+	dialled->ops->close(dialled, true);
+	fd_close(accepted);
+	fd_close(listener);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -131,6 +156,7 @@ int main(void)
 						connect_ends, close_ends),
 		cmocka_unit_test_setup_teardown(a_skipped_window_probe_is_not_silence, connect_ends,
 						close_ends),
+		cmocka_unit_test(bbr_never_has_a_connection_within_a_host),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -99,6 +99,7 @@ void mpa_fail(struct mpa_link *mpa, roi_status status, enum term_code term, cons
 
 void mpa_fail_by_stream(struct mpa_link *mpa)
 {
+	mpa->link.outwaited = mpa->stream->error == ETIMEDOUT;
 	mpa_fail(mpa, mpa->stream->error == EFAULT ? ROI_BAD_ADDRESS : ROI_CONNECTION_LOST, TERM_NONE,
 		 "the connection failed: %s", stream_failure_text(mpa->stream));
 }
@@ -218,9 +219,12 @@ static bool mpa_check_health(struct link *link, uint64_t now)
 
 	if (!mpa->stream)
 		return false;
+	mpa->stream->silence_limit_ms = link->silence_limit_ms;
+	mpa->stream->retry_ms = link->retry_ms;
 
 	bool again = mpa->stream->ops->check_health(mpa->stream, now);
 
+	link->silence = mpa->stream->silence;
 	if (!mpa->wide)
 		mpa->out.cuts = 0;
 	mpa->in.drained = false;

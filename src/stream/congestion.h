@@ -1,0 +1,13 @@
+/* Which congestion control a TCP connection gets: Reno inside a host, and else the host's own. */
+#ifndef ROI_STREAM_CONGESTION_H
+#define ROI_STREAM_CONGESTION_H
+
+#include <stdbool.h>
+
+/* For a socket that has yet to connect or listen. */
+void congestion_defer(int fd);
+
+/* For the connection that comes of it. */
+void congestion_settle(int fd, bool within_host);
+
+#endif

@@ -21,6 +21,8 @@ struct checker {
 	void (*overflowed)(roi_cq *cq);
 	/* The queue pair has refused a peer's access under `key`. */
 	void (*denied)(roi_qp *qp, uint32_t key, const char *operation, const char *cause);
+	/* A request has waited for longer than an adapter would have let it. */
+	void (*overdue)(roi_qp *qp, const char *awaited);
 	/* These two are findings at the caller's stack. */
 	void (*refused)(const char *verb, const char *cause);
 	void (*found)(bool is_error, const char *kind, const char *text);

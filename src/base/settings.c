@@ -104,7 +104,12 @@ static const struct setting table[] = {
 	{"max-handshakes", NUMBER(max_handshakes, 1, 1 << 20), "1024",
 	 "How many incoming connections a listener lets start up at once."},
 	{"peer-timeout-ms", NUMBER(peer_timeout_ms, 1, HOUR_MS), "10000",
-	 "How long a host may be silent before it counts as dead."},
+	 "How long a host may be silent before it counts as dead, unless the queue pair's retries last "
+	 "longer."},
+	{"timeouts", CHOICE(timeouts, "patient|exact"), "patient",
+	 "With exact, a request fails as soon as it would on an adapter. With patient, it also waits "
+	 "out "
+	 "the limits that suit a loaded host."},
 	{"receive-timeout-ms", NUMBER(receive_timeout_ms, 0, HOUR_MS), "5000",
 	 "How long a Send from a standard iWARP peer waits for a receive to be posted."},
 	{"multicast-rate", NUMBER(multicast_rate, 1, 1000000), "1000",

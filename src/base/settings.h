@@ -8,6 +8,7 @@ enum link_choice { LINK_AUTO, LINK_TCP, LINK_SHM, LINK_SCTP };
 enum sctp_stack { SCTP_STACK_AUTO, SCTP_STACK_KERNEL, SCTP_STACK_USER };
 enum profile { PROFILE_ROCE, PROFILE_IWARP };
 enum check_fail { CHECK_FAIL_NEVER, CHECK_FAIL_ERROR, CHECK_FAIL_WARNING };
+enum timeouts { TIMEOUTS_PATIENT, TIMEOUTS_EXACT };
 enum tristate { TRISTATE_AUTO, TRISTATE_ON, TRISTATE_OFF };
 
 struct port_range {
@@ -34,6 +35,7 @@ struct settings {
 	uint32_t handshake_timeout_ms;
 	uint32_t max_handshakes;
 	uint32_t peer_timeout_ms;
+	enum timeouts timeouts;
 	uint32_t receive_timeout_ms;
 	uint32_t multicast_rate;  /* megabits a second */
 	const char *sched_groups; /* the framework reads its form */

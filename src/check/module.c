@@ -64,6 +64,17 @@ static void denied(roi_qp *handle, uint32_t key, const char *operation, const ch
 	records_unlock();
 }
 
+static void overdue(roi_qp *handle, const char *awaited)
+{
+	const struct queue_pair *qp = RECORD(handle);
+
+	records_lock();
+	report(WARNING("timeout", {"queue pair created", qp->record.created}),
+	       "an adapter would have given up on a request of queue pair %#x, which waited for %s",
+	       qp->name.number, awaited);
+	records_unlock();
+}
+
 /* For the objects that can only leak. */
 static roi_status note_creation(roi_status status, const void *handle, const char *noun)
 {
@@ -163,6 +174,7 @@ __attribute__((visibility("default"))) const struct checker roi_checker = {
 	.wrap = wrap,
 	.overflowed = overflowed,
 	.denied = denied,
+	.overdue = overdue,
 	.refused = refused,
 	.found = found,
 };

@@ -45,6 +45,8 @@ const char *dial_refusal_text(uint32_t refusal)
 		return "it has too many connections";
 	case DIAL_WRONG_PARTITION:
 		return "the two ends are in different partitions, or are both limited members";
+	case DIAL_NOT_READY:
+		return "that queue pair has not reached RTR";
 	default:
 		return "it gave an unknown reason";
 	}

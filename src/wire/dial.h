@@ -29,6 +29,7 @@ enum dial_refusal {
 	DIAL_IN_ERROR = 5,
 	DIAL_BUSY = 6,
 	DIAL_WRONG_PARTITION = 7,
+	DIAL_NOT_READY = 8,
 };
 
 struct dial_message {

@@ -32,7 +32,7 @@ static void aim(struct end *end, const struct end *peer, roi_qp_type type)
 {
 	roi_qp_params params = ROI_STRUCT(roi_qp_params, .state = ROI_QP_RTR, .route = home_route,
 					  .path_mtu = 1024, .peer_qp_number = roi_qp_number(peer->qp),
-					  .read_depth = 1, .peer_read_depth = 1, .timeout = 20,
+					  .read_depth = 1, .peer_read_depth = 1, .timeout = 14,
 					  .retry_count = 7, .rnr_retry = ROI_RNR_FOREVER);
 	uint32_t to_receive = ROI_QP_SET_STATE | ROI_QP_SET_ROUTE | ROI_QP_SET_PATH_MTU |
 			      ROI_QP_SET_PEER_QP_NUMBER | ROI_QP_SET_RECEIVE_PSN;

@@ -1,6 +1,9 @@
 """Drives the libroi program in tests/scripted_peer, and keeps a model of its memory."""
 
+import contextlib
+import os
 import random
+import signal
 import socket
 import subprocess
 import time
@@ -21,7 +24,7 @@ Op = SimpleNamespace(SEND=0, WRITE=1, READ=2, FETCH_ADD=3, COMPARE_SWAP=4, RECEI
 Post = SimpleNamespace(FENCE=2, SOLICITED=4, IMMEDIATE=16, INVALIDATE=32, MASKED=64)
 Arrived = SimpleNamespace(IMMEDIATE=1, INVALIDATED=2, SOLICITED=4)
 Done = SimpleNamespace(OK=0, LOCAL_LENGTH=1, LOCAL_OP=2, LOCAL_PROTECTION=3, FLUSHED=4, BAD_RESPONSE=5,
-                       REMOTE_INVALID=7, REMOTE_ACCESS=8)
+                       REMOTE_INVALID=7, REMOTE_ACCESS=8, RETRY_EXCEEDED=10)
 Event = SimpleNamespace(REQUEST_ERROR=33, ACCESS_ERROR=34, REQUEST=48, CONNECTED=49, FAILED=50,
                         DISCONNECTED=51)
 Status = SimpleNamespace(OK=0, NOT_SUPPORTED=2, TIMEOUT=9, DENIED=13, REJECTED=23,
@@ -56,13 +59,13 @@ class Target:
         self.model = bytearray(GUARD * ARENA_SIZE)
 
     @classmethod
-    def start(cls, host, program, **settings):
+    def start(cls, host, program, *arguments, **settings):
         """Runs it without privilege. Settings go by name: crc="off"."""
         variables = {f"ROI_{name.upper()}": str(value) for name, value in settings.items()}
         ours, theirs = socket.socketpair()
         with theirs:
-            process = subprocess.Popen([*host.enter, *as_user(NOBODY), program], stdin=theirs,
-                                       stdout=theirs, env=environment(variables))
+            process = subprocess.Popen([*host.enter, *as_user(NOBODY), program, *arguments],
+                                       stdin=theirs, stdout=theirs, env=environment(variables))
         ours.settimeout(2 * WAIT_MS / 1000)
         return cls(ours, process)
 
@@ -135,6 +138,15 @@ class Target:
         made = self.call("create")
         return End(self, made.end, made.number)
 
+    @contextlib.contextmanager
+    def stopped(self):
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOWAIT)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
     def descriptors(self):
         return len(list(Path(f"/proc/{self._process.pid}/fd").iterdir()))
 
@@ -176,8 +188,8 @@ class End:
     def reject(self, private_data=b""):
         self._call("reject", private_data)
 
-    def ready(self, address, number):
-        self._call("ready", number, f"::ffff:{address}")
+    def ready(self, address, number, timeout=15):
+        self._call("ready", number, timeout, f"::ffff:{address}")
 
     def disconnect(self):
         self._call("disconnect")

@@ -289,7 +289,7 @@ def test_a_port_that_does_not_answer_is_named(network, stage, capfd):
     target = Target.start(a, stage.add("tests/target"), connect_timeout_ms=100)
     with contextlib.closing(target):
         end = target.queue_pair()
-        end.ready(b.address, 40000 << 8)
+        end.ready(b.address, 40000 << 8, timeout=10)
         assert end.run(Op.WRITE) != Done.OK
     assert f"{b.address}:40000 did not answer within 100 ms; a firewall" in capfd.readouterr().err
 

@@ -286,14 +286,15 @@ static void do_create(void)
 	say("number", roi_qp_number(end->qp));
 }
 
-/* end peer-number peer-gid */
+/* end peer-number timeout peer-gid */
 static void do_ready(void)
 {
 	struct end *end = take_end();
 	roi_qp_params params = ROI_STRUCT(roi_qp_params, .state = ROI_QP_RTR, .path_mtu = 1024,
 					  .peer_qp_number = (uint32_t)take_number(), .read_depth = 1,
-					  .peer_read_depth = 1, .timeout = 20, .retry_count = 7,
+					  .peer_read_depth = 1, .retry_count = 7,
 					  .rnr_retry = ROI_RNR_FOREVER, .route.hop_limit = 64);
+	params.timeout = (uint8_t)take_number();
 	inet_pton(AF_INET6, take_word(), params.route.gid.raw);
 	MUST(roi_qp_modify(end->qp, &params,
 			   ROI_QP_SET_STATE | ROI_QP_SET_ROUTE | ROI_QP_SET_PATH_MTU |

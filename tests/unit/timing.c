@@ -1,5 +1,6 @@
 /* The engine's rules of time, on a clock of the test's own. */
 #include "drivers/soft/device/timing.h"
+#include "base/util.h"
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -83,22 +84,72 @@ TEST(acknowledgements_ride_only_on_quick_answers)
 	assert_int_equal(bare_among(&ride, 100, 0), MISSED_RIDE_PENALTY);
 }
 
-TEST(retry_time_is_an_adapters_up_to_a_second)
+TEST(retry_time_is_an_adapters)
 {
 	assert_int_equal(retry_time(1, 0), 8192);
 	assert_int_equal(retry_time(14, 7), 536870912);
-	assert_int_equal(retry_time(31, 7), SECOND);
-	assert_int_equal(retry_time(0, 0), SECOND);
+	assert_int_equal(retry_time(20, 7) / SECOND, 34);
+	assert_int_equal(retry_time(31, 7), UINT64_C(1) << 46);
+	assert_int_equal(retry_time(0, 7), ENDLESS);
+}
+
+#define PATIENT(time) ((struct retries){time, false})
+#define EXACT(time) ((struct retries){time, true})
+
+TEST(setting_is_the_floor_of_a_silence_unless_exact)
+{
+	assert_int_equal(silence_limit(PATIENT(SECOND), 10 * SECOND), 10 * SECOND);
+	assert_int_equal(silence_limit(PATIENT(34 * SECOND), 10 * SECOND), 34 * SECOND);
+	assert_int_equal(silence_limit(EXACT(SECOND), 10 * SECOND), SECOND);
+	assert_int_equal(silence_limit(EXACT(MICROSECOND), 10 * SECOND), SHORTEST_SILENCE);
+	assert_int_equal(silence_limit(EXACT(ENDLESS), 10 * SECOND), ENDLESS);
+}
+
+TEST(request_never_fails_sooner_than_on_an_adapter)
+{
+	for (unsigned timeout = 0; timeout < 32; timeout++)
+		for (uint64_t waited = 1; waited < 1000 * SECOND; waited *= 7) {
+			uint64_t time = retry_time(timeout, 7), now = START + waited;
+			uint64_t exact = give_up_at(EXACT(time), START, now);
+
+			assert_int_equal(exact, START + MAX(time, waited));
+			assert_in_range(give_up_at(PATIENT(time), START, now), exact,
+					exact + LAST_TRIES);
+		}
+}
+
+TEST(late_refusal_still_gets_its_last_tries)
+{
+	uint64_t now = START + 30 * SECOND;
+
+	assert_int_equal(give_up_at(PATIENT(MILLISECOND), START, now), now + MILLISECOND);
+	assert_int_equal(give_up_at(PATIENT(4 * SECOND), START, now), now + LAST_TRIES);
+}
+
+TEST(redialling_slows_down)
+{
+	assert_int_equal(redial_at(START, START), START + REDIAL_PAUSE);
+	assert_int_equal(redial_at(START, START + 4 * SECOND), START + 4500 * MILLISECOND);
+	assert_int_equal(redial_at(START, START + 60 * SECOND), START + 61 * SECOND);
+}
+
+TEST(wait_is_overdue_after_an_adapters_time)
+{
+	assert_false(is_overdue(PATIENT(SECOND), SECOND));
+	assert_true(is_overdue(PATIENT(SECOND), SECOND + 1));
+	assert_false(is_overdue(PATIENT(MICROSECOND), SHORTEST_SILENCE));
+	assert_false(is_overdue(PATIENT(ENDLESS), 1000000 * SECOND));
 }
 
 TEST(rnr_wait_follows_the_timer_codes)
 {
-	assert_int_equal(rnr_give_up_at(ROI_RNR_FOREVER, 1, START), 0);
-	assert_int_equal(rnr_give_up_at(0, 31, START), START);
-	assert_int_equal(rnr_give_up_at(6, 12, START), START + SHORTEST_RNR_WAIT);
-	assert_int_equal(rnr_give_up_at(1, 26, START), START + 81920 * MICROSECOND);
-	assert_int_equal(rnr_give_up_at(2, 31, START), START + 2 * 491520 * MICROSECOND);
-	assert_int_equal(rnr_give_up_at(1, 0, START), START + 655360 * MICROSECOND);
+	assert_int_equal(rnr_give_up_at(ROI_RNR_FOREVER, 1, false, START), 0);
+	assert_int_equal(rnr_give_up_at(0, 31, false, START), START);
+	assert_int_equal(rnr_give_up_at(6, 12, false, START), START + SHORTEST_RNR_WAIT);
+	assert_int_equal(rnr_give_up_at(6, 12, true, START), START + 6 * 640 * MICROSECOND);
+	assert_int_equal(rnr_give_up_at(1, 26, false, START), START + 81920 * MICROSECOND);
+	assert_int_equal(rnr_give_up_at(2, 31, false, START), START + 2 * 491520 * MICROSECOND);
+	assert_int_equal(rnr_give_up_at(1, 0, false, START), START + 655360 * MICROSECOND);
 }
 
 int main(void)
@@ -108,7 +159,12 @@ int main(void)
 		cmocka_unit_test(only_a_burst_starts_a_spin_and_any_segment_prolongs_it),
 		cmocka_unit_test(idle_poller_yields_each_time_and_naps_seldom),
 		cmocka_unit_test(acknowledgements_ride_only_on_quick_answers),
-		cmocka_unit_test(retry_time_is_an_adapters_up_to_a_second),
+		cmocka_unit_test(retry_time_is_an_adapters),
+		cmocka_unit_test(setting_is_the_floor_of_a_silence_unless_exact),
+		cmocka_unit_test(request_never_fails_sooner_than_on_an_adapter),
+		cmocka_unit_test(late_refusal_still_gets_its_last_tries),
+		cmocka_unit_test(redialling_slows_down),
+		cmocka_unit_test(wait_is_overdue_after_an_adapters_time),
 		cmocka_unit_test(rnr_wait_follows_the_timer_codes),
 	};
 

@@ -237,7 +237,9 @@ void qp_reset(struct qp *qp)
 	qp_clear_outbound(qp);
 	qp->params = (roi_qp_params){0};
 	qp->failure = (struct failure){.terminate.term = TERM_NONE};
-	qp->announced = qp->overflowed = connection->path_answers = connection->has_met_peer = false;
+	qp->overflowed = false;
+	qp->announced = connection->path_answers = connection->has_met_peer = false;
+	connection->was_overdue = false;
 	qp->cause[0] = connection->trouble[0] = '\0';
 	connection->by = CONNECTED_OUT_OF_BAND;
 	connection->migration = (struct migration){0};
@@ -299,6 +301,7 @@ static roi_status apply(struct qp *qp, const roi_qp_params *params, uint32_t cha
 	copy_attributes(qp, params, changes);
 	if (changes & SET(STATE))
 		enter(qp, to, params, changes);
+	qp_limit_silence(qp);
 	return ROI_OK;
 }
 

@@ -137,6 +137,8 @@ static void await(struct handshake *handshake)
 
 	if (error) {
 		give_up(handshake, status_from_errno(error), strerror(error));
+	} else if (handshake->waits_for_program && address_port(&link->local)) {
+		actor_wake_by(&handshake->actor, link->deadline);
 	} else if (clock_now() < handshake->deadline) {
 		actor_wake_by(&handshake->actor, earlier_deadline(handshake->deadline, link->deadline));
 	} else if (handshake->is_put_off) {
@@ -263,6 +265,7 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 	(*handshake)->ops = ops;
 	(*handshake)->owner = owner;
 	(*handshake)->dialled = true;
+	(*handshake)->waits_for_program = dial->waits_for_program;
 	keep_for_capture(*handshake, &dial->offer);
 	return ROI_OK;
 }

@@ -27,7 +27,7 @@ struct handshake {
 	uint32_t timeout_ms;
 	uint64_t deadline;
 	struct link_offer *offer; /* this end's, kept only for a capture */
-	bool dialled;
+	bool dialled, waits_for_program;
 	bool is_put_off; /* by the acceptor's handler */
 };
 
@@ -41,6 +41,8 @@ struct dial {
 	struct link_offer offer;
 	uint64_t patience_ns;
 	uint32_t timeout_ms;
+	/* The timeout covers only the host's answer. A roi peer that runs times the rest itself. */
+	bool waits_for_program;
 };
 
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,

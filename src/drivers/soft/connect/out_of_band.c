@@ -1,6 +1,7 @@
 #include "drivers/soft/connect/out_of_band.h"
 
 #include "base/gid.h"
+#include "base/settings.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
@@ -119,7 +120,7 @@ static bool may_be_early(const struct qp *qp)
 static bool may_pass(roi_status status)
 {
 	return status == ROI_REJECTED || status == ROI_CONNECTION_LOST || status == ROI_UNREACHABLE ||
-	       status == ROI_NO_RESOURCES;
+	       status == ROI_NO_RESOURCES || status == ROI_TIMEOUT;
 }
 
 /* With the queue pair's lock held. */
@@ -139,9 +140,12 @@ static void note_failed_dial(struct qp *qp, roi_status status, const char *cause
 
 	bool is_early = status == ROI_REFUSED && may_be_early(qp);
 
-	(is_early ? qp_give_up_late : qp_give_up_soon)(qp);
+	if (is_early)
+		qp_give_up_late(qp);
+	else
+		qp_give_up(qp, false);
 	if (is_early || may_pass(status)) {
-		connection->redial_at = clock_now() + REDIAL_PAUSE;
+		connection->redial_at = redial_at(connection->wanted_at, clock_now());
 		actor_wake_by(&qp->progress.actor, connection->redial_at);
 	}
 }
@@ -198,8 +202,10 @@ static roi_status dial_peer(struct qp *qp)
 	if (status)
 		return status;
 	dial.place.traffic_class = params->route.traffic_class;
-	dial.timeout_ms =
-		migration_has_alternate(qp) && !qp->connection.path_answers ? FIRST_PATH_MS : 0;
+	dial.waits_for_program = !migration_has_alternate(qp) || qp->connection.path_answers;
+	dial.timeout_ms = dial.waits_for_program
+				  ? qp_silence_limit_ms(qp, settings()->connect_timeout_ms)
+				  : FIRST_PATH_MS;
 	migration_offer(qp, &dial.offer);
 	if (message.target == qp->number && is_this_host(&params->route.gid))
 		dial.peer = (union address){0};
@@ -254,7 +260,7 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
 	if (qp->state < ROI_QP_RTR)
-		return 0;
+		return settings()->timeouts == TIMEOUTS_EXACT ? DIAL_NOT_READY : 0;
 	if (qp->connection.by != CONNECTED_OUT_OF_BAND || message.source != qp->params.peer_qp_number ||
 	    !names_peer(qp, &handshake->link->peer))
 		return DIAL_WRONG_PEER;

@@ -65,9 +65,27 @@ void ride_note_post(struct ride *ride, uint64_t now)
 /* InfiniBand, 9.7.6.1.3: each try waits 4.096 us times two to the power of the timeout. */
 uint64_t retry_time(unsigned timeout, unsigned retry_count)
 {
-	uint64_t time = (UINT64_C(4096) << timeout) * (retry_count + 1);
+	return timeout ? (UINT64_C(4096) << timeout) * (retry_count + 1) : ENDLESS;
+}
 
-	return timeout ? MIN(time, LONGEST_RETRY_TIME) : LONGEST_RETRY_TIME;
+uint64_t silence_limit(struct retries retries, uint64_t setting)
+{
+	return MAX(retries.time, retries.exact ? SHORTEST_SILENCE : setting);
+}
+
+uint64_t give_up_at(struct retries retries, uint64_t since, uint64_t now)
+{
+	return MAX(since + retries.time, now + (retries.exact ? 0 : MIN(retries.time, LAST_TRIES)));
+}
+
+uint64_t redial_at(uint64_t since, uint64_t now)
+{
+	return now + MIN(MAX((now - since) / 8, REDIAL_PAUSE), LONGEST_REDIAL_PAUSE);
+}
+
+bool is_overdue(struct retries retries, uint64_t waited)
+{
+	return waited > MAX(retries.time, SHORTEST_SILENCE);
 }
 
 /* InfiniBand, 9.7.5.2.8: code 0 is 655.36 ms, and from 10 us they rise by turns by a half and a third. */
@@ -78,9 +96,10 @@ static uint64_t rnr_delay(uint64_t code)
 	return 10 * MICROSECOND * (step == 1 ? 1 : step % 2 ? 3U << (step - 3) / 2 : 1U << step / 2);
 }
 
-uint64_t rnr_give_up_at(unsigned rnr_retry, uint64_t min_rnr_timer, uint64_t now)
+uint64_t rnr_give_up_at(unsigned rnr_retry, uint64_t min_rnr_timer, bool exact, uint64_t now)
 {
 	if (rnr_retry >= ROI_RNR_FOREVER)
 		return 0;
-	return now + (rnr_retry ? MAX(rnr_retry * rnr_delay(min_rnr_timer), SHORTEST_RNR_WAIT) : 0);
+	return now +
+	       MAX(rnr_retry * rnr_delay(min_rnr_timer), rnr_retry && !exact ? SHORTEST_RNR_WAIT : 0);
 }

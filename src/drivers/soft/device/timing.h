@@ -79,16 +79,45 @@ bool ride_is_missed(struct ride *ride, uint64_t now);
 /* The program posts for the first time since `bare_at`. */
 void ride_note_post(struct ride *ride, uint64_t now);
 
-/* InfiniBand's retries. */
+/* A shared receive queue tells one waiter of each receive. One that does not come for it in this time
+ * loses its turn. */
+#define RECEIVE_TURN (4 * MILLISECOND)
 
-#define LONGEST_RETRY_TIME SECOND
+/* InfiniBand's retries. A request never fails sooner than it would on an adapter. Unless timeouts are
+ * exact, it also waits out what a loaded host may take. */
+
+/* As a length of time. It can be added to any reading of the clock. */
+#define ENDLESS (UINT64_C(1) << 62)
+/* How long a peer that was slow to refuse is still tried, at most. */
+#define LAST_TRIES SECOND
 /* A receiver that would be in time on an adapter may be off the CPU for this long. */
 #define SHORTEST_RNR_WAIT (50 * MILLISECOND)
+/* A host that is well may delay its answer for a good part of this. Under exact timeouts and the
+ * checker, it is also the time between checks of a link's health. */
+#define SHORTEST_SILENCE (100 * MILLISECOND)
+#define LONGEST_REDIAL_PAUSE SECOND
 
-/* How long an adapter would try to reach a silent peer, within LONGEST_RETRY_TIME. */
+struct retries {
+	uint64_t time; /* for which an adapter would try */
+	bool exact;
+};
+
+/* How long an adapter would try to reach a silent peer. */
 uint64_t retry_time(unsigned timeout, unsigned retry_count);
 
+/* How long to bear a silence, given the setting that limits it. */
+uint64_t silence_limit(struct retries retries, uint64_t setting);
+
+/* When a request fails that has waited `since`, and whose peer is `now` found gone or unwilling. */
+uint64_t give_up_at(struct retries retries, uint64_t since, uint64_t now);
+
+/* When to dial again for that request. */
+uint64_t redial_at(uint64_t since, uint64_t now);
+
+/* Whether an adapter would have given up on a request that has `waited` for an answer. */
+bool is_overdue(struct retries retries, uint64_t waited);
+
 /* When a request that first found no receive `now` fails, or 0 for never. */
-uint64_t rnr_give_up_at(unsigned rnr_retry, uint64_t min_rnr_timer, uint64_t now);
+uint64_t rnr_give_up_at(unsigned rnr_retry, uint64_t min_rnr_timer, bool exact, uint64_t now);
 
 #endif

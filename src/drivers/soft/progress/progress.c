@@ -1,5 +1,6 @@
 #include "drivers/soft/progress/progress.h"
 
+#include "base/settings.h"
 #include "drivers/soft/progress/cq.h"
 
 #include <stdlib.h>
@@ -151,6 +152,13 @@ COLD static void carry_out_failure(struct progress_source *source)
 	}
 }
 
+static uint64_t health_check_period(void)
+{
+	bool times_silences = settings()->timeouts == TIMEOUTS_EXACT || settings_want_checks();
+
+	return times_silences ? SHORTEST_SILENCE : HEALTH_CHECK_PERIOD;
+}
+
 void progress_rearm(struct progress_source *source)
 {
 	assert(lock_is_mine(&source->lock));
@@ -164,7 +172,7 @@ void progress_rearm(struct progress_source *source)
 		if (!leased || source->link_waiting)
 			watch_link(source, !leased && !source->spin_until);
 		if (UNLIKELY(!source->check_at) && source->activity != source->checked_activity) {
-			source->check_at = clock_now() + HEALTH_CHECK_PERIOD;
+			source->check_at = clock_now() + health_check_period();
 			actor_wake_by(&source->actor, source->check_at);
 		}
 		if (UNLIKELY(link->deadline))
@@ -317,7 +325,7 @@ static void check_health(struct progress_source *source, uint64_t now)
 		     activity != source->checked_activity;
 
 	source->checked_activity = activity;
-	source->check_at = again ? now + HEALTH_CHECK_PERIOD : 0;
+	source->check_at = again ? now + health_check_period() : 0;
 }
 
 static void progress_run(struct actor *actor, uint32_t events)

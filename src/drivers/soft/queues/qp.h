@@ -61,6 +61,7 @@ struct outbound {
 	bool unflushed;
 
 	uint64_t rnr_deadline;
+	uint64_t rnr_overdue_at; /* with it: when an adapter would give up */
 	/* Unless 0, the most requests in flight. It keeps a slow receiver from having a long queue
 	 * replayed for each receive, and grows with acknowledgements until it is lifted. */
 	uint32_t window;
@@ -105,7 +106,10 @@ struct inbound {
 	bool has_receive;
 	uint8_t receive_queue;
 	struct srq *waits_on;
-	struct list waiter; /* under that queue's lock */
+	struct list waiter;   /* under that queue's lock */
+	atomic_bool has_turn; /* changed under it too */
+	uint64_t ticket;      /* its place in the line, until it gets a receive */
+	uint64_t turn_ends_at;
 	struct srq *receive_srq;
 	struct receive receive;
 };
@@ -148,8 +152,10 @@ enum link_state {
 struct qp_connection {
 	enum link_state state;
 	bool has_met_peer;
+	bool was_overdue;  /* and the checker has been told */
 	bool path_answers; /* so dialling need not hurry on to the alternate */
 	struct migration migration;
+	uint64_t wanted_at; /* since when a request has waited for a link, or 0 */
 	uint64_t redial_at;
 	uint64_t fail_at; /* pending sends fail then */
 	char trouble[CAUSE_SIZE];

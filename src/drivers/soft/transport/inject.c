@@ -2,6 +2,7 @@
 
 #include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
+#include "drivers/soft/transport/qp_connection.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -158,16 +159,15 @@ static void apply(const struct fault_rule *rule, uint64_t count, struct request 
 /* Hardware retries through a short outage, and gives up on a long one. */
 static void meet_outage(const struct qp *qp, struct request *request)
 {
-	uint64_t give_up_at = clock_now() + retry_time(qp->params.timeout, qp->params.retry_count),
-		 end = faults.outage_end;
+	uint64_t limit = clock_now() + qp_retries(qp).time, end = faults.outage_end;
 
 	if (faults.killed) {
 		request->status = ROI_WC_FLUSHED;
 	} else if (!qp_is_reliable(qp)) {
 		request->injection |= INJECTED_DROP;
 	} else {
-		delay(request, MIN(end, give_up_at));
-		if (end > give_up_at && !request->status)
+		delay(request, MIN(end, limit));
+		if (end > limit && !request->status)
 			request->status = ROI_WC_RETRY_EXCEEDED_ERR;
 	}
 }

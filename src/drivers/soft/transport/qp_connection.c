@@ -1,11 +1,62 @@
 #include "drivers/soft/transport/qp_connection.h"
 
+#include "base/checker.h"
 #include "base/random.h"
 #include "base/settings.h"
 #include "base/stack.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
+
+/* Only a reliable requester retries. A connection must end when its peer is gone for good, so there a
+ * timeout of 0, which is all that most native programs have, leaves it to the settings. */
+static bool has_retries(const struct qp *qp)
+{
+	return qp_is_reliable(qp) && qp->attr.type != ROI_QP_XRC_RECEIVE && qp->state >= ROI_QP_RTS &&
+	       (qp->params.timeout || qp->connection.by == CONNECTED_OUT_OF_BAND);
+}
+
+struct retries qp_retries(const struct qp *qp)
+{
+	if (!has_retries(qp))
+		return (struct retries){.time = qp_is_reliable(qp) ? LAST_TRIES : 0};
+	return (struct retries){retry_time(qp->params.timeout, qp->params.retry_count),
+				settings()->timeouts == TIMEOUTS_EXACT};
+}
+
+static uint32_t in_ms(uint64_t time)
+{
+	return (uint32_t)MIN((time + MILLISECOND - 1) / MILLISECOND, (uint64_t)UINT32_MAX);
+}
+
+uint32_t qp_silence_limit_ms(const struct qp *qp, uint32_t setting_ms)
+{
+	return has_retries(qp) ? in_ms(silence_limit(qp_retries(qp), setting_ms * MILLISECOND))
+			       : setting_ms;
+}
+
+void qp_limit_silence(struct qp *qp)
+{
+	struct link *link = qp->progress.link;
+
+	if (!link)
+		return;
+	link->silence_limit_ms = qp_silence_limit_ms(qp, settings()->peer_timeout_ms);
+	link->retry_ms = has_retries(qp) ? in_ms(qp_retries(qp).time) : 0;
+	progress_note_traffic(&qp->progress);
+}
+
+/* Under exact timeouts the request fails, which says it better. */
+static void check_wait(struct qp *qp, uint64_t waited, const char *awaited)
+{
+	struct retries retries = qp_retries(qp);
+
+	if (!has_retries(qp) || retries.exact || !is_overdue(retries, waited) ||
+	    !qp_has_pending_send(qp) || qp->connection.was_overdue)
+		return;
+	qp->connection.was_overdue = true;
+	checker->overdue(qp->handle, awaited);
+}
 
 void qp_adopt_link(struct qp *qp, struct link *link)
 {
@@ -20,7 +71,11 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 	progress_attach(&qp->progress, link);
 	qp->connection.has_met_peer = true;
 	qp_set_link_state(qp, QP_LINK_CONNECTED);
+	if (checker && qp->connection.wanted_at)
+		check_wait(qp, clock_now() - qp->connection.wanted_at,
+			   "its peer to answer and to reach RTR (see timeout and retry_cnt)");
 	qp_stop_connecting(qp);
+	qp_limit_silence(qp);
 	qp_activate(qp);
 	migration_arm(qp);
 	log_info("queue pair %#x is connected to %s over %s%s%s%s", qp->number,
@@ -37,17 +92,36 @@ static void fail_at(struct qp *qp, uint64_t deadline)
 	actor_wake_by(&qp->progress.actor, qp->connection.fail_at);
 }
 
-/* Hardware retries before it gives up, and programs that are shutting down count on that time. */
-void qp_give_up_soon(struct qp *qp)
+/* A sweep may have restarted the dial, and a lost link was never dialled for. */
+static void note_wanted(struct qp *qp, uint64_t now)
 {
-	uint64_t time = qp_is_reliable(qp) ? retry_time(qp->params.timeout, qp->params.retry_count) : 0;
+	if (!qp->connection.wanted_at)
+		qp->connection.wanted_at = now;
+}
 
-	fail_at(qp, clock_now() + time);
+/* Hardware retries before it gives up, and programs that are shutting down count on that time. */
+void qp_give_up(struct qp *qp, bool outwaited)
+{
+	struct qp_connection *connection = &qp->connection;
+	uint64_t now = clock_now();
+
+	note_wanted(qp, now);
+
+	uint64_t deadline = outwaited ? now : give_up_at(qp_retries(qp), connection->wanted_at, now);
+
+	if (!connection->fail_at && connection->by == CONNECTED_OUT_OF_BAND &&
+	    deadline - now > LAST_TRIES)
+		log_warn("queue pair %#x waits, as its timeout of %u and retry count of %u ask: %s",
+			 qp->number, qp->params.timeout, qp->params.retry_count, connection->trouble);
+	fail_at(qp, deadline);
 }
 
 void qp_give_up_late(struct qp *qp)
 {
-	fail_at(qp, clock_now() + settings()->connect_timeout_ms * MILLISECOND);
+	uint64_t now = clock_now();
+
+	note_wanted(qp, now);
+	fail_at(qp, now + qp_silence_limit_ms(qp, settings()->connect_timeout_ms) * MILLISECOND);
 }
 
 static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
@@ -58,17 +132,18 @@ static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
 
 void qp_need_link(struct qp *qp)
 {
-	const struct qp_connection *connection = &qp->connection;
+	struct qp_connection *connection = &qp->connection;
 
 	if (connection->fail_at || connection->state == QP_LINK_DIALLING)
 		return;
 	if (connection->state == QP_LINK_SPENT) {
-		qp_give_up_soon(qp);
+		qp_give_up(qp, false);
 	} else if (connection->by != CONNECTED_OUT_OF_BAND) {
 		return;
 	} else if (qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED) {
 		wait_for_connect_timeout(qp, "no connection was made for it");
 	} else {
+		connection->wanted_at = clock_now();
 		qp_set_link_state(qp, QP_LINK_DIALLING);
 		qp->progress.wants_control = true;
 	}
@@ -86,7 +161,7 @@ void qp_stop_connecting(struct qp *qp)
 {
 	if (!qp->progress.link)
 		qp_set_link_state(qp, QP_LINK_UNWANTED);
-	qp->connection.fail_at = qp->connection.redial_at = 0;
+	qp->connection.fail_at = qp->connection.redial_at = qp->connection.wanted_at = 0;
 }
 
 void qp_end_connection(struct qp *qp, roi_status status, const char *cause)
@@ -119,6 +194,8 @@ uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now)
 {
 	struct qp_connection *connection = &qp->connection;
 
+	if (UNLIKELY(checker) && qp->progress.link)
+		check_wait(qp, qp->progress.link->silence, "a silent host (see timeout and retry_cnt)");
 	if (has_passed(connection->fail_at, now) && !qp_has_failed(qp)) {
 		qp_stop_connecting(qp);
 		if (qp_is_reliable(qp))

@@ -13,10 +13,20 @@ void qp_need_link(struct qp *qp);
 /* Starts the wait for a manager's first policy (device/partition.h), after which its requests fail. */
 void qp_await_policy(struct qp *qp);
 
-/* No link is to be had, for the reason in `trouble`. */
-void qp_give_up_soon(struct qp *qp);
+/* No link is to be had, for the reason in `trouble`. If the link has `outwaited` the queue pair's
+ * retries, requests fail at once. */
+void qp_give_up(struct qp *qp, bool outwaited);
 /* The same, but the peer may yet get ready: it has the connect-timeout setting. */
 void qp_give_up_late(struct qp *qp);
+
+/* What its timeout and retry count come to. */
+struct retries qp_retries(const struct qp *qp);
+
+/* How long it bears a host's silence where a setting says `setting_ms`. */
+uint32_t qp_silence_limit_ms(const struct qp *qp, uint32_t setting_ms);
+
+/* Passes them on to its link, if it has one. */
+void qp_limit_silence(struct qp *qp);
 
 /* Stops looking for a link, and forgets the deadlines of that. */
 void qp_stop_connecting(struct qp *qp);

@@ -1,5 +1,7 @@
 #include "drivers/soft/transport/requester.h"
 
+#include "base/checker.h"
+#include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/request_header.h"
@@ -307,13 +309,21 @@ void requester_take_rnr(struct qp *qp, const struct segment *segment)
 		return;
 	}
 	qp_set_requester(qp, REQUESTER_TOLD_RNR);
-	if (!out->rnr_deadline)
-		out->rnr_deadline = rnr_give_up_at(retries, segment->immediate, clock_now());
+	if (!out->rnr_deadline) {
+		uint64_t now = clock_now();
+
+		out->rnr_deadline = rnr_give_up_at(retries, segment->immediate,
+						   settings()->timeouts == TIMEOUTS_EXACT, now);
+		out->rnr_overdue_at = rnr_give_up_at(retries, segment->immediate, true, now);
+	}
 	actor_wake_by(&qp->progress.actor, out->rnr_deadline);
 }
 
 void requester_take_ready(struct qp *qp)
 {
+	if (UNLIKELY(checker) && qp->out.rnr_deadline &&
+	    has_passed(qp->out.rnr_overdue_at, clock_now()))
+		checker->overdue(qp->handle, "a receive (see rnr_retry and the peer's min_rnr_timer)");
 	if (qp_awaits_receive(qp))
 		qp_set_requester(qp, qp_must_rewind(qp) ? REQUESTER_REWINDING : REQUESTER_REPLAYING);
 }

@@ -59,6 +59,7 @@ static void drop_link(struct qp *qp)
 {
 	struct outbound *out = &qp->out;
 	bool partly_sent = out->offset || out->immediate_is_next || qp->progress.link->mid_segment;
+	bool outwaited = qp->progress.link->outwaited;
 
 	if (!qp_is_reliable(qp))
 		out->acked = out->sequence;
@@ -67,7 +68,7 @@ static void drop_link(struct qp *qp)
 	    (partly_sent || out->acked != out->sequence || out->reads || qp_awaits_receive(qp))) {
 		qp_set_link_state(qp, QP_LINK_SPENT);
 		out->rnr_deadline = 0;
-		qp_give_up_soon(qp);
+		qp_give_up(qp, outwaited);
 		return;
 	}
 	send_queue_retire(qp);

@@ -35,7 +35,7 @@ foreach(topic atomics bursts completion_queues connecting errors limits not_read
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})
 	on_both_ip_versions(roi_test_under_tls ${topic})
 	# These fork after usrsctp has started its lasting thread, which ThreadSanitizer cannot follow.
-	if(ROI_SANITIZE MATCHES thread AND topic MATCHES "not_ready|processes|regions|unreliable")
+	if(ROI_SANITIZE MATCHES thread AND topic MATCHES "not_ready|processes|regions|shared_queues|unreliable")
 		continue()
 	endif()
 	on_both_ip_versions(roi_test_over_sctp ${topic} ARGS ${not_over_sctp_${topic}})

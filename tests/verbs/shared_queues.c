@@ -73,6 +73,59 @@ TEST(empty_queue_makes_every_sender_wait)
 	}
 }
 
+enum { CROWD = 8 };
+
+/* Each sender has a Send waiting at `srq`, in this order, and its receiver completes on `cq`. */
+static void line_up(struct end **senders, struct ibv_srq *srq, struct ibv_cq *cq)
+{
+	for (int i = 0; i < CROWD; i++) {
+		senders[i] = make_end();
+		join(senders[i], make_end(.srq = srq, .cq = cq));
+		post(senders[i], IBV_WR_SEND);
+		nothing_completes(senders[i]);
+	}
+}
+
+TEST(waiters_that_leave_pass_their_turns_on)
+{
+	struct ibv_cq *cq = make_cq(4, NULL);
+	struct end *senders[CROWD], *last;
+
+	line_up(senders, make_srq(4), cq);
+	last = senders[CROWD - 1];
+	for (int i = 0; i < CROWD - 1; i++)
+		move_to(i % 2 ? senders[i] : senders[i]->peer, IBV_QPS_ERR);
+	receive(last->peer);
+	done(last, 0);
+	assert_int_equal(next_completion(cq).qp_num, last->peer->number);
+}
+
+static void send_and_stand_by(void)
+{
+	post(b, IBV_WR_SEND);
+	meet();
+	meet();
+}
+
+TEST(stopped_waiter_does_not_hold_up_the_next)
+{
+	struct ibv_srq *srq = make_srq(4);
+
+	pair_across_of(NULL, send_and_stand_by, SHAPE(.srq = srq), SHAPE());
+	meet();
+	catch_up(a);
+	stop_child();
+	c = make_end();
+	d = make_end(.srq = srq);
+	join(c, d);
+	post(c, IBV_WR_SEND);
+	nothing_completes(c);
+	receive(d);
+	done(c, 0);
+	received(d, 0, 0);
+	kill_child();
+}
+
 TEST(limit_raises_one_event_and_disarms)
 {
 	struct ibv_srq *srq = two_pairs(IBV_QPT_RC, 8);
@@ -225,6 +278,7 @@ TEST(xrc_receiver_takes_its_completions_with_it)
 MAIN(CASE(receives_go_in_order_to_whoever_needs_one), CASE(every_type_can_share_a_queue),
      CASE(queue_pair_with_a_shared_queue_takes_no_receive_of_its_own),
      CASE(empty_queue_makes_every_sender_wait), CASE(limit_raises_one_event_and_disarms),
+     CASE(waiters_that_leave_pass_their_turns_on), CASE(stopped_waiter_does_not_hold_up_the_next),
      CASE(error_raises_one_last_wqe_event_and_the_others_go_on), CASE(bad_message_costs_one_receive),
      CASE(buffers_belong_to_the_domain_of_the_queue), CASE(resizing_keeps_the_receives),
      CASE(xrc_send_chooses_its_queue), CASE(xrc_reaches_the_memory_of_the_queue_that_it_names),

@@ -81,6 +81,7 @@ static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
 
 	uint64_t deadline = earlier_deadline(qp_connection_on_timer(qp, now), qp->in.ack.ride.by);
 
+	deadline = earlier_deadline(deadline, receive_on_timer(qp, now));
 	return earlier_deadline(deadline, earlier_deadline(rnr_deadline(qp), qp->in.deadline));
 }
 

@@ -100,16 +100,69 @@ roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t co
 	return ROI_OK;
 }
 
+/* Each waiter replays its sends when told, so telling all would cost every one of them a replay for
+ * each receive. A turn reserves nothing. Each that lapses lets two more be told, so that a stopped peer
+ * with many queue pairs does not hold up the others for long. */
+void receive_tell_waiters(struct srq *srq)
+{
+	uint32_t receives = ring_count(&srq->receives);
+
+	while (receives && srq->turns < receives + srq->lapses && !list_is_empty(&srq->waiters)) {
+		struct qp *qp = CONTAINER_OF(srq->waiters.next, struct qp, in.waiter);
+
+		list_remove(&qp->in.waiter);
+		srq->turns++;
+		qp->in.has_turn = true;
+		qp->in.receive_posted = true;
+		progress_wake(&qp->progress);
+	}
+}
+
+/* These three with the queue's lock held. */
+
+static void end_turn(struct qp *qp, struct srq *srq)
+{
+	srq->turns -= atomic_exchange(&qp->in.has_turn, false);
+	qp->in.turn_ends_at = 0;
+}
+
+static void leave_line(struct qp *qp, struct srq *srq)
+{
+	end_turn(qp, srq);
+	list_remove(&qp->in.waiter);
+	qp->in.waits_on = NULL;
+}
+
+/* One whose receive went to another meanwhile goes back to its old place, near the head. */
+static void join_line(struct qp *qp, struct srq *srq)
+{
+	struct list *next = &srq->waiters;
+
+	if (list_is_linked(&qp->in.waiter))
+		return;
+	end_turn(qp, srq);
+	if (!qp->in.waits_on)
+		qp->in.ticket = srq->tickets++;
+	else
+		do
+			next = next->next;
+		while (next != &srq->waiters &&
+		       CONTAINER_OF(next, struct qp, in.waiter)->in.ticket < qp->in.ticket);
+	list_append(next, &qp->in.waiter);
+	qp->in.waits_on = srq;
+}
+
 NEVER_INLINE bool take_shared(struct qp *qp, struct srq *srq, bool wait)
 {
 	lock_take(&srq->lock);
 
 	bool taken = dequeue(&srq->receives, &qp->in.receive);
 
-	if (!taken && wait && !list_is_linked(&qp->in.waiter)) {
-		list_append(&srq->waiters, &qp->in.waiter);
-		qp->in.waits_on = srq;
-	}
+	srq->lapses = 0;
+	if (!taken && wait)
+		join_line(qp, srq);
+	else if (UNLIKELY(qp->in.waits_on))
+		leave_line(qp, srq);
 	if (taken && ring_count(&srq->receives) < srq->limit) {
 		srq->limit = 0;
 		roi_driver_event(srq->handle, ROI_SRQ_LIMIT_EVENT, ROI_OK);
@@ -136,9 +189,28 @@ void receive_stop_waiting(struct qp *qp)
 	if (!srq)
 		return;
 	lock_take(&srq->lock);
-	list_remove(&qp->in.waiter);
+	leave_line(qp, srq);
+	receive_tell_waiters(srq);
 	lock_release(&srq->lock);
-	qp->in.waits_on = NULL;
+}
+
+uint64_t receive_on_timer(struct qp *qp, uint64_t now)
+{
+	if (!qp->in.has_turn)
+		return 0;
+	if (!qp->in.turn_ends_at)
+		qp->in.turn_ends_at = now + RECEIVE_TURN;
+	if (now < qp->in.turn_ends_at)
+		return qp->in.turn_ends_at;
+
+	struct srq *srq = qp->in.waits_on;
+
+	lock_take(&srq->lock);
+	end_turn(qp, srq);
+	srq->lapses++;
+	receive_tell_waiters(srq);
+	lock_release(&srq->lock);
+	return 0;
 }
 
 void receive_flush(struct qp *qp)

@@ -30,6 +30,9 @@ struct srq {
 	struct ring receives;
 	uint32_t limit;
 	struct list waiters; /* queue pairs that lack a receive */
+	uint64_t tickets;
+	uint32_t turns;	 /* those that have been told of one, and have yet to come for it */
+	uint32_t lapses; /* turns that have run out since a receive was last taken */
 
 	roi_srq *handle;
 	const roi_pd *pd;
@@ -45,10 +48,16 @@ roi_status receive_enqueue(struct ring *queue, uint32_t max_sge, const roi_recei
 roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted);
 
 /* Moves the next receive from `srq`, or else from the queue pair's own `queue`, to `qp->in.receive`.
- * If a shared queue has none and `wait`, the queue pair is woken when one is posted. */
+ * If a shared queue has none and `wait`, the queue pair is woken when its turn for one comes. */
 bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait);
 
 void receive_stop_waiting(struct qp *qp);
+
+/* Gives turns to as many waiters as there are receives for. With the queue's lock held. */
+void receive_tell_waiters(struct srq *srq);
+
+/* Passes on a turn that has run out, and returns the next deadline. */
+uint64_t receive_on_timer(struct qp *qp, uint64_t now);
 
 /* Completes all of a queue pair's own receives as flushed, or drops them. */
 void receive_flush(struct qp *qp);

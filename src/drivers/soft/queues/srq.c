@@ -119,14 +119,8 @@ roi_status srq_post(roi_srq *handle, const roi_receive *requests, uint32_t count
 	lock_take(&srq->lock);
 	while (taken < count && !(status = receive_enqueue(&srq->receives, srq->max_sge, &requests[taken])))
 		taken++;
-	/* All are told: one that has given up meanwhile would otherwise leave the others waiting. */
-	while (taken && !list_is_empty(&srq->waiters)) {
-		struct qp *qp = CONTAINER_OF(srq->waiters.next, struct qp, in.waiter);
-
-		list_remove(&qp->in.waiter);
-		qp->in.receive_posted = true;
-		progress_wake(&qp->progress);
-	}
+	if (!list_is_empty(&srq->waiters))
+		receive_tell_waiters(srq);
 	lock_release(&srq->lock);
 	*posted = taken;
 	return status;

@@ -2,21 +2,21 @@
 
 #include "base/fd.h"
 #include "base/settings.h"
+#include "drivers/soft/connect/deferral.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/multicast.h"
+#include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/monitor.h"
+#include "drivers/soft/operations.h"
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/transport/inject.h"
 #include "link/capture/pcap.h"
 #include "link/capture/tap.h"
 #include "stream/tls.h"
-#include "drivers/soft/operations.h"
-#include "drivers/soft/connect/deferral.h"
-#include "drivers/soft/datagram/peer.h"
 
 static unsigned started_generation;
 

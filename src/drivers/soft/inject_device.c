@@ -1,4 +1,5 @@
-/* The fault setting's reach over the whole device: its timed rules, and the operations that can fail. */
+/* The fault setting's reach over the whole device: its timed rules, and the operations that can fail.
+ */
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/port.h"

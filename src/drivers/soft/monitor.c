@@ -59,8 +59,8 @@ static uint32_t completions_in(const struct cq *cq)
 static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 {
 	const struct link *link = qp->progress.link;
-	bool is_out_of_band =
-		qp->connection.by == CONNECTED_OUT_OF_BAND && qp->attr.type != ROI_QP_UD && qp->state >= ROI_QP_RTR;
+	bool is_out_of_band = qp->connection.by == CONNECTED_OUT_OF_BAND &&
+			      qp->attr.type != ROI_QP_UD && qp->state >= ROI_QP_RTR;
 	roi_qp_report *report = &entry->report;
 
 	if (is_out_of_band)

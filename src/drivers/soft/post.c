@@ -42,7 +42,8 @@ COLD static roi_status explain_refusal(const struct qp *qp, const roi_send *send
 		qp->sq.ring.capacity, qp->sq.completed - qp->sq.ring.first);
 }
 
-ALWAYS_INLINE roi_status copy_inline(const struct qp *qp, struct request *request, const roi_sge *list, uint32_t count)
+ALWAYS_INLINE roi_status copy_inline(const struct qp *qp, struct request *request, const roi_sge *list,
+				     uint32_t count)
 {
 	size_t length = 0;
 
@@ -62,7 +63,8 @@ ALWAYS_INLINE roi_status copy_inline(const struct qp *qp, struct request *reques
 	return ROI_OK;
 }
 
-ALWAYS_INLINE roi_status copy_list(const struct qp *qp, struct request *request, const roi_sge *list, uint32_t count)
+ALWAYS_INLINE roi_status copy_list(const struct qp *qp, struct request *request, const roi_sge *list,
+				   uint32_t count)
 {
 	uint64_t length = 0;
 
@@ -70,8 +72,8 @@ ALWAYS_INLINE roi_status copy_list(const struct qp *qp, struct request *request,
 		return fail(ROI_LIMIT, "the request has %u scatter entries, and its queue takes %u",
 			    count, qp->attr.send_sge);
 	if (UNLIKELY(count > MAX_READ_SGE && request->opcode == ROI_OP_READ))
-		return fail(ROI_LIMIT, "the Read has %u scatter entries, and a Read takes %d",
-			    count, MAX_READ_SGE);
+		return fail(ROI_LIMIT, "the Read has %u scatter entries, and a Read takes %d", count,
+			    MAX_READ_SGE);
 	for (uint32_t i = 0; i < count; i++) {
 		copy_sge(&request->sge[i], &list[i]);
 		length += list[i].length;
@@ -140,7 +142,8 @@ static roi_status copy_local(struct request *request, const roi_send *send)
 	return ROI_OK;
 }
 
-static inline roi_status copy_operands(const struct qp *qp, struct request *request, const roi_send *send)
+static inline roi_status copy_operands(const struct qp *qp, struct request *request,
+				       const roi_send *send)
 {
 	if (qp->attr.type == ROI_QP_UD)
 		return copy_destination(qp, request, send);

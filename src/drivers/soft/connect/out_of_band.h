@@ -1,5 +1,5 @@
-/* Linking queue pairs that were connected out of band. The first to send dials the listener that its peer's
- * number names. With the control lock held, and no other. */
+/* Linking queue pairs that were connected out of band. The first to send dials the listener that its
+ * peer's number names. With the control lock held, and no other. */
 #ifndef ROI_SOFT_OUT_OF_BAND_H
 #define ROI_SOFT_OUT_OF_BAND_H
 

@@ -2,10 +2,10 @@
 #ifndef ROI_SOFT_DATAGRAM_H
 #define ROI_SOFT_DATAGRAM_H
 
+#include "drivers/soft/datagram/pending.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/queues/qp.h"
 #include "wire/datagram.h"
-#include "drivers/soft/datagram/pending.h"
 
 /* What only a datagram queue pair has. */
 struct datagram_qp {

@@ -25,7 +25,8 @@ void peer_take_request(struct handshake *handshake, const struct dial_message *m
 
 /* The rest are called with the sending queue pair's lock held. */
 
-/* Gives a datagram to the connection for `to`, dialling if need be. `qp->datagram->peer` remembers which. */
+/* Gives a datagram to the connection for `to`, dialling if need be. `qp->datagram->peer` remembers
+ * which. */
 enum peer_result peer_send(struct qp *qp, const struct destination *to, const struct datagram *datagram,
 			   const uint8_t *payload);
 

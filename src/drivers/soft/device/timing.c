@@ -88,7 +88,8 @@ bool is_overdue(struct retries retries, uint64_t waited)
 	return waited > MAX(retries.time, SHORTEST_SILENCE);
 }
 
-/* InfiniBand, 9.7.5.2.8: code 0 is 655.36 ms, and from 10 us they rise by turns by a half and a third. */
+/* InfiniBand, 9.7.5.2.8: code 0 is 655.36 ms, and from 10 us they rise by turns by a half and a third.
+ */
 static uint64_t rnr_delay(uint64_t code)
 {
 	unsigned step = code % 32 ? (unsigned)(code % 32) : 32;

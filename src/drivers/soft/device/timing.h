@@ -1,5 +1,6 @@
-/* The times that progress, acknowledgements and retries go by, and the rules that use them. A rule takes
- * the time as an argument and touches nothing but its own record, so it is tested without sleeping. */
+/* The times that progress, acknowledgements and retries go by, and the rules that use them. A rule
+ * takes the time as an argument and touches nothing but its own record, so it is tested without
+ * sleeping. */
 #ifndef ROI_SOFT_TIMING_H
 #define ROI_SOFT_TIMING_H
 

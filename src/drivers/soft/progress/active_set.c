@@ -86,7 +86,8 @@ static void sweep(struct cq *cq)
 		const struct active_entry *entry = &active->entries[i];
 		bool in_the_way = any_active || active->count > KEPT_WHEN_QUIET;
 
-		if (progress_owner(entry->source) == OWNER_NONE || (entry->idle_sweeps >= IDLE_SWEEPS && in_the_way))
+		if (progress_owner(entry->source) == OWNER_NONE ||
+		    (entry->idle_sweeps >= IDLE_SWEEPS && in_the_way))
 			evict(cq, i);
 	}
 }

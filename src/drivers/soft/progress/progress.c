@@ -308,7 +308,8 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 	if (progress_is_leased(source) || source->polled || !source->link)
 		source->spin_until = 0;
 	else
-		source->spin_until = spin_deadline(source->spin_until, moved, moved ? clock_now() : now);
+		source->spin_until =
+			spin_deadline(source->spin_until, moved, moved ? clock_now() : now);
 	source->unfinished |= was_spinning && !source->spin_until && source->owes_ack;
 	if (!progress_is_leased(source))
 		atomic_store_explicit(&source->polled, false, memory_order_relaxed);

@@ -1,5 +1,5 @@
-/* Recording that a queue pair has failed. Terminate codes become completion statuses and events here, and
- * nowhere else. With the queue pair's lock held.
+/* Recording that a queue pair has failed. Terminate codes become completion statuses and events here,
+ * and nowhere else. With the queue pair's lock held.
  *
  * Only the first failure counts, and the link stays as it is, so a step that fails simply returns. The
  * failure is carried out before the lock is released (transport/teardown.h). */

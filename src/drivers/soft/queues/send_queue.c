@@ -58,7 +58,8 @@ struct request *send_queue_next(struct qp *qp)
 
 	struct request *request = send_queue_at(queue, queue->sent);
 
-	return UNLIKELY(request->injection & INJECTED_DELAY) && is_delayed(qp, request) ? NULL : request;
+	return UNLIKELY(request->injection & INJECTED_DELAY) && is_delayed(qp, request) ? NULL
+											: request;
 }
 
 void send_queue_halt(struct qp *qp, roi_wc_status status, const char *cause)

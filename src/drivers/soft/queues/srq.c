@@ -117,7 +117,8 @@ roi_status srq_post(roi_srq *handle, const roi_receive *requests, uint32_t count
 	uint32_t taken = 0;
 
 	lock_take(&srq->lock);
-	while (taken < count && !(status = receive_enqueue(&srq->receives, srq->max_sge, &requests[taken])))
+	while (taken < count &&
+	       !(status = receive_enqueue(&srq->receives, srq->max_sge, &requests[taken])))
 		taken++;
 	if (!list_is_empty(&srq->waiters))
 		receive_tell_waiters(srq);

@@ -9,7 +9,8 @@
 /* It stays open for as long as fast_receive() succeeds. */
 static inline bool fast_receive_is_open(const struct qp *qp)
 {
-	return qp->progress.link->extended && qp->attr.type <= ROI_QP_UC && qp->in.state == RESPONDER_READY && !qp->in.write_length && !qp->in.has_receive &&
+	return qp->progress.link->extended && qp->attr.type <= ROI_QP_UC &&
+	       qp->in.state == RESPONDER_READY && !qp->in.write_length && !qp->in.has_receive &&
 	       (qp_state(qp) != ROI_QP_RTR || qp->announced);
 }
 
@@ -17,9 +18,10 @@ ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segme
 				      const uint8_t *payload)
 {
 	roi_sge sge = {segment->tagged_offset, segment->length, segment->stag};
-	uint8_t *memory = qp->params.access & ROI_ACCESS_REMOTE_WRITE
-				  ? region_cache_memory(&qp->regions, qp->scope.pd, ROI_ACCESS_REMOTE_WRITE, &sge)
-				  : NULL;
+	uint8_t *memory =
+		qp->params.access & ROI_ACCESS_REMOTE_WRITE
+			? region_cache_memory(&qp->regions, qp->scope.pd, ROI_ACCESS_REMOTE_WRITE, &sge)
+			: NULL;
 
 	if (UNLIKELY(!memory))
 		return false;

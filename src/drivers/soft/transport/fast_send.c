@@ -11,8 +11,8 @@ static inline bool can_start(const struct qp *qp)
 	const struct outbound *out = &qp->out;
 
 	return qp->progress.link->extended && !qp->progress.link->mid_segment && !out->offset &&
-	       !out->window && out->state == REQUESTER_SENDING && qp->in.state != RESPONDER_TERMINATING &&
-	       !qp->sq.halted && qp_state(qp) == ROI_QP_RTS;
+	       !out->window && out->state == REQUESTER_SENDING &&
+	       qp->in.state != RESPONDER_TERMINATING && !qp->sq.halted && qp_state(qp) == ROI_QP_RTS;
 }
 
 /* The payload of a Send or Write of one piece and at most `longest` bytes, or NULL. */
@@ -24,7 +24,9 @@ ALWAYS_INLINE const void *payload_of(struct qp *qp, const struct request *reques
 		return NULL;
 	if (request->flags & ROI_SEND_INLINE)
 		return request->sge;
-	return request->sge_count == 1 ? region_cache_memory(&qp->regions, qp->scope.pd, 0, request->sge) : NULL;
+	return request->sge_count == 1
+		       ? region_cache_memory(&qp->regions, qp->scope.pd, 0, request->sge)
+		       : NULL;
 }
 
 static inline bool send_alone(struct qp *qp)

@@ -34,7 +34,7 @@ COLD static enum link_result take_through_buffer(struct qp *qp, const struct buf
 		result = take(qp, iov, end > from, end, body);
 		if (list)
 			*refusal = buffer_list_write(list, offset + from, buffer,
-					       MIN(in->placed, body) - from, false);
+						     MIN(in->placed, body) - from, false);
 	} while (result == LINK_DONE && in->placed < in->arrival.segment.length && !*refusal);
 	buffer_return(borrowed);
 	return result;
@@ -77,6 +77,6 @@ enum link_result place_payload_slowly(struct qp *qp, const struct buffer_list *l
 		return take_in_pieces(qp, list, offset, refusal);
 	if (list && LIKELY(!arrival->placed))
 		*refusal = buffer_list_write(list, offset, arrival->payload, arrival->segment.length,
-				       arrival->segment.flags & SEGMENT_LAST);
+					     arrival->segment.flags & SEGMENT_LAST);
 	return LINK_DONE;
 }

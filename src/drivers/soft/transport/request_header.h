@@ -38,8 +38,8 @@ ALWAYS_INLINE void request_header(struct segment *header, const struct qp *qp,
 }
 
 /* For a Send, or with TAGGED a Write. */
-ALWAYS_INLINE void data_header(struct segment *header, const struct qp *qp, const struct request *request,
-			       int queue, bool extended)
+ALWAYS_INLINE void data_header(struct segment *header, const struct qp *qp,
+			       const struct request *request, int queue, bool extended)
 {
 	bool solicited = request->flags & ROI_SEND_SOLICITED;
 	enum rdmap_opcode opcode = queue == TAGGED ? RDMAP_WRITE

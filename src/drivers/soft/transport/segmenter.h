@@ -1,4 +1,5 @@
-/* Cutting a message into segments, and giving them to the link (RFC 5041, 5.2). With the queue pair's lock held. */
+/* Cutting a message into segments, and giving them to the link (RFC 5041, 5.2). With the queue pair's
+ * lock held. */
 #ifndef ROI_SOFT_SEGMENTER_H
 #define ROI_SOFT_SEGMENTER_H
 

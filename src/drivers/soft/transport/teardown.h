@@ -1,5 +1,5 @@
-/* Taking a queue pair to the error state: its last words, the link's closing, and the flush. Nothing else
- * takes a link away, and neither of these is called from a step that uses it. */
+/* Taking a queue pair to the error state: its last words, the link's closing, and the flush. Nothing
+ * else takes a link away, and neither of these is called from a step that uses it. */
 #ifndef ROI_SOFT_TEARDOWN_H
 #define ROI_SOFT_TEARDOWN_H
 

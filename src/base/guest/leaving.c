@@ -18,7 +18,7 @@
 #define PATIENCE SECOND
 #define RETRY (MILLISECOND / 10)
 
-enum { MAX_STEPS = 2 };
+enum { MAX_STEPS = 4 };
 
 static leaving_step *_Atomic steps[MAX_STEPS];
 

@@ -32,7 +32,7 @@ static const struct {
 static struct sock_filter rules[128];
 static unsigned short count;
 
-#define ADD(rule) (rules[count++] = (struct sock_filter)rule)
+#define ADD(...) (rules[count++] = (struct sock_filter)__VA_ARGS__)
 
 static void refuse(int call, int third_argument, int error)
 {

@@ -9,6 +9,7 @@
 #include "wire/fpdu.h"
 #include "wire/hello.h"
 #include "wire/mpa.h"
+#include "wire/port_query.h"
 #include "wire/resume.h"
 #include "wire/wide.h"
 
@@ -188,12 +189,24 @@ static void parse_resume_terms(const uint8_t *data, size_t size)
 	REQUIRE(again.address_count == terms.address_count);
 }
 
+static void parse_port_query(const uint8_t *data, size_t size)
+{
+	struct port_query query;
+	uint8_t bytes[PORT_QUERY_SIZE];
+
+	if (!port_query_decode(data, size, &query))
+		return;
+	port_query_encode(bytes, &query);
+	REQUIRE(size >= sizeof bytes && memcmp(bytes, data, sizeof bytes) == 0);
+	REQUIRE((query.kind == PORT_OTHER) == (query.port != 0));
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static void (*const parsers[])(const uint8_t *, size_t) = {
 		parse_request, parse_reply,	parse_fpdu,	    parse_ddp,
 		parse_wide,    parse_terminate, parse_rdmap,	    parse_hello,
-		parse_dial,    parse_multicast, parse_resume_terms,
+		parse_dial,    parse_multicast, parse_resume_terms, parse_port_query,
 	};
 
 	if (size && data[0] < COUNT_OF(parsers))

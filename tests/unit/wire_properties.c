@@ -6,6 +6,7 @@
 #include "wire/ddp.h"
 #include "wire/fpdu.h"
 #include "wire/mpa.h"
+#include "wire/port_query.h"
 #include "wire/wide.h"
 
 /* RFC 5044's framing, a byte at a time and with a bitwise CRC. */
@@ -267,6 +268,33 @@ static void a_cut_bundle_gives_its_whole_requests(void **state)
 	}
 }
 
+static void a_port_query_is_taken_only_whole(void **state)
+{
+	uint8_t bytes[PORT_QUERY_SIZE + 8];
+	uint64_t seed = 1;
+
+	(void)state;
+	for (int round = 0; round < 10000; round++) {
+		struct port_query sent = {.kind = draw(&seed) % 6, .space = draw(&seed)}, got;
+
+		sent.port = draw(&seed) % 2 ? draw(&seed) : 0;
+		draw_bytes(&seed, sent.token, sizeof sent.token);
+		draw_bytes(&seed, bytes, sizeof bytes);
+		port_query_encode(bytes, &sent);
+
+		size_t length = draw(&seed) % (sizeof bytes + 1);
+		bool makes_sense =
+			sent.port ? sent.kind == PORT_OTHER : sent.kind && sent.kind < PORT_OTHER;
+		bool is_taken = port_query_decode(bytes, length, &got);
+
+		assert_int_equal(is_taken, makes_sense && length >= PORT_QUERY_SIZE);
+		if (is_taken)
+			assert_memory_equal(&got, &sent, sizeof sent);
+		bytes[draw(&seed) % 6] ^= 1 << draw(&seed) % 8;
+		assert_false(port_query_decode(bytes, sizeof bytes, &got));
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -277,6 +305,7 @@ int main(void)
 		cmocka_unit_test(a_start_up_frame_is_partial_until_its_last_byte),
 		cmocka_unit_test(a_cut_terminate_keeps_its_whole_parts),
 		cmocka_unit_test(a_cut_bundle_gives_its_whole_requests),
+		cmocka_unit_test(a_port_query_is_taken_only_whole),
 		cmocka_unit_test(masked_addition_drops_each_fields_carry),
 	};
 

@@ -23,6 +23,10 @@ enum roi_connection_flags {
 	 * ends the exchange with ROI_CONNECTED_EVENT at the asking end alone. */
 	ROI_CONNECTION_DATAGRAM = 1 << 2,
 	ROI_CONNECTION_SHARE_PORT = 1 << 3, /* others that do not listen may bind the same port */
+	/* Its ports are those of RDMA_PS_IB or RDMA_PS_IPOIB. Without either they are those of
+	 * RDMA_PS_TCP, or for a look-up of RDMA_PS_UDP. */
+	ROI_CONNECTION_IB_SPACE = 1 << 4,
+	ROI_CONNECTION_IPOIB_SPACE = 1 << 5,
 };
 
 typedef struct roi_connection_attr {

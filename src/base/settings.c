@@ -48,10 +48,11 @@ static const struct setting table[] = {
 	{"interface", NAMES(interface, "NAME[,NAME]"), "",
 	 "The network interfaces that the device uses. Empty is all."},
 	{"port-range", PORTS(port_range), "any",
-	 "The TCP ports that roi picks from when it listens for queue pairs connected by hand."},
+	 "The TCP ports that roi picks from when it listens for queue pairs connected by hand, or for "
+	 "an rdma_cm port whose TCP port is in use."},
 	{"port-offset", NUMBER(port_offset, -65535, 65535), "0",
-	 "Added to an rdma_cm port to give the TCP port, for programs that use one number for both. "
-	 "Both ends need the same value."},
+	 "Added to every rdma_cm port, for programs that use one number for TCP too under the iwarp "
+	 "profile. Both ends need the same value."},
 	{"failover", SWITCH(failover), "off",
 	 "Carry a connection on over another path when its own is lost. Both ends need it."},
 	{"failover-timeout-ms", NUMBER(failover_timeout_ms, 1, HOUR_MS), "30000",

@@ -145,10 +145,9 @@ static roi_status start_connecting(int fd, const union address *peer, struct str
 	return *stream ? ROI_OK : fail(ROI_NO_RESOURCES, "out of memory for a connection");
 }
 
-roi_status tcp_dial(const struct stream_route *route, struct stream **stream)
+static roi_status dial_from(union address source, const struct stream_route *route,
+			    struct stream **stream)
 {
-	union address source = source_of(route);
-
 	if (source.any.sa_family != route->peer.any.sa_family)
 		return fail(ROI_UNREACHABLE, "cannot reach %s from %s: the IP versions differ",
 			    address_text(&route->peer).text, address_text(&source).text);
@@ -163,6 +162,21 @@ roi_status tcp_dial(const struct stream_route *route, struct stream **stream)
 		return fail_to_bind(fd, &source);
 	tcp_set_traffic_class(fd, route->traffic_class);
 	return start_connecting(fd, &route->peer, stream);
+}
+
+roi_status tcp_dial(const struct stream_route *route, struct stream **stream)
+{
+	union address source = source_of(route);
+	roi_status status = dial_from(source, route, stream);
+	/* Another connection joins the same two ports. */
+	bool is_twin = !status && (*stream)->error == EADDRNOTAVAIL;
+
+	if (!route->any_port_will_do || (status != ROI_ADDRESS_IN_USE && !is_twin))
+		return status;
+	if (is_twin)
+		(*stream)->ops->close(*stream, true);
+	address_set_port(&source, 0);
+	return dial_from(source, route, stream);
 }
 
 roi_status tcp_dial_self(struct stream **stream)

@@ -19,6 +19,8 @@ enum dial_kind {
 	DIAL_FOUND = 6,
 	/* In a rejection: `word` is an enum dial_refusal. */
 	DIAL_REFUSED = 7,
+	/* On a program's port, before all else: `word` is the caller's own port. */
+	DIAL_FROM = 8,
 };
 
 enum dial_refusal {

@@ -14,6 +14,8 @@ int main(int argc, char **argv)
 	failed += test_connections();
 	if (!is_iwarp())
 		failed += test_datagrams();
+	if (!is_iwarp() && !is_sctp())
+		failed += test_ports();
 	failed += test_processes();
 	return failed != 0;
 }

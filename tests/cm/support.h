@@ -84,6 +84,7 @@ int test_channels(void);
 int test_connections(void);
 int test_datagrams(void);
 int test_files(void);
+int test_ports(void);
 int test_processes(void);
 
 #endif

@@ -143,6 +143,16 @@ static long new_dup2(int from, int to)
 #endif
 }
 
+static long new_bind(int fd, long address, unsigned length)
+{
+	return new_syscall(SYS_bind, fd, address, length, 0, 0, 0);
+}
+
+static long new_listen(int fd, int backlog)
+{
+	return new_syscall(SYS_listen, fd, backlog, 0, 0, 0, 0);
+}
+
 static long new_unshare(int flags)
 {
 	return new_syscall(SYS_unshare, flags, 0, 0, 0, 0, 0);
@@ -225,6 +235,8 @@ static struct wrapper {
 	WRAPPER(close_range),
 	WRAPPER(dup3),
 	{.number = SYS_dup3, .name = "dup2", .replacement = new_dup2},
+	WRAPPER(bind),
+	WRAPPER(listen),
 	WRAPPER(unshare),
 	{.number = SYS_exit_group, .name = "_exit", .replacement = new_exit},
 	WRAPPER(execve),

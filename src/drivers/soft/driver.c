@@ -3,6 +3,7 @@
 #include "base/fd.h"
 #include "base/settings.h"
 #include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/connect/entrance.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/multicast.h"
@@ -174,6 +175,7 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	control_start(vector_loop);
 	cqs_start();
 	handshakes_start();
+	entrances_start();
 	lease_timers_start();
 	linger_start();
 	qpn_start(take_request);

@@ -395,7 +395,8 @@ static roi_status dial(const struct link_place *place, struct link_port *port,
 		       const union address *peer, const struct link_offer *offer, uint64_t patience_ns,
 		       struct link **link)
 {
-	struct stream_route route = {place->zone, place->local, *peer, place->traffic_class};
+	struct stream_route route = {place->zone, place->local, *peer, place->traffic_class,
+				     place->any_port_will_do};
 	struct stream *stream;
 
 	if (port) {

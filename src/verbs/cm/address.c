@@ -127,6 +127,10 @@ static uint32_t connection_flags(const struct cm_id *id, const union address *lo
 
 	if (cm_is_datagram(id))
 		flags |= ROI_CONNECTION_DATAGRAM;
+	if (id->port_space == RDMA_PS_IB)
+		flags |= ROI_CONNECTION_IB_SPACE;
+	if (id->port_space == RDMA_PS_IPOIB)
+		flags |= ROI_CONNECTION_IPOIB_SPACE;
 	if (id->share_port)
 		flags |= ROI_CONNECTION_SHARE_PORT;
 	if (local->any.sa_family == AF_INET6 && address_is_wildcard(local) &&

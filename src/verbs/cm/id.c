@@ -113,6 +113,7 @@ int cm_create_id(struct cm_call *call)
 	if (!id)
 		return ENOMEM;
 	id->uid = call->in.create_id.uid;
+	id->port_space = call->in.create_id.ps;
 	cm_id_adopt(id, call->channel);
 	call->out.handle = id->handle;
 	return 0;

@@ -101,6 +101,7 @@ struct cm_id {
 
 	enum cm_state state;
 	enum ibv_qp_type qp_type;
+	uint16_t port_space;
 	roi_connection *connection; /* from CM_BOUND on */
 	uint32_t connection_flags;
 	union address local, peer;

@@ -3,6 +3,8 @@
 #include "base/stack.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/connect/own_port.h"
+#include "drivers/soft/connect/port_search.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
@@ -208,6 +210,7 @@ static void give_back_qp(struct connection *connection, const char *cause)
 
 void connection_fail(struct connection *connection, roi_status status, const char *cause)
 {
+	port_search_end(connection, false);
 	give_back_qp(connection, cause);
 	conclude(connection, connection->state, ROI_CONNECT_FAILED_EVENT, status, cause);
 }
@@ -237,9 +240,13 @@ static void announce(struct connection *connection, const struct link *link)
 {
 	/* The dialling end has yet to hear the answer, and its own port. */
 	if (connection->dialled) {
+		union address local = link->local;
+
+		if (connection->own_port)
+			address_set_port(&local, address_port(&connection->own_port->place.local));
+		port_search_end(connection, true);
 		connection_note_peer(connection, link, 0);
-		connection_address_out(&connection->info.local, &link->local,
-				       connection->port_was_given);
+		connection_address_out(&connection->info.local, &local, connection->port_was_given);
 	}
 	connection->info.peer_is_roi = link->extended;
 	connection->handshake = NULL;
@@ -318,6 +325,7 @@ static bool take_look_up_answer(struct connection *connection, const struct link
 	    !dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &answer) ||
 	    answer.kind != DIAL_FOUND)
 		return false;
+	port_search_end(connection, true);
 	connection_note_peer(connection, link, DIAL_SIZE);
 	connection->info.peer_qp_number = answer.source;
 	connection->info.peer_qkey = answer.word;
@@ -345,6 +353,8 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 		connection_ended(connection, status, failure->cause);
 		return;
 	}
+	if (port_search_takes_failure(connection, status, failure->cause))
+		return;
 	if (status == ROI_REJECTED)
 		connection_note_peer(connection, link, 0);
 	/* A rejection is the programs' own business, and so is a peer that gives up. */
@@ -451,20 +461,34 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	return status;
 }
 
+void connection_give_up(struct connection *connection, const union address *peer, roi_status status,
+			const char *cause)
+{
+	LOG_AT(failure_level(connection), "cannot connect to %s: %s", address_text(peer).text, cause);
+	connection_fail(connection, status, cause);
+}
+
+void connection_call(struct connection *connection, const struct dial *dial)
+{
+	roi_status status =
+		handshake_dial(dial, &connection_handshake_ops, connection, &connection->handshake);
+
+	if (status)
+		connection_give_up(connection, &dial->peer, status, error_message());
+}
+
 void connection_launch(struct connection *connection, struct dial *dial)
 {
 	roi_status status = offer_pkey(connection, connection->qp, &dial->offer);
 
-	if (status)
+	if (status) {
 		link_port_close(dial->port);
-	else
-		status = handshake_dial(dial, &connection_handshake_ops, connection,
-					&connection->handshake);
-	if (!status)
-		return;
-	LOG_AT(failure_level(connection), "cannot connect to %s: %s", address_text(&dial->peer).text,
-	       error_message());
-	connection_fail(connection, status, error_message());
+		connection_give_up(connection, &dial->peer, status, error_message());
+	} else if (own_ports_are_used()) {
+		port_search_start(connection, dial);
+	} else {
+		connection_call(connection, dial);
+	}
 }
 
 static roi_status start_dialling(struct connection *connection, const struct sockaddr *address,
@@ -484,6 +508,10 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	if (skip)
 		dial_encode(dial.offer.private_data, &(struct dial_message){.kind = DIAL_LOOK_UP});
 	dial.place.plain_ddp = connection->qp && connection->qp->attr.type == ROI_QP_DDP;
+	if (connection->own_port) {
+		dial.place.local = connection->own_port->place.local;
+		dial.place.any_port_will_do = true;
+	}
 	dial.port = connection->port;
 	connection->port = NULL;
 	connection->dialled = true;
@@ -518,12 +546,13 @@ static void hang_up(struct connection *connection)
 	static const char cause[] = "this end has disconnected";
 	struct qp *qp = connection->qp;
 
-	if (connection->handshake || connection->deferred) {
+	if (connection->handshake || connection->deferred || connection->search) {
+		port_search_end(connection, false);
 		if (connection->deferred)
 			deferral_leave(connection);
 		else if (connection->state == CONNECTION_REQUESTED)
 			handshake_reject(connection->handshake, NULL, 0);
-		else
+		else if (connection->handshake)
 			handshake_cancel(connection->handshake);
 		connection->handshake = NULL;
 		listener_leave(connection);
@@ -566,6 +595,7 @@ void connection_destroy(roi_connection *handle)
 	deferral_leave(connection);
 	if (connection->port)
 		link_port_close(connection->port);
+	own_port_close(connection->own_port);
 	actor_stop(&connection->actor);
 	control_unlock();
 	actor_unref(&connection->actor);

@@ -20,11 +20,13 @@ struct connection {
 	roi_connection *handle;
 	roi_connection_attr attr;
 	roi_connection_info info;
-	struct link_port *port; /* bound, and not yet in use */
+	struct link_port *port;	   /* bound, and not yet in use */
+	struct own_port *own_port; /* in its place where own_port.h applies, and kept to the end */
 	bool port_was_given, dialled;
 	uint16_t pkey; /* as it was offered */
 
 	struct acceptor *acceptor;
+	struct entrance *entrance;
 	struct list requests; /* unanswered */
 	uint32_t request_count, backlog;
 
@@ -32,6 +34,7 @@ struct connection {
 	struct connection *listener;
 	struct list in_listener;
 	struct handshake *handshake;
+	struct port_search *search;
 	struct qp *qp;
 	struct link *link; /* of a connection with no queue pair */
 
@@ -60,6 +63,13 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 
 /* Dials what was prepared, under the key that the queue pair has by now. It fails by an event. */
 void connection_launch(struct connection *connection, struct dial *dial);
+
+/* Dials one port of the link. It fails by an event. */
+void connection_call(struct connection *connection, const struct dial *dial);
+
+/* Logs why the peer was not reached, and fails. */
+void connection_give_up(struct connection *connection, const union address *peer, roi_status status,
+			const char *cause);
 
 /* Ends an attempt, and raises its event. */
 void connection_fail(struct connection *connection, roi_status status, const char *cause);

@@ -229,7 +229,7 @@ static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms
 }
 
 /* With no source address, the routing table picks the interface. */
-static roi_status check_interface(const struct dial *dial)
+roi_status handshake_check_interface(const struct dial *dial)
 {
 	const union address *local = dial->port ? link_port_address(dial->port) : &dial->place.local;
 	struct net_route route;
@@ -248,7 +248,7 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 	struct link *link;
 	roi_status status = injecting ? inject_dial() : ROI_OK;
 
-	if (status || (status = check_interface(dial))) {
+	if (status || (status = handshake_check_interface(dial))) {
 		link_port_close(dial->port);
 		return status;
 	}
@@ -437,6 +437,20 @@ roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler 
 	keep_spare_fd();
 	*acceptor = made;
 	return ROI_OK;
+}
+
+void acceptor_move(struct acceptor *acceptor, struct link_port *port)
+{
+	struct link *link;
+
+	for (uint32_t i = 0;
+	     i < settings()->max_handshakes && (link = link_port_accept(acceptor->port)); i++)
+		admit(acceptor, link);
+	actor_watch(&acceptor->actor, -1, 0);
+	link_port_close(acceptor->port);
+	acceptor->port = port;
+	link_port_listen(port, &acceptor->fd);
+	actor_kick(&acceptor->actor);
 }
 
 void acceptor_hold(struct acceptor *acceptor)

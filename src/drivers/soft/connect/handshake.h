@@ -45,6 +45,9 @@ struct dial {
 	bool waits_for_program;
 };
 
+/* Fails if the interface setting forbids the call, as handshake_dial() would. */
+roi_status handshake_check_interface(const struct dial *dial);
+
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
 			  struct handshake **handshake);
 
@@ -70,6 +73,8 @@ typedef void request_handler(void *owner, struct handshake *handshake);
 /* Listens on a port, which it takes over on success. */
 roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
 			 struct acceptor **acceptor);
+/* Goes on at another port, which listens already, and keeps those who have called. */
+void acceptor_move(struct acceptor *acceptor, struct link_port *port);
 /* Leaves new callers in the kernel's queue, until acceptor_wake(). */
 void acceptor_hold(struct acceptor *acceptor);
 void acceptor_wake(struct acceptor *acceptor);

@@ -2,10 +2,13 @@
 #include "base/log.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
+#include "drivers/soft/connect/entrance.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "wire/dial.h"
+
+#include <string.h>
 
 /* The kernel's backlog counts only requests whose event has not been taken, so programs ask for tiny
  * ones. */
@@ -22,17 +25,22 @@ static roi_status bind_port(struct connection *connection, const struct sockaddr
 
 	if (status)
 		return status;
-	if (connection->state != CONNECTION_IDLE || connection->port)
+	if (connection->state != CONNECTION_IDLE || connection->port || connection->own_port)
 		return fail(ROI_BAD_STATE, "the connection has an address already");
 	if (!place.zone && !address_is_wildcard(&place.local) && port_is_local(&place.local) &&
 	    !port_allows(&place.local))
 		return fail(ROI_ADDRESS_NOT_LOCAL, "the interface setting excludes %s",
 			    address_text(&place.local).text);
-	status = link_port_open(&place, &connection->port);
+	status = own_ports_are_used() ? own_port_bind(&place, own_port_space(connection->attr.flags),
+						      &connection->own_port)
+				      : link_port_open(&place, &connection->port);
 	if (status)
 		return status;
 	connection->port_was_given = true;
-	connection_address_out(&connection->info.local, link_port_address(connection->port), true);
+	connection_address_out(&connection->info.local,
+			       connection->port ? link_port_address(connection->port)
+						: &connection->own_port->place.local,
+			       true);
 	return ROI_OK;
 }
 
@@ -57,6 +65,8 @@ void listener_leave(struct connection *connection)
 	if (!connection->acceptor)
 		return;
 	deferral_leave(connection);
+	entrance_close(connection->entrance);
+	connection->entrance = NULL;
 	acceptor_close(connection->acceptor);
 	connection->acceptor = NULL;
 	LIST_EACH(node, &connection->requests) {
@@ -73,6 +83,20 @@ static bool is_look_up(const struct link *link)
 	       message.kind == DIAL_LOOK_UP;
 }
 
+/* The two ends' own ports, which the link's need not be. It takes the caller's out of the offer. */
+static void take_own_ports(const struct own_port *port, struct link_offer *offer, union address *local,
+			   union address *peer)
+{
+	struct dial_message from;
+
+	address_set_port(local, address_port(&port->place.local));
+	if (!dial_decode(offer->private_data, offer->private_length, &from) || from.kind != DIAL_FROM)
+		return;
+	address_set_port(peer, (uint16_t)from.word);
+	offer->private_length -= DIAL_SIZE;
+	memmove(offer->private_data, offer->private_data + DIAL_SIZE, offer->private_length);
+}
+
 static void turn_away(struct handshake *handshake, const char *reason)
 {
 	log_warn("rejected a connection from %s: %s", address_text(&handshake->link->peer).text,
@@ -83,20 +107,24 @@ static void turn_away(struct handshake *handshake, const char *reason)
 static void take_request(void *owner, struct handshake *handshake)
 {
 	struct connection *listener = owner, *request;
-	const struct link *link = handshake->link;
+	struct link *link = handshake->link;
+	union address local = link->local, peer = link->peer;
 	bool serves_datagrams = listener->attr.flags & ROI_CONNECTION_DATAGRAM;
 
 	if (partitions_are_awaited() && !deferral_is_own_call(link)) {
 		handshake_put_off(handshake);
 		return;
 	}
-	if (is_look_up(link) != serves_datagrams) {
-		turn_away(handshake, "one end is a datagram service and the other is not");
-		return;
-	}
 	if (listener->request_count >= listener->backlog) {
 		acceptor_hold(listener->acceptor);
 		handshake_put_off(handshake);
+		return;
+	}
+	/* It changes the offer, so from here on the request cannot be put off. */
+	if (listener->own_port)
+		take_own_ports(listener->own_port, &link->peer_offer, &local, &peer);
+	if (is_look_up(link) != serves_datagrams) {
+		turn_away(handshake, "one end is a datagram service and the other is not");
 		return;
 	}
 	request = connection_allocate(&listener->attr);
@@ -113,8 +141,8 @@ static void take_request(void *owner, struct handshake *handshake)
 	listener->request_count++;
 	request->info.read_depth = request->info.peer_read_depth = MAX_READ_DEPTH;
 	connection_note_peer(request, link, serves_datagrams ? DIAL_SIZE : 0);
-	connection_address_out(&request->info.local, &link->local, true);
-	connection_address_out(&request->info.peer, &link->peer, true);
+	connection_address_out(&request->info.local, &local, true);
+	connection_address_out(&request->info.peer, &peer, true);
 	handshake_claim(handshake, &connection_handshake_ops, request);
 }
 
@@ -123,8 +151,13 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 	struct connection *connection = roi_driver_get(handle);
 	roi_status status = ROI_OK;
 
+	if (own_ports_are_used())
+		entrances_guard();
 	control_lock();
-	if (connection->port)
+	if (connection->own_port && connection->state == CONNECTION_IDLE)
+		status = entrance_open(connection->own_port, take_request, connection,
+				       &connection->acceptor, &connection->entrance);
+	else if (connection->port)
 		status = acceptor_open(connection->port, connection->attr.zone, take_request,
 				       connection, &connection->acceptor);
 	else if (connection->state != CONNECTION_LISTENING)

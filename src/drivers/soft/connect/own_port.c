@@ -1,0 +1,388 @@
+/* Each binder takes its names first and then looks for its rivals', so of two that race, at least one
+ * sees the other. */
+#include "drivers/soft/connect/own_port.h"
+
+#include "base/fd.h"
+#include "base/netns.h"
+#include "base/settings.h"
+
+#include <errno.h>
+#include <roi/connection.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+
+/* Names cannot be listed, so holders of one kind each take one of a few numbered marks. */
+enum { MARKS = 8, CHOICES = 64, PORT_DIGITS = 4, HEX = 16, KEY_SIZE = 80 };
+
+/* One port's names, while they are taken and tested. */
+struct registry {
+	roi_zone zone;
+	uint8_t space;
+	uint16_t port;
+	int prober;
+	int error; /* the first; after it nothing more is done */
+	struct port_names taken;
+};
+
+struct key {
+	char text[KEY_SIZE];
+};
+
+static struct registry registry_open(roi_zone zone, uint8_t space, uint16_t port)
+{
+	int prober = netns_socket(zone, AF_UNIX, SOCK_DGRAM, 0);
+
+	return (struct registry){zone, space, port, prober, .error = prober < 0 ? errno : 0};
+}
+
+static void release(struct port_names *names)
+{
+	while (names->count)
+		fd_close(names->fds[--names->count]);
+}
+
+/* Puts what was taken in place of `names`, unless there was an error, which it returns. */
+static int registry_close(struct registry *registry, struct port_names *names)
+{
+	fd_close(registry->prober);
+	release(registry->error ? &registry->taken : names);
+	if (!registry->error)
+		*names = registry->taken;
+	return registry->error;
+}
+
+static socklen_t spell(const struct registry *registry, const char *key, struct sockaddr_un *name)
+{
+	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
+
+	int length = snprintf(name->sun_path + 1, sizeof name->sun_path - 1, "roi-port/%02x/%u/%s",
+			      registry->space, registry->port, key);
+
+	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length);
+}
+
+static bool exists(const struct registry *registry, const char *key)
+{
+	struct sockaddr_un name;
+	socklen_t length = spell(registry, key, &name);
+
+	return !registry->error && connect(registry->prober, (struct sockaddr *)&name, length) == 0;
+}
+
+static void take(struct registry *registry, const char *key)
+{
+	if (registry->error)
+		return;
+
+	struct sockaddr_un name;
+	socklen_t length = spell(registry, key, &name);
+	int fd = netns_socket(registry->zone, AF_UNIX, SOCK_DGRAM, 0);
+
+	if (fd < 0 || bind(fd, (struct sockaddr *)&name, length) != 0) {
+		registry->error = errno;
+		fd_close(fd);
+		return;
+	}
+	/* Nothing is ever read, so nothing may be queued. */
+	shutdown(fd, SHUT_RD);
+	registry->taken.fds[registry->taken.count++] = fd;
+}
+
+static void yield_to(struct registry *registry, const char *key)
+{
+	if (exists(registry, key))
+		registry->error = EADDRINUSE;
+}
+
+/* `number` follows in so many hexadecimal digits, which may be none. */
+static struct key key_with(const char *start, const char *middle, int digits, unsigned number)
+{
+	struct key key;
+
+	snprintf(key.text, sizeof key.text, "%.60s%.10s%.*x", start, middle, digits, number);
+	return key;
+}
+
+/* If all are taken, those speak for this holder too. */
+static void take_mark(struct registry *registry, const char *key, const char *kind)
+{
+	for (unsigned mark = 0; mark < MARKS && !registry->error; mark++) {
+		take(registry, key_with(key, kind, 1, mark).text);
+		if (registry->error != EADDRINUSE)
+			return;
+		registry->error = 0;
+	}
+}
+
+static void yield_to_marks(struct registry *registry, const char *key, const char *kind)
+{
+	for (unsigned mark = 0; mark < MARKS; mark++)
+		yield_to(registry, key_with(key, kind, 1, mark).text);
+}
+
+static const char whole[] = "whole", every_family[] = "ip", bound[] = "/bound/", shared[] = "/shared/",
+		  same[] = "/same", other[] = "/other/";
+
+static const char *family_key(int family)
+{
+	return family == AF_INET ? "ipv4" : "ipv6";
+}
+
+static struct key host_key(union address address)
+{
+	bool has_scope = address_is_link_local(&address);
+
+	address_set_port(&address, 0);
+	return key_with(address_text(&address).text, has_scope ? "%" : "", 0,
+			has_scope ? address.v6.sin6_scope_id : 0);
+}
+
+static struct key wildcard_key(int family)
+{
+	return host_key((union address){.any.sa_family = (sa_family_t)family});
+}
+
+/* An IPv6 wildcard may stand for IPv4's too. */
+static unsigned hosts_of(const struct link_place *place, union address hosts[2])
+{
+	bool is_dual = place->local.any.sa_family == AF_INET6 && address_is_wildcard(&place->local) &&
+		       !place->v6_only;
+
+	hosts[0] = place->local;
+	hosts[1] = (union address){.any.sa_family = AF_INET};
+	return 1 + is_dual;
+}
+
+static void claim_host(struct registry *registry, const union address *host, bool shares)
+{
+	const char *family = family_key(host->any.sa_family);
+	struct key key = host_key(*host);
+
+	if (shares) {
+		take_mark(registry, key.text, shared);
+		take_mark(registry, every_family, shared);
+		yield_to(registry, key.text);
+	} else {
+		take(registry, key.text);
+	}
+	if (address_is_wildcard(host))
+		yield_to_marks(registry, family, bound);
+	if (!shares)
+		take_mark(registry, family, bound);
+	if (!address_is_wildcard(host))
+		yield_to(registry, wildcard_key(host->any.sa_family).text);
+}
+
+static void yield_to_sharers(struct registry *registry, const union address *host)
+{
+	if (address_is_wildcard(host)) {
+		yield_to_marks(registry, every_family, shared);
+		return;
+	}
+	yield_to_marks(registry, host_key(*host).text, shared);
+	yield_to_marks(registry, wildcard_key(host->any.sa_family).text, shared);
+}
+
+static struct registry registry_of(const struct own_port *port)
+{
+	return registry_open(port->place.zone, port->space, address_port(&port->place.local));
+}
+
+/* A listener that was bound as a sharer lets the others stay. */
+static int claim(struct own_port *port, bool shares)
+{
+	struct registry registry = registry_of(port);
+	union address hosts[2];
+
+	for (unsigned i = 0, count = hosts_of(&port->place, hosts); i < count; i++) {
+		claim_host(&registry, &hosts[i], shares);
+		if (!port->place.share_port)
+			yield_to_sharers(&registry, &hosts[i]);
+	}
+	if (!port->is_whole)
+		yield_to(&registry, whole);
+
+	int error = registry_close(&registry, &port->claim);
+
+	if (!error)
+		port->is_whole = false;
+	return error;
+}
+
+/* Most such ports are only dialled from, and one name is the least that they can cost. */
+static int claim_whole(struct own_port *port)
+{
+	struct registry registry = registry_of(port);
+
+	take(&registry, whole);
+	yield_to_marks(&registry, family_key(AF_INET), bound);
+	yield_to_marks(&registry, family_key(AF_INET6), bound);
+	yield_to_marks(&registry, every_family, shared);
+
+	int error = registry_close(&registry, &port->claim);
+
+	port->is_whole = !error;
+	return error || !port->place.share_port ? error : claim(port, true);
+}
+
+static roi_status fail_to_bind(const struct own_port *port, int error)
+{
+	return fail_errno(error, "cannot bind %s", address_text(&port->place.local).text);
+}
+
+/* Has the kernel judge the address, and choose a TCP port if `*number` is 0. */
+static roi_status try_tcp(struct link_place place, uint16_t *number)
+{
+	struct link_port *tcp;
+
+	address_set_port(&place.local, *number);
+
+	roi_status status = link_port_open(&place, &tcp);
+
+	if (status)
+		return status;
+	*number = address_port(link_port_address(tcp));
+	link_port_close(tcp);
+	return ROI_OK;
+}
+
+static roi_status bind_any(struct own_port *port)
+{
+	int error = EADDRINUSE;
+
+	for (int i = 0; i < CHOICES && error == EADDRINUSE; i++) {
+		uint16_t number = 0;
+		roi_status status = try_tcp(port->place, &number);
+
+		if (status)
+			return status;
+		address_set_port(&port->place.local, number);
+		error = claim_whole(port);
+	}
+	return error ? fail_to_bind(port, error) : ROI_OK;
+}
+
+/* The TCP port itself is tried only where it needs privilege, which the kernel's rdma_cm asks too. */
+static roi_status bind_given(struct own_port *port)
+{
+	uint16_t given = address_port(&port->place.local);
+	roi_status status = try_tcp(port->place, &(uint16_t){given < IPPORT_RESERVED ? given : 0});
+
+	if (status && status != ROI_ADDRESS_IN_USE)
+		return status;
+
+	int error = claim(port, port->place.share_port);
+
+	return error ? fail_to_bind(port, error) : ROI_OK;
+}
+
+bool own_ports_are_used(void)
+{
+	return settings()->profile == PROFILE_ROCE && settings()->link != LINK_SCTP;
+}
+
+uint8_t own_port_space(uint32_t flags)
+{
+	if (flags & ROI_CONNECTION_IB_SPACE)
+		return SPACE_IB;
+	if (flags & ROI_CONNECTION_IPOIB_SPACE)
+		return SPACE_IPOIB;
+	return flags & ROI_CONNECTION_DATAGRAM ? SPACE_UDP : SPACE_TCP;
+}
+
+roi_status own_port_bind(const struct link_place *place, uint8_t space, struct own_port **port)
+{
+	struct own_port *made = malloc(sizeof *made);
+
+	if (!made)
+		return fail(ROI_NO_RESOURCES, "no memory for a port");
+	*made = (struct own_port){.place = *place, .space = space};
+
+	roi_status status = address_port(&place->local) ? bind_given(made) : bind_any(made);
+
+	if (status)
+		own_port_close(made);
+	else
+		*port = made;
+	return status;
+}
+
+void own_port_close(struct own_port *port)
+{
+	if (!port)
+		return;
+	release(&port->claim);
+	free(port);
+}
+
+roi_status own_port_prepare_to_listen(struct own_port *port)
+{
+	int error = port->is_whole || port->place.share_port ? claim(port, false) : 0;
+
+	if (error)
+		return fail_errno(error, "cannot listen on %s", address_text(&port->place.local).text);
+	port->place.share_port = false;
+	return ROI_OK;
+}
+
+/* Another number is spelled out, with a name for each of its digits and those before. */
+roi_status own_port_publish(struct own_port *port, uint16_t tcp_port)
+{
+	struct registry registry = registry_of(port);
+	union address hosts[2];
+
+	for (unsigned i = 0, count = hosts_of(&port->place, hosts); i < count; i++) {
+		struct key host = host_key(hosts[i]);
+
+		if (tcp_port == registry.port)
+			take(&registry, key_with(host.text, same, 0, 0).text);
+		for (int n = 1; tcp_port != registry.port && n <= PORT_DIGITS; n++)
+			take(&registry,
+			     key_with(host.text, other, n, tcp_port >> 4 * (PORT_DIGITS - n)).text);
+	}
+
+	int error = registry_close(&registry, &port->directions);
+
+	return error ? fail_errno(error, "cannot listen on %s", address_text(&port->place.local).text)
+		     : ROI_OK;
+}
+
+void own_port_withdraw(struct own_port *port)
+{
+	release(&port->directions);
+}
+
+/* Anyone can add a name, so a digit that has two readings has none. */
+static uint16_t read_directions(const struct registry *registry, struct key host)
+{
+	unsigned number = 0;
+
+	if (exists(registry, key_with(host.text, same, 0, 0).text))
+		return registry->port;
+	for (int n = 1; n <= PORT_DIGITS; n++) {
+		unsigned start = number * HEX, readings = 0;
+
+		for (unsigned guess = start; guess < start + HEX; guess++) {
+			if (exists(registry, key_with(host.text, other, n, guess).text)) {
+				number = guess;
+				readings++;
+			}
+		}
+		if (readings != 1)
+			return 0;
+	}
+	return (uint16_t)number;
+}
+
+uint16_t own_port_look_up(roi_zone zone, uint8_t space, const union address *address)
+{
+	struct registry registry = registry_open(zone, space, address_port(address));
+	struct key wildcard = wildcard_key(address->any.sa_family);
+	uint16_t found = read_directions(
+		&registry, exists(&registry, wildcard.text) ? wildcard : host_key(*address));
+
+	fd_close(registry.prober);
+	return found;
+}

@@ -1,0 +1,43 @@
+/* Ports of roi's own, in each port space. Abstract Unix names make them unique in a network namespace,
+ * and the kernel frees those when the process ends. A name is only ever tested for being there, so
+ * nothing here waits for another process. docs/wire.md lists the names. */
+#ifndef ROI_SOFT_OWN_PORT_H
+#define ROI_SOFT_OWN_PORT_H
+
+#include "link/link.h"
+#include "wire/port_query.h"
+
+/* Enough for two in each family, or for the digits of a TCP port in each. */
+struct port_names {
+	int fds[8];
+	unsigned count;
+};
+
+struct own_port {
+	struct link_place place; /* with the port that was bound */
+	uint8_t space;
+	bool is_whole; /* chosen by us, and held on every address by one name */
+	struct port_names claim, directions;
+};
+
+/* Otherwise a connection's port is the link's own: TCP's on iWARP, and SCTP's. */
+bool own_ports_are_used(void);
+
+/* Of a connection with these flags. */
+uint8_t own_port_space(uint32_t flags);
+
+/* With port 0, it chooses one whose TCP port is free too. */
+roi_status own_port_bind(const struct link_place *place, uint8_t space, struct own_port **port);
+void own_port_close(struct own_port *port);
+
+/* Holds the port as a listener must: on its own address, and shared with no newcomer. */
+roi_status own_port_prepare_to_listen(struct own_port *port);
+
+/* Tells this host at which TCP port the listener takes calls, in place of what it said before. */
+roi_status own_port_publish(struct own_port *port, uint16_t tcp_port);
+void own_port_withdraw(struct own_port *port);
+
+/* The TCP port of this host's listener for an address and port, or 0 if there is none. */
+uint16_t own_port_look_up(roi_zone zone, uint8_t space, const union address *address);
+
+#endif

@@ -1,0 +1,269 @@
+/* A question goes on being asked while the first call is under way. So the wait before that call can be
+ * short, and an answer that is late or a listener that is new still gets the connection. */
+#include "drivers/soft/connect/port_search.h"
+
+#include "base/clock.h"
+#include "base/fd.h"
+#include "base/netns.h"
+#include "base/random.h"
+#include "drivers/soft/connect/own_port.h"
+#include "drivers/soft/device/control.h"
+#include "drivers/soft/device/port.h"
+#include "stream/tcp.h"
+#include "wire/dial.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define FIRST_PAUSE (10 * MILLISECOND)
+/* From the start: how long a failed call waits for a host that has said nothing. A refusal is less
+ * likely to have come from the wrong program. */
+#define SILENCE_AFTER_REFUSAL (250 * MILLISECOND)
+#define SILENCE_AFTER_FAILURE SECOND
+
+enum { SILENT_PEERS = 64, ANSWERS_PER_RUN = 16 };
+
+struct port_search {
+	struct actor actor;	       /* it watches `udp` */
+	struct connection *connection; /* NULL once it has ended */
+	struct dial dial;
+	struct port_query question;
+	int udp;	 /* -1 if the peer is on this host, or cannot be asked */
+	bool is_silent;	 /* it has been asked, and nothing has come back */
+	uint16_t called; /* the TCP port, or 0 */
+	uint64_t began, pause, next_question;
+
+	roi_status failure; /* of the call, or ROI_OK */
+	uint64_t fails_at;
+	char cause[CAUSE_SIZE];
+};
+
+/* Peers that were reached with no answer, as behind a firewall, and are not waited for again. */
+static union address silent_peers[SILENT_PEERS];
+static unsigned next_silent_peer;
+
+static union address *find_silent(const union address *peer)
+{
+	for (union address *known = silent_peers; known < silent_peers + SILENT_PEERS; known++)
+		if (address_port(known) == address_port(peer) && address_same_host(known, peer))
+			return known;
+	return NULL;
+}
+
+void port_search_end(struct connection *connection, bool has_connected)
+{
+	struct port_search *search = connection->search;
+
+	if (!search)
+		return;
+	if (has_connected && search->is_silent && !find_silent(&search->dial.peer))
+		silent_peers[next_silent_peer++ % SILENT_PEERS] = search->dial.peer;
+	connection->search = NULL;
+	search->connection = NULL;
+	actor_stop(&search->actor);
+	fd_close(search->udp);
+	actor_unref(&search->actor);
+}
+
+/* The call may have to come from another TCP port, so a peer known to be roi is told the true one. */
+static void name_source_port(struct dial *dial)
+{
+	struct link_offer *offer = &dial->offer;
+	struct dial_message from = {.kind = DIAL_FROM, .word = address_port(&dial->place.local)};
+
+	if (!from.word || offer->private_length + DIAL_SIZE > ROI_MAX_PRIVATE_DATA)
+		return;
+	memmove(offer->private_data + DIAL_SIZE, offer->private_data, offer->private_length);
+	dial_encode(offer->private_data, &from);
+	offer->private_length += DIAL_SIZE;
+}
+
+static void call_listener(struct port_search *search, uint16_t tcp_port)
+{
+	struct connection *connection = search->connection;
+	struct dial dial = search->dial;
+	bool is_under_way = connection->handshake && search->called == tcp_port;
+	union address *silent = find_silent(&dial.peer);
+
+	if (silent)
+		*silent = (union address){0};
+	port_search_end(connection, false);
+	if (is_under_way)
+		return;
+	if (connection->handshake)
+		handshake_cancel(connection->handshake);
+	connection->handshake = NULL;
+	address_set_port(&dial.peer, tcp_port);
+	name_source_port(&dial);
+	connection_call(connection, &dial);
+}
+
+/* The TCP port that an answer names, or 0. */
+static uint16_t take_answers(struct port_search *search)
+{
+	for (int i = 0; i < ANSWERS_PER_RUN; i++) {
+		uint8_t bytes[PORT_QUERY_SIZE];
+		struct port_query answer;
+		ssize_t length = recv(search->udp, bytes, sizeof bytes, 0);
+
+		if (length < 0) {
+			search->is_silent &= errno == EAGAIN;
+			break;
+		}
+		if (!port_query_decode(bytes, (size_t)length, &answer) ||
+		    answer.kind == PORT_QUESTION ||
+		    memcmp(answer.token, search->question.token, sizeof answer.token) != 0)
+			continue;
+		search->is_silent = false;
+		if (answer.kind != PORT_NOBODY)
+			return answer.port ? answer.port : address_port(&search->dial.peer);
+	}
+	return 0;
+}
+
+static void ask(struct port_search *search, uint64_t now)
+{
+	uint8_t bytes[PORT_QUERY_SIZE];
+
+	port_query_encode(bytes, &search->question);
+	if (search->udp >= 0 && send(search->udp, bytes, sizeof bytes, 0) < 0)
+		search->is_silent = false;
+	search->next_question = now + search->pause;
+	search->pause *= 2;
+}
+
+static bool is_on_this_host(const struct dial *dial)
+{
+	return address_is_loopback(&dial->peer) || address_is_wildcard(&dial->peer) ||
+	       (!dial->place.zone && port_is_local(&dial->peer));
+}
+
+static uint16_t look(struct port_search *search)
+{
+	const struct dial *dial = &search->dial;
+
+	if (search->udp >= 0)
+		return take_answers(search);
+	return is_on_this_host(dial)
+		       ? own_port_look_up(dial->place.zone, search->question.space, &dial->peer)
+		       : 0;
+}
+
+static bool awaits_answer(const struct port_search *search, uint64_t now)
+{
+	return search->is_silent && now < search->began + FIRST_PAUSE &&
+	       !find_silent(&search->dial.peer);
+}
+
+/* Each call that it ends with may end the search. */
+static void step(struct port_search *search, uint64_t now)
+{
+	uint16_t found = look(search);
+
+	if (found) {
+		call_listener(search, found);
+		return;
+	}
+	if (search->failure && (!search->is_silent || now >= search->fails_at)) {
+		char cause[CAUSE_SIZE];
+
+		memcpy(cause, search->cause, sizeof cause);
+		connection_give_up(search->connection, &search->dial.peer, search->failure, cause);
+		return;
+	}
+	if (now >= search->next_question)
+		ask(search, now);
+	actor_wake_by(&search->actor, earlier_deadline(search->next_question, search->fails_at));
+	if (!search->called && !awaits_answer(search, now)) {
+		struct dial dial = search->dial;
+
+		search->called = address_port(&dial.peer);
+		connection_call(search->connection, &dial);
+	}
+}
+
+static void search_run(struct actor *actor, uint32_t events)
+{
+	struct port_search *search = CONTAINER_OF(actor, struct port_search, actor);
+
+	(void)events;
+	control_lock();
+	if (search->connection)
+		step(search, clock_now());
+	control_unlock();
+}
+
+static void search_free(struct actor *actor)
+{
+	free(CONTAINER_OF(actor, struct port_search, actor));
+}
+
+/* Whatever keeps the question from being asked, the call finds it too and reports it. */
+static void open_udp(struct port_search *search)
+{
+	const struct dial *dial = &search->dial;
+	union address local = dial->place.local;
+	int fd = netns_socket(dial->place.zone, dial->peer.any.sa_family, SOCK_DGRAM, 0);
+
+	address_set_port(&local, 0);
+	if (fd < 0 ||
+	    (!address_is_wildcard(&local) && bind(fd, &local.any, address_length(&local)) != 0) ||
+	    connect(fd, &dial->peer.any, address_length(&dial->peer)) != 0 ||
+	    actor_watch(&search->actor, fd, EPOLLIN)) {
+		fd_close(fd);
+		return;
+	}
+	tcp_set_traffic_class(fd, dial->place.traffic_class);
+	random_fill(search->question.token, sizeof search->question.token);
+	search->udp = fd;
+	search->is_silent = true;
+}
+
+void port_search_start(struct connection *connection, const struct dial *dial)
+{
+	static const struct actor_ops ops = {.run = search_run, .free = search_free};
+	struct port_search *search = malloc(sizeof *search);
+
+	if (!search) {
+		connection_fail(connection, ROI_NO_RESOURCES, "no memory for a connection");
+		return;
+	}
+	*search = (struct port_search){
+		.connection = connection,
+		.dial = *dial,
+		.question = {.kind = PORT_QUESTION, .space = own_port_space(connection->attr.flags)},
+		.udp = -1,
+		.began = clock_now(),
+		.pause = FIRST_PAUSE,
+	};
+	actor_init(&search->actor, &ops, control_loop());
+	connection->search = search;
+	if (!is_on_this_host(dial) && handshake_check_interface(dial) == ROI_OK)
+		open_udp(search);
+	step(search, search->began);
+}
+
+bool port_search_takes_failure(struct connection *connection, roi_status status, const char *cause)
+{
+	struct port_search *search = connection->search;
+
+	if (!search || status == ROI_TIMEOUT)
+		return false;
+
+	uint16_t found = look(search);
+
+	if (found && found != search->called) {
+		call_listener(search, found);
+		return true;
+	}
+	if (!search->is_silent || status == ROI_REJECTED)
+		return false;
+	search->failure = status;
+	search->fails_at =
+		search->began + (status == ROI_REFUSED ? SILENCE_AFTER_REFUSAL : SILENCE_AFTER_FAILURE);
+	snprintf(search->cause, sizeof search->cause, "%s", cause);
+	actor_wake_by(&search->actor, search->fails_at);
+	return true;
+}

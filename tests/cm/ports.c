@@ -1,0 +1,272 @@
+/* rdma_cm's ports are its own: apart from TCP's and UDP's, from each other's, and unique on the host.
+ */
+#include "support.h"
+
+#include <stdlib.h>
+
+static int open_socket(int type, bool reuses)
+{
+	int fd = socket(AF_INET, type, 0);
+
+	assert_ok(setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){reuses}, sizeof(int)));
+	return fd;
+}
+
+/* Gives the port. */
+static uint16_t bind_socket(int fd, const char *host, uint16_t port)
+{
+	union ip address = ip(host, port);
+
+	assert_ok(bind(fd, &address.any, sizeof(address.v4)));
+	assert_ok(getsockname(fd, &address.any, &(socklen_t){sizeof(address)}));
+	return ntohs(address.v4.sin_port);
+}
+
+/* Below those that roi and the kernel choose, so that other programs do not come upon it meanwhile. */
+static uint16_t quiet_port(void)
+{
+	int fd = open_socket(SOCK_STREAM, false);
+	uint16_t port = 20000 + getpid() % 10000;
+
+	for (;; port++) {
+		union ip address = ip("0.0.0.0", port);
+
+		if (bind(fd, &address.any, sizeof(address.v4)) == 0)
+			break;
+		assert_int_equal(errno, EADDRINUSE);
+	}
+	close(fd);
+	return port;
+}
+
+static void assert_serves_tcp(int listener, uint16_t port)
+{
+	union ip address = ip("127.0.0.1", port);
+	int caller = open_socket(SOCK_STREAM, false);
+
+	assert_ok(connect(caller, &address.any, sizeof(address.v4)));
+	assert_true(is_readable(listener, PATIENCE_MS));
+	assert_ok(close(accept(listener, NULL, NULL)));
+	assert_false(is_readable(listener, 0));
+	close(caller);
+}
+
+/* Gives 0 or an errno. */
+static int open_bound(struct end *end, enum rdma_port_space space, const char *host, uint16_t port,
+		      bool reuses)
+{
+	union ip address = ip(host, port);
+
+	end_open(end, space);
+	assert_ok(rdma_set_option(end->id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &(int){reuses},
+				  sizeof(int)));
+	return rdma_bind_addr(end->id, &address.any) ? errno : 0;
+}
+
+static void listen_at(struct end *end, enum rdma_port_space space, const char *host, uint16_t port)
+{
+	assert_int_equal(open_bound(end, space, host, port, false), 0);
+	assert_ok(rdma_listen(end->id, 0));
+}
+
+/* From a client that is open already. */
+static void join(struct pair *pair, const char *host)
+{
+	end_resolve(&pair->client, host, port_of(&pair->listener));
+	end_add_qp(&pair->client);
+	pair_join(pair);
+	pass_message(&pair->client, &pair->server);
+	assert_int_equal(port_of(&pair->server), port_of(&pair->listener));
+	assert_int_equal(ntohs(rdma_get_dst_port(pair->client.id)), port_of(&pair->listener));
+	assert_int_equal(ntohs(rdma_get_dst_port(pair->server.id)), port_of(&pair->client));
+}
+
+static void assert_serves(const struct end *listener, enum rdma_port_space space, const char *host)
+{
+	struct pair pair = {.listener = *listener};
+
+	end_open(&pair.client, space);
+	join(&pair, host);
+	end_close(&pair.client);
+	end_close(&pair.server);
+}
+
+static void an_id_listens_where_a_tcp_socket_does(void **state)
+{
+	static const char *const hosts[] = {"127.0.0.1", "0.0.0.0", "::"};
+
+	(void)state;
+	for (size_t i = 0; i < sizeof(hosts) / sizeof(hosts[0]); i++) {
+		int fd = open_socket(SOCK_STREAM, false);
+		uint16_t port = bind_socket(fd, "0.0.0.0", quiet_port());
+		struct end listener;
+
+		assert_ok(listen(fd, 8));
+		listen_at(&listener, RDMA_PS_TCP, hosts[i], port);
+		assert_serves(&listener, RDMA_PS_TCP, "127.0.0.1");
+		assert_serves_tcp(fd, port);
+		end_close(&listener);
+		close(fd);
+	}
+}
+
+static void a_listener_gives_its_ports_to_the_program(void **state)
+{
+	(void)state;
+	for (int reuses = 0; reuses < 2; reuses++) {
+		int tcp = open_socket(SOCK_STREAM, reuses), udp = open_socket(SOCK_DGRAM, reuses);
+		struct pair pair = {0};
+
+		listen_at(&pair.listener, RDMA_PS_TCP, "0.0.0.0", 0);
+		end_open(&pair.client, RDMA_PS_TCP);
+		join(&pair, "127.0.0.1");
+		bind_socket(tcp, "0.0.0.0", port_of(&pair.listener));
+		assert_ok(listen(tcp, 8));
+		bind_socket(udp, "127.0.0.1", port_of(&pair.listener));
+
+		pass_message(&pair.server, &pair.client);
+		assert_serves(&pair.listener, RDMA_PS_TCP, "127.0.0.1");
+		assert_serves_tcp(tcp, port_of(&pair.listener));
+		pair_close(&pair);
+		close(tcp);
+		close(udp);
+	}
+}
+
+static void a_socket_that_was_bound_first_may_listen_last(void **state)
+{
+	int fd = open_socket(SOCK_STREAM, true);
+	uint16_t port = bind_socket(fd, "127.0.0.1", quiet_port());
+	struct end listener;
+
+	(void)state;
+	listen_at(&listener, RDMA_PS_TCP, "127.0.0.1", port);
+	assert_ok(listen(fd, 8));
+	assert_serves(&listener, RDMA_PS_TCP, "127.0.0.1");
+	assert_serves_tcp(fd, port);
+
+	union ip address = ip("127.0.0.1", port);
+	int second = open_socket(SOCK_STREAM, false);
+	assert_fails(bind(second, &address.any, sizeof(address.v4)), EADDRINUSE);
+	close(second);
+	close(fd);
+	end_close(&listener);
+}
+
+static void each_port_space_has_every_number(void **state)
+{
+	struct end tcp, udp, ib, ipoib, second;
+
+	(void)state;
+	listen_at(&udp, RDMA_PS_UDP, "127.0.0.1", quiet_port());
+	listen_at(&ipoib, RDMA_PS_IPOIB, "127.0.0.1", port_of(&udp));
+	listen_at(&tcp, RDMA_PS_TCP, "127.0.0.1", port_of(&udp));
+	listen_at(&ib, RDMA_PS_IB, "127.0.0.1", port_of(&udp));
+	assert_int_equal(open_bound(&second, RDMA_PS_IB, "127.0.0.1", port_of(&udp), false),
+			 EADDRINUSE);
+	assert_serves(&tcp, RDMA_PS_TCP, "127.0.0.1");
+	assert_serves(&ib, RDMA_PS_IB, "127.0.0.1");
+	end_close(&second);
+	end_close(&ib);
+	end_close(&tcp);
+	end_close(&ipoib);
+	end_close(&udp);
+}
+
+static void addresses_clash_as_in_the_kernel(void **state)
+{
+	static const struct {
+		const char *first, *second;
+		bool overlap;
+	} rows[] = {
+		{"127.0.0.1", "127.0.0.1", true}, {"127.0.0.1", "127.0.0.2", false},
+		{"127.0.0.1", "0.0.0.0", true},	  {"0.0.0.0", "127.0.0.2", true},
+		{"0.0.0.0", "0.0.0.0", true},	  {"::", "127.0.0.1", true},
+		{"127.0.0.1", "::", true},	  {"::1", "::", true},
+		{"::1", "127.0.0.1", false},
+	};
+	struct end first, second;
+
+	(void)state;
+	uint16_t port = quiet_port();
+	for (size_t i = 0; i < sizeof(rows) / sizeof(rows[0]); i++) {
+		for (int reuse = 0; reuse < 4; reuse++) {
+			assert_int_equal(
+				open_bound(&first, RDMA_PS_TCP, rows[i].first, port, reuse & 1), 0);
+			assert_int_equal(
+				open_bound(&second, RDMA_PS_TCP, rows[i].second, port, reuse & 2),
+				rows[i].overlap && reuse != 3 ? EADDRINUSE : 0);
+			end_close(&first);
+			end_close(&second);
+		}
+	}
+}
+
+static void a_source_port_serves_two_connections(void **state)
+{
+	struct pair one = {0}, two = {0};
+
+	(void)state;
+	listen_at(&one.listener, RDMA_PS_TCP, "127.0.0.1", 0);
+	two.listener = one.listener;
+	assert_int_equal(open_bound(&one.client, RDMA_PS_TCP, "127.0.0.1", 0, true), 0);
+	join(&one, "127.0.0.1");
+	assert_int_equal(open_bound(&two.client, RDMA_PS_TCP, "127.0.0.1", port_of(&one.client), true),
+			 0);
+	join(&two, "127.0.0.1");
+	pass_message(&one.server, &one.client);
+	end_close(&two.client);
+	end_close(&two.server);
+	pair_close(&one);
+}
+
+static void a_connected_id_keeps_its_source_port(void **state)
+{
+	struct pair pair;
+	struct end other;
+
+	(void)state;
+	pair_connect(&pair);
+	uint16_t port = port_of(&pair.client);
+	assert_int_equal(open_bound(&other, RDMA_PS_TCP, "127.0.0.1", port, false), EADDRINUSE);
+	end_close(&other);
+	pair_close(&pair);
+}
+
+static void no_two_ids_are_given_one_port(void **state)
+{
+	enum { IDS = 500 };
+	struct rdma_cm_id *ids[IDS];
+	bool *is_given = calloc(UINT16_MAX + 1, sizeof(bool));
+
+	(void)state;
+	struct rdma_event_channel *channel = rdma_create_event_channel();
+	for (int i = 0; i < IDS; i++) {
+		union ip address = ip(i % 2 ? "127.0.0.1" : "127.0.0.2", 0);
+
+		assert_ok(rdma_create_id(channel, &ids[i], NULL, RDMA_PS_TCP));
+		assert_ok(rdma_bind_addr(ids[i], &address.any));
+		assert_false(is_given[rdma_get_src_port(ids[i])]);
+		is_given[rdma_get_src_port(ids[i])] = true;
+	}
+	for (int i = 0; i < IDS; i++)
+		assert_ok(rdma_destroy_id(ids[i]));
+	rdma_destroy_event_channel(channel);
+	free(is_given);
+}
+
+int test_ports(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(an_id_listens_where_a_tcp_socket_does),
+		cmocka_unit_test(a_listener_gives_its_ports_to_the_program),
+		cmocka_unit_test(a_socket_that_was_bound_first_may_listen_last),
+		cmocka_unit_test(each_port_space_has_every_number),
+		cmocka_unit_test(addresses_clash_as_in_the_kernel),
+		cmocka_unit_test(a_source_port_serves_two_connections),
+		cmocka_unit_test(a_connected_id_keeps_its_source_port),
+		cmocka_unit_test(no_two_ids_are_given_one_port),
+	};
+
+	return cmocka_run_group_tests_name("ports", tests, NULL, NULL);
+}

@@ -1,6 +1,5 @@
 /* IP addresses with ports. An IPv4 address is always held as AF_INET, never mapped. */
-#ifndef ROI_BASE_ADDRESS_H
-#define ROI_BASE_ADDRESS_H
+#pragma once
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -41,5 +40,3 @@ bool address_split(const char *text, char host[NI_MAXHOST], const char **port);
 /* getaddrinfo(), but "localhost" is known even on a system with no /etc/hosts, as RFC 6761 asks. */
 int address_look_up(const char *host, const char *service, const struct addrinfo *hints,
 		    struct addrinfo **found);
-
-#endif

@@ -1,7 +1,6 @@
 /* Aligned memory that any free() takes. UCX's memory hooks replace free() and posix_memalign() with
  * another allocator's, but not aligned_alloc(). */
-#ifndef ROI_BASE_ALIGNED_H
-#define ROI_BASE_ALIGNED_H
+#pragma once
 
 #include <stdlib.h>
 
@@ -11,5 +10,3 @@ static inline void *allocate_aligned(size_t alignment, size_t size)
 
 	return posix_memalign(&memory, alignment, size) ? NULL : memory;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Scratch buffers that connections borrow only while they hold bytes, so that idle ones cost nothing.
  * Each thread keeps a few, so borrowing takes no lock and seldom allocates. */
-#ifndef ROI_BASE_BUFFER_H
-#define ROI_BASE_BUFFER_H
+#pragma once
 
 #include <stdint.h>
 
@@ -13,5 +12,3 @@ uint8_t *buffer_borrow(void);
 
 /* Any thread may return it. NULL is ignored. */
 void buffer_return(uint8_t *buffer);
-
-#endif

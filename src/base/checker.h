@@ -1,6 +1,5 @@
 /* What libroi and the verbs face know of the module behind the check setting. */
-#ifndef ROI_BASE_CHECKER_H
-#define ROI_BASE_CHECKER_H
+#pragma once
 
 #include <roi/driver.h>
 
@@ -30,5 +29,3 @@ struct checker {
 
 /* NULL unless checking. Each shared object has its own copy of the pointer. */
 extern const struct checker *checker;
-
-#endif

@@ -1,6 +1,5 @@
 /* Time is CLOCK_MONOTONIC nanoseconds. As a deadline, 0 is none. */
-#ifndef ROI_BASE_CLOCK_H
-#define ROI_BASE_CLOCK_H
+#pragma once
 
 #include <stdint.h>
 #include <time.h>
@@ -26,5 +25,3 @@ static inline uint64_t earlier_deadline(uint64_t a, uint64_t b)
 {
 	return !a || (b && b < a) ? b : a;
 }
-
-#endif

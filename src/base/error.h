@@ -1,6 +1,5 @@
 /* The message behind a failed call, kept per thread. */
-#ifndef ROI_BASE_ERROR_H
-#define ROI_BASE_ERROR_H
+#pragma once
 
 #include "base/stack.h"
 #include "base/util.h"
@@ -28,5 +27,3 @@ const char *error_message(void);
 		stack_vformat(text, sizeof(text), format, arguments); \
 		va_end(arguments);                                    \
 	} while (0)
-
-#endif

@@ -1,6 +1,5 @@
 /* The language of the fault setting: rules with semicolons between, each KIND or KIND:KEY=VALUE,... */
-#ifndef ROI_BASE_FAULT_SPEC_H
-#define ROI_BASE_FAULT_SPEC_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -68,5 +67,3 @@ struct fault_spec {
 roi_status fault_spec_parse(const char *text, struct fault_spec *spec);
 
 const char *fault_verb_name(enum fault_verb verb);
-
-#endif

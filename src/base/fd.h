@@ -4,8 +4,7 @@
  * A program may take any number with dup2(), and the descriptor that had it then moves (fd_guard.c).
  * Its first number stays its name, so its owner never knows. The calls in base/direct/ take names.
  * Any other goes inside FD_USE. */
-#ifndef ROI_BASE_FD_H
-#define ROI_BASE_FD_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -70,5 +69,3 @@ bool fd_guard(void);
 
 /* For another library with a copy of base/, before it owns any: puts its own under libroi's guard. */
 void fd_join_guard(void);
-
-#endif

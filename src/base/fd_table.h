@@ -1,6 +1,5 @@
 /* What fd.c and fd_guard.c share. Signal handlers come here, so nothing uses malloc() or a mutex. */
-#ifndef ROI_BASE_FD_TABLE_H
-#define ROI_BASE_FD_TABLE_H
+#pragma once
 
 #include <pthread.h>
 #include <stdatomic.h>
@@ -94,5 +93,3 @@ int fd_copy_aside(int number);
 
 /* Under the lock: records where the descriptor `name` is from now on. */
 void fd_settle(int name, int number);
-
-#endif

@@ -1,6 +1,5 @@
 /* GIDs, which here are IP addresses in IPv6 form. */
-#ifndef ROI_BASE_GID_H
-#define ROI_BASE_GID_H
+#pragma once
 
 #include "base/address.h"
 
@@ -22,5 +21,3 @@ static inline struct address_text gid_text(const roi_gid *gid)
 
 	return address_text(&address);
 }
-
-#endif

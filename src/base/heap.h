@@ -1,6 +1,5 @@
 /* An intrusive pairing heap, least key first. It never allocates, so setting a timer cannot fail. */
-#ifndef ROI_BASE_HEAP_H
-#define ROI_BASE_HEAP_H
+#pragma once
 
 #include <stdint.h>
 
@@ -22,5 +21,3 @@ static inline struct heap_node *heap_first(const struct heap *heap)
 
 void heap_insert(struct heap *heap, struct heap_node *node, uint64_t key);
 void heap_remove(struct heap *heap, struct heap_node *node);
-
-#endif

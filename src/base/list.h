@@ -1,6 +1,5 @@
 /* Intrusive circular lists. A node that is in no list is all zeros. */
-#ifndef ROI_BASE_LIST_H
-#define ROI_BASE_LIST_H
+#pragma once
 
 #include "base/util.h"
 
@@ -50,5 +49,3 @@ static inline void list_remove(struct list *node)
 #define LIST_EACH(node, head)                                                                    \
 	for (struct list * (node) = (head)->next, *node##_next = (node)->next; (node) != (head); \
 	     (node) = node##_next, node##_next = (node)->next)
-
-#endif

@@ -4,8 +4,7 @@
  * thread, the bias's owner, then takes it with no atomic instruction, which is most of the cost of a
  * message in memory. Any other revokes the bias first, with membarrier() standing in for the fence
  * that the owner leaves out. */
-#ifndef ROI_BASE_LOCK_H
-#define ROI_BASE_LOCK_H
+#pragma once
 
 #include "base/util.h"
 
@@ -118,5 +117,3 @@ ALWAYS_INLINE void lock_release(struct lock *lock)
 	if (UNLIKELY(sleepers))
 		lock_wake(lock);
 }
-
-#endif

@@ -2,8 +2,7 @@
  * characters are escaped, so a peer's text is safe to log. errno is kept. Errors and warnings are
  * limited in rate, so that a peer cannot flood the terminal. What the stream does not take is left
  * out, and counted (base/stderr.h). */
-#ifndef ROI_BASE_LOG_H
-#define ROI_BASE_LOG_H
+#pragma once
 
 #include "base/util.h"
 
@@ -33,5 +32,3 @@ void log_unlimited(enum log_level level, const char *format, ...) PRINTF_LIKE(2)
 /* Connections come and go; calls are refused. */
 #define log_info(...) LOG_AT(LOG_LEVEL_INFO, __VA_ARGS__)
 #define log_debug(...) (UNLIKELY(log_may_debug) ? LOG_AT(LOG_LEVEL_DEBUG, __VA_ARGS__) : (void)0)
-
-#endif

@@ -6,8 +6,7 @@
  *
  * Any thread may make these calls, holding any lock. The owner serialises actor_watch(), actor_move()
  * and actor_stop() on one actor. */
-#ifndef ROI_BASE_LOOP_H
-#define ROI_BASE_LOOP_H
+#pragma once
 
 #include "base/heap.h"
 #include "base/list.h"
@@ -74,5 +73,3 @@ void actor_move(struct actor *actor, struct roi_loop *loop);
 
 /* Ends its watch, deadline and kicks for good. It does not drop the caller's reference. */
 void actor_stop(struct actor *actor);
-
-#endif

@@ -3,8 +3,7 @@
  * It listens on an abstract SOCK_SEQPACKET socket, named MONITOR_PREFIX and a random number. To a
  * caller of its own user it sends pages, up to one that is not full, and it reads nothing. Both ends
  * are on one host, so these are plain structures; change MONITOR_VERSION with them. */
-#ifndef ROI_BASE_MONITOR_H
-#define ROI_BASE_MONITOR_H
+#pragma once
 
 #include <roi/qp.h>
 #include <stdbool.h>
@@ -43,5 +42,3 @@ static inline bool monitor_peer_is_own_user(int fd)
 
 	return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) && peer.uid == geteuid();
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What pthread's mutexes lack. */
-#ifndef ROI_BASE_MUTEX_H
-#define ROI_BASE_MUTEX_H
+#pragma once
 
 #include "base/clock.h"
 
@@ -23,5 +22,3 @@ static inline bool mutex_await(pthread_mutex_t *mutex, pthread_cond_t *condition
 	pthread_setcancelstate(cancellation, NULL);
 	return !error;
 }
-
-#endif

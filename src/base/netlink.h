@@ -1,6 +1,5 @@
 /* The kernel's interfaces, addresses and routes. Calls that return an int give 0 or an errno. */
-#ifndef ROI_BASE_NETLINK_H
-#define ROI_BASE_NETLINK_H
+#pragma once
 
 #include "base/address.h"
 
@@ -73,5 +72,3 @@ int network_watch(void);
  * read it all again. */
 int network_follow(int fd, struct network *network);
 void network_watch_clear(int fd);
-
-#endif

@@ -1,6 +1,5 @@
 /* Sockets in other network namespaces. The caller's thread never enters one. */
-#ifndef ROI_BASE_NETNS_H
-#define ROI_BASE_NETNS_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -23,5 +22,3 @@ int netns_socket(roi_zone zone, int domain, int type, int protocol);
  * Linux 5.7, or privilege. Another interface's addresses may rightly be reached through any, and its
  * index may change, so there the receiver checks each connection's address. */
 void netns_keep_to_host(roi_zone zone, int fd);
-
-#endif

@@ -1,6 +1,5 @@
 /* What messages call each operation of a send queue. */
-#ifndef ROI_BASE_OPCODE_H
-#define ROI_BASE_OPCODE_H
+#pragma once
 
 #include <roi/work.h>
 
@@ -14,5 +13,3 @@ static const char *const opcode_names[] = {
 	[ROI_OP_INVALIDATE] = "local invalidation",
 	[ROI_OP_FAST_REGISTER] = "fast registration",
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* A few items kept ready, which any thread takes and puts with no lock, allocation or system call. */
-#ifndef ROI_BASE_POOL_H
-#define ROI_BASE_POOL_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -42,5 +41,3 @@ static inline bool pool_put(struct pool *pool, size_t slot, void *item)
 	pool->at_most--;
 	return false;
 }
-
-#endif

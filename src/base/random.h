@@ -1,9 +1,6 @@
 /* Unpredictable bytes, for keys and tokens. */
-#ifndef ROI_BASE_RANDOM_H
-#define ROI_BASE_RANDOM_H
+#pragma once
 
 #include <stddef.h>
 
 void random_fill(void *bytes, size_t length);
-
-#endif

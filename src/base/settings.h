@@ -1,6 +1,5 @@
 /* Settings. Each is one row of the table in settings.c, and comes from the variable ROI_SOME_NAME. */
-#ifndef ROI_BASE_SETTINGS_H
-#define ROI_BASE_SETTINGS_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -114,5 +113,3 @@ const char *setting_given(const struct setting *setting);
 /* Whether this NAME=VALUE starts with ROI_ but is neither a setting nor listed in ignore-env. Other
  * programs use the prefix too, so such a variable is refused only if it resembles a setting. */
 bool settings_variable_is_stray(const char *entry);
-
-#endif

@@ -4,8 +4,7 @@
  * stay put, since garbage collectors and profilers expect a thread on its own stack. But a fibre may be
  * carved from that. So our own frames stay small, and OpenSSL, usrsctp and printf, which each want
  * kilobytes, run on the spare while no signal can find them there. */
-#ifndef ROI_BASE_STACK_H
-#define ROI_BASE_STACK_H
+#pragma once
 
 #include "base/util.h"
 
@@ -46,5 +45,3 @@ void stack_call_deep(void (*function)(void *), void *argument);
 __attribute__((format(printf, 3, 0))) void stack_vformat(char *text, size_t size, const char *format,
 							 va_list arguments);
 PRINTF_LIKE(3) void stack_format(char *text, size_t size, const char *format, ...);
-
-#endif

@@ -1,7 +1,6 @@
 /* Named states. Each machine has one function that changes its state, and that function calls
  * state_change(), which asserts that the change is legal and traces it under `--log debug`. */
-#ifndef ROI_BASE_STATE_H
-#define ROI_BASE_STATE_H
+#pragma once
 
 #include "base/log.h"
 
@@ -24,5 +23,3 @@ static inline void state_change(const struct state *machine, const char *what, u
 	assert(machine[from].next & TO(to));
 	log_debug("%s %#x: %s to %s", what, number, machine[from].name, machine[to].name);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Writing to the program's standard error, which may be full, stopped or without a reader. */
-#ifndef ROI_BASE_STDERR_H
-#define ROI_BASE_STDERR_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -9,5 +8,3 @@
  * has failed, not at all until a text gets through. It raises no signal, changes no flag of the stream,
  * takes no lock and is no cancellation point. */
 bool stderr_write(const char *text, size_t length);
-
-#endif

@@ -1,7 +1,6 @@
 /* The library's threads. They block every signal, and have the CPUs and scheduling that the process
  * had when the library was loaded, whatever the thread that starts them has made of its own. */
-#ifndef ROI_BASE_THREAD_H
-#define ROI_BASE_THREAD_H
+#pragma once
 
 #include <sched.h>
 
@@ -16,5 +15,3 @@ const cpu_set_t *process_cpus(void);
 
 /* Lets this thread preempt a program that spins on its memory (Linux 6.12 and later). */
 void thread_ask_for_short_slice(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* Small things that C lacks. */
-#ifndef ROI_BASE_UTIL_H
-#define ROI_BASE_UTIL_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,5 +37,3 @@ static inline uint32_t round_up_power_of_two(uint32_t value)
 {
 	return value <= 1 ? 1 : 1U << (32 - __builtin_clz(value - 1));
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* Placing bytes as an adapter does. Programs watch memory that a peer writes: an aligned word is never
  * seen half written, and a message's ending is seen last. memcpy promises neither. */
-#ifndef ROI_BASE_WORDS_H
-#define ROI_BASE_WORDS_H
+#pragma once
 
 #include "base/util.h"
 
@@ -73,5 +72,3 @@ ALWAYS_INLINE void words_copy_with_ending(uint8_t *to, const uint8_t *from, size
 		__atomic_store_n(to + body, from[body], __ATOMIC_RELEASE);
 	}
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Call stacks, and the findings that show them. All but stack_here() need the records locked. */
-#ifndef ROI_CHECK_FINDING_H
-#define ROI_CHECK_FINDING_H
+#pragma once
 
 #include "base/util.h"
 
@@ -45,5 +44,3 @@ void report(const struct finding *finding, const char *format, ...) PRINTF_LIKE(
 bool findings_summarise(void);
 
 void findings_forget(void);
-
-#endif

@@ -3,8 +3,7 @@
  * One lock guards them. Drivers and free() call in with their own locks held, so no driver is called
  * and no stack is taken under it. Whoever inspects a queue pair that is not its caller's holds
  * `inspecting` first, which keeps every queue pair from being destroyed. */
-#ifndef ROI_CHECK_RECORDS_H
-#define ROI_CHECK_RECORDS_H
+#pragma once
 
 #include "base/checker.h"
 #include "base/list.h"
@@ -197,5 +196,3 @@ void limits_wrap(roi_driver_ops *ops);
 
 /* module.c. Without the lock: an error, if the driver's refusal is one that no program asks for. */
 void report_misuse(roi_status status, const char *kind, const struct stack *stack);
-
-#endif

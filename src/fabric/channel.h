@@ -9,8 +9,7 @@
  *		... channel->failure says why; close it
  *
  * Outside a run, send and then flush, or kick the actor. */
-#ifndef ROI_FABRIC_CHANNEL_H
-#define ROI_FABRIC_CHANNEL_H
+#pragma once
 
 #include "stream/stream.h"
 #include "wire/fabric.h"
@@ -62,5 +61,3 @@ static inline size_t fabric_channel_backlog(const struct fabric_channel *channel
 {
 	return channel->output_end - channel->output_start;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Managers' addresses as people write them: HOST, HOST:PORT, [IPV6] or [IPV6]:PORT. */
-#ifndef ROI_FABRIC_ENDPOINT_H
-#define ROI_FABRIC_ENDPOINT_H
+#pragma once
 
 #include "base/address.h"
 
@@ -19,5 +18,3 @@ const char *fabric_take_item(const char *list, char item[FABRIC_ITEM_SIZE]);
 /* Resolves such a list, which may block. A name gives all its addresses, and one that
  * does not resolve is passed over if another does. ROI_INVALID or ROI_NOT_FOUND, with a message. */
 roi_status fabric_resolve(const char *list, struct fabric_endpoints *endpoints);
-
-#endif

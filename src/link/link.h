@@ -2,8 +2,7 @@
  *
  * No call blocks. The owner serialises all calls on one link, and a link keeps no pointer into the
  * caller's memory once a call returns, so that keys can be revoked between calls. */
-#ifndef ROI_LINK_LINK_H
-#define ROI_LINK_LINK_H
+#pragma once
 
 #include "base/address.h"
 #include "base/error.h"
@@ -229,5 +228,3 @@ roi_status link_dial(const struct link_place *place, struct link_port *port, con
 /* A link that receives what it sends, for a queue pair connected to itself. Its first handshake step
  * is LINK_STEP_READY, or soon. */
 roi_status link_open_loop(struct link **link);
-
-#endif

@@ -1,6 +1,5 @@
 /* A transport in a module of its own, under lib/roi. Both sides are of one build. */
-#ifndef ROI_LINK_MODULE_H
-#define ROI_LINK_MODULE_H
+#pragma once
 
 #include "base/fd.h"
 #include "base/guest/leaving.h"
@@ -52,5 +51,3 @@ struct link_module {
 	const char *version;
 	const struct link_transport *(*start)(const struct link_services *services);
 };
-
-#endif

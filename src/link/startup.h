@@ -1,8 +1,7 @@
 /* The start-up machine of RFC 6581, which MPA and SCTP share: its phases, the negotiation of depths,
  * ready-to-receive (RTR) messages and roi's hello. Each link carries the Request and the Reply in its
  * own way, and lends the machine a way to send and receive segments. */
-#ifndef ROI_LINK_STARTUP_H
-#define ROI_LINK_STARTUP_H
+#pragma once
 
 #include "link/link.h"
 #include "wire/hello.h"
@@ -91,5 +90,3 @@ size_t startup_encode_hello(const struct startup *startup, struct hello hello, u
 void startup_send_hello(struct startup *startup, struct hello hello);
 void startup_take_hello(struct startup *startup, const struct hello *hello);
 bool startup_is_hello(const struct segment *segment);
-
-#endif

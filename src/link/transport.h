@@ -1,6 +1,5 @@
 /* A transport makes links: it has ports, listens and dials. choose/ picks one by the settings. */
-#ifndef ROI_LINK_TRANSPORT_H
-#define ROI_LINK_TRANSPORT_H
+#pragma once
 
 #include "link/link.h"
 
@@ -38,5 +37,3 @@ static inline enum link_result link_place_nothing(struct link *link, const struc
 extern const struct link_transport mpa_transport;
 
 roi_status mpa_open_loop(struct link **link);
-
-#endif

@@ -1,8 +1,7 @@
 /* What several managers keep in etcd: who is master, and the policy. The master is whoever's lease
  * holds the key /roi/master. Calls block, and those that return false leave a message (base/error.h).
  */
-#ifndef ROI_MANAGER_CLUSTER_H
-#define ROI_MANAGER_CLUSTER_H
+#pragma once
 
 #include "manager/etcd.h"
 #include "manager/text.h"
@@ -33,5 +32,3 @@ bool cluster_load_policy(struct cluster *cluster, struct text *text, int64_t *re
 
 /* Without `replace`, a stored policy stays. */
 bool cluster_store_policy(struct cluster *cluster, const struct text *text, bool replace);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the master knows, and its answers. It does no input or output, and is told the time. */
-#ifndef ROI_MANAGER_DIRECTORY_H
-#define ROI_MANAGER_DIRECTORY_H
+#pragma once
 
 #include "manager/index.h"
 #include "manager/policy.h"
@@ -57,5 +56,3 @@ void directory_drop(struct directory *directory, struct client *client);
 /* Drops it, tells it why, and has its connection closed. */
 void directory_dismiss(struct directory *directory, struct client *client, enum fabric_result result,
 		       const char *cause);
-
-#endif

@@ -1,6 +1,5 @@
 /* Calls to etcd's v3 JSON gateway. They block. Failures leave a message (base/error.h). */
-#ifndef ROI_MANAGER_ETCD_H
-#define ROI_MANAGER_ETCD_H
+#pragma once
 
 #include <jansson.h>
 #include <roi/status.h>
@@ -23,5 +22,3 @@ int64_t etcd_number_at(const json_t *object, const char *key);
 
 /* The caller frees it. NULL if it is malformed. */
 char *etcd_bytes_at(const json_t *object, const char *key, size_t *length);
-
-#endif

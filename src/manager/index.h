@@ -1,7 +1,6 @@
 /* Records in order of arrival, and by a key that several may share. It is a balanced tree, so no choice
  * of keys makes it slow. */
-#ifndef ROI_MANAGER_INDEX_H
-#define ROI_MANAGER_INDEX_H
+#pragma once
 
 #include "base/list.h"
 
@@ -36,5 +35,3 @@ void index_remove(struct index *index, struct index_entry *entry);
 /* The oldest match whose serial is above `after`, and the match after one. NULL if there is none. */
 struct index_entry *index_first(struct index *index, struct index_search key, uint64_t after);
 struct index_entry *index_next(struct index *index, struct index_search key, struct index_entry *entry);
-
-#endif

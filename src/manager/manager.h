@@ -1,7 +1,6 @@
 /* The way into the manager's module, which `roi manager` loads so that no other command pays for
  * libcurl. */
-#ifndef ROI_MANAGER_MANAGER_H
-#define ROI_MANAGER_MANAGER_H
+#pragma once
 
 #include <roi/types.h>
 
@@ -13,5 +12,3 @@ struct manager_options {
 
 /* Serves until SIGINT or SIGTERM. Returns the exit status. */
 ROI_API int roi_manager_main(const struct manager_options *options);
-
-#endif

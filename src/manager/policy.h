@@ -1,6 +1,5 @@
 /* The fabric's policy, and each node's share of it. docs/fabric.md gives its format. */
-#ifndef ROI_MANAGER_POLICY_H
-#define ROI_MANAGER_POLICY_H
+#pragma once
 
 #include "wire/fabric.h"
 
@@ -58,5 +57,3 @@ uint16_t share_key(const struct fabric_share *share, uint16_t pkey);
 
 /* Our key for a partition in which we may reach them: that of `pkey`, or with 0 the first. Else 0. */
 uint16_t share_reach(const struct fabric_share *ours, const struct fabric_share *theirs, uint16_t pkey);
-
-#endif

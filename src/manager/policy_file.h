@@ -1,7 +1,6 @@
 /* Follows a policy file by reading it, which also sees a swapped link or a change made on another host.
  */
-#ifndef ROI_MANAGER_POLICY_FILE_H
-#define ROI_MANAGER_POLICY_FILE_H
+#pragma once
 
 #include "manager/text.h"
 
@@ -19,5 +18,3 @@ void policy_file_read(struct policy_file *file);
 bool policy_file_poll(struct policy_file *file);
 
 void policy_file_close(struct policy_file *file);
-
-#endif

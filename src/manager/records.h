@@ -1,6 +1,5 @@
 /* Inside the directory: its records, and the handler of each request. */
-#ifndef ROI_MANAGER_RECORDS_H
-#define ROI_MANAGER_RECORDS_H
+#pragma once
 
 #include "base/gid.h"
 #include "manager/directory.h"
@@ -100,5 +99,3 @@ void controller_offer(struct request *request);
 void controller_withdraw(struct request *request);
 void controller_find(struct request *request);
 void controller_remove_all(struct directory *directory, struct node *node);
-
-#endif

@@ -1,6 +1,5 @@
 /* The manager's connections, served by a thread of their own. */
-#ifndef ROI_MANAGER_SERVER_H
-#define ROI_MANAGER_SERVER_H
+#pragma once
 
 #include "base/address.h"
 #include "manager/policy.h"
@@ -26,5 +25,3 @@ void server_stand_by(void);
 void server_explain(const char *why_unfit);
 
 bool server_is_master(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* A policy as it was written. */
-#ifndef ROI_MANAGER_TEXT_H
-#define ROI_MANAGER_TEXT_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdlib.h>
@@ -26,5 +25,3 @@ static inline void text_move(struct text *to, struct text *from)
 	*to = *from;
 	*from = (struct text){0};
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Which congestion control a TCP connection gets: Reno inside a host, and else the host's own. */
-#ifndef ROI_STREAM_CONGESTION_H
-#define ROI_STREAM_CONGESTION_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -9,5 +8,3 @@ void congestion_defer(int fd);
 
 /* For the connection that comes of it. */
 void congestion_settle(int fd, bool within_host);
-
-#endif

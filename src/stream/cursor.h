@@ -1,6 +1,5 @@
 /* A position in a scatter list. No call may pass the list's end. */
-#ifndef ROI_STREAM_CURSOR_H
-#define ROI_STREAM_CURSOR_H
+#pragma once
 
 #include "base/util.h"
 
@@ -73,5 +72,3 @@ static inline int cursor_list(struct cursor cursor, struct iovec *list, size_t l
 		list[count] = cursor_next(&cursor, length);
 	return count;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The kernel's Multipath TCP, under the multipath setting. The kernel chooses the paths. */
-#ifndef ROI_STREAM_MULTIPATH_H
-#define ROI_STREAM_MULTIPATH_H
+#pragma once
 
 #include "base/address.h"
 
@@ -23,5 +22,3 @@ bool multipath_merge_info(int fd, struct tcp_info *merged);
 
 /* Lists "LOCAL to PEER" for each path, and counts them. Plain TCP has one, and anything else none. */
 unsigned multipath_describe(int fd, char *text, size_t size);
-
-#endif

@@ -1,7 +1,6 @@
 /* A stream that survives the loss of the one below it. Each end keeps what the other has not yet taken,
  * and on a new path both go on from there, so nothing is lost or repeated. */
-#ifndef ROI_STREAM_RESUME_H
-#define ROI_STREAM_RESUME_H
+#pragma once
 
 #include "stream/stream.h"
 #include "wire/resume.h"
@@ -21,5 +20,3 @@ struct stream *resume_wrap(struct stream *lower, const struct resume_agreement *
 /* Gives an incoming stream to the one that its call names, whose holder is then kicked. NULL, or why
  * the call is refused; the stream then stays with the caller. Any thread may call. */
 const char *resume_take_call(struct stream *lower, const uint8_t *call, size_t length);
-
-#endif

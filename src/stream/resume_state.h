@@ -1,8 +1,7 @@
 /* What the parts of the resuming stream share.
  *
  * Offsets count data bytes from the start of the stream, modulo 2^32. */
-#ifndef ROI_STREAM_RESUME_STATE_H
-#define ROI_STREAM_RESUME_STATE_H
+#pragma once
 
 #include "base/error.h"
 #include "stream/resume.h"
@@ -135,5 +134,3 @@ struct stream *resume_take_waiting_call(struct resume *resume, uint32_t *epoch);
 
 /* Compares secrets in constant time. */
 bool resume_same_secret(const uint8_t *a, const uint8_t *b, size_t length);
-
-#endif

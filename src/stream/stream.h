@@ -2,8 +2,7 @@
  *
  * No call blocks, raises a signal or keeps a pointer into the caller's memory. The holder serialises
  * all calls on one stream. */
-#ifndef ROI_STREAM_STREAM_H
-#define ROI_STREAM_STREAM_H
+#pragma once
 
 #include "base/address.h"
 #include "base/loop.h"
@@ -114,5 +113,3 @@ const char *stream_failure_text(const struct stream *stream);
 
 /* For implementations: ends the holder's watch on `fd`, and closes it. */
 void stream_close_fd(struct stream *stream);
-
-#endif

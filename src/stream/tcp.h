@@ -1,6 +1,5 @@
 /* TCP: local ports, and the stream at the bottom of every stack. Descriptors are owned (base/fd.h). */
-#ifndef ROI_STREAM_TCP_H
-#define ROI_STREAM_TCP_H
+#pragma once
 
 #include "stream/stream.h"
 
@@ -38,5 +37,3 @@ static inline void tcp_set_option(int fd, int level, int name, int value)
 {
 	setsockopt(fd, level, name, &value, sizeof value);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Mutual TLS 1.3, as a stream on another. */
-#ifndef ROI_STREAM_TLS_H
-#define ROI_STREAM_TLS_H
+#pragma once
 
 #include "stream/stream.h"
 #include "stream/tls_module.h"
@@ -24,5 +23,3 @@ struct stream *tls_wrap(struct stream *lower, bool dials);
 
 /* Whether a peer's first bytes are those of a handshake record or an alert. */
 bool tls_is_spoken(const uint8_t *bytes, size_t length);
-
-#endif

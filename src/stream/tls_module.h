@@ -1,7 +1,6 @@
 /* What the TLS stream (tls.c) and the module that holds OpenSSL (openssl/) know of each other. The
  * module turns bytes into records and back, and does no I/O but to read its files. */
-#ifndef ROI_STREAM_TLS_MODULE_H
-#define ROI_STREAM_TLS_MODULE_H
+#pragma once
 
 #include "base/address.h"
 #include "base/error.h"
@@ -64,5 +63,3 @@ struct tls_module {
 };
 
 #define TLS_MODULE_SYMBOL "roi_tls_module"
-
-#endif

@@ -1,8 +1,7 @@
 /* A bundle: several short Sends and Writes as the payload of one CONTROL_BUNDLE segment. It travels
  * only in memory, so it is in host order. Each request is this header and its payload, padded to a
  * word. */
-#ifndef ROI_WIRE_BUNDLE_H
-#define ROI_WIRE_BUNDLE_H
+#pragma once
 
 #include "wire/segment.h"
 
@@ -73,5 +72,3 @@ static inline const uint8_t *bundle_take(const uint8_t **at, const uint8_t *end,
 	*at += bundled_size(length);
 	return (const uint8_t *)(shared + 1);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Big-endian integers at any alignment. */
-#ifndef ROI_WIRE_BYTES_H
-#define ROI_WIRE_BYTES_H
+#pragma once
 
 #include <endian.h>
 #include <stdint.h>
@@ -22,5 +21,3 @@
 DEFINE_BIG_ENDIAN(16)
 DEFINE_BIG_ENDIAN(32)
 DEFINE_BIG_ENDIAN(64)
-
-#endif

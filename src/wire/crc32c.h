@@ -1,6 +1,5 @@
 /* CRC32c as iSCSI and MPA use it. A running sum starts as CRC32C_START. */
-#ifndef ROI_WIRE_CRC32C_H
-#define ROI_WIRE_CRC32C_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -16,5 +15,3 @@ uint32_t crc32c_add(uint32_t sum, const void *bytes, size_t length);
 /* Write and check the field that closes a running sum. */
 void crc32c_put(uint8_t *field, uint32_t sum);
 bool crc32c_matches(const uint8_t *field, uint32_t sum);
-
-#endif

@@ -1,6 +1,5 @@
 /* Unreliable datagrams: as segments on a link, as multicast packets, and as programs receive them. */
-#ifndef ROI_WIRE_DATAGRAM_H
-#define ROI_WIRE_DATAGRAM_H
+#pragma once
 
 #include "wire/rdmap.h"
 
@@ -30,5 +29,3 @@ bool multicast_decode(const uint8_t *packet, size_t length, struct datagram *dat
  * are IPv4's form. */
 bool network_header_encode(uint8_t *header, const struct datagram *datagram, const uint8_t source[16],
 			   const uint8_t destination[16]);
-
-#endif

@@ -1,6 +1,5 @@
 /* DDP headers (RFC 5041, 4.1 to 4.3). */
-#ifndef ROI_WIRE_DDP_H
-#define ROI_WIRE_DDP_H
+#pragma once
 
 #include "wire/terminate.h"
 
@@ -15,5 +14,3 @@ size_t ddp_encode(uint8_t *bytes, const struct segment *segment);
 
 /* Reads the header of a segment of `length` bytes in all. TERM_NONE, or what is wrong with it. */
 enum term_code ddp_decode(const uint8_t *bytes, size_t length, struct segment *segment);
-
-#endif

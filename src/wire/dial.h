@@ -1,6 +1,5 @@
 /* The private data with which roi ends find a queue pair or a datagram service. */
-#ifndef ROI_WIRE_DIAL_H
-#define ROI_WIRE_DIAL_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -47,5 +46,3 @@ void dial_encode(uint8_t *bytes, const struct dial_message *message);
 bool dial_decode(const uint8_t *bytes, size_t length, struct dial_message *message);
 
 const char *dial_refusal_text(uint32_t refusal);
-
-#endif

@@ -16,8 +16,7 @@
  *
  * Only the master answers. Any other manager refuses HELLO with FABRIC_NOT_MASTER and closes, and a
  * master that steps down closes every connection. The client then tries its next manager. */
-#ifndef ROI_WIRE_FABRIC_H
-#define ROI_WIRE_FABRIC_H
+#pragma once
 
 #include <roi/types.h>
 
@@ -243,5 +242,3 @@ size_t fabric_encode(uint8_t *bytes, const struct fabric_message *message);
 /* Decodes the frame at the start of `bytes`. Returns its length, 0 if it is not all there yet, or -1 if
  * it is malformed. An unknown kind has no body. */
 int fabric_decode(const uint8_t *bytes, size_t length, struct fabric_message *message);
-
-#endif

@@ -1,7 +1,6 @@
 /* MPA's frames (RFC 5044, 4.1 to 4.4): length, pad, markers and CRC around one DDP segment, the ULPDU.
  */
-#ifndef ROI_WIRE_FPDU_H
-#define ROI_WIRE_FPDU_H
+#pragma once
 
 #include "wire/terminate.h"
 
@@ -36,5 +35,3 @@ void fpdu_skip(struct fpdu_flow *flow, size_t size);
 
 /* Checks a whole frame and removes its markers, leaving the ULPDU at `bytes + FPDU_ULPDU_AT`. */
 enum term_code fpdu_open(struct fpdu_flow *flow, uint8_t *bytes, size_t size, size_t *ulpdu_length);
-
-#endif

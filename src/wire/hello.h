@@ -1,6 +1,5 @@
 /* The hello with which each roi end closes its start-up. See docs/wire.md. */
-#ifndef ROI_WIRE_HELLO_H
-#define ROI_WIRE_HELLO_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -43,5 +42,3 @@ size_t hello_encode(uint8_t *bytes, const struct hello *hello);
 
 /* False if it is malformed. Unknown options are skipped, and values stay in `bytes`. */
 bool hello_decode(const uint8_t *bytes, size_t length, struct hello *hello);
-
-#endif

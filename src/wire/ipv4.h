@@ -1,6 +1,5 @@
 /* IPv4 headers, for what is shown to programs and written to captures. */
-#ifndef ROI_WIRE_IPV4_H
-#define ROI_WIRE_IPV4_H
+#pragma once
 
 #include <stdint.h>
 
@@ -14,5 +13,3 @@ struct ipv4_header {
 /* The addresses are GIDs. */
 void ipv4_header_encode(uint8_t *bytes, const struct ipv4_header *header, const uint8_t source[16],
 			const uint8_t destination[16]);
-
-#endif

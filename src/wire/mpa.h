@@ -1,6 +1,5 @@
 /* MPA's start-up frames (RFC 5044, 7.1.1, and RFC 6581, 6). */
-#ifndef ROI_WIRE_MPA_H
-#define ROI_WIRE_MPA_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -64,5 +63,3 @@ enum mpa_verdict mpa_decode(const uint8_t *bytes, size_t length, enum mpa_kind k
  */
 void mpa_put_enhanced_word(uint8_t *bytes, const struct mpa_frame *frame);
 void mpa_take_enhanced_word(struct mpa_frame *frame);
-
-#endif

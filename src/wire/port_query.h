@@ -1,6 +1,5 @@
 /* The UDP question and answer that find the TCP port behind an rdma_cm port. See docs/wire.md. */
-#ifndef ROI_WIRE_PORT_QUERY_H
-#define ROI_WIRE_PORT_QUERY_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -29,5 +28,3 @@ void port_query_encode(uint8_t bytes[PORT_QUERY_SIZE], const struct port_query *
 
 /* False if the bytes are not such a message. Those after PORT_QUERY_SIZE are ignored. */
 bool port_query_decode(const uint8_t *bytes, size_t length, struct port_query *query);
-
-#endif

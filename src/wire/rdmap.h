@@ -1,6 +1,5 @@
 /* RDMAP (RFC 5040, RFC 7306): opcodes, and the bodies of its fixed messages. */
-#ifndef ROI_WIRE_RDMAP_H
-#define ROI_WIRE_RDMAP_H
+#pragma once
 
 #include "wire/segment.h"
 
@@ -68,5 +67,3 @@ void atomic_response_decode(const uint8_t *bytes, struct atomic_response *respon
 
 /* The value that a known operation leaves in place of `original` (RFC 7306, 5.1). */
 uint64_t atomic_result(const struct atomic_request *request, uint64_t original);
-
-#endif

@@ -1,6 +1,5 @@
 /* The framing of a byte stream that can resume on another path. See docs/wire.md. */
-#ifndef ROI_WIRE_RESUME_H
-#define ROI_WIRE_RESUME_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -44,5 +43,3 @@ struct record {
 
 void record_encode(uint8_t *bytes, const struct record *record);
 struct record record_decode(const uint8_t *bytes);
-
-#endif

@@ -1,6 +1,5 @@
 /* A DDP segment's header in host form: what every link moves, and what the engine acts on. */
-#ifndef ROI_WIRE_SEGMENT_H
-#define ROI_WIRE_SEGMENT_H
+#pragma once
 
 #include <stdint.h>
 
@@ -58,5 +57,3 @@ enum control_message {
 	CONTROL_DATAGRAM = 5, /* see wire/datagram.h */
 	CONTROL_BUNDLE = 6,   /* see wire/bundle.h */
 };
-
-#endif

@@ -1,6 +1,5 @@
 /* The Terminate message (RFC 5040, 4.8), and the one vocabulary of protocol errors. */
-#ifndef ROI_WIRE_TERMINATE_H
-#define ROI_WIRE_TERMINATE_H
+#pragma once
 
 #include "wire/rdmap.h"
 
@@ -59,5 +58,3 @@ bool terminate_decode(const uint8_t *bytes, size_t length, struct terminate *ter
 
 /* A few words for any value. */
 const char *term_text(uint16_t term);
-
-#endif

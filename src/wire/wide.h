@@ -1,7 +1,6 @@
 /* Wide frames, which replace MPA's between roi ends: a fixed header, the payload, and the payload's
  * CRC if CRCs are on and there is a payload. See docs/wire.md. */
-#ifndef ROI_WIRE_WIDE_H
-#define ROI_WIRE_WIDE_H
+#pragma once
 
 #include "wire/crc32c.h"
 #include "wire/terminate.h"
@@ -16,5 +15,3 @@ static inline size_t wide_trailer_size(uint32_t payload_length, bool crc)
 /* The header opens with the standard DDP header. */
 void wide_encode(uint8_t *bytes, const struct segment *segment, bool crc);
 enum term_code wide_decode(const uint8_t *bytes, bool crc, struct segment *segment);
-
-#endif

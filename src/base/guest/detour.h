@@ -1,6 +1,5 @@
 /* Diverting a function's entry, while other threads may be running it. The caller serialises calls. */
-#ifndef ROI_BASE_DETOUR_H
-#define ROI_BASE_DETOUR_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -12,5 +11,3 @@ bool detour_is_marked(const void *function);
 
 /* Makes the function jump to `replacement`, for good. False with errno. */
 bool detour_install(void *function, void *replacement);
-
-#endif

@@ -4,8 +4,7 @@
  * every call in a program that loads libroi late. So the entries of libc's wrappers are diverted, and
  * that of syscall(). Where another library has diverted one, it is left in place: they all finish by
  * syscall(). A call made by a bare instruction is not seen. Only libroi may use this. */
-#ifndef ROI_BASE_INTERCEPT_H
-#define ROI_BASE_INTERCEPT_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -29,5 +28,3 @@ void intercept_renew(void);
 /* Makes the call, past any handler, and leaves errno alone. */
 long system_call_run(const struct system_call *call);
 #define SYSTEM_CALL(number, ...) system_call_run(&(struct system_call){number, {__VA_ARGS__}, 0})
-
-#endif

@@ -1,7 +1,6 @@
 /* What peers are owed must not end with the process, whether it leaves by exit(), _exit() or exec.
  * Only libroi may use this. */
-#ifndef ROI_BASE_LEAVING_H
-#define ROI_BASE_LEAVING_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -26,5 +25,3 @@ int leaving_serve_on(struct roi_loop *loop);
 
 /* Starts to look out for those calls. False as for intercept(). */
 bool leaving_guard(void);
-
-#endif

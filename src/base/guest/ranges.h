@@ -1,7 +1,6 @@
 /* A set of address ranges, which may overlap. A handler of system calls (base/guest/intercept.h) may
  * use it: it allocates nothing, and its lock cannot hang the caller. */
-#ifndef ROI_BASE_RANGES_H
-#define ROI_BASE_RANGES_H
+#pragma once
 
 #include "base/list.h"
 
@@ -69,5 +68,3 @@ static inline struct range_cursor range_cursor_after(const struct range *range)
 {
 	return (struct range_cursor){range->start, (uintptr_t)range + 1};
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Reaching memory that an ordinary access would fault on. */
-#ifndef ROI_BASE_REACH_H
-#define ROI_BASE_REACH_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -17,5 +16,3 @@ bool reach_by_force(void *memory, void *bytes, size_t length, bool to_memory);
  * the program, if that faults. It takes eight system calls. The caller serialises calls. */
 typedef uint64_t word_update(const void *context, uint64_t word);
 bool reach_word(uint64_t *word, word_update *update, const void *context, uint64_t *original);
-
-#endif

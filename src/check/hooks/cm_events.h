@@ -1,6 +1,5 @@
 /* How the checker hears of rdma_cm events. librdmacm counts their acknowledgements by itself. */
-#ifndef ROI_CHECK_CM_EVENTS_H
-#define ROI_CHECK_CM_EVENTS_H
+#pragma once
 
 struct cm_observer {
 	/* `id` is the one that cannot be destroyed until the event is acknowledged. */
@@ -11,5 +10,3 @@ struct cm_observer {
 };
 
 #define CM_OBSERVER_SYMBOL "roi_cm_observer"
-
-#endif

@@ -1,6 +1,5 @@
 /* How the checker hears that the program gives memory up. */
-#ifndef ROI_CHECK_RELEASE_H
-#define ROI_CHECK_RELEASE_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -10,5 +9,3 @@
 typedef void release_observer(uintptr_t start, size_t length, bool unmaps);
 
 #define RELEASE_OBSERVER_SYMBOL "roi_release_observer"
-
-#endif

@@ -1,6 +1,5 @@
 /* What the two ends of `roi bench` share. Each test has a connection of its own. */
-#ifndef ROI_CLI_BENCH_BENCH_H
-#define ROI_CLI_BENCH_BENCH_H
+#pragma once
 
 #include <roi/roi.h>
 
@@ -96,5 +95,3 @@ bool bench_measure(struct bench_end *end, roi_device *device, const char *host, 
 
 /* Serves tests until a signal ends the process. Returns the exit status if it cannot. */
 int bench_serve(roi_client *client, roi_device *device, const char *host, uint16_t port);
-
-#endif

@@ -1,6 +1,5 @@
 /* Blocking questions to the fabric's master. Failures leave a message (base/error.h). */
-#ifndef ROI_CLI_COMMON_ASK_H
-#define ROI_CLI_COMMON_ASK_H
+#pragma once
 
 #include "fabric/channel.h"
 
@@ -12,5 +11,3 @@ void ask_close(struct fabric_channel *channel);
 /* Calls `take` with each record of a listing, through all its pages. */
 roi_status ask_listing(struct fabric_channel *channel, enum fabric_kind request,
 		       void (*take)(const struct fabric_message *record, void *user), void *user);
-
-#endif

@@ -1,6 +1,5 @@
 /* A subcommand is a file or folder that defines a struct command, and a row of the table in main.c. */
-#ifndef ROI_CLI_COMMON_COMMAND_H
-#define ROI_CLI_COMMON_COMMAND_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -27,5 +26,3 @@ struct command {
 	/* The operands end with NULL. Returns the exit status. */
 	int (*run)(char **operands);
 };
-
-#endif

@@ -1,11 +1,8 @@
 /* The files in lib/roi. */
-#ifndef ROI_CLI_COMMON_MODULE_H
-#define ROI_CLI_COMMON_MODULE_H
+#pragma once
 
 #include <limits.h>
 
 /* Looks beside the command, so that a build tree works and an install can be moved. Returns the exit
  * status, having complained if it is not 0. */
 int find_module(const char *name, char path[PATH_MAX]);
-
-#endif

@@ -1,6 +1,5 @@
 /* A command's options: reading them, and its help. */
-#ifndef ROI_CLI_COMMON_OPTIONS_H
-#define ROI_CLI_COMMON_OPTIONS_H
+#pragma once
 
 #include "cli/common/command.h"
 
@@ -15,5 +14,3 @@ enum { INTERFACE_TEXT_SIZE = 64 };
 
 /* Whether the interface setting names one that this host lacks, and the first such. */
 bool find_absent_interface(char name[INTERFACE_TEXT_SIZE]);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the command prints. Text from outside is escaped on its way to a terminal. */
-#ifndef ROI_CLI_COMMON_OUTPUT_H
-#define ROI_CLI_COMMON_OUTPUT_H
+#pragma once
 
 #include "base/util.h"
 
@@ -27,5 +26,3 @@ json_t *json_guid(uint64_t guid);
 
 /* Prints and frees `value`, which is NULL if building it failed. Returns the exit status. */
 int print_json(json_t *value);
-
-#endif

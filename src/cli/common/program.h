@@ -1,6 +1,5 @@
 /* What can be learnt of a program before it runs. */
-#ifndef ROI_CLI_COMMON_PROGRAM_H
-#define ROI_CLI_COMMON_PROGRAM_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -10,5 +9,3 @@ bool program_exists(const char *name);
 /* Why the loader will not preload into the program that execvp() would find for `name`, as a phrase
  * that follows the name. NULL if it will, or if that cannot be told. */
 const char *preload_obstacle(const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* The values of options, as people write them. A call that gives false has complained. */
-#ifndef ROI_CLI_COMMON_VALUES_H
-#define ROI_CLI_COMMON_VALUES_H
+#pragma once
 
 #include <netdb.h>
 #include <stdbool.h>
@@ -20,5 +19,3 @@ struct host_port {
  * `port_option`. Either may be NULL, and what neither gives stays as it is. */
 bool read_host_port(const char *text, const char *port_option, uint16_t least_port,
 		    struct host_port *result);
-
-#endif

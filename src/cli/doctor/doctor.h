@@ -1,6 +1,5 @@
 /* What the parts of `roi doctor` share. */
-#ifndef ROI_CLI_DOCTOR_DOCTOR_H
-#define ROI_CLI_DOCTOR_DOCTOR_H
+#pragma once
 
 #include "base/util.h"
 
@@ -30,5 +29,3 @@ void check_peer(const char *host, uint16_t port);
 void check_machine(void);
 void check_network(void);
 void check_manager(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* What the parts of `roi top` share. */
-#ifndef ROI_CLI_TOP_TOP_H
-#define ROI_CLI_TOP_TOP_H
+#pragma once
 
 #include "base/monitor.h"
 
@@ -79,5 +78,3 @@ void top_explain_process(const struct top_process *process, char text[TOP_TEXT_S
 
 /* Shows surveys on the terminal until the user leaves. Returns the exit status. */
 int top_show_live(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* Connections over rdma_cm. The driver moves the queue pair, as librdmacm would its own. Everything
  * here runs under the device's lock. */
-#ifndef ROI_KERNEL_CONNECTION_H
-#define ROI_KERNEL_CONNECTION_H
+#pragma once
 
 #include "drivers/kernel/kernel.h"
 
@@ -27,5 +26,3 @@ roi_status connection_ready_qp(struct kernel_connection *connection);
 
 /* Flushes the queue pair and raises the last event, with roi_last_error() as the cause of a failure. */
 void connection_end(struct kernel_connection *connection, roi_status status);
-
-#endif

@@ -1,8 +1,7 @@
 /* The driver over the kernel's RDMA devices. Each device is its first port.
  *
  * Locks are taken in this order: the device's, a queue pair's, a completion queue's. */
-#ifndef ROI_KERNEL_KERNEL_H
-#define ROI_KERNEL_KERNEL_H
+#pragma once
 
 #include "base/list.h"
 #include "drivers/kernel/request_table.h"
@@ -98,5 +97,3 @@ void kernel_connection_dispatch(struct kernel_device *device);
 
 /* Ends the connection, if any, of a queue pair that is being destroyed. */
 void kernel_connection_abandon(struct kernel_qp *qp);
-
-#endif

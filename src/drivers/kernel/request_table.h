@@ -2,8 +2,7 @@
  * that goes to the device is the address of an entry here.
  *
  * The caller serialises claims. Retiring needs no lock against them. */
-#ifndef ROI_KERNEL_REQUEST_TABLE_H
-#define ROI_KERNEL_REQUEST_TABLE_H
+#pragma once
 
 #include <roi/roi.h>
 
@@ -40,5 +39,3 @@ void request_table_return(struct request_entry *entry);
 
 /* Frees a completed entry, and the unsignalled ones before it. */
 void request_table_retire(struct request_entry *entry);
-
-#endif

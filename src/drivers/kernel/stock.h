@@ -2,8 +2,7 @@
  *
  * They are loaded into a linker namespace of their own, where no preloaded library can stand in for
  * them or for the C library below them. So they have their own errno: use stock_fail(). */
-#ifndef ROI_KERNEL_STOCK_H
-#define ROI_KERNEL_STOCK_H
+#pragma once
 
 #include <roi/driver.h>
 
@@ -90,5 +89,3 @@ roi_status stock_fail(const char *call, int error);
 
 /* ROI_OK if `result` is 0, else stock_fail(). */
 roi_status stock_check(const char *call, int result);
-
-#endif

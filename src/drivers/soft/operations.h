@@ -1,6 +1,5 @@
 /* The driver's operations on queue pairs and on the whole device, which reach into every folder. */
-#ifndef ROI_SOFT_OPERATIONS_H
-#define ROI_SOFT_OPERATIONS_H
+#pragma once
 
 #include "base/guest/leaving.h"
 #include "drivers/soft/queues/qp.h"
@@ -41,5 +40,3 @@ roi_status inject_start_timers(void);
 
 /* Puts calls that may fail on purpose in place of some operations. */
 void inject_into_ops(roi_driver_ops *ops);
-
-#endif

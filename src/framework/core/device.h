@@ -1,6 +1,5 @@
 /* Clients, the devices that drivers have added (adapters), and their open instances. */
-#ifndef ROI_FRAMEWORK_CORE_DEVICE_H
-#define ROI_FRAMEWORK_CORE_DEVICE_H
+#pragma once
 
 #include "framework/core/event.h"
 
@@ -52,5 +51,3 @@ bool device_find_partition(roi_device *device, uint16_t wanted, uint16_t *index)
 
 /* ROI_NOT_SUPPORTED unless the device has this one of enum roi_device_flags. */
 roi_status device_require(const roi_device *device, uint32_t flag, const char *feature);
-
-#endif

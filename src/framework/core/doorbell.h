@@ -3,8 +3,7 @@
  *
  * The queue's lock guards it. The write comes after that lock is released, so that the thread that
  * wakes does not run into it. The program may set or clear O_NONBLOCK on the descriptor. */
-#ifndef ROI_FRAMEWORK_CORE_DOORBELL_H
-#define ROI_FRAMEWORK_CORE_DOORBELL_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -28,5 +27,3 @@ uint64_t deadline_after(int timeout_ms);
 /* Without the lock. ROI_TIMEOUT and ROI_INTERRUPTED say that no `awaited` came. After ROI_OK the
  * queue may still be empty. */
 roi_status doorbell_wait(const struct doorbell *doorbell, uint64_t deadline, const char *awaited);
-
-#endif

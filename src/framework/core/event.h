@@ -1,7 +1,6 @@
 /* A client's queue of events. Each object holds a slot for every event that it can raise, so raising
  * allocates nothing, and a repeat finds its slot taken. The queue's lock comes after all others. */
-#ifndef ROI_FRAMEWORK_CORE_EVENT_H
-#define ROI_FRAMEWORK_CORE_EVENT_H
+#pragma once
 
 #include "base/list.h"
 #include "framework/core/doorbell.h"
@@ -73,5 +72,3 @@ struct object *event_await_request(struct event_source *listener, uint64_t deadl
 /* Waits for one of two events of a muted source, and takes it. */
 void event_await(struct event_source *source, roi_event_code one, roi_event_code other,
 		 roi_event *event);
-
-#endif

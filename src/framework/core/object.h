@@ -1,6 +1,5 @@
 /* What every handle starts with, and the accounting of what uses what. */
-#ifndef ROI_FRAMEWORK_CORE_OBJECT_H
-#define ROI_FRAMEWORK_CORE_OBJECT_H
+#pragma once
 
 #include "base/error.h"
 #include "base/fd.h"
@@ -92,5 +91,3 @@ roi_status check_limit(uint64_t value, uint64_t limit, const char *name);
 		if (!(pointer))                                             \
 			return fail(ROI_INVALID, "`%s` is NULL", #pointer); \
 	} while (0)
-
-#endif

@@ -1,6 +1,5 @@
 /* Structures that carry their size, which may be an older or a newer release's. */
-#ifndef ROI_FRAMEWORK_CORE_SIZED_H
-#define ROI_FRAMEWORK_CORE_SIZED_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -20,5 +19,3 @@ roi_status sized_read(void *ours, size_t our_size, const void *theirs, size_t si
 		      const char *name);
 roi_status sized_check(const size_t *size, const char *name);
 roi_status sized_write(void *theirs, const void *ours, size_t our_size, const char *name);
-
-#endif

@@ -1,6 +1,5 @@
 /* Zones, and the addresses that clients give and get. */
-#ifndef ROI_FRAMEWORK_CORE_ZONE_H
-#define ROI_FRAMEWORK_CORE_ZONE_H
+#pragma once
 
 #include "base/netlink.h"
 
@@ -18,5 +17,3 @@ roi_status check_address(const struct sockaddr *address);
 /* Checks it too. */
 roi_status address_read(union address *address, const struct sockaddr *given);
 void address_store(struct sockaddr_storage *storage, const union address *address);
-
-#endif

@@ -1,6 +1,5 @@
 /* One request to the fabric manager, and its answer as it comes together. */
-#ifndef ROI_FRAMEWORK_FABRIC_CALL_H
-#define ROI_FRAMEWORK_FABRIC_CALL_H
+#pragma once
 
 #include "base/list.h"
 #include "wire/fabric.h"
@@ -32,5 +31,3 @@ void call_take(struct call *call, const struct fabric_message *message, uint64_t
 
 /* Its result. If it is not finished, `trouble` says why no manager is there, or is NULL. */
 roi_status call_outcome(const struct call *call, const char *trouble);
-
-#endif

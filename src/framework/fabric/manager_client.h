@@ -2,8 +2,7 @@
  * handler, finds the master, and registers the node (node.h) with it.
  *
  * One lock guards this and the node. It comes before every lock of a driver's. */
-#ifndef ROI_FRAMEWORK_FABRIC_MANAGER_CLIENT_H
-#define ROI_FRAMEWORK_FABRIC_MANAGER_CLIENT_H
+#pragma once
 
 #include "framework/fabric/call.h"
 
@@ -37,5 +36,3 @@ roi_status manager_ask(const struct fabric_message *request, uint64_t deadline, 
 /* Waits for manager_wake(), or for nothing. False once the deadline has passed. */
 bool manager_await(uint64_t deadline);
 void manager_wake(void);
-
-#endif

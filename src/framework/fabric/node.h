@@ -1,7 +1,6 @@
 /* This process as a node of the fabric: its open devices, and its share of the policy.
  * The manager's lock (manager_client.h) guards it. */
-#ifndef ROI_FRAMEWORK_FABRIC_NODE_H
-#define ROI_FRAMEWORK_FABRIC_NODE_H
+#pragma once
 
 #include "framework/fabric/manager_client.h"
 #include "framework/fabric/notice.h"
@@ -36,5 +35,3 @@ void node_describe(struct fabric_node *description);
 /* The node has registered; `again` if an earlier connection's offers have been lost. */
 void node_find_manager(uint64_t master, const struct fabric_share *share, bool again);
 void node_take_share(const struct fabric_share *share);
-
-#endif

@@ -1,7 +1,6 @@
 /* The fabric manager's notices, which wait in each open device that has subscribed to them. The
  * manager's lock is held. */
-#ifndef ROI_FRAMEWORK_FABRIC_NOTICE_H
-#define ROI_FRAMEWORK_FABRIC_NOTICE_H
+#pragma once
 
 #include "wire/fabric.h"
 
@@ -20,5 +19,3 @@ void notices_take(const struct fabric_notice *notice);
 
 /* Tells the manager the topics that any device wants. */
 void notices_resubscribe(void);
-
-#endif

@@ -1,7 +1,6 @@
 /* What open devices have registered with the fabric manager: services, joins and controllers. They are
  * kept to be given again. */
-#ifndef ROI_FRAMEWORK_FABRIC_OFFER_H
-#define ROI_FRAMEWORK_FABRIC_OFFER_H
+#pragma once
 
 #include "framework/fabric/node.h"
 
@@ -23,5 +22,3 @@ void offer_detach(roi_qp *qp, const roi_gid *group);
 void offers_init(void);
 void offers_send(uint8_t flags);
 void offers_withdraw_all(const struct member *member);
-
-#endif

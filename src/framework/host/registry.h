@@ -2,8 +2,7 @@
  *
  * The registry's lock guards the lists that join clients, adapters and open devices. Drivers take it
  * under their own locks, so no driver is called while it is held. */
-#ifndef ROI_FRAMEWORK_HOST_REGISTRY_H
-#define ROI_FRAMEWORK_HOST_REGISTRY_H
+#pragma once
 
 #include "framework/core/device.h"
 
@@ -47,5 +46,3 @@ void checking_wrap(struct adapter *adapter);
 
 /* Copies a driver's table, and fills the gaps with ROI_NOT_SUPPORTED. */
 void driver_ops_complete(roi_driver_ops *ops, const roi_driver_ops *given);
-
-#endif

@@ -1,6 +1,5 @@
 /* Completion vectors, and the groups that they form. The default group has the first handler ids. */
-#ifndef ROI_FRAMEWORK_HOST_VECTOR_H
-#define ROI_FRAMEWORK_HOST_VECTOR_H
+#pragma once
 
 #include <roi/driver.h>
 
@@ -16,5 +15,3 @@ roi_status vector_check(uint32_t handler_id);
 
 /* Gives the next vector of a handle's group, or of the default group for NULL. */
 roi_status vector_take_turn(const roi_device *device, const roi_cq_sched *sched, uint32_t *handler_id);
-
-#endif

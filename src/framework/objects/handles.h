@@ -1,6 +1,5 @@
 /* The handles of a device's resources. */
-#ifndef ROI_FRAMEWORK_OBJECTS_HANDLES_H
-#define ROI_FRAMEWORK_OBJECTS_HANDLES_H
+#pragma once
 
 #include "base/lock.h"
 #include "base/loop.h"
@@ -94,5 +93,3 @@ roi_status connection_make(roi_device *device, const roi_connection_attr *attr, 
 /* Drops the queue's notifications that were not taken. */
 void notifier_forget(roi_notifier *notifier, roi_cq *cq);
 void notifier_post(roi_notifier *notifier, roi_cq *cq);
-
-#endif

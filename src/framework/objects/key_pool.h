@@ -1,6 +1,5 @@
 /* Region handles that can be taken with no allocation, system call or lock. */
-#ifndef ROI_FRAMEWORK_OBJECTS_KEY_POOL_H
-#define ROI_FRAMEWORK_OBJECTS_KEY_POOL_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -11,5 +10,3 @@ void key_pool_free(roi_device *device);
 /* A zeroed handle, or NULL if the pool is empty. */
 roi_mr *key_pool_take(roi_device *device);
 void key_pool_return(roi_mr *mr);
-
-#endif

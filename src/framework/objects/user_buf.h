@@ -1,6 +1,5 @@
 /* Our own mapping of a buffer that belongs to another process. */
-#ifndef ROI_FRAMEWORK_OBJECTS_USER_BUF_H
-#define ROI_FRAMEWORK_OBJECTS_USER_BUF_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -16,5 +15,3 @@ enum user_buf_access { USER_BUF_READ, USER_BUF_WRITE, USER_BUF_WRITE_IF_ALLOWED 
 roi_status user_buf_map(struct user_buf *buffer, const roi_device *device, int fd, uint64_t offset,
 			uint64_t length, enum user_buf_access access);
 void user_buf_unmap(struct user_buf *buffer);
-
-#endif

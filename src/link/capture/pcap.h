@@ -1,6 +1,5 @@
 /* The capture file of the pcap setting, holding TCP conversations that are made up for it. */
-#ifndef ROI_LINK_PCAP_H
-#define ROI_LINK_PCAP_H
+#pragma once
 
 #include "base/address.h"
 
@@ -20,5 +19,3 @@ bool pcap_is_on(void);
 void pcap_connect(struct conversation *conversation);
 void pcap_send(struct conversation *conversation, unsigned from, const uint8_t *bytes, size_t length);
 void pcap_close(struct conversation *conversation, unsigned from);
-
-#endif

@@ -1,8 +1,7 @@
 /* Capturing a link. Whatever it really runs on, what crosses it is written down as standard MPA on TCP,
  * which Wireshark can read. The tap takes the place of the link's operations, so it costs nothing when
  * it is off. */
-#ifndef ROI_LINK_TAP_H
-#define ROI_LINK_TAP_H
+#pragma once
 
 #include "link/link.h"
 
@@ -10,5 +9,3 @@
 void tap_link(struct link *link, const struct link_offer *own, bool dialled);
 
 void taps_start(void);
-
-#endif

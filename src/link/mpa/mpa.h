@@ -1,8 +1,7 @@
 /* The link that runs MPA (RFC 5044) on a byte stream.
  *
  * Frames are standard FPDUs until each roi end has sent its hello, and wide frames from then on. */
-#ifndef ROI_LINK_MPA_H
-#define ROI_LINK_MPA_H
+#pragma once
 
 #include "link/startup.h"
 #include "stream/stream.h"
@@ -177,5 +176,3 @@ void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_
 /* Queues a whole message of the link's own. A failure shows at the next flush. */
 void mpa_queue_message(struct link *link, const struct segment *segment, const struct iovec *payload);
 void mpa_free_output(struct mpa_output *out);
-
-#endif

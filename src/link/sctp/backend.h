@@ -1,7 +1,6 @@
 /* An SCTP stack, as the link needs it. Every call, down or up, is made with the module's lock held, and
  * none blocks. */
-#ifndef ROI_LINK_SCTP_BACKEND_H
-#define ROI_LINK_SCTP_BACKEND_H
+#pragma once
 
 #include "link/link.h"
 #include "link/sctp/chunk.h"
@@ -115,5 +114,3 @@ struct roi_loop *sctp_loop(void);
 /* Takes over an accepted channel. */
 void association_accept(struct port *port, struct channel *channel);
 void association_serve(struct association *association);
-
-#endif

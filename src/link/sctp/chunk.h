@@ -1,6 +1,5 @@
 /* Chunks, and the memory that they are received or composed in. */
-#ifndef ROI_LINK_SCTP_CHUNK_H
-#define ROI_LINK_SCTP_CHUNK_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -38,5 +37,3 @@ void chunk_free(struct chunk *chunk);
 
 /* Frees the memory that is kept for reuse. */
 void chunks_trim(void);
-
-#endif

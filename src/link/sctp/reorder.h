@@ -1,6 +1,5 @@
 /* One stream's chunks, put back in the order of their DDP sequence numbers. */
-#ifndef ROI_LINK_SCTP_REORDER_H
-#define ROI_LINK_SCTP_REORDER_H
+#pragma once
 
 #include "link/sctp/chunk.h"
 
@@ -36,5 +35,3 @@ void reorder_clear(struct reorder *reorder);
 
 /* What all streams hold. */
 size_t reorder_total(void);
-
-#endif

@@ -3,8 +3,7 @@
  * One lock guards the whole module, and is taken after the owner's. The module's thread moves chunks
  * from associations to sessions and kicks their owners; an owner that polls does the same itself.
  * `struct link` is written only within the owner's calls. See docs/sctp.md and docs/wire.md. */
-#ifndef ROI_LINK_SCTP_SCTP_H
-#define ROI_LINK_SCTP_SCTP_H
+#pragma once
 
 #include "base/clock.h"
 #include "base/state.h"
@@ -201,5 +200,3 @@ void segments_offer_early(struct link *link, early_placer *place, void *context)
 extern const struct startup_ops start_ops;
 enum link_step start_handshake(struct link **link);
 void start_answer(struct link *link, const struct link_offer *offer, bool accept);
-
-#endif

@@ -1,7 +1,6 @@
 /* What both stacks do alike, by SCTP's sockets API (RFC 6458). Its constants and layouts differ between
  * them, so this is compiled into each, after that stack's own header, `stack_socket` and SET(). */
-#ifndef ROI_LINK_SCTP_SOCKETS_API_H
-#define ROI_LINK_SCTP_SOCKETS_API_H
+#pragma once
 
 /* The adaptation indication, and as many streams each way (RFC 5043, 5.1 and 8). True on failure. */
 static inline bool set_up_for_ddp(stack_socket socket)
@@ -59,5 +58,3 @@ static inline struct notice read_notice(const uint8_t *bytes, size_t length, int
 	return (struct notice){.kind = NOTICE_UP,
 			       .value = MIN(change->sac_inbound_streams, change->sac_outbound_streams)};
 }
-
-#endif

@@ -3,8 +3,7 @@
  * usrsctp sees one address. Ports are rewritten on the way, so that to it a local port names one of our
  * sockets and a remote port names a route. It thus holds no pointer of ours, and sockets on different
  * addresses or in different zones can have one number. */
-#ifndef ROI_LINK_SCTP_TUNNEL_H
-#define ROI_LINK_SCTP_TUNNEL_H
+#pragma once
 
 #include "link/sctp/backend.h"
 
@@ -66,5 +65,3 @@ void tunnel_output(uint8_t *packet, size_t length);
 
 /* What the tunnel calls, with a packet for usrsctp, or with none after it has set `error`. */
 void user_input(struct route *route, const uint8_t *packet, size_t length);
-
-#endif

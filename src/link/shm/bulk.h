@@ -1,7 +1,6 @@
 /* Copying a long message into a ring. Through the cache is fastest between cores that share one, and
  * around it between cores that do not. Threads move, so the writer times both ways as it goes. */
-#ifndef ROI_LINK_SHM_BULK_H
-#define ROI_LINK_SHM_BULK_H
+#pragma once
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -19,5 +18,3 @@ struct shm_bulk {
 
 /* It fills whole cache lines. */
 void shm_bulk_copy(struct shm_bulk *bulk, uint8_t *to, const uint8_t *from, uint32_t length);
-
-#endif

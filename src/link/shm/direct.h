@@ -1,6 +1,5 @@
 /* Writes and Reads that the requester carries out by itself, in the target's memory. */
-#ifndef ROI_LINK_SHM_DIRECT_H
-#define ROI_LINK_SHM_DIRECT_H
+#pragma once
 
 #include "base/lock.h"
 #include "link/link.h"
@@ -35,5 +34,3 @@ void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant)
 void shm_direct_revoke(struct shm_direct *direct, uint32_t stag);
 bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint64_t offset,
 		     const struct iovec *iov, int count);
-
-#endif

@@ -1,8 +1,7 @@
 /* What two ends share: one lane for each, holding its state, its grants and the ring that it writes.
  * All zeros is the starting state. The peer can write any of it at any time, so each value is read
  * once and checked, and none is used as an address in this process. */
-#ifndef ROI_LINK_SHM_LAYOUT_H
-#define ROI_LINK_SHM_LAYOUT_H
+#pragma once
 
 #include "wire/segment.h"
 
@@ -96,5 +95,3 @@ static inline void shm_fence(void)
 	atomic_thread_fence(memory_order_seq_cst);
 #endif
 }
-
-#endif

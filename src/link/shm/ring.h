@@ -2,8 +2,7 @@
  *
  * The writer uses only as much of the ring as the reader's lag calls for, and jumps back to the start
  * from there. So a light connection lives in its lane's first page, and a stream stays in the cache. */
-#ifndef ROI_LINK_SHM_RING_H
-#define ROI_LINK_SHM_RING_H
+#pragma once
 
 #include "base/util.h"
 #include "link/shm/bulk.h"
@@ -198,5 +197,3 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 }
 
 static_assert((int)SHM_PUBLISH_STEP <= (int)SHM_LANE_HEADER, "a jump passes at least a header's size");
-
-#endif

@@ -1,7 +1,6 @@
 /* Address space for the memory that two ends share. Each end has it in hand before it agrees to leave
  * its stream, so that a lack of it only keeps the connection there. */
-#ifndef ROI_LINK_SHM_ROOM_H
-#define ROI_LINK_SHM_ROOM_H
+#pragma once
 
 #include <roi/status.h>
 
@@ -13,5 +12,3 @@ roi_status shm_room_fill(void *room, int memory);
 
 /* Filled or not. NULL is ignored. */
 void shm_room_free(void *room);
-
-#endif

@@ -6,8 +6,7 @@
  *
  * The links made here are ready: `ops`, `fd`, `events`, `extended`, `in_memory`, `max_payload` and
  * `max_copied` are set. The caller copies in the owner, addresses, offer, depths and MSNs. */
-#ifndef ROI_LINK_SHM_H
-#define ROI_LINK_SHM_H
+#pragma once
 
 #include "link/link.h"
 
@@ -28,5 +27,3 @@ roi_status shm_complete(struct shm_invitation *invitation, struct link **link);
 
 /* Frees an invitation that was not taken up. NULL is ignored. */
 void shm_abandon(struct shm_invitation *invitation);
-
-#endif

@@ -1,6 +1,5 @@
 /* The link over a mapping that two ends share. */
-#ifndef ROI_LINK_SHM_LINK_H
-#define ROI_LINK_SHM_LINK_H
+#pragma once
 
 #include "link/link.h"
 
@@ -12,5 +11,3 @@ struct shm_peer {
 
 /* On success the link owns `room`, which has been filled (room.h), and the peer's socket. */
 roi_status shm_link_open(void *room, const struct shm_peer *peer, bool initiator, struct link **link);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * OpenSSL is linked in and hidden, so its state and error queue are this module's alone. The queue is
  * empty between calls. */
-#ifndef ROI_STREAM_OPENSSL_MODULE_H
-#define ROI_STREAM_OPENSSL_MODULE_H
+#pragma once
 
 #include "stream/tls_module.h"
 
@@ -31,5 +30,3 @@ int peer_verify(X509_STORE_CTX *store, void *unused);
 
 /* Gives the carrier the cause of a failed call, and empties the error queue. */
 void peer_explain_failure(struct tls_session *session);
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The stock librdmacm opens that device once for each event channel, and writes the commands of
  * <rdma/rdma_user_cm.h> to it. Here a channel is an eventfd that is readable while events wait. */
-#ifndef ROI_VERBS_CM_H
-#define ROI_VERBS_CM_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/stat.h>
@@ -26,5 +25,3 @@ void cm_describe(int fd, struct stat *status);
 
 /* Destroys the channel and its ids. The caller then closes the descriptor. */
 void cm_release(int fd);
-
-#endif

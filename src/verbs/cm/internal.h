@@ -5,8 +5,7 @@
  * called under the lock: ids are first unlinked onto a list, and freed after.
  *
  * Functions that return an int give 0 or an errno. */
-#ifndef ROI_VERBS_CM_INTERNAL_H
-#define ROI_VERBS_CM_INTERNAL_H
+#pragma once
 
 #include "base/address.h"
 #include "base/list.h"
@@ -300,5 +299,3 @@ void cm_timewait_enter(struct cm_id *id);
 void cm_timewait_after_fork(void);
 /* Releases the lock meanwhile. */
 void cm_sleep_until(uint64_t deadline);
-
-#endif

@@ -1,7 +1,6 @@
 /* What the parts of the verbs face share: the process's one client and device, and how a failure is
  * reported. Every ibv_context stands on that device, and so does rdma_cm. */
-#ifndef ROI_VERBS_CORE_FACE_H
-#define ROI_VERBS_CORE_FACE_H
+#pragma once
 
 #include "base/util.h"
 
@@ -40,5 +39,3 @@ int face_failed(const char *verb, roi_status status) COLD;
 
 /* The same for a refusal of the face's own. */
 int face_refuse(const char *verb, int error, const char *format, ...) PRINTF_LIKE(3) COLD;
-
-#endif

@@ -2,8 +2,7 @@
  *
  * One mutex, face_lock, guards every list and count here. The data path never takes it. The event
  * handler does, so nothing of libroi's is destroyed under it. */
-#ifndef ROI_VERBS_CORE_OBJECTS_H
-#define ROI_VERBS_CORE_OBJECTS_H
+#pragma once
 
 #include "base/list.h"
 #include "base/lock.h"
@@ -258,5 +257,3 @@ void await_acknowledgement(struct acknowledgement_wait *wait, unsigned missing);
 
 /* Under the check setting, what a closing context still holds is a finding. */
 void checking_note_close(const struct context *context);
-
-#endif

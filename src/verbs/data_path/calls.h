@@ -1,6 +1,5 @@
 /* The calls made for every message. They never take face_lock. */
-#ifndef ROI_VERBS_DATA_PATH_CALLS_H
-#define ROI_VERBS_DATA_PATH_CALLS_H
+#pragma once
 
 #include "verbs/core/objects.h"
 
@@ -17,5 +16,3 @@ int post_bind(struct ibv_qp *qp, struct ibv_mw *mw, struct ibv_mw_bind *bind);
 /* builder.c */
 int builder_check(const struct ibv_qp_init_attr_ex *attr);
 int builder_create(struct qp *qp, const struct ibv_qp_cap *cap);
-
-#endif

@@ -1,6 +1,5 @@
 /* The parts of a send request that ibv_post_send() and the ibv_wr_* calls translate alike. */
-#ifndef ROI_VERBS_DATA_PATH_REQUEST_H
-#define ROI_VERBS_DATA_PATH_REQUEST_H
+#pragma once
 
 #include "verbs/data_path/calls.h"
 
@@ -49,5 +48,3 @@ static inline void request_set_bind(roi_send *request, struct ibv_mw *mw, uint32
 	request->bind.key_tag = (uint8_t)key;
 	request->bind.zero_based = info->mw_access_flags & IBV_ACCESS_ZERO_BASED;
 }
-
-#endif

@@ -2,8 +2,7 @@
  *
  * The hooks run in every process under `roi run`, shells included. A call that is not about RDMA goes
  * straight on to the next definition, with no lock, allocation or system call added. */
-#ifndef ROI_VERBS_HOOKS_HOOK_H
-#define ROI_VERBS_HOOKS_HOOK_H
+#pragma once
 
 #include "verbs/core/face.h"
 
@@ -58,5 +57,3 @@ static inline int result_of(int error)
 	errno = error;
 	return -1;
 }
-
-#endif

@@ -3,8 +3,7 @@
  *
  * A path that is not in the tree goes to the real file system, so the host's own devices are left out
  * of listings but can still be reached by name. */
-#ifndef ROI_VERBS_HOOKS_TREE_H
-#define ROI_VERBS_HOOKS_TREE_H
+#pragma once
 
 #include <stdbool.h>
 #include <sys/stat.h>
@@ -52,5 +51,3 @@ int tree_open(const struct place *place, int flags);
 
 /* The file's true status, past the hooks. */
 int real_fstatat(int directory, const char *path, struct stat *status, int flags);
-
-#endif

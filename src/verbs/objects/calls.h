@@ -1,6 +1,5 @@
 /* What the files of objects/ call in one another, and what a context's table of operations holds. */
-#ifndef ROI_VERBS_OBJECTS_CALLS_H
-#define ROI_VERBS_OBJECTS_CALLS_H
+#pragma once
 
 #include "verbs/data_path/calls.h"
 
@@ -65,5 +64,3 @@ int route_from_path(const char *verb, const struct ibv_ah_attr *path, roi_route 
 
 /* multicast.c */
 void multicast_leave_all(struct qp *qp);
-
-#endif

@@ -1,6 +1,5 @@
 /* The dynamic symbols of a loaded library, and changing where they lead. */
-#ifndef ROI_VERBS_REBIND_LIBRARY_H
-#define ROI_VERBS_REBIND_LIBRARY_H
+#pragma once
 
 #include <link.h>
 #include <stdbool.h>
@@ -54,5 +53,3 @@ void library_rebind(const struct library *library, symbol_chooser *choose);
 
 /* Changes what later look-ups of its functions find. */
 void library_redefine(const struct library *library, symbol_chooser *choose);
-
-#endif

@@ -4,8 +4,7 @@
  * are not there. So it is shown none of roi's accesses, as it sees none of an adapter's. It is told
  * instead that what a thread did before it asked for something comes before any later completion or
  * event. This is done by rebinding, so other programs' data paths pay nothing. */
-#ifndef ROI_VERBS_REBIND_THREAD_SANITIZER_H
-#define ROI_VERBS_REBIND_THREAD_SANITIZER_H
+#pragma once
 
 struct library;
 
@@ -15,5 +14,3 @@ void thread_sanitizer_adopt(const struct library *library);
 /* For requests and results that do not pass through libroi's queues. */
 void thread_sanitizer_note_request(void);
 void thread_sanitizer_note_result(void);
-
-#endif

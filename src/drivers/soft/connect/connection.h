@@ -1,6 +1,5 @@
 /* Connections made by address and port, and the listeners that take them. */
-#ifndef ROI_SOFT_CONNECTION_H
-#define ROI_SOFT_CONNECTION_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -18,5 +17,3 @@ roi_status connection_query(roi_connection *handle, roi_connection_info *info);
 
 /* Parts a queue pair from its connection, if it has one. With the control lock and its own. */
 void connection_release_qp(struct qp *qp);
-
-#endif

@@ -1,7 +1,6 @@
 /* What the files that implement connection.h share. The control lock guards it all but `state` and
  * `cause`, which a queue pair's data path can reach. */
-#ifndef ROI_SOFT_CONNECTION_STATE_H
-#define ROI_SOFT_CONNECTION_STATE_H
+#pragma once
 
 #include "drivers/soft/connect/connection.h"
 #include "drivers/soft/connect/handshake.h"
@@ -83,5 +82,3 @@ void listener_leave(struct connection *connection);
 /* An address as programs give it, and as it is used: they differ by the port-offset setting. */
 roi_status connection_address_in(union address *address, const struct sockaddr *given);
 void connection_address_out(struct sockaddr_storage *given, const union address *address, bool shifted);
-
-#endif

@@ -1,7 +1,6 @@
 /* Connections by address while the policy is awaited (partition.h). Those within the process go ahead.
  * Any other is not dialled, and its request is not shown to the program. With the control lock held. */
-#ifndef ROI_SOFT_DEFERRAL_H
-#define ROI_SOFT_DEFERRAL_H
+#pragma once
 
 #include "drivers/soft/connect/connection_state.h"
 
@@ -22,5 +21,3 @@ void deferral_leave(struct connection *connection);
 
 /* The policy has come. */
 void deferrals_release(void);
-
-#endif

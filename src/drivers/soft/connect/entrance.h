@@ -1,8 +1,7 @@
 /* How callers get to a listener on a port of roi's own. It borrows the TCP and UDP ports of that number
  * while nobody else wants them. Without the first it takes calls at another TCP port, and on the second
  * it tells other hosts which. With the control lock held, but for entrances_guard(). */
-#ifndef ROI_SOFT_ENTRANCE_H
-#define ROI_SOFT_ENTRANCE_H
+#pragma once
 
 #include "drivers/soft/connect/handshake.h"
 #include "drivers/soft/connect/own_port.h"
@@ -18,5 +17,3 @@ void entrances_guard(void);
 roi_status entrance_open(struct own_port *port, request_handler *handler, void *owner,
 			 struct acceptor **acceptor, struct entrance **entrance);
 void entrance_close(struct entrance *entrance);
-
-#endif

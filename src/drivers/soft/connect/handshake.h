@@ -1,7 +1,6 @@
 /* Links in start-up, and the listeners that accept them. Everything here, callbacks included, runs with
  * the control lock held. */
-#ifndef ROI_SOFT_HANDSHAKE_H
-#define ROI_SOFT_HANDSHAKE_H
+#pragma once
 
 #include "base/log.h"
 #include "link/link.h"
@@ -79,5 +78,3 @@ void acceptor_move(struct acceptor *acceptor, struct link_port *port);
 void acceptor_hold(struct acceptor *acceptor);
 void acceptor_wake(struct acceptor *acceptor);
 void acceptor_close(struct acceptor *acceptor);
-
-#endif

@@ -1,7 +1,6 @@
 /* Linking queue pairs that were connected out of band. The first to send dials the listener that its
  * peer's number names. With the control lock held, and no other. */
-#ifndef ROI_SOFT_OUT_OF_BAND_H
-#define ROI_SOFT_OUT_OF_BAND_H
+#pragma once
 
 #include "drivers/soft/connect/handshake.h"
 #include "drivers/soft/queues/qp.h"
@@ -25,5 +24,3 @@ roi_status oob_prepare(struct dial *dial, const roi_gid *gid, uint32_t source_gi
 const char *oob_failure(const struct link *link);
 
 void oob_refuse(struct handshake *handshake, enum dial_refusal refusal);
-
-#endif

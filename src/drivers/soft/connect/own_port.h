@@ -1,8 +1,7 @@
 /* Ports of roi's own, in each port space. Abstract Unix names make them unique in a network namespace,
  * and the kernel frees those when the process ends. A name is only ever tested for being there, so
  * nothing here waits for another process. docs/wire.md lists the names. */
-#ifndef ROI_SOFT_OWN_PORT_H
-#define ROI_SOFT_OWN_PORT_H
+#pragma once
 
 #include "link/link.h"
 #include "wire/port_query.h"
@@ -39,5 +38,3 @@ void own_port_withdraw(struct own_port *port);
 
 /* The TCP port of this host's listener for an address and port, or 0 if there is none. */
 uint16_t own_port_look_up(roi_zone zone, uint8_t space, const union address *address);
-
-#endif

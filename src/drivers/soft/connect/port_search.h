@@ -1,7 +1,6 @@
 /* Finds the TCP port behind a peer's port, and has the connection call it. Until it knows better, that
  * is the port of the same number, where a standard peer listens. With the control lock held. */
-#ifndef ROI_SOFT_PORT_SEARCH_H
-#define ROI_SOFT_PORT_SEARCH_H
+#pragma once
 
 #include "drivers/soft/connect/connection_state.h"
 
@@ -14,5 +13,3 @@ void port_search_start(struct connection *connection, const struct dial *dial);
  * it finds the right one. */
 bool port_search_takes_failure(struct connection *connection, roi_status status, const char *cause);
 void port_search_end(struct connection *connection, bool has_connected);
-
-#endif

@@ -1,6 +1,5 @@
 /* Handing out queue pair numbers, and the listeners that they lead to (queues/qp.h). */
-#ifndef ROI_SOFT_QP_NUMBER_H
-#define ROI_SOFT_QP_NUMBER_H
+#pragma once
 
 #include "drivers/soft/connect/handshake.h"
 #include "drivers/soft/queues/qp.h"
@@ -32,5 +31,3 @@ struct qp *qpn_get(uint32_t qp_number);
 
 /* Whether the number's listener is this process's. */
 bool qpn_is_ours(uint32_t qp_number);
-
-#endif

@@ -1,6 +1,5 @@
 /* Unreliable datagram queue pairs. */
-#ifndef ROI_SOFT_DATAGRAM_H
-#define ROI_SOFT_DATAGRAM_H
+#pragma once
 
 #include "drivers/soft/datagram/pending.h"
 #include "drivers/soft/device/port.h"
@@ -36,5 +35,3 @@ void datagram_deliver(const struct delivery *delivery);
 
 /* The same for a queue pair that the caller keeps alive. */
 void datagram_deliver_to(struct qp *qp, const struct delivery *delivery);
-
-#endif

@@ -1,6 +1,5 @@
 /* Multicast datagrams, as UDP packets to IP multicast groups, under the multicast-rate setting. */
-#ifndef ROI_SOFT_MULTICAST_H
-#define ROI_SOFT_MULTICAST_H
+#pragma once
 
 #include "drivers/soft/datagram/peer.h"
 
@@ -22,5 +21,3 @@ roi_status multicast_detach(roi_qp *handle, const roi_gid *gid);
 
 enum peer_result multicast_send(const struct destination *to, const struct datagram *datagram,
 				const uint8_t *payload);
-
-#endif

@@ -1,6 +1,5 @@
 /* Datagram peers: one connection to each process, which all datagram queue pairs share. */
-#ifndef ROI_SOFT_PEER_H
-#define ROI_SOFT_PEER_H
+#pragma once
 
 #include "drivers/soft/connect/out_of_band.h"
 #include "wire/datagram.h"
@@ -36,5 +35,3 @@ void peer_forget(struct qp *qp);
 
 /* Whether any connection has datagrams that its transport has not taken. With the control lock held. */
 bool peers_have_output(void);
-
-#endif

@@ -3,8 +3,7 @@
  * An adapter reads a datagram within microseconds of its post, and programs have come to count on that:
  * UCX reuses the buffer of its first message to a peer on hearing from that peer, completed or not. A
  * connection takes far longer, so meanwhile the payloads are kept as they were posted. */
-#ifndef ROI_SOFT_PENDING_H
-#define ROI_SOFT_PENDING_H
+#pragma once
 
 #include <stdint.h>
 
@@ -24,5 +23,3 @@ void pending_copy(struct qp *qp);
 const uint8_t *pending_next(struct qp *qp);
 
 void pending_drop(struct qp *qp);
-
-#endif

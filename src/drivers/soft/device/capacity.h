@@ -1,6 +1,5 @@
 /* The software device's limits. */
-#ifndef ROI_SOFT_CAPACITY_H
-#define ROI_SOFT_CAPACITY_H
+#pragma once
 
 enum {
 	MAX_MESSAGE = 1 << 30,
@@ -23,5 +22,3 @@ enum {
 	DDP_QUEUES = 4,
 	/* Keys that can be allocated without sleeping, between calls that may sleep. */
 };
-
-#endif

@@ -6,8 +6,7 @@
  * Locks are taken in this order: control, a completion queue's poll lock, a queue pair, a datagram
  * peer, a datagram queue pair's receive lock, a shared receive queue, a key, and then any of the
  * locks under which nothing but a loop's is taken. */
-#ifndef ROI_SOFT_CONTROL_H
-#define ROI_SOFT_CONTROL_H
+#pragma once
 
 #include "base/loop.h"
 
@@ -31,5 +30,3 @@ roi_status control_need_loop(void);
 
 /* After control_need_loop(). */
 struct roi_loop *control_loop(void);
-
-#endif

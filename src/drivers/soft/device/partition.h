@@ -1,6 +1,5 @@
 /* The port's table of partition keys. Any thread may read it, holding any lock. */
-#ifndef ROI_SOFT_PARTITION_H
-#define ROI_SOFT_PARTITION_H
+#pragma once
 
 #include "drivers/soft/device/port.h"
 
@@ -36,5 +35,3 @@ static inline bool port_pkey_matches(uint16_t a, uint16_t b)
 	return (a & ~PKEY_FULL_MEMBER) && !((a ^ b) & ~PKEY_FULL_MEMBER) &&
 	       ((a | b) & PKEY_FULL_MEMBER);
 }
-
-#endif

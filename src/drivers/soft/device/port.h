@@ -1,6 +1,5 @@
 /* The software device's port: its interfaces, and their addresses as GIDs. Any thread may call. */
-#ifndef ROI_SOFT_PORT_H
-#define ROI_SOFT_PORT_H
+#pragma once
 
 #include "base/address.h"
 
@@ -40,5 +39,3 @@ bool port_is_running(const union address *address);
 
 /* Whether the interface setting lets connections use this local address. */
 bool port_allows(const union address *address);
-
-#endif

@@ -1,8 +1,7 @@
 /* The times that progress, acknowledgements and retries go by, and the rules that use them. A rule
  * takes the time as an argument and touches nothing but its own record, so it is tested without
  * sleeping. */
-#ifndef ROI_SOFT_TIMING_H
-#define ROI_SOFT_TIMING_H
+#pragma once
 
 #include "base/clock.h"
 
@@ -120,5 +119,3 @@ bool is_overdue(struct retries retries, uint64_t waited);
 
 /* When a request that first found no receive `now` fails, or 0 for never. */
 uint64_t rnr_give_up_at(unsigned rnr_retry, uint64_t min_rnr_timer, bool exact, uint64_t now);
-
-#endif

@@ -3,8 +3,7 @@
  * A key's top 24 bits are drawn at random until they land on a free slot, so keys say nothing about
  * each other and a look-up is one load. Memory is touched only while its key is pinned, and revoking
  * waits for the pins to go. So whoever has a pin must not revoke, nor wait for one who does. */
-#ifndef ROI_SOFT_KEY_H
-#define ROI_SOFT_KEY_H
+#pragma once
 
 #include "base/list.h"
 #include "base/lock.h"
@@ -146,5 +145,3 @@ static inline void key_unpin(struct key *key)
 /* Says why key_pin() refused, with the numbers involved. */
 void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope *scope, uint32_t right,
 		 uint64_t address, uint64_t length);
-
-#endif

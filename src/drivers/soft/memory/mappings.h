@@ -1,7 +1,6 @@
 /* Which addresses map files and shared memory. It is read from /proc once, and then kept up to date by
  * the handlers in watch.c, since reading it takes far longer than a registration. */
-#ifndef ROI_SOFT_MAPPINGS_H
-#define ROI_SOFT_MAPPINGS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -48,5 +47,3 @@ uintptr_t mappings_heap_start(void);
 /* Finds the next piece, from `*end` on, of the segment that was attached at `base`. */
 enum piece_search { PIECE_FOUND, PIECE_NONE, PIECE_UNKNOWN };
 enum piece_search mappings_next_piece(uintptr_t base, uintptr_t *start, uintptr_t *end);
-
-#endif

@@ -1,6 +1,5 @@
 /* Reaching program memory that may be missing. */
-#ifndef ROI_SOFT_PAGES_H
-#define ROI_SOFT_PAGES_H
+#pragma once
 
 #include "base/guest/ranges.h"
 #include "base/guest/reach.h"
@@ -45,5 +44,3 @@ bool pages_copy(struct pages *pinned, void *memory, void *bytes, size_t length, 
 /* The same for an atomic update of an aligned word. */
 bool pages_update_word(struct pages *pinned, uint64_t *word, word_update *update, const void *context,
 		       uint64_t *original);
-
-#endif

@@ -1,6 +1,5 @@
 /* Regions and windows: the driver's memory operations, and those that a send queue carries out. */
-#ifndef ROI_SOFT_REGION_H
-#define ROI_SOFT_REGION_H
+#pragma once
 
 #include "drivers/soft/memory/key.h"
 
@@ -57,5 +56,3 @@ uint32_t region_key_with_tag(const void *handle, uint8_t tag);
 bool window_bind(const struct key_scope *scope, const struct bind_request *request);
 bool region_fast_register(const struct key_scope *scope, struct fast_register_request *request);
 bool key_invalidate(const struct key_scope *scope, uint32_t stag, bool by_peer);
-
-#endif

@@ -4,8 +4,7 @@
  *
  * Only ordinary regions are cached. They are revoked only by calls that hold no queue pair's lock, so
  * revoking can take the lock of each queue pair that has one. */
-#ifndef ROI_SOFT_REGION_CACHE_H
-#define ROI_SOFT_REGION_CACHE_H
+#pragma once
 
 #include "drivers/soft/memory/key.h"
 #include "drivers/soft/progress/progress.h"
@@ -72,5 +71,3 @@ void region_caches_forget(struct key *key);
 /* Once the key is guarded and drained: ends the accesses that go past its pins. It takes no source's
  * lock, so any may be held. False if it gave up waiting. */
 bool region_caches_evict(struct key *key, bool is_patient);
-
-#endif

@@ -1,6 +1,5 @@
 /* Registered memory, checked and pinned for one step of a transfer. */
-#ifndef ROI_SOFT_SPANS_H
-#define ROI_SOFT_SPANS_H
+#pragma once
 
 #include "base/words.h"
 #include "drivers/soft/device/capacity.h"
@@ -54,5 +53,3 @@ enum refusal buffer_list_write(const struct buffer_list *list, uint32_t offset, 
 
 /* Says why the list was refused. */
 void spans_explain(char *text, size_t size, const struct buffer_list *list);
-
-#endif

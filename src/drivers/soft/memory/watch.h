@@ -5,8 +5,7 @@
  * From then on the key's memory is reached through the kernel (pages.h), and the pages that the call
  * gave up are not reached at all (watched.h). A key over a file is guarded from the start, and so is
  * every key in a process whose calls cannot be watched. */
-#ifndef ROI_SOFT_WATCH_H
-#define ROI_SOFT_WATCH_H
+#pragma once
 
 #include "drivers/soft/memory/pages.h"
 
@@ -20,5 +19,3 @@ void watch_pages(struct pages *pages, struct key *key, void *memory, size_t leng
 
 /* With no access in progress. Does nothing to pages that are all zeros. */
 void watch_end(struct pages *pages);
-
-#endif

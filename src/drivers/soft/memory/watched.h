@@ -1,7 +1,6 @@
 /* The pages of every registration, and what is done to them around a call that changes their addresses.
  * A handler of system calls may use all but the first three. */
-#ifndef ROI_SOFT_WATCHED_H
-#define ROI_SOFT_WATCHED_H
+#pragma once
 
 #include "base/guest/intercept.h"
 #include "drivers/soft/memory/pages.h"
@@ -34,5 +33,3 @@ uint64_t watched_changes(void);
 
 /* Narrows [*start, *end) to its first run of pages that may be registered. False if there is none. */
 bool watched_find(uintptr_t *start, uintptr_t *end);
-
-#endif

@@ -1,8 +1,7 @@
 /* The sources that a completion queue's polls move: those with recent traffic, and at most
  * ACTIVE_SOURCES. The vector's thread serves the others, so a poll costs the same however many are
  * idle. */
-#ifndef ROI_SOFT_ACTIVE_SET_H
-#define ROI_SOFT_ACTIVE_SET_H
+#pragma once
 
 #include "drivers/soft/progress/progress.h"
 
@@ -42,5 +41,3 @@ void active_set_clear(struct cq *cq);
 
 /* Lets other threads run, in case the one awaited is among them. With no lock held. */
 void active_set_give_way(void);
-
-#endif

@@ -1,6 +1,5 @@
 /* Completion queues. Polling one also moves the connections that have lately had traffic for it. */
-#ifndef ROI_SOFT_CQ_H
-#define ROI_SOFT_CQ_H
+#pragma once
 
 #include "drivers/soft/progress/active_set.h"
 
@@ -97,5 +96,3 @@ static inline void cq_activate(struct cq *cq, struct progress_source *source)
 	if (!cq_polls(cq, source))
 		active_set_offer(cq, source);
 }
-
-#endif

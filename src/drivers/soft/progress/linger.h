@@ -1,6 +1,5 @@
 /* Links that nobody needs any more, closing gracefully so that their last words arrive. */
-#ifndef ROI_SOFT_LINGER_H
-#define ROI_SOFT_LINGER_H
+#pragma once
 
 #include "link/link.h"
 
@@ -11,5 +10,3 @@ void linger(struct link *link);
 
 /* Whether any link has output that its transport has not taken yet. */
 bool linger_has_output(void);
-
-#endif

@@ -4,8 +4,7 @@
  * Its vector's thread serves it, unless a polling thread holds its lease. A lease keeps the thread from
  * waking for every packet, lets posts gather and acknowledgements wait for a ride, and ends one to two
  * milliseconds after the last poll. */
-#ifndef ROI_SOFT_PROGRESS_H
-#define ROI_SOFT_PROGRESS_H
+#pragma once
 
 #include "base/lock.h"
 #include "base/state.h"
@@ -164,5 +163,3 @@ void progress_poll_in_post(struct progress_source *source);
 
 /* Gives the source back to the thread, and sends what has gathered. */
 void progress_end_lease(struct progress_source *source);
-
-#endif

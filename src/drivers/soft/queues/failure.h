@@ -3,8 +3,7 @@
  *
  * Only the first failure counts, and the link stays as it is, so a step that fails simply returns. The
  * failure is carried out before the lock is released (transport/teardown.h). */
-#ifndef ROI_SOFT_FAILURE_H
-#define ROI_SOFT_FAILURE_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -45,5 +44,3 @@ void qp_take_link_failure(struct qp *qp) COLD;
 
 /* The peer has gone, in an orderly way if `status` is ROI_OK. */
 void qp_lose_link(struct qp *qp, roi_status status, const char *cause) COLD;
-
-#endif

@@ -1,7 +1,6 @@
 /* A queue pair, and its states. Its progress source's lock guards it, unless a member says otherwise.
  */
-#ifndef ROI_SOFT_QP_H
-#define ROI_SOFT_QP_H
+#pragma once
 
 #include "drivers/soft/memory/region_cache.h"
 #include "drivers/soft/memory/spans.h"
@@ -323,5 +322,3 @@ static inline void qp_activate(struct qp *qp)
 	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
 		cq_activate(qp->receive_cq, &qp->progress);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Posted receives, of one queue pair or shared. */
-#ifndef ROI_SOFT_RECEIVE_QUEUE_H
-#define ROI_SOFT_RECEIVE_QUEUE_H
+#pragma once
 
 #include "base/list.h"
 #include "base/lock.h"
@@ -74,5 +73,3 @@ void xrcd_destroy(roi_xrcd *handle);
 
 /* It stays valid while the lock of a queue pair in the domain is held. NULL if there is none. */
 struct srq *xrcd_find(struct xrcd *xrcd, uint32_t number);
-
-#endif

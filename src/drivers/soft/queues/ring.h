@@ -1,6 +1,5 @@
 /* The storage of a work queue: slots of one size, named by counters that run freely. */
-#ifndef ROI_SOFT_RING_H
-#define ROI_SOFT_RING_H
+#pragma once
 
 #include <roi/work.h>
 
@@ -37,5 +36,3 @@ static inline bool ring_is_full(const struct ring *ring)
 {
 	return ring_count(ring) >= ring->capacity;
 }
-
-#endif

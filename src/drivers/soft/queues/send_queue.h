@@ -1,6 +1,5 @@
 /* A send queue: its requests, and completing them in order. */
-#ifndef ROI_SOFT_SEND_QUEUE_H
-#define ROI_SOFT_SEND_QUEUE_H
+#pragma once
 
 #include "drivers/soft/memory/region.h"
 #include "drivers/soft/queues/ring.h"
@@ -99,5 +98,3 @@ void send_queue_retire(struct qp *qp);
 void send_queue_flush(struct qp *qp, roi_wc_status status);
 
 void send_queue_drop_all(struct send_queue *queue);
-
-#endif

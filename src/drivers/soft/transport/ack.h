@@ -1,7 +1,6 @@
 /* When to acknowledge. Every segment carries the count, so a bare acknowledgement is a system call
  * wasted if the program is about to answer. With the queue pair's lock held. */
-#ifndef ROI_SOFT_ACK_H
-#define ROI_SOFT_ACK_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -25,5 +24,3 @@ bool ack_can_wait(struct qp *qp);
 
 /* At the start of a later poll: whether it has waited long enough. */
 bool ack_is_overdue(struct qp *qp);
-
-#endif

@@ -1,7 +1,6 @@
 /* The fast path in for a Send or Write that is one segment from a roi peer. It refuses nothing:
  * whatever is out of the ordinary is left for the responder. With the queue pair's lock held. */
-#ifndef ROI_SOFT_FAST_RECEIVE_H
-#define ROI_SOFT_FAST_RECEIVE_H
+#pragma once
 
 #include "drivers/soft/transport/responder.h"
 #include "wire/rdmap.h"
@@ -69,5 +68,3 @@ ALWAYS_INLINE bool fast_receive(struct qp *qp, const struct segment *segment, co
 	       (flags & ~(unsigned)SEGMENT_IMMEDIATE) == SEGMENT_LAST &&
 	       fast_receive_send(qp, segment, payload);
 }
-
-#endif

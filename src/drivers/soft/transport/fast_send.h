@@ -1,7 +1,6 @@
 /* The quick way out for short Sends and Writes between roi ends. It fails nothing: whatever is out of
  * the ordinary is left for requester_step(). With the queue pair's lock held. */
-#ifndef ROI_SOFT_FAST_SEND_H
-#define ROI_SOFT_FAST_SEND_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -10,5 +9,3 @@ enum { BUNDLED_LENGTH = 256 };
 
 /* Sends the run of short requests that is next, and says whether there was one. */
 bool fast_send(struct qp *qp);
-
-#endif

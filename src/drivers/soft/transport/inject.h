@@ -1,7 +1,6 @@
 /* Faults on purpose, as the fault setting asks. Each rule counts its own occasions, and a share is a
  * function of that count and the seed, so a program that does the same gets the same faults. */
-#ifndef ROI_SOFT_INJECT_H
-#define ROI_SOFT_INJECT_H
+#pragma once
 
 #include "base/fault_spec.h"
 #include "drivers/soft/queues/qp.h"
@@ -46,5 +45,3 @@ void inject_into_request(struct qp *qp, struct request *request);
 
 /* Carries out the next request's fate. True if the request has thereby been dealt with. */
 bool inject_fate(struct qp *qp, struct request *request);
-
-#endif

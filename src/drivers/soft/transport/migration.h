@@ -1,7 +1,6 @@
 /* Moving a queue pair's connection to another path: by the failover setting, or by InfiniBand's
  * alternate path and migration states. The link does the moving. With the queue pair's lock held. */
-#ifndef ROI_SOFT_MIGRATION_H
-#define ROI_SOFT_MIGRATION_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -26,5 +25,3 @@ void migration_fall_back(struct qp *qp);
 
 /* Tells the program if the link has moved. */
 void migration_notice(struct qp *qp);
-
-#endif

@@ -1,6 +1,5 @@
 /* Moving an arriving payload into registered memory. With the queue pair's lock held. */
-#ifndef ROI_SOFT_PLACEMENT_H
-#define ROI_SOFT_PLACEMENT_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -28,5 +27,3 @@ static inline enum link_result place_payload(struct qp *qp, const struct buffer_
 	region_cache_finish(&qp->regions);
 	return LINK_DONE;
 }
-
-#endif

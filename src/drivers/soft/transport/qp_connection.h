@@ -1,6 +1,5 @@
 /* A queue pair getting a link, and waiting for one. With the queue pair's lock held. */
-#ifndef ROI_SOFT_QP_CONNECTION_H
-#define ROI_SOFT_QP_CONNECTION_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -36,5 +35,3 @@ void qp_end_connection(struct qp *qp, roi_status status, const char *cause);
 
 /* Does what is due, and returns the next deadline. */
 uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now);
-
-#endif

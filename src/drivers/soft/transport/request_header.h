@@ -1,7 +1,6 @@
 /* What a request puts in its segments' headers, on the fast path or step by step. Headers are filled in
  * place, from zeros: copying one that was just written a field at a time stalls. */
-#ifndef ROI_SOFT_REQUEST_HEADER_H
-#define ROI_SOFT_REQUEST_HEADER_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -65,5 +64,3 @@ ALWAYS_INLINE void request_sent(struct qp *qp, struct request *request, int queu
 	request->sequence = qp->out.sequence++;
 	qp->sq.sent++;
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* The requesting end: sending the send queue's requests, and taking what the peer says of them. With
  * the queue pair's lock held. */
-#ifndef ROI_SOFT_REQUESTER_H
-#define ROI_SOFT_REQUESTER_H
+#pragma once
 
 #include "drivers/soft/transport/segmenter.h"
 
@@ -31,5 +30,3 @@ enum sink requester_admit_read_response(struct qp *qp, const struct segment *seg
 uint32_t requester_read_length(const struct qp *qp);
 struct buffer_list requester_read_sink(const struct qp *qp);
 void requester_placed_read_response(struct qp *qp, const struct segment *segment);
-
-#endif

@@ -1,7 +1,6 @@
 /* The responding end: carrying out the peer's requests. With the queue pair's lock held. Any of these
  * may fail the queue pair. */
-#ifndef ROI_SOFT_RESPONDER_H
-#define ROI_SOFT_RESPONDER_H
+#pragma once
 
 #include "drivers/soft/transport/segmenter.h"
 
@@ -77,5 +76,3 @@ ALWAYS_INLINE void finish_write(struct qp *qp, const struct segment *segment, ui
 	qp->in.last_write_length = length;
 	count_request(qp, segment, length);
 }
-
-#endif

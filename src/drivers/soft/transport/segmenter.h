@@ -1,7 +1,6 @@
 /* Cutting a message into segments, and giving them to the link (RFC 5041, 5.2). With the queue pair's
  * lock held. */
-#ifndef ROI_SOFT_SEGMENTER_H
-#define ROI_SOFT_SEGMENTER_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -28,5 +27,3 @@ bool segmenter_send_short(struct qp *qp, struct segment *header, const void *byt
 /* Sends a message of one short segment. False if the link did not take it. */
 bool segmenter_send_whole(struct qp *qp, struct segment header, const void *bytes, uint32_t length,
 			  unsigned flags);
-
-#endif

@@ -1,7 +1,6 @@
 /* Taking a queue pair to the error state: its last words, the link's closing, and the flush. Nothing
  * else takes a link away, and neither of these is called from a step that uses it. */
-#ifndef ROI_SOFT_TEARDOWN_H
-#define ROI_SOFT_TEARDOWN_H
+#pragma once
 
 #include "drivers/soft/queues/qp.h"
 
@@ -10,5 +9,3 @@ void qp_tear_down(struct progress_source *source) COLD;
 
 /* At the program's wish, which the peer hears of as an orderly end. After qp_lock(). */
 void qp_shut_down(struct qp *qp);
-
-#endif

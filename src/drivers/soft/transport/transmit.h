@@ -1,6 +1,5 @@
 /* Turning requests, responses and acknowledgements into segments. With the queue pair's lock held. */
-#ifndef ROI_SOFT_TRANSMIT_H
-#define ROI_SOFT_TRANSMIT_H
+#pragma once
 
 #include "drivers/soft/transport/fast_send.h"
 
@@ -45,5 +44,3 @@ bool transmit_is_due(struct qp *qp);
 /* Ends the link's output: the segment in progress, and then the Terminate, or else what is owed and
  * perhaps a goodbye. It leaves the link fit only for closing. */
 void transmit_last_words(struct qp *qp, bool goodbye);
-
-#endif

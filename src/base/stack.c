@@ -31,7 +31,7 @@ struct spare {
 _Thread_local struct stack_range stack_of_thread;
 
 static _Thread_local struct {
-	bool is_measured;
+	bool is_measured, may_be_suspended;
 	struct spare *spares;
 } self __attribute__((tls_model("initial-exec")));
 
@@ -106,11 +106,31 @@ static struct stack_range thread_stack(void)
 	return (struct stack_range){(uintptr_t)start, length};
 }
 
+static bool is_caught(int number)
+{
+	struct sigaction action;
+
+	return !sigaction(number, NULL, &action) && action.sa_handler != SIG_DFL &&
+	       action.sa_handler != SIG_IGN;
+}
+
+/* Collectors suspend a thread with a signal that has no other use, and catch it from their start. */
+static bool catches_spare_signal(void)
+{
+	bool catches =
+		is_caught(SIGPWR) || is_caught(SIGXCPU) || is_caught(SIGUSR1) || is_caught(SIGUSR2);
+
+	for (int number = SIGRTMIN; !catches && number <= SIGRTMAX; number++)
+		catches = is_caught(number);
+	return catches;
+}
+
 static COLD void measure(void)
 {
 	int saved = errno;
 
 	stack_of_thread = gettid() == getpid() ? main_stack() : thread_stack();
+	self.may_be_suspended = catches_spare_signal();
 	self.is_measured = true;
 	errno = saved;
 }
@@ -198,9 +218,12 @@ void stack_call_deep(void (*function)(void *), void *argument)
 		function(argument);
 		return;
 	}
-	syscall(SYS_rt_sigprocmask, SIG_BLOCK, &blocked, &before, sizeof before);
+	/* These two calls would add a quarter to the latency under TLS. */
+	if (self.may_be_suspended)
+		syscall(SYS_rt_sigprocmask, SIG_BLOCK, &blocked, &before, sizeof before);
 	call_on_spare(function, argument);
-	syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
+	if (self.may_be_suspended)
+		syscall(SYS_rt_sigprocmask, SIG_SETMASK, &before, NULL, sizeof before);
 }
 
 struct formatting {

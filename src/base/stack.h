@@ -3,7 +3,7 @@
  * A verb that is not on its thread's stack moves to a spare one that we keep for the thread. Others
  * stay put, since garbage collectors and profilers expect a thread on its own stack. But a fibre may be
  * carved from that. So our own frames stay small, and OpenSSL, usrsctp and printf, which each want
- * kilobytes, run on the spare while no signal can find them there. */
+ * kilobytes, run on the spare where no collector's signal can find them. */
 #pragma once
 
 #include "base/util.h"

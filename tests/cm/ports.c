@@ -2,7 +2,9 @@
  */
 #include "support.h"
 
+#include <dirent.h>
 #include <stdlib.h>
+#include <sys/wait.h>
 
 static int open_socket(int type, bool reuses)
 {
@@ -133,6 +135,39 @@ static void a_listener_gives_its_ports_to_the_program(void **state)
 	}
 }
 
+static int count_descriptors(DIR *descriptors)
+{
+	int count = 0;
+
+	for (rewinddir(descriptors); readdir(descriptors);)
+		count++;
+	return count;
+}
+
+static void a_child_leaves_its_parents_listener_alone(void **state)
+{
+	struct end listener;
+	int status;
+
+	(void)state;
+	listen_at(&listener, RDMA_PS_TCP, "0.0.0.0", quiet_port());
+
+	union ip address = ip("0.0.0.0", port_of(&listener));
+	pid_t child = fork();
+	if (!child) {
+		int fd = socket(AF_INET, SOCK_STREAM, 0);
+		DIR *descriptors = opendir("/proc/self/fd");
+		int before = descriptors ? count_descriptors(descriptors) : 0;
+
+		_exit(!descriptors || bind(fd, &address.any, sizeof(address.v4)) == 0 ||
+		      errno != EADDRINUSE || count_descriptors(descriptors) != before);
+	}
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_int_equal(status, 0);
+	assert_serves(&listener, RDMA_PS_TCP, "127.0.0.1");
+	end_close(&listener);
+}
+
 static void a_socket_that_was_bound_first_may_listen_last(void **state)
 {
 	int fd = open_socket(SOCK_STREAM, true);
@@ -260,6 +295,7 @@ int test_ports(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(an_id_listens_where_a_tcp_socket_does),
 		cmocka_unit_test(a_listener_gives_its_ports_to_the_program),
+		cmocka_unit_test(a_child_leaves_its_parents_listener_alone),
 		cmocka_unit_test(a_socket_that_was_bound_first_may_listen_last),
 		cmocka_unit_test(each_port_space_has_every_number),
 		cmocka_unit_test(addresses_clash_as_in_the_kernel),

@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 import struct
+import time
 from contextlib import closing
 
 import pytest
@@ -156,9 +157,11 @@ def test_an_answer_that_comes_late_still_gets_the_connection(server, client, kee
     taken = take_tcp_port(keep, server)
     program = listen(server, "rping", "-s", "-a", server.address)
     program.stop()
+    began = time.monotonic()
     caller = client.start("rping", "-c", "-C", 1, "-a", server.address)
     with accept(taken) as stray:
         assert stray.recv(100).startswith(b"MPA ID Req")
+        assert time.monotonic() - began >= 0.25, "the answer was not waited for"
         program.signal(signal.SIGCONT)
         caller.finish()
 
@@ -184,6 +187,27 @@ def test_one_socket_answers_for_every_port_space(server, client, keep, need):
     assert ask(asker, server.address, UDP_SPACE)[1] in server.listening_ports()
     assert "data transfers complete" in client.run("udaddy", "-s", server.address)
     rping(client, server.address)
+
+
+def test_a_listener_takes_over_the_udp_port_of_one_that_closes(server, client, need):
+    need("udaddy")
+    first = listen(server, "rping", "-s", "-a", "0.0.0.0")
+    second = server.start("--log", "info", "udaddy")
+    second.wait_for_output("answers no questions by UDP")
+    first.signal(signal.SIGKILL)
+    first.wait()
+    second.wait_until(lambda: PORT in server.sctp_ports(), "take the UDP port")
+    assert "data transfers complete" in client.run("udaddy", "-s", server.address)
+
+
+@pytest.mark.parametrize("caller", ["server", "client"])
+def test_wildcard_names_do_not_redirect_a_listeners_callers(server, client, keep, caller):
+    listen(server, "rping", "-s", "-a", server.address)
+    sockets = keep(Sockets(server))
+    for rest in "", "/other/1", "/other/12", "/other/123", "/other/1234":
+        name = keep(sockets.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        name.bind(f"\0roi-port/06/{PORT}/0.0.0.0{rest}")
+    rping(server if caller == "server" else client, server.address)
 
 
 @pytest.mark.parametrize("bound", ["0.0.0.0", "::"])

@@ -1,5 +1,6 @@
 #include "drivers/soft/connect/entrance.h"
 
+#include "base/clock.h"
 #include "base/fd.h"
 #include "base/fd_table.h"
 #include "base/guest/intercept.h"
@@ -15,24 +16,33 @@
 #include <string.h>
 #include <sys/syscall.h>
 
-enum { QUESTIONS_PER_RUN = 64, PORTS = 1 << 16 };
+#define LOOK_UP_INTERVAL MILLISECOND
+#define UDP_RETRY_PAUSE (250 * MILLISECOND)
+
+enum { QUESTIONS_PER_RUN = 64, LOOK_UP_BURST = 64, PORTS = 1 << 16 };
 
 struct entrance {
 	struct actor actor; /* it watches `udp` */
 	struct list node;
 	struct own_port *port;
 	struct acceptor *acceptor;
-	int udp;      /* or -1 */
-	bool has_tcp; /* of the port's own number */
+	int udp;	 /* or -1 */
+	bool awaits_udp; /* another socket has the port */
+	uint16_t tcp_port;
 };
 
 static struct list entrances;
+static _Atomic unsigned started_generation;
 /* A bit for each number that has had an entrance, whose connections may outlast it. */
 static _Atomic uint8_t borrowed[PORTS / 8];
 
 void entrances_start(void)
 {
 	list_init(&entrances);
+	/* A child's are its parent's. */
+	for (size_t i = 0; i < sizeof borrowed; i++)
+		atomic_store_explicit(&borrowed[i], 0, memory_order_relaxed);
+	started_generation = fork_generation;
 }
 
 static uint16_t number_of(const struct entrance *entrance)
@@ -65,15 +75,33 @@ static bool take_destination(struct cmsghdr *control, union address *local)
 	return control;
 }
 
-/* One socket answers for every port space, so also for other processes. */
-static void answer(const struct entrance *entrance, union address local, struct port_query *query)
+/* Anyone can ask, and a look-up takes dozens of system calls under the control lock. */
+static bool may_look_up(void)
 {
-	address_set_port(&local, number_of(entrance));
+	static uint64_t spent_until;
+	uint64_t now = clock_now();
 
-	uint16_t found = own_port_look_up(entrance->port->place.zone, query->space, &local);
+	if (spent_until >= now + LOOK_UP_BURST * LOOK_UP_INTERVAL)
+		return false;
+	spent_until = MAX(spent_until, now) + LOOK_UP_INTERVAL;
+	return true;
+}
 
+/* One socket answers for every port space, so also for other processes. False if the caller has to ask
+ * again. */
+static bool answer(const struct entrance *entrance, union address local, struct port_query *query)
+{
+	uint16_t found = entrance->tcp_port;
+
+	if (query->space != entrance->port->space) {
+		if (!may_look_up())
+			return false;
+		address_set_port(&local, number_of(entrance));
+		found = own_port_look_up(entrance->port->place.zone, query->space, &local);
+	}
 	query->kind = !found ? PORT_NOBODY : found == number_of(entrance) ? PORT_SAME : PORT_OTHER;
 	query->port = query->kind == PORT_OTHER ? found : 0;
+	return true;
 }
 
 /* False if none waits. */
@@ -93,23 +121,11 @@ static bool take_question(const struct entrance *entrance)
 
 	if (length < 0 || !port_query_decode(bytes, (size_t)length, &query) ||
 	    query.kind != PORT_QUESTION || !take_destination(CMSG_FIRSTHDR(&message), &local) ||
-	    (!entrance->port->place.zone && !port_allows(&local)))
+	    (!entrance->port->place.zone && !port_allows(&local)) || !answer(entrance, local, &query))
 		return length >= 0;
-	answer(entrance, local, &query);
 	port_query_encode(bytes, &query);
 	sendmsg(entrance->udp, &message, 0);
 	return true;
-}
-
-static void entrance_run(struct actor *actor, uint32_t events)
-{
-	struct entrance *entrance = CONTAINER_OF(actor, struct entrance, actor);
-
-	(void)events;
-	control_lock();
-	for (int i = 0; i < QUESTIONS_PER_RUN && entrance->udp >= 0 && take_question(entrance); i++)
-		continue;
-	control_unlock();
 }
 
 static void close_udp(struct entrance *entrance)
@@ -117,9 +133,11 @@ static void close_udp(struct entrance *entrance)
 	actor_watch(&entrance->actor, -1, 0);
 	fd_close(entrance->udp);
 	entrance->udp = -1;
+	entrance->awaits_udp = false;
 }
 
-/* Without it, other hosts dial the TCP port of this number. */
+/* Without it, other hosts dial the TCP port of this number. Its holder may be a listener in another
+ * space, which answers for this one only until it closes. */
 static void open_udp(struct entrance *entrance)
 {
 	const struct link_place *place = &entrance->port->place;
@@ -137,12 +155,31 @@ static void open_udp(struct entrance *entrance)
 	int error = fd < 0 || bind(fd, &place->local.any, address_length(&place->local))
 			    ? errno
 			    : actor_watch(&entrance->actor, fd, EPOLLIN);
+	bool is_retry = entrance->awaits_udp;
 
+	entrance->awaits_udp = false;
 	if (!error)
 		return;
-	log_info("the listener on %s answers no questions by UDP: %s", address_text(&place->local).text,
-		 strerror(error));
+	if (!is_retry)
+		log_info("the listener on %s answers no questions by UDP: %s",
+			 address_text(&place->local).text, strerror(error));
 	close_udp(entrance);
+	entrance->awaits_udp = is_retry || error == EADDRINUSE;
+	if (entrance->awaits_udp)
+		actor_wake_by(&entrance->actor, clock_now() + UDP_RETRY_PAUSE);
+}
+
+static void entrance_run(struct actor *actor, uint32_t events)
+{
+	struct entrance *entrance = CONTAINER_OF(actor, struct entrance, actor);
+
+	(void)events;
+	control_lock();
+	if (entrance->awaits_udp)
+		open_udp(entrance);
+	for (int i = 0; i < QUESTIONS_PER_RUN && entrance->udp >= 0 && take_question(entrance); i++)
+		continue;
+	control_unlock();
 }
 
 /* TCP ports. */
@@ -194,8 +231,8 @@ static roi_status open_tcp(struct entrance *entrance, bool may_borrow, struct li
 		link_port_close(*tcp);
 		return status;
 	}
-	entrance->has_tcp = number == number_of(entrance);
-	if (!entrance->has_tcp)
+	entrance->tcp_port = number;
+	if (number != number_of(entrance))
 		log_info("the listener on %s takes calls at TCP port %u, since its own is in use",
 			 address_text(&place->local).text, number);
 	return ROI_OK;
@@ -257,7 +294,7 @@ static void let_go(struct entrance *entrance, int type)
 
 	if (type == SOCK_DGRAM)
 		close_udp(entrance);
-	if (type != SOCK_STREAM || !entrance->has_tcp)
+	if (type != SOCK_STREAM || entrance->tcp_port != number_of(entrance))
 		return;
 	if (open_tcp(entrance, false, &tcp) == ROI_OK)
 		acceptor_move(entrance->acceptor, tcp);
@@ -310,11 +347,12 @@ static long run_past_connections(const struct system_call *call)
 	return result;
 }
 
+/* A forked child has only a copy of the entrances, and of a lock that may be held. */
 static bool is_programs_socket(int fd)
 {
 	const struct fd_slot *slot = fd_slot(fd);
 
-	return !(slot && slot->name) && !control_is_mine() &&
+	return started_generation == fork_generation && !(slot && slot->name) && !control_is_mine() &&
 	       SYSTEM_CALL(SYS_getpid, 0) == fd_table->process;
 }
 

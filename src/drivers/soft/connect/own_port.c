@@ -376,12 +376,27 @@ static uint16_t read_directions(const struct registry *registry, struct key host
 	return (uint16_t)number;
 }
 
+static bool has_listener(const struct registry *registry, struct key host)
+{
+	if (!exists(registry, host.text))
+		return false;
+
+	bool found = exists(registry, key_with(host.text, same, 0, 0).text);
+
+	for (unsigned digit = 0; !found && digit < HEX; digit++)
+		found = exists(registry, key_with(host.text, other, 1, digit).text);
+	return found;
+}
+
+/* An address and its wildcard never both have a listener. If both seem to, either may be forged. */
 uint16_t own_port_look_up(roi_zone zone, uint8_t space, const union address *address)
 {
 	struct registry registry = registry_open(zone, space, address_port(address));
-	struct key wildcard = wildcard_key(address->any.sa_family);
-	uint16_t found = read_directions(
-		&registry, exists(&registry, wildcard.text) ? wildcard : host_key(*address));
+	struct key exact = host_key(*address), wildcard = wildcard_key(address->any.sa_family);
+	bool at_exact = !address_is_wildcard(address) && has_listener(&registry, exact);
+	bool at_wildcard = has_listener(&registry, wildcard);
+	uint16_t found =
+		at_exact == at_wildcard ? 0 : read_directions(&registry, at_exact ? exact : wildcard);
 
 	fd_close(registry.prober);
 	return found;

@@ -1,11 +1,12 @@
-/* A question goes on being asked while the first call is under way. So the wait before that call can be
- * short, and an answer that is late or a listener that is new still gets the connection. */
+/* A question goes on being asked while the first call is under way. So an answer that is very late, or
+ * a listener that is new, still gets the connection. */
 #include "drivers/soft/connect/port_search.h"
 
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/netns.h"
 #include "base/random.h"
+#include "base/settings.h"
 #include "drivers/soft/connect/own_port.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/port.h"
@@ -18,6 +19,8 @@
 #include <string.h>
 
 #define FIRST_PAUSE (10 * MILLISECOND)
+/* A call made with no answer may reach the program's own TCP service. */
+#define SILENCE_BEFORE_CALL (250 * MILLISECOND)
 /* From the start: how long a failed call waits for a host that has said nothing. A refusal is less
  * likely to have come from the wrong program. */
 #define SILENCE_AFTER_REFUSAL (250 * MILLISECOND)
@@ -151,10 +154,16 @@ static uint16_t look(struct port_search *search)
 		       : 0;
 }
 
-static bool awaits_answer(const struct port_search *search, uint64_t now)
+/* When to call with no answer. The wait comes on top of the timeout, so a short one shortens it. */
+static uint64_t time_to_call(const struct port_search *search)
 {
-	return search->is_silent && now < search->began + FIRST_PAUSE &&
-	       !find_silent(&search->dial.peer);
+	const struct dial *dial = &search->dial;
+	uint64_t timeout =
+		(dial->timeout_ms ? dial->timeout_ms : settings()->connect_timeout_ms) * MILLISECOND;
+
+	if (!search->is_silent || find_silent(&dial->peer))
+		return search->began;
+	return search->began + MIN(SILENCE_BEFORE_CALL, timeout / 4);
 }
 
 /* Each call that it ends with may end the search. */
@@ -176,7 +185,11 @@ static void step(struct port_search *search, uint64_t now)
 	if (now >= search->next_question)
 		ask(search, now);
 	actor_wake_by(&search->actor, earlier_deadline(search->next_question, search->fails_at));
-	if (!search->called && !awaits_answer(search, now)) {
+	if (search->called)
+		return;
+	if (now < time_to_call(search)) {
+		actor_wake_by(&search->actor, time_to_call(search));
+	} else {
 		struct dial dial = search->dial;
 
 		search->called = address_port(&dial.peer);

@@ -54,27 +54,28 @@ def test_reads_do_not_wait_for_a_target_that_is_not_polling(host, setting):
     assert (int(re.search(r"(\d+) copied directly", output)[1]) > 0) == is_allowed
 
 
-def ping_pong(near, far, link, user=None):
-    command = ["--link", link, "--log", "info", "ibv_rc_pingpong", "-g", 0, "-n", 100]
-    return near.serve(*command, port=PORT), far.start(*command, near.address, user=user)
+@pytest.fixture(params=["user", "namespace"])
+def strangers(request, network):
+    """Starts a server and a client that differ in one way."""
+    near = network.add_host()
+    far = network.add_host() if request.param == "namespace" else near
+    user = OTHER_USER if request.param == "user" else None
+
+    def start(link, rounds):
+        command = ["--link", link, "ibv_rc_pingpong", "-g", 0, "-n", rounds]
+        return near.serve(*command, port=PORT), far.start(*command, near.address, user=user)
+    return start
 
 
-def test_another_user_gets_the_ring_and_no_direct_copies(host):
-    for end in ping_pong(host, host, "auto", OTHER_USER):
-        output = end.finish()
-        assert "100 iters" in output and "over shm" in output
-        assert "no direct copies to another user" in output
-
-
-def test_another_namespace_stays_on_tcp(network):
-    for end in ping_pong(network.add_host(), network.add_host(), "auto"):
+def test_strangers_stay_on_tcp(strangers):
+    for end in strangers("auto", 100):
         assert "100 iters" in end.finish()
 
 
-def test_another_namespace_is_refused_when_it_is_required(network):
-    _, client = ping_pong(network.add_host(), network.add_host(), "shm")
+def test_strangers_are_refused_when_it_is_required(strangers):
+    _, client = strangers("shm", 100)
     assert client.wait() > 0
-    assert re.search("shm link.*another host", client.output), client.output
+    assert re.search("shm link.*(another host|belongs to user)", client.output), client.output
 
 
 @pytest.mark.parametrize("program", ["ib_write_lat", "ib_read_lat"])

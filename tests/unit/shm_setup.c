@@ -1,6 +1,4 @@
 /* Who gets a shared-memory link, and what one leaves behind. */
-#include "base/settings.h"
-
 #include "shm_support.h"
 
 #include <dirent.h>
@@ -63,46 +61,10 @@ static void expect_refusal(bool (*change)(void), roi_status status, const char *
 	expect_success(&child);
 }
 
-static void expect_ring_alone(bool (*change)(void))
-{
-	struct offer offer = invite();
-	struct child child = start_child();
-	struct arrival arrival;
-	struct link *link;
-
-	if (!child.pid) {
-		if (!change())
-			_exit(CANNOT_RUN);
-		REQUIRE(shm_take_up(0, offer.option, SHM_OPTION_SIZE, &link) == ROI_OK);
-		REQUIRE(!link->ops->copy_direct && !link->ops->grant);
-		REQUIRE(send_numbered(link, 7, 100, 0) == LINK_DONE);
-		_exit(0);
-	}
-	hear_go(&child);
-	assert_int_equal(shm_complete(offer.invitation, &link), ROI_OK);
-	assert_true(change != become_other_user || (!link->ops->copy_direct && !link->ops->grant));
-	assert_int_equal(link->ops->receive(link, &arrival), LINK_DONE);
-	assert_true(is_numbered(&arrival, 7));
-	link->ops->destroy(link);
-	expect_success(&child);
-}
-
-static void another_user_gets_the_ring_alone(void **state)
+static void another_user_is_refused(void **state)
 {
 	(void)state;
-	expect_ring_alone(become_other_user);
-}
-
-static bool become_other_user_under_tls(void)
-{
-	((struct settings *)settings())->tls_ca = "authority.pem";
-	return become_other_user();
-}
-
-static void another_user_is_refused_under_tls(void **state)
-{
-	(void)state;
-	expect_refusal(become_other_user_under_tls, ROI_DENIED, "the peer belongs to user");
+	expect_refusal(become_other_user, ROI_DENIED, "this process to user 4321");
 }
 
 static void another_network_namespace_is_refused(void **state)
@@ -111,10 +73,10 @@ static void another_network_namespace_is_refused(void **state)
 	expect_refusal(enter_other_network, ROI_UNREACHABLE, "network namespace");
 }
 
-__attribute__((unused)) static void an_unmapped_user_gets_the_ring_alone(void **state)
+__attribute__((unused)) static void an_unmapped_user_is_refused(void **state)
 {
 	(void)state;
-	expect_ring_alone(enter_unmapped_user_namespace);
+	expect_refusal(enter_unmapped_user_namespace, ROI_DENIED, "user namespace");
 }
 
 static void a_file_size_limit_raises_no_signal(void **state)
@@ -237,6 +199,24 @@ static void memory_that_could_fault_is_refused(void **state)
 	assert_int_equal(complete_with(open("/dev/zero", O_RDWR)), ROI_PROTOCOL_ERROR);
 }
 
+static void another_user_with_the_secret_is_refused(void **state)
+{
+	struct offer offer = invite();
+	struct child child = start_child();
+	struct link *link;
+
+	(void)state;
+	if (!child.pid) {
+		if (!become_other_user())
+			_exit(CANNOT_RUN);
+		deliver(offer.option, make_memory(SHM_MAPPING_SIZE, F_SEAL_SHRINK));
+		_exit(0);
+	}
+	hear_go(&child);
+	assert_int_equal(shm_complete(offer.invitation, &link), ROI_DENIED);
+	expect_success(&child);
+}
+
 static void a_stranger_ahead_in_the_queue_is_dropped(void **state)
 {
 	struct offer offer = invite(), guess = offer;
@@ -306,11 +286,10 @@ static void a_forked_child_has_no_mapping(void **state)
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(another_user_gets_the_ring_alone),
-		cmocka_unit_test(another_user_is_refused_under_tls),
+		cmocka_unit_test(another_user_is_refused),
 		cmocka_unit_test(another_network_namespace_is_refused),
 #ifndef __SANITIZE_THREAD__ /* its thread keeps a process out of a new user namespace */
-		cmocka_unit_test(an_unmapped_user_gets_the_ring_alone),
+		cmocka_unit_test(an_unmapped_user_is_refused),
 #endif
 		cmocka_unit_test(a_file_size_limit_raises_no_signal),
 #if !defined __SANITIZE_THREAD__ && !defined __SANITIZE_ADDRESS__
@@ -319,6 +298,7 @@ int main(void)
 #endif
 		cmocka_unit_test(another_layout_is_refused),
 		cmocka_unit_test(memory_that_could_fault_is_refused),
+		cmocka_unit_test(another_user_with_the_secret_is_refused),
 		cmocka_unit_test(a_stranger_ahead_in_the_queue_is_dropped),
 		cmocka_unit_test(a_link_is_one_descriptor_and_no_file),
 		cmocka_unit_test(a_forked_child_has_no_mapping),

@@ -6,7 +6,6 @@
 #include "base/fd.h"
 #include "base/netns.h"
 #include "base/random.h"
-#include "base/settings.h"
 #include "link/shm/layout.h"
 #include "link/shm/room.h"
 #include "link/shm/shm_link.h"
@@ -104,29 +103,29 @@ static uid_t overflow_uid(void)
 }
 
 /* Every user that a user namespace does not map appears there under one id. */
-static bool is_own_user(uid_t user)
+static roi_status check_own_user(void)
 {
 	unsigned long map[3];
 
-	return user == geteuid() &&
-	       (user != overflow_uid() ||
-		(read_numbers("/proc/self/uid_map", map, 3) == 3 && map[2] == UINT32_MAX));
+	if (geteuid() != overflow_uid() ||
+	    (read_numbers("/proc/self/uid_map", map, 3) == 3 && map[2] == UINT32_MAX))
+		return ROI_OK;
+	return fail(ROI_DENIED, "in this user namespace, other users cannot be told from user %u",
+		    geteuid());
 }
 
-/* Anyone may take a name that its owner has given up, and would so inherit what TLS proved of that one.
- */
-static roi_status identify_peer(struct shm_peer *peer)
+/* Another user could pass a descriptor whose close blocks, and start-up must take one from the peer. */
+static roi_status check_peer(int socket, pid_t *pid)
 {
-	struct ucred credentials;
-	socklen_t length = sizeof(credentials);
+	struct ucred peer;
+	socklen_t length = sizeof(peer);
 
-	if (getsockopt(peer->socket, SOL_SOCKET, SO_PEERCRED, &credentials, &length))
+	if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &length))
 		return fail_errno(errno, "cannot learn the peer's user");
-	peer->pid = credentials.pid;
-	peer->is_same_user = is_own_user(credentials.uid);
-	if (!peer->is_same_user && settings_want_tls())
-		return fail(ROI_DENIED, "under TLS it is for one user, and the peer belongs to user %u",
-			    credentials.uid);
+	if (peer.uid != geteuid())
+		return fail(ROI_DENIED, "the peer belongs to user %u, and this process to user %u",
+			    peer.uid, geteuid());
+	*pid = peer.pid;
 	return ROI_OK;
 }
 
@@ -146,10 +145,13 @@ static roi_status listen_at(roi_zone zone, const struct option *option, int *lis
 roi_status shm_invite(roi_zone zone, uint8_t option[SHM_OPTION_SIZE],
 		      struct shm_invitation **invitation)
 {
-	struct shm_invitation *made = malloc(sizeof(*made));
+	struct shm_invitation *made;
 	struct option fields;
-	roi_status status;
+	roi_status status = check_own_user();
 
+	if (status)
+		return status;
+	made = malloc(sizeof(*made));
 	if (!made)
 		return fail(ROI_NO_RESOURCES, "no memory for an invitation");
 	*made = (struct shm_invitation){0};
@@ -231,7 +233,7 @@ static roi_status offer_memory(int socket, const uint8_t *secret, struct link **
 	struct shm_peer peer = {.socket = socket};
 	void *room = NULL;
 	int memory = -1;
-	roi_status status = identify_peer(&peer);
+	roi_status status = check_peer(socket, &peer.pid);
 
 	if (!status)
 		status = shm_room_reserve(&room);
@@ -262,7 +264,9 @@ roi_status shm_take_up(roi_zone zone, const uint8_t *option, size_t length, stru
 	    option[offsetof(struct option, word_size)] != sizeof(void *))
 		return fail(ROI_BAD_VERSION, "the peer lays shared memory out in another way");
 	memcpy(&fields, option, sizeof(fields));
-	status = connect_to(zone, &fields, &socket);
+	status = check_own_user();
+	if (!status)
+		status = connect_to(zone, &fields, &socket);
 	if (!status)
 		return offer_memory(socket, fields.secret, link);
 	fd_close(socket);
@@ -322,7 +326,8 @@ static bool knows_secret(const struct shm_invitation *invitation, int socket)
 static roi_status admit(struct shm_invitation *invitation, int socket, struct link **link)
 {
 	struct shm_peer peer = {.socket = socket};
-	roi_status status = knows_secret(invitation, socket) ? identify_peer(&peer) : ROI_DENIED;
+	roi_status status =
+		knows_secret(invitation, socket) ? check_peer(socket, &peer.pid) : ROI_DENIED;
 	struct parcel parcel;
 	int memory;
 
@@ -360,7 +365,7 @@ static roi_status find_responder(struct shm_invitation *invitation, struct link 
 		if (status != ROI_DENIED)
 			return status;
 	}
-	return fail(ROI_DENIED, "no process brought the invitation's secret");
+	return fail(ROI_DENIED, "no process of this user brought the invitation's secret");
 }
 
 roi_status shm_complete(struct shm_invitation *invitation, struct link **link)

@@ -1,4 +1,4 @@
-/* Moving a connection into shared memory, between processes in one network namespace.
+/* Moving a connection into shared memory, between processes of one user in one network namespace.
  *
  * The initiator's hello carries an invitation. A responder that can take it up does so before it sends
  * its own hello, which says whether it did; the initiator then completes or abandons the invitation.

@@ -417,12 +417,10 @@ roi_status shm_link_open(void *room, const struct shm_peer *peer, bool initiator
 {
 	struct shm_link *shm = calloc(1, sizeof(*shm));
 	struct shm_lane *lanes = room;
-	bool is_direct = settings()->direct_copy && peer->is_same_user;
+	bool is_direct = settings()->direct_copy;
 
 	if (!shm)
 		return fail(ROI_NO_RESOURCES, "no memory for a link");
-	if (settings()->direct_copy && !is_direct)
-		log_info("no direct copies to another user, so all goes through the ring");
 	shm_writer_init(&shm->writer, &lanes[!initiator]);
 	shm->reader.lane = &lanes[initiator];
 	shm->waiting = true;

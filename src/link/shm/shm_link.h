@@ -6,7 +6,6 @@
 struct shm_peer {
 	int socket;
 	pid_t pid;
-	bool is_same_user; /* else it gets no direct copies, and gives none */
 };
 
 /* On success the link owns `room`, which has been filled (room.h), and the peer's socket. */

@@ -145,7 +145,13 @@ class Target:
         try:
             yield
         finally:
-            self._process.send_signal(signal.SIGCONT)
+            if self._process:
+                self._process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+        self._process = None
 
     def descriptors(self):
         return len(list(Path(f"/proc/{self._process.pid}/fd").iterdir()))

@@ -7,10 +7,11 @@ import pytest
 
 from hosts import Rails
 from stacks import compile_program
-from target import Done, Op, Target, connect, exchange
+from target import Done, Op, Target, connect, eventually, exchange
 
 # With seven retries these come to 0.13 s, 2.1 s and 8.6 s.
 SHORT, MIDDLE, LONG, FOR_EVER = 12, 16, 18, 0
+HOURS = 28
 MINUTE_MS = 60000
 
 
@@ -111,6 +112,39 @@ def test_the_first_request_waits_for_a_stopped_peer(by_hand):
         time.sleep(2)
         assert near.is_idle()
     assert near.poll().status == Done.OK
+
+
+@pytest.mark.parametrize("timeout, least", [(FOR_EVER, 0), (MIDDLE, 2.1)])
+def test_a_request_that_a_leaving_peer_never_took_fails(by_hand, timeout, least):
+    near, far = by_hand(timeout)
+    exchange(near, far, 8)
+    near.post(Op.SEND)  # for which there is no receive
+    assert far.is_idle()
+    began = time.monotonic()
+    far.destroy()
+    assert near.poll().status == Done.RETRY_EXCEEDED
+    assert time.monotonic() - began > least
+
+
+@pytest.mark.parametrize("timeout", [HOURS, FOR_EVER])
+def test_a_request_that_went_with_a_reset_does_not_wait_in_vain(hosts, by_hand, timeout):
+    near, far = by_hand(timeout)
+    exchange(near, far, 8)
+    with far.target.stopped():
+        near.post(Op.WRITE)
+        eventually(lambda: hosts[1].admin("ss", "-Htn", "state", "established").split()[0] != "0",
+                   "nothing arrived")
+        far.target.kill()  # with input unread, so its host resets the connection
+    assert near.poll().status == Done.RETRY_EXCEEDED
+
+
+@pytest.mark.parametrize("timeouts, least", [("patient", 5), ("exact", 0.13)])
+def test_a_refused_dial_does_not_wait_for_the_connect_timeout(hosts, start, timeouts, least):
+    near = start(hosts[0], timeouts=timeouts, connect_timeout_ms=MINUTE_MS).queue_pair()
+    near.ready(hosts[1].address, 0x654321, SHORT)
+    began = time.monotonic()
+    assert near.run(Op.WRITE) == Done.RETRY_EXCEEDED
+    assert time.monotonic() - began > least
 
 
 def test_the_checker_finds_a_late_peer(hosts, by_hand, capfd):

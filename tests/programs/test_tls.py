@@ -9,6 +9,7 @@ import ssl
 import struct
 import subprocess
 import sys
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -486,3 +487,15 @@ def test_the_manager(hosts, stage, certificates, start):
         refused = b.start(*ask, roi=False, env=env)
         assert refused.wait() == 1 and told in refused.output
         manager.process.wait_for_output(log, timeout=5)
+
+
+def test_the_first_request_waits_for_a_stopped_peer(hosts, start):
+    near, far = (start(host, name, connect_timeout_ms=1000).queue_pair()
+                 for host, name in zip(hosts, "ab"))
+    near.ready(hosts[1].address, far.number, 12)
+    far.ready(hosts[0].address, near.number, 12)
+    with far.target.stopped():
+        near.post(Op.WRITE)
+        time.sleep(2)
+        assert near.is_idle()
+    assert near.poll().status == Done.OK

@@ -239,7 +239,7 @@ void qp_reset(struct qp *qp)
 	qp->failure = (struct failure){.terminate.term = TERM_NONE};
 	qp->overflowed = false;
 	qp->announced = connection->path_answers = connection->has_met_peer = false;
-	connection->was_overdue = false;
+	connection->was_overdue = connection->is_cut_off = false;
 	qp->cause[0] = connection->trouble[0] = '\0';
 	connection->by = CONNECTED_OUT_OF_BAND;
 	connection->migration = (struct migration){0};

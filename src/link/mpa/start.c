@@ -238,9 +238,10 @@ static void open_stream(struct mpa_link *mpa)
 
 	if (result == STREAM_FAILED)
 		fail_to_open(mpa);
+	else /* It shows that the host has answered, while TLS may still wait for the program. */
+		mpa->link.local = stream->local;
 	if (result != 0)
 		return;
-	mpa->link.local = stream->local;
 	mpa->link.peer = stream->peer;
 	mpa->link.peer_identity = stream->peer_identity;
 	if (mpa_startup_of(mpa)->loop)

@@ -116,6 +116,14 @@ static bool may_be_early(const struct qp *qp)
 						   : qp_is_reliable(qp);
 }
 
+/* A peer on this host is known to live. One elsewhere may have ended, so it gets less time. */
+static uint32_t patience_when_refused_ms(const struct qp *qp)
+{
+	uint32_t setting = settings()->connect_timeout_ms;
+
+	return is_this_host(&qp->params.route.gid) ? setting : MIN(setting, REFUSED_DIAL_MS);
+}
+
 /* Whether the cause may pass within the time that hardware would spend retrying. */
 static bool may_pass(roi_status status)
 {
@@ -140,14 +148,17 @@ static void note_failed_dial(struct qp *qp, roi_status status, const char *cause
 
 	bool is_early = status == ROI_REFUSED && may_be_early(qp);
 
-	if (is_early)
-		qp_give_up_late(qp);
-	else
-		qp_give_up(qp, false);
 	if (is_early || may_pass(status)) {
-		connection->redial_at = redial_at(connection->wanted_at, clock_now());
+		uint64_t now = clock_now();
+
+		connection->redial_at =
+			redial_at(connection->wanted_at ? connection->wanted_at : now, now);
 		actor_wake_by(&qp->progress.actor, connection->redial_at);
 	}
+	if (is_early)
+		qp_give_up_late(qp, patience_when_refused_ms(qp));
+	else
+		qp_give_up(qp, false);
 }
 
 /* With an alternate path the first gets only a short time, unless its host has answered. */

@@ -96,6 +96,8 @@ void ride_note_post(struct ride *ride, uint64_t now);
  * checker, it is also the time between checks of a link's health. */
 #define SHORTEST_SILENCE (100 * MILLISECOND)
 #define LONGEST_REDIAL_PAUSE SECOND
+/* How long another host that refuses a first dial is tried, at least: its program may be late. */
+#define REFUSED_DIAL_MS 5000U
 
 struct retries {
 	uint64_t time; /* for which an adapter would try */

@@ -151,6 +151,7 @@ enum link_state {
 struct qp_connection {
 	enum link_state state;
 	bool has_met_peer;
+	bool is_cut_off;   /* the last link broke, and its peer may be well */
 	bool was_overdue;  /* and the checker has been told */
 	bool path_answers; /* so dialling need not hurry on to the alternate */
 	struct migration migration;

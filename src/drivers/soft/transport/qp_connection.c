@@ -99,6 +99,18 @@ static void note_wanted(struct qp *qp, uint64_t now)
 		qp->connection.wanted_at = now;
 }
 
+/* Where no other link can follow, a wait only mimics an adapter whose peer has left, and must end. */
+static struct retries retries_left(const struct qp *qp)
+{
+	const struct qp_connection *connection = &qp->connection;
+	struct retries retries = qp_retries(qp);
+	bool is_cut_off = connection->state == QP_LINK_SPENT && connection->is_cut_off;
+
+	if (is_cut_off || (retries.time == ENDLESS && !connection->redial_at))
+		retries.time = MIN(retries.time, LAST_TRIES);
+	return retries;
+}
+
 /* Hardware retries before it gives up, and programs that are shutting down count on that time. */
 void qp_give_up(struct qp *qp, bool outwaited)
 {
@@ -107,7 +119,7 @@ void qp_give_up(struct qp *qp, bool outwaited)
 
 	note_wanted(qp, now);
 
-	uint64_t deadline = outwaited ? now : give_up_at(qp_retries(qp), connection->wanted_at, now);
+	uint64_t deadline = outwaited ? now : give_up_at(retries_left(qp), connection->wanted_at, now);
 
 	if (!connection->fail_at && connection->by == CONNECTED_OUT_OF_BAND &&
 	    deadline - now > LAST_TRIES)
@@ -116,18 +128,20 @@ void qp_give_up(struct qp *qp, bool outwaited)
 	fail_at(qp, deadline);
 }
 
-void qp_give_up_late(struct qp *qp)
+void qp_give_up_late(struct qp *qp, uint32_t patience_ms)
 {
+	struct retries retries = qp_retries(qp);
 	uint64_t now = clock_now();
 
 	note_wanted(qp, now);
-	fail_at(qp, now + qp_silence_limit_ms(qp, settings()->connect_timeout_ms) * MILLISECOND);
+	fail_at(qp, now + (retries.exact ? retries.time
+					 : qp_silence_limit_ms(qp, patience_ms) * MILLISECOND));
 }
 
 static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
 {
 	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "%s", trouble);
-	qp_give_up_late(qp);
+	qp_give_up_late(qp, settings()->connect_timeout_ms);
 }
 
 void qp_need_link(struct qp *qp)

@@ -13,10 +13,10 @@ void qp_need_link(struct qp *qp);
 void qp_await_policy(struct qp *qp);
 
 /* No link is to be had, for the reason in `trouble`. If the link has `outwaited` the queue pair's
- * retries, requests fail at once. */
+ * retries, requests fail at once. Any redial must have been planned first. */
 void qp_give_up(struct qp *qp, bool outwaited);
-/* The same, but the peer may yet get ready: it has the connect-timeout setting. */
-void qp_give_up_late(struct qp *qp);
+/* The same, but the peer may yet get ready: unless timeouts are exact, it has at least this long. */
+void qp_give_up_late(struct qp *qp, uint32_t patience_ms);
 
 /* What its timeout and retry count come to. */
 struct retries qp_retries(const struct qp *qp);

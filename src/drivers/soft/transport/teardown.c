@@ -77,9 +77,15 @@ static void drop_link(struct qp *qp)
 	qp->progress.wants_control = qp->progress.unfinished = true;
 }
 
+/* It said goodbye, or its end closed in good order. A reset could come from anything on the path. */
+static bool peer_has_left(const struct link *link, roi_status status)
+{
+	return !status || (link->failure.cause[0] && !link->failure.status);
+}
+
 static void lose_link(struct qp *qp, roi_status status)
 {
-	const struct qp_connection *connection = &qp->connection;
+	struct qp_connection *connection = &qp->connection;
 	/* On RoCE, a peer that disconnects, exits or falls silent leaves the queue pair to the program.
 	 */
 	bool stays_ready = connection->by == CONNECTED_OUT_OF_BAND ||
@@ -87,6 +93,7 @@ static void lose_link(struct qp *qp, roi_status status)
 			    qp->progress.link->extended);
 	bool was_terminating = qp->in.state == RESPONDER_TERMINATING;
 
+	connection->is_cut_off = !peer_has_left(qp->progress.link, status);
 	drop_link(qp);
 	if (status && !stays_ready && qp_has_pending_send(qp) && !qp_has_failed(qp))
 		qp_report(qp, "%s", connection->trouble);

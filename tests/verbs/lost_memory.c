@@ -71,6 +71,8 @@ static struct ibv_mr *warm(uint8_t *memory, size_t length)
 	for (enum use use = 0; use < 2 * USES; use++)
 		assert_int_equal(try(use % USES, mr, memory, 8), IBV_WC_SUCCESS);
 	memset(memory, OLD, length);
+	/* Takes the device's lock, which shows ThreadSanitizer that later requests come after. */
+	state_of(b);
 	return mr;
 }
 

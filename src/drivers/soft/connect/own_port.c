@@ -340,7 +340,8 @@ roi_status own_port_publish(struct own_port *port, uint16_t tcp_port)
 			take(&registry, key_with(host.text, same, 0, 0).text);
 		for (int n = 1; tcp_port != registry.port && n <= PORT_DIGITS; n++)
 			take(&registry,
-			     key_with(host.text, other, n, tcp_port >> 4 * (PORT_DIGITS - n)).text);
+			     key_with(host.text, other, n, (unsigned)tcp_port >> 4 * (PORT_DIGITS - n))
+				     .text);
 	}
 
 	int error = registry_close(&registry, &port->directions);

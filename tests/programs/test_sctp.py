@@ -13,7 +13,7 @@ from hosts import Process, wait_for_carrier
 from paths import Tap
 from sctp_peer import ABORT, ACCEPT, CONTROL, INITIATE, SEGMENT, TERMINATE, SctpPeer
 from sockets import Sockets
-from target import Done, Op, Status, Target, connect, exchange, noise
+from target import Done, Op, Status, Target, connect, eventually, exchange, noise
 
 PORT, PERFTEST_PORT = 7174, 18515
 SETTINGS = {"link": "sctp", "sctp_stack": "usrsctp"}
@@ -198,6 +198,7 @@ class Shuffler:
 
     def __init__(self, sockets, address, server):
         self.dropped = self.overtaken = 0
+        self.is_fair = False
         self._near, self._far = (sockets.socket(kind=socket.SOCK_DGRAM) for _ in range(2))
         self._near.bind((address, PORT))
         self._far.connect((server, PORT))
@@ -217,7 +218,7 @@ class Shuffler:
                 if end is self._near:
                     self._near.connect(sender)
                 passage = self._far if end is self._near else self._near, packet
-                luck = chance.random()
+                luck = 1 if self.is_fair else chance.random()
                 self.dropped += luck < 0.01
                 self.overtaken += 0.01 <= luck < 0.1
                 if luck >= 0.01:
@@ -256,10 +257,39 @@ def transfer_and_check(near, far, rounds, fillers=0):
         server.check_memory()
 
 
+def drop(host, condition=None):
+    """From now on the host drops only the long packets that meet nft's condition."""
+    rule = f"meta length > 500 {condition} drop;" if condition else ""
+    host.admin("nft", "-f", "-", stdin=f"""flush ruleset; table ip loss {{ chain input {{
+        type filter hook input priority 0; {rule} }}; }}""")
+
+
+def check_early_placement(hosts, near, far, mtu):
+    """A Write's second segment, and then a Read Response's, is lost until later ones are placed.
+
+    After a single loss SCTP may fill the gap before the queue pair's thread gets to look."""
+    data = noise(9000)
+    source, sink, region = near.target.buffer(data), near.target.buffer(9000), far.target.region(9000)
+    tagged_offset = f"@th,{8 * (8 + 12 + 16 + 2 + 6)},64"  # past UDP, SCTP, DATA, the number and STag
+    for host, end, opcode, buffer, base in ((hosts[1], far, Op.WRITE, source, region.address),
+                                            (hosts[0], near, Op.READ, sink, 0)):
+        before = end.inspect().placed_early
+        drop(host, f"{tagged_offset} {base + 1}-{base + mtu}")
+        near.post(opcode, buffer, region.key, region.address)
+        eventually(lambda: end.inspect().placed_early > before, "nothing was placed early")
+        assert near.is_idle()
+        drop(host)
+        assert near.poll().status == Done.OK
+    for target, buffer in (near.target, sink), (far.target, region):
+        target.expect(buffer, data)
+        target.check_memory()
+
+
 @pytest.mark.parametrize("relaxed", [True, False], ids=["relaxed", "ordinary"])
-def test_only_relaxed_memory_is_placed_out_of_order(network, hosts, keep, start, relaxed):
+def test_only_relaxed_memory_is_placed_out_of_order(network, hosts, keep, start, need, relaxed):
+    need("nft")
     middle = network.add_host()
-    client, server = map(start, hosts)
+    client, server = (start(host, peer_timeout_ms=60000) for host in hosts)
     line = keep(Shuffler(keep(Sockets(middle)), middle.address, hosts[1].address))
     for target in (client, server) * relaxed:
         target.call("relax")
@@ -268,7 +298,8 @@ def test_only_relaxed_memory_is_placed_out_of_order(network, hosts, keep, start,
     transfer_and_check(*ends, rounds=4)
     assert line.dropped and line.overtaken
     if relaxed:
-        assert sum(end.inspect().placed_early for end in ends)
+        line.is_fair = True
+        check_early_placement(hosts, *ends, mtu=1500)
     else:
         assert not any(end.inspect().placed_early for end in ends)
 
@@ -286,15 +317,13 @@ def test_loss_past_the_sequence_wrap(hosts, start, need):
     need("nft")
     for host, other, period in (*hosts, 299), (*hosts[::-1], 2999):
         host.ip(f"route add {other.address} dev eth0 mtu 576")
-        host.admin("nft", "-f", "-", stdin=f"""table ip loss {{ chain input {{
-            type filter hook input priority 0;
-            meta length > 500 numgen inc mod {period} == 100 drop; }}; }}""")
-    client, server = map(start, hosts)
+        drop(host, f"numgen inc mod {period} == 100")
+    client, server = (start(host, peer_timeout_ms=60000) for host in hosts)
     for target in client, server:
         target.call("relax")
     ends = connect(client, server, hosts[1].address, server.listen(hosts[1].address))
     transfer_and_check(*ends, rounds=16, fillers=33)
-    assert all(end.inspect().placed_early for end in ends)
+    check_early_placement(hosts, *ends, mtu=576)
 
 
 def test_a_stalled_stream_does_not_stall_its_neighbour(hosts, start, profile):

@@ -27,6 +27,9 @@ enum roi_connection_flags {
 	 * RDMA_PS_TCP, or for a look-up of RDMA_PS_UDP. */
 	ROI_CONNECTION_IB_SPACE = 1 << 4,
 	ROI_CONNECTION_IPOIB_SPACE = 1 << 5,
+	/* It serves all the devices of its driver: their addresses, and their queue pairs. Without
+	 * this, a wildcard stands for the addresses of its own device. */
+	ROI_CONNECTION_ANY_DEVICE = 1 << 6,
 };
 
 typedef struct roi_connection_attr {

@@ -2,12 +2,24 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/nics.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
-enum key { KEY_NTH, KEY_EVERY, KEY_SHARE, KEY_AFTER, KEY_OP, KEY_STATUS, KEY_NAME, KEY_FOR, KEYS };
+enum key {
+	KEY_NTH,
+	KEY_EVERY,
+	KEY_SHARE,
+	KEY_AFTER,
+	KEY_OP,
+	KEY_STATUS,
+	KEY_NAME,
+	KEY_FOR,
+	KEY_DEVICE,
+	KEYS
+};
 
 #define KEY(name) (1U << KEY_##name)
 #define MILLION UINT64_C(1000000)
@@ -21,7 +33,8 @@ enum {
 
 static const char *const kinds[] = {"request", "verb",	    "delay", "drop", "refuse",
 				    "break",   "port-down", "kill",  "seed"};
-static const char *const keys[KEYS] = {"nth", "every", "share", "after", "op", "status", "name", "for"};
+static const char *const keys[KEYS] = {"nth",	 "every", "share", "after", "op",
+				       "status", "name",  "for",   "device"};
 static const char *const operations[] = {"any", "send", "write", "read", "atomic"};
 
 static const char *const verbs[] = {
@@ -166,6 +179,11 @@ static roi_status take_value(struct parser *parser, enum key key, struct fault_r
 		return take_amount(parser, times, MICROSECOND, LONGEST_TIME,
 				   "a time of up to an hour, such as 500us, 20ms or 1.5s",
 				   key == KEY_AFTER ? &rule->after : &rule->time);
+	case KEY_DEVICE:
+		rule->device = parser->at;
+		rule->device_length = nic_name_length(parser->at);
+		parser->at += rule->device_length;
+		return rule->device_length ? ROI_OK : expected(parser, "a device's name");
 	case KEY_OP:
 		return take_word(parser, operations, COUNT_OF(operations), ~0U, &rule->operation);
 	case KEY_STATUS:
@@ -184,7 +202,7 @@ static bool names_trigger(struct parser parser)
 
 static roi_status take_options(struct parser *parser, struct fault_rule *rule)
 {
-	unsigned open = grammar[rule->kind].allows, key = 0;
+	unsigned open = grammar[rule->kind].allows | KEY(DEVICE), key = 0;
 	roi_status status = ROI_OK;
 
 	for (char sign = ':'; !status && take_sign(parser, sign); sign = ',') {

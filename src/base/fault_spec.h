@@ -50,11 +50,13 @@ struct fault_rule {
 	enum fault_kind kind;
 	uint64_t nth, every;
 	uint64_t share; /* in millionths */
-	uint64_t after; /* nanoseconds from the opening of the device */
+	uint64_t after; /* nanoseconds from the first opening of a device */
 	uint64_t time;	/* nanoseconds that a delay or an outage lasts */
 	enum fault_operation operation;
 	enum fault_verb verb;
 	roi_wc_status status;
+	const char *device; /* within the text, or NULL for all */
+	size_t device_length;
 };
 
 struct fault_spec {

@@ -361,6 +361,16 @@ const struct net_interface *network_interface(const struct network *network, uin
 	return NULL;
 }
 
+bool net_address_covers(const struct net_address *entry, const union address *address)
+{
+	if (entry->address.any.sa_family != AF_INET || address->any.sa_family != AF_INET)
+		return false;
+
+	uint64_t difference = ntohl(entry->address.v4.sin_addr.s_addr ^ address->v4.sin_addr.s_addr);
+
+	return !(difference >> (32 - entry->prefix_length));
+}
+
 bool interface_is_listed(const struct net_interface *interface, const char *list)
 {
 	if (!*list)

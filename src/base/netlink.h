@@ -46,6 +46,9 @@ void network_free(struct network *network);
 /* NULL if there is none. */
 const struct net_interface *network_interface(const struct network *network, uint32_t index);
 
+/* Whether `address` is IPv4, and in the entry's subnet. */
+bool net_address_covers(const struct net_address *entry, const union address *address);
+
 /* Whether a list with commas between names the interface. An empty list names them all. */
 bool interface_is_listed(const struct net_interface *interface, const char *list);
 

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/fault_spec.h"
+#include "base/nics.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -21,7 +22,7 @@ struct setting_type {
 };
 
 static const struct setting_type choice_type, switch_type, bare_type, number_type, ports_type,
-	names_type, text_type, faults_type;
+	names_type, text_type, faults_type, nics_type;
 
 /* Choices are listed in the order of their enum. Choices and numbers are held in 32 bits. */
 #define AT(member) offsetof(struct settings, member)
@@ -32,6 +33,7 @@ static const struct setting_type choice_type, switch_type, bare_type, number_typ
 #define PORTS(member) AT(member), &ports_type, "A-B", 1, UINT16_MAX
 #define NAMES(member, form) AT(member), &names_type, form, 0, 0
 #define TEXT(member, form) AT(member), &text_type, form, 0, 0
+#define NICS(member) AT(member), &nics_type, "NAME[=INTERFACE][,...]", 0, 0
 #define FAULTS(member) AT(member), &faults_type, "SPEC", 0, 0
 
 static const struct setting table[] = {
@@ -45,8 +47,11 @@ static const struct setting table[] = {
 	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs."},
 	{"crc", CHOICE(crc, "auto|on|off"), "auto",
 	 "Whether to ask for a CRC32C on every frame. auto asks, except within a host or under TLS."},
+	{"nics", NICS(nics), "roi0",
+	 "The devices, by name. One that is given an interface uses that alone, and the others share "
+	 "them all."},
 	{"interface", NAMES(interface, "NAME[,NAME]"), "",
-	 "The network interfaces that the device uses. Empty is all."},
+	 "The network interfaces that the devices use. Empty is all."},
 	{"port-range", PORTS(port_range), "any",
 	 "The TCP ports that roi picks from when it listens for queue pairs connected by hand, or for "
 	 "an rdma_cm port whose TCP port is in use."},
@@ -97,7 +102,7 @@ static const struct setting table[] = {
 	{"drivers", NAMES(drivers, "NAME|PATH[,...]"), "",
 	 "Driver plug-ins to load, by name or by path."},
 	{"device", NAMES(device, "NAME"), "",
-	 "The device that native programs open by default. Empty is roi0."},
+	 "The device that native programs open by default. Empty is the first."},
 	{"connect-timeout-ms", NUMBER(connect_timeout_ms, 1, HOUR_MS), "30000",
 	 "How long making a connection may take."},
 	{"handshake-timeout-ms", NUMBER(handshake_timeout_ms, 1, HOUR_MS), "5000",
@@ -215,6 +220,11 @@ static bool parse_faults(const struct setting *setting, const char *text, void *
 	return !fault_spec_parse(text, &spec) && parse_text(setting, text, member);
 }
 
+static bool parse_nics(const struct setting *setting, const char *text, void *member)
+{
+	return !nics_check(text) && parse_text(setting, text, member);
+}
+
 static void describe_faults(const struct setting *setting, struct setting_text *phrase)
 {
 	(void)setting;
@@ -261,6 +271,7 @@ static const struct setting_type ports_type = {parse_ports, describe_ports};
 static const struct setting_type names_type = {parse_names, describe_names};
 static const struct setting_type text_type = {parse_text, describe_names};
 static const struct setting_type faults_type = {parse_faults, describe_faults};
+static const struct setting_type nics_type = {parse_nics, describe_names};
 
 const struct setting *setting_at(size_t index)
 {
@@ -348,7 +359,7 @@ const char *setting_objection(const struct setting *setting, const char *label, 
 {
 	if (setting_accepts(setting, value))
 		return NULL;
-	if (setting->type == &faults_type)
+	if (setting->type == &faults_type || setting->type == &nics_type)
 		fail(ROI_BAD_SETTING, "%s must be %s: %s", label, setting_accepted(setting).text,
 		     error_message());
 	else
@@ -430,6 +441,28 @@ static void check_spelling(const char *entry)
 			name, setting_variable(meant).text, name);
 }
 
+/* The settings that speak of devices must agree with the one that makes them. */
+static void check_devices(void)
+{
+	struct fault_spec faults;
+	struct nic_spec nic;
+
+	for (unsigned i = 0; *current.interface && nics_at(current.nics, i, &nic); i++)
+		if (*nic.interface &&
+		    place_in_list(current.interface, ',', nic.interface, strlen(nic.interface)) < 0)
+			snprintf(complaint, sizeof(complaint),
+				 "ROI_NICS gives %s the interface %s, which ROI_INTERFACE leaves out",
+				 nic.name, nic.interface);
+	fault_spec_parse(current.fault, &faults);
+	for (const struct fault_rule *rule = faults.rules; rule < faults.rules + faults.count; rule++)
+		if (rule->device && nics_find(current.nics, rule->device, rule->device_length) < 0)
+			snprintf(complaint, sizeof(complaint),
+				 "ROI_FAULT names the device %.*s, which is not among those of "
+				 "ROI_NICS: %.200s",
+				 (int)MIN(rule->device_length, (size_t)ROI_NAME_SIZE), rule->device,
+				 current.nics);
+}
+
 static void load(void)
 {
 	int saved_errno = errno;
@@ -440,6 +473,8 @@ static void load(void)
 		check_emptiness(&table[i]);
 	for (char **entry = environ; entry && *entry && !*complaint; entry++)
 		check_spelling(*entry);
+	if (!*complaint)
+		check_devices();
 	errno = saved_errno;
 }
 

@@ -28,6 +28,7 @@ struct settings {
 	int32_t port_offset;
 	struct port_range port_range;
 	const char *interface; /* names with commas between; "" is all */
+	const char *nics;      /* see base/nics.h */
 	uint32_t log;	       /* enum log_level */
 	uint32_t vectors;      /* 0: one for each CPU, at most 16 */
 	uint32_t connect_timeout_ms;

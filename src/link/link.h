@@ -205,6 +205,7 @@ struct link_place {
 	bool any_port_will_do; /* to dial from, if that of `local` cannot be had */
 	bool plain_ddp;	       /* no RDMAP above: no extension, and no ready-to-receive message */
 	uint8_t traffic_class;
+	uint32_t interface_index; /* to dial through, or 0 for the route's */
 };
 
 /* A bound local port. It can listen, or be given to link_dial(). */

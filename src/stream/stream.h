@@ -97,7 +97,8 @@ struct stream_route {
 	union address local; /* may be no address, a wildcard, or without a port */
 	union address peer;
 	uint8_t traffic_class;
-	bool any_port_will_do; /* if that of `local` cannot be had */
+	bool any_port_will_do;	  /* if that of `local` cannot be had */
+	uint32_t interface_index; /* or 0 for the route's */
 };
 
 /* These two build the stack of streams that the settings ask for. It is not yet open. */

@@ -158,6 +158,9 @@ static roi_status dial_from(union address source, const struct stream_route *rou
 
 	if (fd < 0)
 		return fail_errno(errno, "cannot open a socket to %s", address_text(&route->peer).text);
+	/* Before Linux 5.7 it needs privilege, and the route from the source is taken instead. */
+	if (route->interface_index)
+		tcp_set_option(fd, SOL_SOCKET, SO_BINDTOIFINDEX, (int)route->interface_index);
 	if (bind_source(fd, &source) != 0)
 		return fail_to_bind(fd, &source);
 	tcp_set_traffic_class(fd, route->traffic_class);

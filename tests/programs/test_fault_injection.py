@@ -99,7 +99,7 @@ def test_failover_rides_out_breaks(pair):
 @pytest.mark.parametrize("nth", [1, 3], ids=["before_dialling", "connected"])
 def test_a_short_outage_loses_nothing(pair, nth):
     client = pingpong(pair, f"port-down:nth={nth},for=50ms")
-    assert faults_of(client.finish())[-1] == "the port comes up"
+    assert faults_of(client.finish())[-1] == "the port of roi0 comes up"
 
 
 def test_a_long_outage_fails_the_request_after_its_retries(pair):

@@ -279,7 +279,7 @@ def test_interface_lo_keeps_a_program_to_its_host(network, stage, capfd):
         listener = stack.enter_context(there.listen(b.address))
         end.ready(b.address, listener.getsockname()[1] << 8)
         assert end.run(Op.WRITE) != Done.OK
-        assert f"the interface setting excludes {a.address}" in capfd.readouterr().err
+        assert f"the interface or nics setting excludes {a.address}" in capfd.readouterr().err
         assert not select.select([listener], [], [], 0)[0]
 
 

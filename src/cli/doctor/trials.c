@@ -46,7 +46,8 @@ static void adjust_settings(enum trial trial)
 	setenv("ROI_LOG", "off", true);
 	if (trial == TRIAL_REMOTE)
 		return;
-	FORGET("ROI_PROFILE", "ROI_PORT_OFFSET", "ROI_DEVICE", "ROI_FAILOVER", "ROI_MULTIPATH");
+	FORGET("ROI_PROFILE", "ROI_PORT_OFFSET", "ROI_DEVICE", "ROI_NICS", "ROI_FAILOVER",
+	       "ROI_MULTIPATH");
 	setenv("ROI_INTERFACE", "lo", true);
 	if (trial == TRIAL_PLAIN)
 		FORGET("ROI_TLS_CA", "ROI_TLS_CERT", "ROI_TLS_KEY", "ROI_TLS_NAMES");

@@ -137,6 +137,8 @@ static roi_status connection_create(roi_connection *handle, roi_device *device_h
 			"the kernel driver has no manual connections or datagram look-ups");
 	if (attr->flags & (ROI_CONNECTION_IB_SPACE | ROI_CONNECTION_IPOIB_SPACE))
 		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel driver has only one port space");
+	if (attr->flags & ROI_CONNECTION_ANY_DEVICE)
+		return roi_driver_fail(ROI_NOT_SUPPORTED, "a kernel device's connections are its own");
 	struct kernel_connection *connection = calloc(1, sizeof(*connection));
 	if (!connection)
 		return kernel_no_memory();

@@ -23,11 +23,11 @@ static unsigned started_generation;
 
 static roi_status device_open(roi_device *device, void *data)
 {
-	(void)device, (void)data;
+	roi_driver_set(device, data);
 
 	roi_status status = injecting ? inject_start_timers() : ROI_OK;
 
-	if (status || (status = port_follow()))
+	if (status || (status = ports_follow()))
 		return status;
 	monitor_listen();
 	return ROI_OK;
@@ -43,7 +43,6 @@ static void device_close(roi_device *device)
 
 static roi_status device_query(roi_device *device, roi_device_attr *attr)
 {
-	(void)device;
 	*attr = ROI_STRUCT(
 		roi_device_attr,
 		.flags = ROI_HCA_SRQ | ROI_HCA_ATOMICS | ROI_HCA_MASKED_ATOMICS | ROI_HCA_WINDOWS |
@@ -57,7 +56,7 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 		.max_send_sge = MAX_SGE, .max_receive_sge = MAX_SGE, .max_read_sge = MAX_READ_SGE,
 		.max_write_sge = MAX_SGE, .max_inline = MAX_INLINE, .max_read_depth = MAX_READ_DEPTH,
 		.max_private_data = ROI_MAX_PRIVATE_DATA, .max_area_spans = MAX_AREA_SPANS);
-	port_describe(attr);
+	port_describe(roi_driver_get(device), attr);
 	if (settings()->profile == PROFILE_IWARP) {
 		attr->flags |= ROI_HCA_IWARP;
 		return ROI_OK;
@@ -74,10 +73,19 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 	return ROI_OK;
 }
 
-/* A protection domain is only its handle's address, which keys compare. */
+static roi_status port_query(roi_device *device, roi_port_attr *attr)
+{
+	attr->active = port_is_active(roi_driver_get(device));
+	attr->mtu = PORT_MTU;
+	attr->gids = PORT_GIDS;
+	attr->pkeys = partitions_length();
+	return ROI_OK;
+}
+
+/* A protection domain is only its device, and its handle's address, which keys compare. */
 static roi_status pd_create(roi_pd *pd, roi_device *device)
 {
-	(void)pd, (void)device;
+	roi_driver_set(pd, roi_driver_get(device));
 	return ROI_OK;
 }
 
@@ -179,7 +187,6 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	lease_timers_start();
 	linger_start();
 	qpn_start(take_request);
-	partitions_start();
 	deferrals_start();
 	qps_start();
 	peers_start();
@@ -196,7 +203,10 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 
 	roi_status status = regions_start();
 
-	if (status || (status = pcap_start()) || (status = port_start(&driver, follow_interfaces)))
+	if (status || (status = pcap_start()) || (status = ports_start(&driver, follow_interfaces)))
 		return status;
-	return roi_driver_add_device(&driver, SOFT_DEVICE_NAME, NULL);
+	partitions_start();
+	for (unsigned i = 0; !status && i < nic_count; i++)
+		status = roi_driver_add_device(&driver, nics[i].spec.name, &nics[i]);
+	return status;
 }

@@ -171,15 +171,16 @@ static roi_status check_values(const struct qp *qp, const roi_qp_params *params,
 	    (params->path_mtu < SMALLEST_MTU || (params->path_mtu & (params->path_mtu - 1))))
 		return fail(ROI_INVALID, "the path MTU is %u, not a power of two from 256",
 			    params->path_mtu);
-	if ((changes & SET(PKEY_INDEX)) && !port_pkey(params->pkey_index))
+	if ((changes & SET(PKEY_INDEX)) && !port_pkey(qp->nic, params->pkey_index))
 		return fail(ROI_INVALID, "P_Key index %u holds no key", params->pkey_index);
-	if ((changes & SET(ROUTE)) && !port_source(params->route.source_gid_index, &source, NULL))
+	if ((changes & SET(ROUTE)) &&
+	    !port_source(qp->nic, params->route.source_gid_index, &source, NULL))
 		return fail(ROI_INVALID, "GID index %u holds no address",
 			    params->route.source_gid_index);
 	if ((changes & (SET(ALTERNATE_ROUTE) | SET(MIGRATION))) && settings()->profile == PROFILE_IWARP)
 		return fail(ROI_NOT_SUPPORTED, "the iwarp profile has no alternate paths");
 	if ((changes & SET(ALTERNATE_ROUTE)) &&
-	    !port_source(params->alternate_route.source_gid_index, &source, NULL))
+	    !port_source(qp->nic, params->alternate_route.source_gid_index, &source, NULL))
 		return fail(ROI_INVALID, "the alternate path's GID index %u holds no address",
 			    params->alternate_route.source_gid_index);
 	return check_limits(params, changes);

@@ -35,7 +35,7 @@ static void qp_poll(struct progress_source *source, bool has_work)
 		transmit(qp, source->owes_ack && ack_is_overdue(qp));
 	if (!source->link || qp_has_failed(qp))
 		return;
-	source->input_paused = qp->state < ROI_QP_RTR || injected_outage;
+	source->input_paused = qp->state < ROI_QP_RTR || inject_has_outage(qp->nic);
 	if (source->input_paused || !deliver(qp) || qp_has_failed(qp))
 		return;
 	qp_activate(qp);
@@ -146,13 +146,15 @@ static struct cq *home_of(const struct qp *qp)
 	return qp->receive_cq ? qp->receive_cq : qp->send_cq;
 }
 
-static roi_status allocate(roi_qp *handle, roi_pd *pd, const roi_qp_attr *attr, struct qp **made)
+static roi_status allocate(roi_qp *handle, struct nic *nic, roi_pd *pd, const roi_qp_attr *attr,
+			   struct qp **made)
 {
 	struct qp *qp = calloc(1, sizeof *qp);
 
 	if (!qp)
 		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
 	qp->handle = handle;
+	qp->nic = nic;
 	qp->attr = *attr;
 	qp->scope = (struct key_scope){pd, ++serials};
 	qp->regions.source = &qp->progress;
@@ -193,13 +195,12 @@ roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device,
 {
 	struct qp *qps[1 << MAX_QP_RANGE_LOG2] = {0};
 
-	(void)device;
 	control_lock();
 
 	roi_status status = attr->type == ROI_QP_UD ? qpn_take_calls() : ROI_OK;
 
 	for (uint32_t i = 0; !status && i < count; i++)
-		status = allocate(handles[i], pd, attr, &qps[i]);
+		status = allocate(handles[i], roi_driver_get(device), pd, attr, &qps[i]);
 	if (!status && qps[0]) {
 		qps[0]->range_size = count;
 		status = qpn_assign(qps, count);

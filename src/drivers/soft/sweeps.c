@@ -31,14 +31,22 @@ static const char *objection(const struct qp *qp, uint16_t before, uint16_t now)
 	return NULL;
 }
 
-static void check_membership(struct qp *qp, void *old_table)
+struct old_table {
+	const struct nic *nic;
+	uint16_t pkeys[MANAGED_PKEYS];
+};
+
+static void check_membership(struct qp *qp, void *context)
 {
+	const struct old_table *old = context;
 	char cause[CAUSE_SIZE];
 
+	if (qp->nic != old->nic)
+		return;
 	qp_lock(qp);
 
-	uint16_t before = ((const uint16_t *)old_table)[qp->params.pkey_index];
-	const char *lost = objection(qp, before, port_pkey(qp->params.pkey_index));
+	uint16_t before = old->pkeys[qp->params.pkey_index];
+	const char *lost = objection(qp, before, port_pkey(qp->nic, qp->params.pkey_index));
 
 	if (lost) {
 		snprintf(cause, sizeof cause, "the port is no longer a %s of partition %#x", lost,
@@ -75,13 +83,13 @@ static void release_traffic(void)
 
 void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed)
 {
-	uint16_t before[MANAGED_PKEYS];
+	struct nic *nic = roi_driver_get(device);
+	struct old_table old = {.nic = nic};
 
-	(void)device;
 	control_lock();
-	*changed = partitions_replace(pkeys, count, before);
+	*changed = partitions_replace(nic, pkeys, count, old.pkeys);
 	if (*changed)
-		qpn_each(check_membership, before);
+		qpn_each(check_membership, &old);
 	if (partitions_are_awaited())
 		release_traffic();
 	control_unlock();

@@ -3,6 +3,8 @@
 
 #include "framework/core/event.h"
 
+#include <net/if.h>
+
 enum { MAX_ADAPTERS = 64, PRESENCE_EVENTS = 2, DEVICE_EVENTS = 6 };
 
 struct adapter {
@@ -36,7 +38,8 @@ struct roi_device {
 	roi_client *client;
 	struct adapter *adapter;
 	struct list opened;
-	roi_device_attr attr; /* as it was on opening, for its limits and flags */
+	roi_device_attr attr;		 /* as it was on opening, for its limits and flags */
+	char own_interface[IF_NAMESIZE]; /* from the nics setting, or "" */
 	struct event_source events;
 	struct event_slot slots[DEVICE_EVENTS];
 	_Atomic(struct key_block *) key_pool;

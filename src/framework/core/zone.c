@@ -35,9 +35,12 @@ roi_status roi_zone_close(roi_zone zone)
 	return netns_drop(zone) ? ROI_OK : refuse_zone(zone);
 }
 
-bool zone_uses(roi_zone zone, const struct net_interface *interface)
+bool zone_uses(const roi_device *device, roi_zone zone, const struct net_interface *interface)
 {
-	return interface && (zone || interface_is_listed(interface, settings()->interface));
+	const char *own = device->own_interface;
+
+	return interface &&
+	       (zone || interface_is_listed(interface, *own ? own : settings()->interface));
 }
 
 roi_status address_read(union address *address, const struct sockaddr *given)

@@ -8,8 +8,8 @@
 /* Checks that the device can work in the zone, and takes a reference for netns_drop(). */
 roi_status zone_hold(const roi_device *device, roi_zone zone);
 
-/* False for NULL, and in zone 0 for an interface that the settings leave out. */
-bool zone_uses(roi_zone zone, const struct net_interface *interface);
+/* False for NULL, and in zone 0 for an interface that the settings keep from the device. */
+bool zone_uses(const roi_device *device, roi_zone zone, const struct net_interface *interface);
 
 /* It is given, and IPv4 or IPv6. */
 roi_status check_address(const struct sockaddr *address);

@@ -7,7 +7,8 @@
 enum {
 	ALL_CONNECTION_FLAGS = ROI_CONNECTION_V6_ONLY | ROI_CONNECTION_MANUAL |
 			       ROI_CONNECTION_DATAGRAM | ROI_CONNECTION_SHARE_PORT |
-			       ROI_CONNECTION_IB_SPACE | ROI_CONNECTION_IPOIB_SPACE,
+			       ROI_CONNECTION_IB_SPACE | ROI_CONNECTION_IPOIB_SPACE |
+			       ROI_CONNECTION_ANY_DEVICE,
 };
 
 static roi_status make_handle(roi_device *device, roi_zone zone, roi_connection **handle)
@@ -46,6 +47,7 @@ roi_status connection_make(roi_device *device, const roi_connection_attr *attr, 
 	TRY(check_flags(wanted.flags, ALL_CONNECTION_FLAGS, "flags"));
 	TRY(make_handle(device, wanted.zone, &made));
 	made->events.context = wanted.context;
+	made->on_any_device = wanted.flags & ROI_CONNECTION_ANY_DEVICE;
 	wanted.flags |= driver_flags;
 
 	roi_status status = made->object.ops->connection_create(made, device, &wanted);
@@ -68,6 +70,7 @@ roi_status roi_driver_connect_request(roi_connection *listener, void *data, roi_
 
 	TRY(make_handle(listener->object.device, listener->zone, &made));
 	roi_driver_set(made, data);
+	made->on_any_device = listener->on_any_device;
 	*request = made;
 	event_raise_request(&made->events, &listener->events);
 	return ROI_OK;
@@ -111,13 +114,25 @@ static roi_status check_private_data(const roi_device *device, const void *priva
 	return check_limit(length, device->attr.max_private_data, "private_data_length");
 }
 
+static roi_status check_qp(const roi_connection *connection, const roi_qp *qp)
+{
+	const roi_device *device = connection->object.device;
+
+	if (!qp || !connection->on_any_device)
+		return object_check_part(qp, KIND_QP, device);
+	TRY(object_check(qp, KIND_QP));
+	if (qp->object.device->adapter->driver != device->adapter->driver)
+		return fail(ROI_INVALID, "the queue pair belongs to a device of another driver");
+	return ROI_OK;
+}
+
 static roi_status read_params(const roi_connection *connection, roi_connect_params *wanted,
 			      const roi_connect_params *params)
 {
 	const roi_device *device = connection->object.device;
 
 	TRY(SIZED_READ(wanted, params));
-	TRY(object_check_part(wanted->qp, KIND_QP, device));
+	TRY(check_qp(connection, wanted->qp));
 	TRY(check_limit(wanted->read_depth, device->attr.max_read_depth, "read_depth"));
 	TRY(check_limit(wanted->peer_read_depth, device->attr.max_read_depth, "peer_read_depth"));
 	return check_private_data(device, wanted->private_data, wanted->private_data_length);

@@ -1,5 +1,6 @@
 /* Opening a device, and asking about it. */
 #include "base/checker.h"
+#include "base/nics.h"
 #include "base/settings.h"
 #include "framework/core/sized.h"
 #include "framework/host/registry.h"
@@ -9,6 +10,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 roi_status roi_device_name(roi_client *client, uint32_t index, char name[ROI_NAME_SIZE])
 {
@@ -28,12 +30,23 @@ static roi_status describe(roi_device *device, roi_device_attr *attr)
 	return ROI_OK;
 }
 
+static void note_interface(roi_device *device)
+{
+	const char *name = device->adapter->name;
+	int index = nics_find(settings()->nics, name, strlen(name));
+	struct nic_spec nic;
+
+	if (index >= 0 && nics_at(settings()->nics, (unsigned)index, &nic))
+		memcpy(device->own_interface, nic.interface, sizeof(nic.interface));
+}
+
 static roi_status open_adapter(roi_device *device)
 {
 	const roi_driver_ops *ops = &device->adapter->ops;
 
 	device->object.ops = ops;
 	device->events.device_name = device->adapter->name;
+	note_interface(device);
 	TRY(ops->device_open(device, device->adapter->data));
 
 	roi_status status = describe(device, &device->attr);

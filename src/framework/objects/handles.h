@@ -82,6 +82,7 @@ struct roi_connection {
 	struct object object;
 	roi_zone zone;
 	atomic_bool listens;
+	bool on_any_device;
 	struct event_source events;
 	struct event_slot slots[CONNECTION_EVENTS];
 };

@@ -43,7 +43,8 @@ static bool add_source(struct source_list *list, roi_zone zone, const union addr
 	return true;
 }
 
-static roi_status add_zone(struct source_list *list, roi_zone zone, const roi_source_filter *filter)
+static roi_status add_zone(struct source_list *list, roi_device *device, roi_zone zone,
+			   const roi_source_filter *filter)
 {
 	struct network network;
 	int error = network_read(zone, &network);
@@ -53,7 +54,7 @@ static roi_status add_zone(struct source_list *list, roi_zone zone, const roi_so
 		const struct net_interface *interface =
 			network_interface(&network, entry->interface_index);
 
-		if (zone_uses(zone, interface) && matches(filter, &entry->address) &&
+		if (zone_uses(device, zone, interface) && matches(filter, &entry->address) &&
 		    !add_source(list, zone, &entry->address, interface))
 			error = ENOMEM;
 	}
@@ -74,7 +75,7 @@ static roi_status add_zones(struct source_list *list, roi_device *device,
 		if (status && all)
 			continue;
 		TRY(status);
-		status = add_zone(list, zones[i], filter);
+		status = add_zone(list, device, zones[i], filter);
 		netns_drop(zones[i]);
 		TRY(status);
 	}

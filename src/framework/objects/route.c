@@ -18,6 +18,11 @@ static roi_status refuse_route(int error, roi_zone zone, const union address *de
 	return fail_errno(error, "cannot find a route to %s", address_text(destination).text);
 }
 
+static bool is_confined(const roi_device *device, roi_zone zone, const union address *destination)
+{
+	return *device->own_interface && !zone && !address_is_loopback(destination);
+}
+
 static int find_best(roi_zone zone, const union address *destination, struct net_route *route)
 {
 	int error = route_find(zone, destination, 0, route);
@@ -25,13 +30,14 @@ static int find_best(roi_zone zone, const union address *destination, struct net
 	return error || route->source.any.sa_family ? error : ENETUNREACH;
 }
 
-static int find_other(roi_zone zone, const union address *destination, const struct network *network,
-		      uint32_t avoided, struct net_route *route)
+static int find_other(const roi_device *device, roi_zone zone, const union address *destination,
+		      const struct network *network, uint32_t avoided, struct net_route *route)
 {
 	for (size_t i = 0; i < network->interface_count; i++) {
 		const struct net_interface *interface = &network->interfaces[i];
 
-		if (interface->index != avoided && interface->running && zone_uses(zone, interface) &&
+		if (interface->index != avoided && interface->running &&
+		    zone_uses(device, zone, interface) &&
 		    route_find(zone, destination, interface->index, route) == 0 &&
 		    route->source.any.sa_family)
 			return 0;
@@ -40,16 +46,18 @@ static int find_other(roi_zone zone, const union address *destination, const str
 }
 
 /* `avoided` is an interface's index, or 0 for the best path. */
-static roi_status find_path(roi_zone zone, const union address *destination, uint32_t avoided,
-			    roi_path *path)
+static roi_status find_path(const roi_device *device, roi_zone zone, const union address *destination,
+			    uint32_t avoided, roi_path *path)
 {
 	struct network network;
 	struct net_route route;
 	int error = network_read(zone, &network);
 
 	if (!error)
-		error = avoided ? find_other(zone, destination, &network, avoided, &route)
+		error = avoided ? find_other(device, zone, destination, &network, avoided, &route)
 				: find_best(zone, destination, &route);
+	if (!error && !avoided && route.has_next_hop && is_confined(device, zone, destination))
+		error = find_other(device, zone, destination, &network, 0, &route);
 
 	const struct net_interface *interface =
 		error ? NULL : network_interface(&network, route.interface_index);
@@ -77,7 +85,7 @@ static roi_status query_path(roi_device *device, roi_zone zone, const struct soc
 	TRY(address_read(&target, destination));
 	TRY(zone_hold(device, zone));
 
-	roi_status status = find_path(zone, &target, avoided, &found);
+	roi_status status = find_path(device, zone, &target, avoided, &found);
 	netns_drop(zone);
 	return status ? status : SIZED_WRITE(path, &found);
 }

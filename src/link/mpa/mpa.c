@@ -395,8 +395,12 @@ static roi_status dial(const struct link_place *place, struct link_port *port,
 		       const union address *peer, const struct link_offer *offer, uint64_t patience_ns,
 		       struct link **link)
 {
-	struct stream_route route = {place->zone, place->local, *peer, place->traffic_class,
-				     place->any_port_will_do};
+	struct stream_route route = {place->zone,
+				     place->local,
+				     *peer,
+				     place->traffic_class,
+				     place->any_port_will_do,
+				     place->interface_index};
 	struct stream *stream;
 
 	if (port) {

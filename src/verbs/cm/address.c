@@ -35,11 +35,11 @@ static void set_host(union address *address, const union address *host)
 	address->v6.sin6_scope_id = host->any.sa_family == AF_INET6 ? host->v6.sin6_scope_id : 0;
 }
 
-static bool device_is_on_loopback(void)
+static bool device_is_on_loopback(const struct device *device)
 {
 	roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
 
-	if (roi_gid_query(face_device(), 0, &entry) != ROI_OK)
+	if (roi_gid_query(device->handle, 0, &entry) != ROI_OK)
 		return false;
 	union address address = address_from_gid(&entry.gid, 0);
 	return address_is_loopback(&address);
@@ -53,26 +53,51 @@ bool cm_id_has_device(const struct cm_id *id)
 	if (id->state == CM_IDLE || address_is_wildcard(&id->local))
 		return false;
 	return !address_is_loopback(&id->local) || id->state != CM_BOUND || id->chose_port ||
-	       cm_is_datagram(id) || device_is_on_loopback();
+	       cm_is_datagram(id) || device_is_on_loopback(id->device);
+}
+
+/* Several interfaces may have one link-local address. */
+static bool find_gid(const struct device *device, const union address *address, uint32_t *index)
+{
+	roi_gid gid = address_gid(address);
+	uint32_t count = face_port(device).gids;
+	uint32_t scope = address->any.sa_family == AF_INET6 && address_is_link_local(address)
+				 ? address->v6.sin6_scope_id
+				 : 0;
+
+	for (uint32_t i = 0; i < count; i++) {
+		roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
+
+		if (roi_gid_query(device->handle, i, &entry) == ROI_OK &&
+		    memcmp(&entry.gid, &gid, sizeof(gid)) == 0 &&
+		    (!scope || scope == entry.interface_index)) {
+			*index = i;
+			return true;
+		}
+	}
+	return false;
+}
+
+/* The kernel's choice for loopback. */
+static const struct device *first_active_device(void)
+{
+	const struct device *device;
+
+	for (unsigned i = 0; (device = face_device(i)); i++)
+		if (face_port(device).active)
+			return device;
+	return face_device(0);
 }
 
 void cm_id_locate(struct cm_id *id)
 {
-	roi_gid gid = address_gid(&id->local);
-	uint32_t count = address_is_wildcard(&id->local) ? 0 : face_port().gids;
-
 	id->gid_index = 0;
 	id->has_gid = false;
-	for (uint32_t index = 0; index < count; index++) {
-		roi_gid_entry entry = ROI_STRUCT(roi_gid_entry);
-
-		if (roi_gid_query(face_device(), index, &entry) == ROI_OK &&
-		    memcmp(&entry.gid, &gid, sizeof(gid)) == 0) {
-			id->gid_index = index;
-			id->has_gid = true;
-			return;
-		}
-	}
+	for (unsigned i = 0;
+	     !id->has_gid && !address_is_wildcard(&id->local) && (id->device = face_device(i)); i++)
+		id->has_gid = find_gid(id->device, &id->local, &id->gid_index);
+	if (!id->has_gid)
+		id->device = first_active_device();
 }
 
 struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address *destination)
@@ -89,9 +114,9 @@ struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address
 	return route;
 }
 
-enum ibv_mtu cm_path_mtu(void)
+enum ibv_mtu cm_path_mtu(const struct cm_id *id)
 {
-	roi_port_attr port = face_port();
+	roi_port_attr port = face_port(id->device);
 
 	return face_mtu(&port);
 }
@@ -131,6 +156,8 @@ static uint32_t connection_flags(const struct cm_id *id, const union address *lo
 		flags |= ROI_CONNECTION_IB_SPACE;
 	if (id->port_space == RDMA_PS_IPOIB)
 		flags |= ROI_CONNECTION_IPOIB_SPACE;
+	if (!id->has_gid && face_device(1))
+		flags |= ROI_CONNECTION_ANY_DEVICE;
 	if (id->share_port)
 		flags |= ROI_CONNECTION_SHARE_PORT;
 	if (local->any.sa_family == AF_INET6 && address_is_wildcard(local) &&
@@ -180,12 +207,17 @@ static roi_status bind_to_used_port(roi_connection *connection, union address lo
 
 static int bind_to(struct cm_id *id, union address local, const char *verb)
 {
+	union address before = id->local;
+
+	id->local = local;
+	cm_id_locate(id);
+
 	roi_connection_attr attr = ROI_STRUCT(
 		roi_connection_attr, .flags = connection_flags(id, &local), .context = cm_context(id));
 	roi_connection_info info = ROI_STRUCT(roi_connection_info);
 	union address bound;
 
-	roi_status status = roi_connection_create(face_device(), &attr, &id->connection);
+	roi_status status = roi_connection_create(id->device->handle, &attr, &id->connection);
 	if (status == ROI_OK)
 		status = roi_connection_bind(id->connection, &local.any);
 	if (status == ROI_ADDRESS_IN_USE && !address_port(&local))
@@ -196,6 +228,7 @@ static int bind_to(struct cm_id *id, union address local, const char *verb)
 		int error = face_failed(verb, status);
 
 		unbind(id);
+		id->local = before;
 		return error;
 	}
 	if (!address_port(&local) && address_from_sockaddr(&bound, (struct sockaddr *)&info.local))
@@ -203,7 +236,6 @@ static int bind_to(struct cm_id *id, union address local, const char *verb)
 	id->local = local;
 	id->connection_flags = attr.flags;
 	id->state = CM_BOUND;
-	cm_id_locate(id);
 	return 0;
 }
 
@@ -267,11 +299,33 @@ static roi_status find_source(union address *local, const union address *peer)
 	/* A group is reached through the interface of the bound address, with no route. */
 	if (address_is_multicast(peer) && !address_is_wildcard(local))
 		return ROI_OK;
-	roi_status status = roi_route_resolve(face_device(), 0, &local->any, &peer->any, &found);
+	roi_status status =
+		roi_route_resolve(face_device(0)->handle, 0, &local->any, &peer->any, &found);
 	if (status == ROI_OK && address_is_wildcard(local) &&
 	    address_from_sockaddr(&source, (struct sockaddr *)&found))
 		set_host(local, &source);
 	return status;
+}
+
+/* An address may be a device's and yet find no room among its GIDs. */
+static bool is_on_a_device(const union address *local)
+{
+	roi_source_filter filter = ROI_STRUCT(roi_source_filter, .gid = address_gid(local));
+	struct cm_id probe = {.local = *local};
+	const struct device *device;
+	roi_source *sources;
+	uint32_t count;
+
+	cm_id_locate(&probe);
+	if (probe.has_gid || address_is_loopback(local))
+		return true;
+	for (unsigned i = 0; (device = face_device(i)); i++) {
+		if (roi_source_query(device->handle, &filter, &sources, &count) == ROI_OK) {
+			roi_source_free(sources);
+			return true;
+		}
+	}
+	return false;
 }
 
 static int post(struct cm_id *id, enum cm_event_type type, int status)
@@ -289,6 +343,12 @@ int cm_id_resolve(struct cm_id *id, union address local, union address peer, boo
 		log_info("rdma_resolve_addr: %s", roi_last_error());
 		return post(id, CM_ADDR_ERROR,
 			    status == ROI_UNREACHABLE ? -ENETUNREACH : -face_errno(status));
+	}
+	if (!is_on_a_device(&local)) {
+		log_warn("rdma_resolve_addr: the route to %s starts at %s, which the interface or nics "
+			 "setting excludes",
+			 address_text(&peer).text, address_text(&local).text);
+		return post(id, CM_ADDR_ERROR, -ENODEV);
 	}
 	if (id->state == CM_IDLE) {
 		int error = bind_to(id, local, "rdma_resolve_addr");
@@ -350,7 +410,7 @@ static void describe_path(const struct cm_id *id, struct ib_user_path_rec *path)
 	path->numb_path = 1;
 	path->hop_limit = CM_HOP_LIMIT;
 	path->traffic_class = id->traffic_class;
-	path->mtu = cm_path_mtu();
+	path->mtu = cm_path_mtu(id);
 	path->rate = IBV_RATE_10_GBPS;
 	path->packet_life_time = (uint8_t)MAX(id->ack_timeout - 1, 0);
 	path->mtu_selector = path->rate_selector = path->packet_life_time_selector = SELECT_EXACTLY;
@@ -366,7 +426,7 @@ int cm_query_route(struct cm_call *call)
 	out->dst_addr = id->peer.v6;
 	if (!cm_id_has_device(id))
 		return 0;
-	out->node_guid = htobe64(face_attr()->guid);
+	out->node_guid = htobe64(id->device->attr.guid);
 	out->port_num = ONLY_PORT;
 	out->ibdev_index = UINT32_MAX; /* none */
 	memcpy(path->sgid, address_gid(&id->local).raw, sizeof(path->sgid));

@@ -258,7 +258,7 @@ int cm_open(int flags, dev_t number)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-	if (!face_device())
+	if (!face_device(0))
 		return -1;
 	pthread_once(&once, watch_forks);
 	face_set_connection_handler(cm_report);

@@ -105,7 +105,8 @@ struct cm_id {
 	uint32_t connection_flags;
 	union address local, peer;
 	struct cm_search search;
-	uint32_t gid_index; /* 0 unless `has_gid` */
+	const struct device *device; /* from CM_BOUND on */
+	uint32_t gid_index;	     /* 0 unless `has_gid` */
 	bool has_gid, chose_port;
 	bool has_route; /* from CM_ROUTE_KNOWN on, and in a request */
 	bool has_peer;	/* the peer's request or reply has come */
@@ -247,10 +248,10 @@ int cm_write_event(struct cm_call *call);
 /* address.c */
 
 bool cm_id_has_device(const struct cm_id *id);
-/* Finds the GID that goes with `id->local`. */
+/* Finds the device and the GID that go with `id->local`. */
 void cm_id_locate(struct cm_id *id);
 struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address *destination);
-enum ibv_mtu cm_path_mtu(void);
+enum ibv_mtu cm_path_mtu(const struct cm_id *id);
 /* Binds again if options that only binding applies have changed. */
 int cm_id_rebind(struct cm_id *id);
 /* Posts the outcome, or gives EINPROGRESS if the next hop has not answered and it `may_wait`. */

@@ -21,7 +21,7 @@ static void for_rtr(const struct cm_id *id, struct ib_uverbs_qp_attr *attr)
 	attr->qp_attr_mask =
 		IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN;
 	attr->ah_attr = cm_route_to(id, &id->peer);
-	attr->path_mtu = cm_path_mtu();
+	attr->path_mtu = cm_path_mtu(id);
 	/* Until it is accepted, a real number would make it a queue pair connected by hand. */
 	attr->dest_qp_num = id->state == CM_REQUESTED ? ROI_QP_NUMBER_CONNECTED : id->peer_qp_number;
 	if (id->qp_type == IBV_QPT_RC || id->qp_type == IBV_QPT_XRC_RECV) {

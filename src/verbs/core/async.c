@@ -102,21 +102,26 @@ static void take_alternate_path(struct endpoint *endpoint)
 	endpoint->path = endpoint->alternate_path;
 }
 
-static void raise_on_port(enum ibv_event_type type)
+static void raise_on_port(const roi_event *event, enum ibv_event_type type)
 {
-	LIST_EACH(node, &registry.contexts)
-		push(CONTAINER_OF(node, struct context, link), NULL,
-		     (struct ibv_async_event){{.port_num = ONLY_PORT}, type});
+	LIST_EACH(node, &registry.contexts) {
+		struct context *context = CONTAINER_OF(node, struct context, link);
+
+		if (device_of(&context->verbs.context)->handle == event->device)
+			push(context, NULL, (struct ibv_async_event){{.port_num = ONLY_PORT}, type});
+	}
 }
 
-static void raise_port_changes(uint32_t changes)
+static void raise_port_changes(const roi_event *event)
 {
+	uint32_t changes = event->port_changes;
+
 	if (changes & ROI_PORT_CHANGE_SGID)
-		raise_on_port(IBV_EVENT_GID_CHANGE);
+		raise_on_port(event, IBV_EVENT_GID_CHANGE);
 	if (changes & ROI_PORT_CHANGE_PKEY)
-		raise_on_port(IBV_EVENT_PKEY_CHANGE);
+		raise_on_port(event, IBV_EVENT_PKEY_CHANGE);
 	if (changes & (ROI_PORT_CHANGE_SM_LID | ROI_PORT_CHANGE_SM_SL))
-		raise_on_port(IBV_EVENT_SM_CHANGE);
+		raise_on_port(event, IBV_EVENT_SM_CHANGE);
 }
 
 static void deliver_locked(const roi_event *event)
@@ -135,19 +140,19 @@ static void deliver_locked(const roi_event *event)
 
 	switch (event->code) {
 	case ROI_DEVICE_FATAL_EVENT:
-		raise_on_port(IBV_EVENT_DEVICE_FATAL);
+		raise_on_port(event, IBV_EVENT_DEVICE_FATAL);
 		break;
 	case ROI_PORT_UP_EVENT:
-		raise_on_port(IBV_EVENT_PORT_ACTIVE);
+		raise_on_port(event, IBV_EVENT_PORT_ACTIVE);
 		break;
 	case ROI_PORT_DOWN_EVENT:
-		raise_on_port(IBV_EVENT_PORT_ERR);
+		raise_on_port(event, IBV_EVENT_PORT_ERR);
 		break;
 	case ROI_PORT_CHANGE_EVENT:
-		raise_port_changes(event->port_changes);
+		raise_port_changes(event);
 		break;
 	case ROI_CLNT_REREG_EVENT:
-		raise_on_port(IBV_EVENT_CLIENT_REREGISTER);
+		raise_on_port(event, IBV_EVENT_CLIENT_REREGISTER);
 		break;
 	case ROI_CQ_ERROR_EVENT:
 		raise_on_object(&cq->object,

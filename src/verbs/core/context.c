@@ -42,10 +42,15 @@ static int start_locked(struct context *context)
 
 roi_device *context_device(struct ibv_context *context)
 {
-	roi_device *device = face_device();
-
-	if (!device)
+	if (!face_device(0))
 		return NULL;
+
+	roi_device *device = device_of(context)->handle;
+
+	if (!device) {
+		errno = ENODEV;
+		return NULL;
+	}
 	pthread_mutex_lock(&face_lock);
 	if (context_of(context)->generation != face_generation && start_locked(context_of(context)))
 		device = NULL;

@@ -1,12 +1,15 @@
-/* The process's client and device, and the reporting of failures. */
+/* The process's client and devices, and the reporting of failures. */
 #include "base/checker.h"
 #include "base/error.h"
 #include "base/fd.h"
 #include "base/log.h"
+#include "base/nics.h"
+#include "base/settings.h"
 #include "verbs/core/objects.h"
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 pthread_mutex_t face_lock = PTHREAD_MUTEX_INITIALIZER;
 pthread_mutex_t face_renewing = PTHREAD_MUTEX_INITIALIZER;
@@ -16,8 +19,8 @@ struct registry registry;
 
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static roi_client *client;
-static _Atomic(roi_device *) device;
-static roi_device_attr device_attr;
+static struct device devices[MAX_NICS], *listed[MAX_NICS] = {devices};
+static atomic_uint listed_count;
 static void (*_Atomic connection_handler)(const roi_event *event);
 
 /* Another thread may have been anywhere, so the child touches none of the old state. */
@@ -29,7 +32,7 @@ static void forget_parent(void)
 	pthread_mutex_init(&face_renewing, NULL);
 	pthread_cond_init(&face_acknowledged, NULL);
 	client = NULL;
-	device = NULL;
+	listed_count = 0;
 }
 
 static void start_once(void)
@@ -48,66 +51,107 @@ static void handle_event(void *context, const roi_event *event)
 		handler(event);
 }
 
-static roi_status open_device(void)
+static void describe(struct device *device)
 {
-	roi_device *opened = NULL;
-	roi_status status = ROI_OK;
+	struct ibv_device *ibv = &device->ibv;
+	bool iwarp = device->attr.flags & ROI_HCA_IWARP;
 
-	if (!client) {
-		registry = (struct registry){0};
-		list_init(&registry.contexts);
-		list_init(&registry.xrc_files);
-		status = roi_attach(&ROI_CLIENT(.name = "verbs", .handler = handle_event), &client);
-		checking_join();
-		fd_join_guard();
-	}
-	if (!status)
-		status = roi_device_open(client, NULL, &opened);
-	if (status)
-		return status;
-	device_attr.size = sizeof(device_attr);
-	status = roi_device_query(opened, &device_attr);
-	if (status)
-		roi_device_close(opened);
-	else
-		device = opened;
-	return status;
+	ibv->node_type = iwarp ? IBV_NODE_RNIC : IBV_NODE_CA;
+	ibv->transport_type = iwarp ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
+	snprintf(ibv->name, sizeof(ibv->name), "%s", device->attr.name);
+	snprintf(ibv->dev_name, sizeof(ibv->dev_name), "uverbs%u", (unsigned)(device - devices));
+	snprintf(ibv->dev_path, sizeof(ibv->dev_path), "/sys/class/infiniband_verbs/%s", ibv->dev_name);
+	snprintf(ibv->ibdev_path, sizeof(ibv->ibdev_path), "/sys/class/infiniband/%s", ibv->name);
 }
 
-roi_device *face_device(void)
+static roi_status report_opening(roi_status status)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
-	roi_status status = ROI_OK;
-
-	if (LIKELY(device))
-		return device;
-	pthread_once(&once, start_once);
-	pthread_mutex_lock(&opening);
-	if (!device)
-		status = open_device();
-	pthread_mutex_unlock(&opening);
 	if (status) {
 		log_error("cannot open the RDMA device: %s", roi_last_error());
 		errno = face_errno(status);
 	}
-	return device;
+	return status;
+}
+
+static roi_status open_device(struct device *device, const char *name)
+{
+	device->handle = NULL;
+	device->memory_used = 0;
+	device->attr.size = sizeof(device->attr);
+
+	roi_status status = roi_device_open(client, name, &device->handle);
+
+	if (!status && (status = roi_device_query(device->handle, &device->attr))) {
+		roi_device_close(device->handle);
+		device->handle = NULL;
+	}
+	if (!status)
+		describe(device);
+	return status;
+}
+
+static roi_status attach(void)
+{
+	registry = (struct registry){0};
+	list_init(&registry.contexts);
+	list_init(&registry.xrc_files);
+
+	roi_status status = roi_attach(&ROI_CLIENT(.name = "verbs", .handler = handle_event), &client);
+
+	checking_join();
+	fd_join_guard();
+	return status;
+}
+
+/* Those of the nics setting, unless the device setting names a plug-in's. One that fails is left out.
+ */
+static void open_devices(void)
+{
+	const char *nics = settings()->nics, *chosen = settings()->device;
+	struct nic_spec nic;
+	unsigned count = 0;
+
+	if (!client && report_opening(attach()))
+		return;
+	if (*chosen && nics_find(nics, chosen, strlen(chosen)) < 0) {
+		listed_count = !report_opening(open_device(devices, NULL));
+		return;
+	}
+	for (unsigned i = 0; nics_at(nics, i, &nic); i++)
+		if (!report_opening(open_device(&devices[i], nic.name)))
+			listed[count++] = &devices[i];
+	listed_count = count;
+}
+
+struct device *face_device(unsigned index)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+	if (UNLIKELY(!listed_count)) {
+		pthread_once(&once, start_once);
+		pthread_mutex_lock(&opening);
+		if (!listed_count)
+			open_devices();
+		pthread_mutex_unlock(&opening);
+	}
+	return index < listed_count ? listed[index] : NULL;
 }
 
 const roi_device_attr *face_attr(void)
 {
-	return &device_attr;
+	return &listed[0]->attr;
 }
 
 bool face_is_iwarp(void)
 {
-	return device_attr.flags & ROI_HCA_IWARP;
+	return face_attr()->flags & ROI_HCA_IWARP;
 }
 
-roi_port_attr face_port(void)
+roi_port_attr face_port(const struct device *device)
 {
 	roi_port_attr port = ROI_STRUCT(roi_port_attr);
 
-	roi_port_query(face_device(), &port);
+	roi_port_query(device->handle, &port);
 	return port;
 }
 

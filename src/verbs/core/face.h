@@ -1,5 +1,5 @@
-/* What the parts of the verbs face share: the process's one client and device, and how a failure is
- * reported. Every ibv_context stands on that device, and so does rdma_cm. */
+/* What the parts of the verbs face share: the process's one client and its devices, and how a failure
+ * is reported. Every ibv_context stands on one of those, and so does rdma_cm. */
 #pragma once
 
 #include "base/util.h"
@@ -11,14 +11,31 @@
 
 enum { ONLY_PORT = 1 };
 
-/* The device, opened on first need and anew in a child of fork(). It stays open. NULL, with errno set
- * and the cause logged, if there is none. */
-roi_device *face_device(void);
+/* A device of ibv_get_device_list(). It keeps its address for ever. */
+struct device {
+	struct ibv_device ibv;
+	/* Vendor libraries look past the structure to see whether the device is theirs. */
+	uint8_t zeros[512];
+	roi_device *handle; /* NULL if it could not be opened */
+	roi_device_attr attr;
+	size_t memory_used; /* by ibv_alloc_dm(), under face_lock */
+};
 
-/* What it is like. Call these once face_device() has succeeded. */
+/* The devices are opened on first need, and anew in a child of fork(). They stay open. This gives the
+ * one at `index`, or NULL past the last. If there is none at all, errno is set and the cause logged. */
+struct device *face_device(unsigned index);
+
+/* What all of them are like, but for `name`, `guid` and `interface`. Call these once face_device() has
+ * succeeded. */
 const roi_device_attr *face_attr(void);
 bool face_is_iwarp(void);
-roi_port_attr face_port(void);
+
+static inline struct device *device_of(const struct ibv_context *context)
+{
+	return (struct device *)context->device;
+}
+
+roi_port_attr face_port(const struct device *device);
 enum ibv_mtu face_mtu(const roi_port_attr *port);
 
 /* Rises in a child of fork(). What was made under another generation is the parent's. */

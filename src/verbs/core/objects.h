@@ -170,7 +170,6 @@ struct registry {
 	struct list contexts;
 	struct list xrc_files;
 	void *endpoints; /* a search tree, by number */
-	size_t device_memory;
 	uint32_t last_handle;
 };
 extern struct registry registry;

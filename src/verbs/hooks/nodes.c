@@ -53,47 +53,63 @@ struct facts {
 	struct ibv_port_attr port;
 };
 
-static bool gather(struct facts *facts)
+static bool gather(unsigned device, struct facts *facts)
 {
-	struct ibv_device **devices = ibv_get_device_list(NULL);
-	struct ibv_context *context = devices && devices[0] ? ibv_open_device(devices[0]) : NULL;
+	struct ibv_context *context = ibv_open_device(&face_device(device)->ibv);
 	bool known = context && ibv_query_device(context, &facts->device) == 0 &&
 		     ibv_query_port(context, ONLY_PORT, &facts->port) == 0;
 
 	if (context)
 		ibv_close_device(context);
-	if (devices)
-		ibv_free_device_list(devices);
 	return known;
 }
 
 /* Runs of nodes. */
 
-static bool each_device(unsigned index, char name[TREE_NAME_SIZE])
+#define EACH(name)                                                                \
+	static bool name(unsigned device __attribute__((unused)), unsigned index, \
+			 char label[TREE_NAME_SIZE])
+
+EACH(each_device)
 {
-	return index == 0 && face_device() &&
-	       snprintf(name, TREE_NAME_SIZE, "%s", face_attr()->name) > 0;
+	return face_device(index) &&
+	       snprintf(label, TREE_NAME_SIZE, "%s", face_device(index)->attr.name) > 0;
 }
 
-static bool each_interface(unsigned index, char name[TREE_NAME_SIZE])
+EACH(each_verbs_node)
 {
-	return index == 0 && snprintf(name, TREE_NAME_SIZE, "%s", face_attr()->interface) > 0;
+	return face_device(index) &&
+	       snprintf(label, TREE_NAME_SIZE, "%s", face_device(index)->ibv.dev_name) > 0;
 }
 
-static bool each_gid(unsigned index, char name[TREE_NAME_SIZE])
+EACH(own_verbs_node)
 {
-	return index < face_port().gids && snprintf(name, TREE_NAME_SIZE, "%u", index) > 0;
+	return index == 0 && each_verbs_node(device, device, label);
 }
 
-static bool each_pkey(unsigned index, char name[TREE_NAME_SIZE])
+EACH(each_interface)
 {
-	return index < face_port().pkeys && snprintf(name, TREE_NAME_SIZE, "%u", index) > 0;
+	return index == 0 &&
+	       snprintf(label, TREE_NAME_SIZE, "%s", face_device(device)->attr.interface) > 0;
+}
+
+EACH(each_gid)
+{
+	return index < face_port(face_device(device)).gids &&
+	       snprintf(label, TREE_NAME_SIZE, "%u", index) > 0;
+}
+
+EACH(each_pkey)
+{
+	return index < face_port(face_device(device)).pkeys &&
+	       snprintf(label, TREE_NAME_SIZE, "%u", index) > 0;
 }
 
 /* Files. Those outside a run have no use for the index. */
 
-#define FILE_TEXT(name) \
-	static bool name(unsigned index __attribute__((unused)), char text[TREE_TEXT_SIZE])
+#define FILE_TEXT(name)                                           \
+	static bool name(unsigned device __attribute__((unused)), \
+			 unsigned index __attribute__((unused)), char text[TREE_TEXT_SIZE])
 #define FIXED_TEXT(name, value)          \
 	FILE_TEXT(name)                  \
 	{                                \
@@ -117,12 +133,12 @@ static bool say_groups(char text[TREE_TEXT_SIZE], const uint8_t *bytes, size_t l
 
 FILE_TEXT(name_text)
 {
-	return face_device() && SAY(text, "%s", face_attr()->name);
+	return SAY(text, "%s", face_device(device)->attr.name);
 }
 
 FILE_TEXT(interface_text)
 {
-	return SAY(text, "%s", face_attr()->interface);
+	return SAY(text, "%s", face_device(device)->attr.interface);
 }
 
 FILE_TEXT(node_type_text)
@@ -133,7 +149,7 @@ FILE_TEXT(node_type_text)
 
 FILE_TEXT(guid_text)
 {
-	uint64_t guid = htobe64(face_attr()->guid);
+	uint64_t guid = htobe64(face_device(device)->attr.guid);
 
 	return say_groups(text, (const uint8_t *)&guid, sizeof(guid));
 }
@@ -142,25 +158,25 @@ FILE_TEXT(firmware_text)
 {
 	struct facts facts;
 
-	return gather(&facts) && SAY(text, "%s", facts.device.fw_ver);
+	return gather(device, &facts) && SAY(text, "%s", facts.device.fw_ver);
 }
 
 FILE_TEXT(state_text)
 {
-	return face_port().active ? SAY(text, "%d: ACTIVE", IBV_PORT_ACTIVE)
-				  : SAY(text, "%d: DOWN", IBV_PORT_DOWN);
+	return face_port(face_device(device)).active ? SAY(text, "%d: ACTIVE", IBV_PORT_ACTIVE)
+						     : SAY(text, "%d: DOWN", IBV_PORT_DOWN);
 }
 
 FILE_TEXT(physical_state_text)
 {
-	return SAY(text, "%s", face_port().active ? "5: LinkUp" : "3: Disabled");
+	return SAY(text, "%s", face_port(face_device(device)).active ? "5: LinkUp" : "3: Disabled");
 }
 
 FILE_TEXT(capabilities_text)
 {
 	struct facts facts;
 
-	return gather(&facts) && SAY(text, "0x%08x", facts.port.port_cap_flags);
+	return gather(device, &facts) && SAY(text, "0x%08x", facts.port.port_cap_flags);
 }
 
 FILE_TEXT(rate_text)
@@ -174,7 +190,7 @@ FILE_TEXT(rate_text)
 		      {140, "FDR"}, {250, "EDR"}, {500, "HDR"}, {1000, "NDR"}};
 	struct facts facts;
 
-	if (!gather(&facts))
+	if (!gather(device, &facts))
 		return false;
 	unsigned width = (unsigned)ffs(facts.port.active_width) - 1;
 	unsigned speed = (unsigned)ffs(facts.port.active_speed) - 1;
@@ -185,17 +201,17 @@ FILE_TEXT(rate_text)
 		   speeds[speed].name);
 }
 
-static bool query_gid(unsigned index, roi_gid_entry *entry)
+static bool query_gid(unsigned device, unsigned index, roi_gid_entry *entry)
 {
 	*entry = ROI_STRUCT(roi_gid_entry);
-	return roi_gid_query(face_device(), index, entry) == ROI_OK;
+	return roi_gid_query(face_device(device)->handle, index, entry) == ROI_OK;
 }
 
 FILE_TEXT(gid_text)
 {
 	roi_gid_entry entry;
 
-	if (!query_gid(index, &entry))
+	if (!query_gid(device, index, &entry))
 		entry.gid = (roi_gid){0};
 	return say_groups(text, entry.gid.raw, sizeof(entry.gid.raw));
 }
@@ -204,21 +220,23 @@ FILE_TEXT(gid_type_text)
 {
 	roi_gid_entry entry;
 
-	return query_gid(index, &entry) && SAY(text, "%s", face_is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
+	return query_gid(device, index, &entry) &&
+	       SAY(text, "%s", face_is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
 }
 
 FILE_TEXT(gid_interface_text)
 {
 	roi_gid_entry entry;
 
-	return query_gid(index, &entry) && SAY(text, "%s", entry.interface);
+	return query_gid(device, index, &entry) && SAY(text, "%s", entry.interface);
 }
 
 FILE_TEXT(pkey_text)
 {
 	uint16_t pkey;
 
-	return roi_pkey_query(face_device(), index, &pkey) == ROI_OK && SAY(text, "0x%04x", pkey);
+	return roi_pkey_query(face_device(device)->handle, index, &pkey) == ROI_OK &&
+	       SAY(text, "0x%04x", pkey);
 }
 
 /* clang-format off */
@@ -247,7 +265,7 @@ static const struct node port_nodes[] = {
 
 static const struct node device_nodes[] = {
 	FOLDER("device",
-	       FOLDER("infiniband_verbs", {.name = "uverbs0"}),
+	       FOLDER("infiniband_verbs", {.entry = own_verbs_node}),
 	       FOLDER("net", {.entry = each_interface}),
 	       TEXT("numa_node", no_node_text)),
 	TEXT("fw_ver", firmware_text),
@@ -263,11 +281,13 @@ static const struct node device_nodes[] = {
 const struct node tree_roots[] = {
 	FOLDER("/dev/infiniband",
 	       {.name = "rdma_cm", .kind = NODE_CM_DEVICE},
-	       {.name = "uverbs0", .kind = NODE_VERBS_DEVICE}),
-	FOLDER("/sys/class/infiniband", {.entry = each_device, .children = device_nodes}),
+	       {.entry = each_verbs_node, .per_device = true, .kind = NODE_VERBS_DEVICE}),
+	FOLDER("/sys/class/infiniband",
+	       {.entry = each_device, .per_device = true, .children = device_nodes}),
 	FOLDER("/sys/class/infiniband_verbs",
 	       TEXT("abi_version", verbs_abi_text),
-	       FOLDER("uverbs0", TEXT("abi_version", provider_abi_text), TEXT("ibdev", name_text))),
+	       {.entry = each_verbs_node, .per_device = true,
+		.children = CHILDREN(TEXT("abi_version", provider_abi_text), TEXT("ibdev", name_text))}),
 	FOLDER("/sys/class/misc/rdma_cm", TEXT("abi_version", cm_abi_text)),
 	{0},
 };

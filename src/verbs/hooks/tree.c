@@ -72,9 +72,13 @@ static bool descend(struct place *place, const char *step, size_t length)
 		place->index = 0;
 		if (child->name && is_named(child->name, step, length))
 			return true;
-		for (; child->entry && child->entry(place->index, name); place->index++)
+		for (; child->entry && child->entry(place->device, place->index, name);
+		     place->index++) {
+			if (child->per_device)
+				place->device = place->index;
 			if (is_named(name, step, length))
 				return true;
+		}
 	}
 	return false;
 }
@@ -87,7 +91,7 @@ static bool find_below(const struct node *root, struct place *place)
 	if (!starts_with(place->path, root->name) || (*rest && *rest != '/'))
 		return false;
 	place->node = root;
-	place->index = 0;
+	place->device = place->index = 0;
 	for (; *rest++; rest += length) {
 		length = strcspn(rest, "/");
 		if (!descend(place, rest, length))
@@ -172,7 +176,9 @@ bool tree_child(const struct place *directory, unsigned position, struct place *
 		child->node = node;
 		if (node->entry) {
 			child->index = position;
-			return node->entry(position, name) && walk(child->path, name);
+			if (node->per_device)
+				child->device = position;
+			return node->entry(child->device, position, name) && walk(child->path, name);
 		}
 		if (position-- == 0)
 			return walk(child->path, node->name);
@@ -204,7 +210,7 @@ void tree_status(const struct place *place, struct stat *status)
 		break;
 	case NODE_VERBS_DEVICE:
 		status->st_mode = S_IFCHR | 0666;
-		status->st_rdev = makedev(VERBS_MAJOR, VERBS_MINOR);
+		status->st_rdev = makedev(VERBS_MAJOR, VERBS_MINOR + place->device);
 		break;
 	case NODE_CM_DEVICE:
 		status->st_mode = S_IFCHR | 0666;
@@ -233,7 +239,7 @@ static int open_file(const struct place *place, int flags)
 
 	if ((flags & O_ACCMODE) != O_RDONLY)
 		return result_of(EACCES);
-	if (!place->node->text(place->index, text))
+	if (!place->node->text(place->device, place->index, text))
 		return result_of(EINVAL);
 	snprintf(line, sizeof(line), "%s\n", text);
 	return open_text(line, 0444, flags);

@@ -16,10 +16,11 @@ struct node {
 	const char *name; /* or NULL, with `entry` */
 	enum node_kind kind;
 	const struct node *children; /* ended by one with neither `name` nor `entry` */
+	bool per_device; /* a run with one node for each device, which is `device` to all below */
 	/* For a run of like nodes: names the one at `index`, or gives false past the last. */
-	bool (*entry)(unsigned index, char name[TREE_NAME_SIZE]);
+	bool (*entry)(unsigned device, unsigned index, char name[TREE_NAME_SIZE]);
 	/* A file's line, without its end. `index` is its place in a run. False if it has none now. */
-	bool (*text)(unsigned index, char text[TREE_TEXT_SIZE]);
+	bool (*text)(unsigned device, unsigned index, char text[TREE_TEXT_SIZE]);
 };
 
 /* The directories that the tree adds, by their full paths. See nodes.c. */
@@ -30,7 +31,7 @@ dev_t tree_cm_number(void);
 
 struct place {
 	const struct node *node;
-	unsigned index;
+	unsigned device, index;
 	char path[TREE_PATH_SIZE]; /* canonical */
 };
 

@@ -1,48 +1,27 @@
 /* The device list, and opening and closing a context. */
 #include "base/fd.h"
+#include "base/nics.h"
 #include "verbs/objects/calls.h"
 
 #include <endian.h>
-#include <stdio.h>
 #include <stdlib.h>
-
-static struct {
-	struct ibv_device ibv;
-	/* Vendor libraries look past the structure to see whether the device is theirs. */
-	uint8_t zeros[512];
-} the_device;
-
-static void describe_device(void)
-{
-	const roi_device_attr *attr = face_attr();
-	struct ibv_device *device = &the_device.ibv;
-	bool iwarp = face_is_iwarp();
-
-	device->node_type = iwarp ? IBV_NODE_RNIC : IBV_NODE_CA;
-	device->transport_type = iwarp ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
-	snprintf(device->name, sizeof(device->name), "%s", attr->name);
-	snprintf(device->dev_name, sizeof(device->dev_name), "uverbs0");
-	snprintf(device->dev_path, sizeof(device->dev_path), "/sys/class/infiniband_verbs/uverbs0");
-	snprintf(device->ibdev_path, sizeof(device->ibdev_path), "/sys/class/infiniband/%s",
-		 attr->name);
-}
 
 EXPORT struct ibv_device **ibv_get_device_list(int *num_devices)
 {
-	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	unsigned count = 0;
 
 	if (num_devices)
 		*num_devices = 0;
-	if (!face_device())
+	if (!face_device(0))
 		return NULL;
-	pthread_once(&once, describe_device);
 
-	struct ibv_device **list = face_allocate(__func__, sizeof(struct ibv_device *[2]));
+	struct ibv_device **list = face_allocate(__func__, sizeof(struct ibv_device * [MAX_NICS + 1]));
 	if (!list)
 		return NULL;
-	list[0] = &the_device.ibv;
+	for (struct device *device; (device = face_device(count)); count++)
+		list[count] = &device->ibv;
 	if (num_devices)
-		*num_devices = 1;
+		*num_devices = (int)count;
 	return list;
 }
 
@@ -58,8 +37,7 @@ EXPORT const char *ibv_get_device_name(struct ibv_device *device)
 
 EXPORT __be64 ibv_get_device_guid(struct ibv_device *device)
 {
-	(void)device;
-	return htobe64(face_attr()->guid);
+	return htobe64(FACE(device, device)->attr.guid);
 }
 
 /* The index is the kernel's, and callers go on to ask the kernel about it. This device has none. */
@@ -90,7 +68,6 @@ static const struct verbs_context operations = {
 	.open_xrcd = xrcd_open,
 	.close_xrcd = xrcd_close,
 	.sz = sizeof(struct verbs_context),
-	.context.device = &the_device.ibv,
 	.context.ops._compat_query_device = ibv_query_device,
 	.context.ops._compat_query_port = query_port_compat,
 	.context.ops.alloc_mw = mw_create,
@@ -105,9 +82,19 @@ static const struct verbs_context operations = {
 	.context.abi_compat = __VERBS_ABI_IS_EXTENDED,
 };
 
+static bool is_listed(const struct ibv_device *ibv)
+{
+	const struct device *device;
+
+	for (unsigned i = 0; (device = face_device(i)); i++)
+		if (&device->ibv == ibv)
+			return true;
+	return false;
+}
+
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
-	if (device != &the_device.ibv) {
+	if (!is_listed(device)) {
 		face_refuse(__func__, ENODEV, "the device is not from ibv_get_device_list");
 		return NULL;
 	}
@@ -115,6 +102,7 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 	if (!context)
 		return NULL;
 	context->verbs = operations;
+	context->verbs.context.device = device;
 	context->verbs.context.num_comp_vectors = (int)face_attr()->handler_ids;
 	context->generation = face_generation - 1; /* so that the next call starts it */
 	if (!context_device(&context->verbs.context))

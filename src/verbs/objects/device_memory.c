@@ -38,36 +38,37 @@ static int copy_from(void *to, struct ibv_dm *dm, uint64_t offset, size_t length
 	return 0;
 }
 
-static bool reserve(size_t length)
+static bool reserve(struct device *device, size_t length)
 {
 	pthread_mutex_lock(&face_lock);
-	bool fits = length <= DEVICE_MEMORY_SIZE - registry.device_memory;
+	bool fits = length <= DEVICE_MEMORY_SIZE - device->memory_used;
 	if (fits)
-		registry.device_memory += length;
+		device->memory_used += length;
 	pthread_mutex_unlock(&face_lock);
 	return fits;
 }
 
-static void unreserve(size_t length)
+static void unreserve(struct device *device, size_t length)
 {
 	pthread_mutex_lock(&face_lock);
-	registry.device_memory -= length;
+	device->memory_used -= length;
 	pthread_mutex_unlock(&face_lock);
 }
 
-static int allocate_bytes(const char *verb, struct dm *dm, const struct ibv_alloc_dm_attr *attr)
+static int allocate_bytes(const char *verb, struct device *device, struct dm *dm,
+			  const struct ibv_alloc_dm_attr *attr)
 {
 	void *bytes;
 
 	if (!attr->length || attr->log_align_req > MOST_LOG_ALIGNMENT)
 		return face_refuse(verb, EINVAL, "the length is 0, or the alignment over 2^%d",
 				   MOST_LOG_ALIGNMENT);
-	if (!reserve(attr->length))
+	if (!reserve(device, attr->length))
 		return face_refuse(verb, ENOMEM, "%zu more bytes would pass the device's %d",
 				   attr->length, DEVICE_MEMORY_SIZE);
 	if (posix_memalign(&bytes, (size_t)1 << MAX(attr->log_align_req, LEAST_LOG_ALIGNMENT),
 			   attr->length)) {
-		unreserve(attr->length);
+		unreserve(device, attr->length);
 		return face_refuse(verb, ENOMEM, "out of memory");
 	}
 	dm->bytes = memset(bytes, 0, attr->length);
@@ -83,7 +84,7 @@ struct ibv_dm *dm_create(struct ibv_context *context, struct ibv_alloc_dm_attr *
 		return NULL;
 
 	struct dm *dm = face_allocate(verb, sizeof(*dm));
-	if (!dm || allocate_bytes(verb, dm, attr))
+	if (!dm || allocate_bytes(verb, device_of(context), dm, attr))
 		return face_discard(dm);
 	dm->ibv = (struct ibv_dm){
 		.context = context,
@@ -103,7 +104,7 @@ int dm_destroy(struct ibv_dm *ibv)
 		return errno;
 	object_remove("ibv_free_dm", &dm->object, ROI_OK);
 	if (!object_is_inherited(&dm->object))
-		unreserve(dm->length);
+		unreserve(device_of(ibv->context), dm->length);
 	free(dm->bytes);
 	object_free(&dm->object, dm);
 	return 0;

@@ -25,7 +25,7 @@ static struct endpoint *find_locked(uint32_t number)
 
 roi_qp *face_find_qp(uint32_t number)
 {
-	if (!face_device())
+	if (!face_device(0))
 		return NULL;
 	pthread_mutex_lock(&face_lock);
 	struct endpoint *endpoint = find_locked(number);

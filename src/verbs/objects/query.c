@@ -123,7 +123,7 @@ static int query_port(const char *verb, struct ibv_context *context, uint32_t nu
 int query_device_ex(struct ibv_context *context, const struct ibv_query_device_ex_input *input,
 		    struct ibv_device_attr_ex *result, size_t size)
 {
-	const roi_device_attr *own = face_attr();
+	const roi_device_attr *own = &device_of(context)->attr;
 	roi_port_attr port;
 
 	if (input && input->comp_mask)

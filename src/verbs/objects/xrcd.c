@@ -1,4 +1,4 @@
-/* XRC domains. Opening the same file again in this process gives the same domain. */
+/* XRC domains. Opening the same file again on a device of this process gives the same domain. */
 #include "base/fd.h"
 #include "base/mutex.h"
 #include "verbs/objects/calls.h"
@@ -10,6 +10,7 @@
 
 struct xrc_file {
 	struct list link; /* only if it has a file */
+	const roi_device *owner;
 	dev_t device;
 	ino_t inode;
 	int pin; /* keeps the inode's number from being reused */
@@ -19,12 +20,13 @@ struct xrc_file {
 
 static const char open_verb[] = "ibv_open_xrcd";
 
-static struct xrc_file *find_file(const struct stat *status)
+static struct xrc_file *find_file(const roi_device *owner, const struct stat *status)
 {
 	LIST_EACH(node, &registry.xrc_files) {
 		struct xrc_file *file = CONTAINER_OF(node, struct xrc_file, link);
 
-		if (file->device == status->st_dev && file->inode == status->st_ino)
+		if (file->owner == owner && file->device == status->st_dev &&
+		    file->inode == status->st_ino)
 			return file;
 	}
 	return NULL;
@@ -47,6 +49,7 @@ static struct xrc_file *create_file(roi_device *device, int fd, const struct sta
 		return face_discard(file);
 	file->pin = -1;
 	if (fd != -1) {
+		file->owner = device;
 		file->device = status->st_dev;
 		file->inode = status->st_ino;
 		file->pin = pin_file(fd);
@@ -65,7 +68,7 @@ static struct xrc_file *open_file_locked(roi_device *device, int fd, int flags)
 		return NULL;
 	}
 
-	struct xrc_file *file = fd == -1 ? NULL : find_file(&status);
+	struct xrc_file *file = fd == -1 ? NULL : find_file(device, &status);
 	if (file && flags & O_EXCL) {
 		face_refuse(open_verb, EINVAL, "O_EXCL is given, and the file has a domain already");
 		return NULL;

@@ -165,7 +165,6 @@ struct connection *connection_allocate(const roi_connection_attr *attr)
 roi_status connection_create(roi_connection *handle, roi_device *device,
 			     const roi_connection_attr *attr)
 {
-	(void)device;
 	if ((attr->flags & ROI_CONNECTION_DATAGRAM) && settings()->profile == PROFILE_IWARP)
 		return fail(ROI_NOT_SUPPORTED, "the iwarp profile has no datagrams");
 	control_lock();
@@ -177,6 +176,7 @@ roi_status connection_create(roi_connection *handle, roi_device *device,
 	if (!connection)
 		return status ? status : fail(ROI_NO_RESOURCES, "no memory for a connection");
 	connection->handle = handle;
+	connection->nic = attr->flags & ROI_CONNECTION_ANY_DEVICE ? NULL : roi_driver_get(device);
 	roi_driver_set(handle, connection);
 	return ROI_OK;
 }
@@ -418,7 +418,7 @@ static roi_status offer_pkey(struct connection *connection, const struct qp *qp,
 
 	if (connection->attr.flags & ROI_CONNECTION_DATAGRAM)
 		return ROI_OK;
-	connection->pkey = port_pkey(pkey_index);
+	connection->pkey = port_pkey(connection->nic ? connection->nic : nics, pkey_index);
 	if (!connection->pkey)
 		return fail(ROI_DENIED, "P_Key index %u holds no key", pkey_index);
 	offer->pkey = connection->pkey == PKEY_DEFAULT ? 0 : connection->pkey;
@@ -430,6 +430,10 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 {
 	struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
 	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
+
+	if (qp)
+		connection->nic = qp->nic;
+
 	roi_status status = offer_pkey(connection, qp, offer);
 
 	if (status || !qp || (connection->attr.flags & ROI_CONNECTION_DATAGRAM))
@@ -502,16 +506,18 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 	};
 	roi_status status = connection_address_in(&dial.peer, address);
 
+	if (connection->own_port)
+		dial.place.local = connection->own_port->place.local;
+	if (!status && !dial.place.zone && !connection->port)
+		status = port_choose_source(connection->nic, &dial.peer, &dial.place.local);
 	if (status || (status = connection_make_offer(connection, params, skip, &dial.offer)) ||
 	    (status = connection_take_qp(connection, params, &dial.offer)))
 		return status;
 	if (skip)
 		dial_encode(dial.offer.private_data, &(struct dial_message){.kind = DIAL_LOOK_UP});
 	dial.place.plain_ddp = connection->qp && connection->qp->attr.type == ROI_QP_DDP;
-	if (connection->own_port) {
-		dial.place.local = connection->own_port->place.local;
-		dial.place.any_port_will_do = true;
-	}
+	dial.place.any_port_will_do = connection->own_port;
+	dial.nic = connection->nic;
 	dial.port = connection->port;
 	connection->port = NULL;
 	connection->dialled = true;

@@ -18,6 +18,7 @@ struct connection {
 	struct actor actor; /* it watches `link` */
 	roi_connection *handle;
 	roi_connection_attr attr;
+	const struct nic *nic; /* with ROI_CONNECTION_ANY_DEVICE, NULL until it takes a queue pair */
 	roi_connection_info info;
 	struct link_port *port;	   /* bound, and not yet in use */
 	struct own_port *own_port; /* in its place where own_port.h applies, and kept to the end */

@@ -234,28 +234,33 @@ roi_status handshake_check_interface(const struct dial *dial)
 	const union address *local = dial->port ? link_port_address(dial->port) : &dial->place.local;
 	struct net_route route;
 
-	if (!*settings()->interface || dial->place.zone || !address_is_wildcard(local) ||
+	if (!ports_are_confined() || dial->place.zone || !address_is_wildcard(local) ||
 	    address_is_wildcard(&dial->peer) || port_is_local(&dial->peer) ||
 	    route_find(0, &dial->peer, 0, &route) || port_allows(&route.source))
 		return ROI_OK;
-	return fail(ROI_ADDRESS_NOT_LOCAL, "the interface setting excludes %s, where the route starts",
+	return fail(ROI_ADDRESS_NOT_LOCAL,
+		    "the interface or nics setting excludes %s, where the route starts",
 		    address_text(&route.source).text);
 }
 
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
 			  struct handshake **handshake)
 {
+	struct link_place place = dial->place;
 	struct link *link;
-	roi_status status = injecting ? inject_dial() : ROI_OK;
+	roi_status status = injecting ? inject_dial(dial->nic) : ROI_OK;
 
 	if (status || (status = handshake_check_interface(dial))) {
 		link_port_close(dial->port);
 		return status;
 	}
+	if (!place.zone)
+		place.interface_index = port_binding(
+			dial->port ? link_port_address(dial->port) : &place.local, &dial->peer);
 	status = dial->peer.any.sa_family == AF_UNSPEC
 			 ? link_open_loop(&link)
-			 : link_dial(&dial->place, dial->port, &dial->peer, &dial->offer,
-				     dial->patience_ns, &link);
+			 : link_dial(&place, dial->port, &dial->peer, &dial->offer, dial->patience_ns,
+				     &link);
 	if (status)
 		return status;
 	*handshake = handshake_create(link, dial->timeout_ms ? dial->timeout_ms
@@ -307,7 +312,7 @@ static bool drop_oldest(struct acceptor *acceptor, const char *cause)
 static void admit(struct acceptor *acceptor, struct link *link)
 {
 	if (!acceptor->zone && !port_allows(&link->local)) {
-		log_warn("dropped a connection from %s: the interface setting excludes %s",
+		log_warn("dropped a connection from %s: the interface or nics setting excludes %s",
 			 address_text(&link->peer).text, address_text(&link->local).text);
 		link->ops->destroy(link);
 		return;

@@ -34,6 +34,7 @@ void handshakes_start(void);
 
 /* Starts dialling. See link_dial(), which takes over `port`. */
 struct dial {
+	const struct nic *nic; /* NULL if it is for none in particular */
 	struct link_place place;
 	struct link_port *port;
 	union address peer; /* no address: a link to itself */
@@ -44,7 +45,7 @@ struct dial {
 	bool waits_for_program;
 };
 
-/* Fails if the interface setting forbids the call, as handshake_dial() would. */
+/* Fails if the settings forbid the call, as handshake_dial() would. */
 roi_status handshake_check_interface(const struct dial *dial);
 
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,

@@ -14,6 +14,12 @@
  * ones. */
 enum { SMALLEST_BACKLOG = 1024 };
 
+static bool serves(const struct connection *connection, const union address *local)
+{
+	return connection->attr.zone ||
+	       (connection->nic ? port_serves(connection->nic, local) : port_allows(local));
+}
+
 static roi_status bind_port(struct connection *connection, const struct sockaddr *address)
 {
 	struct link_place place = {
@@ -27,9 +33,8 @@ static roi_status bind_port(struct connection *connection, const struct sockaddr
 		return status;
 	if (connection->state != CONNECTION_IDLE || connection->port || connection->own_port)
 		return fail(ROI_BAD_STATE, "the connection has an address already");
-	if (!place.zone && !address_is_wildcard(&place.local) && port_is_local(&place.local) &&
-	    !port_allows(&place.local))
-		return fail(ROI_ADDRESS_NOT_LOCAL, "the interface setting excludes %s",
+	if (port_is_local(&place.local) && !serves(connection, &place.local))
+		return fail(ROI_ADDRESS_NOT_LOCAL, "the interface or nics setting excludes %s",
 			    address_text(&place.local).text);
 	status = own_ports_are_used() ? own_port_bind(&place, own_port_space(connection->attr.flags),
 						      &connection->own_port)
@@ -127,6 +132,10 @@ static void take_request(void *owner, struct handshake *handshake)
 		turn_away(handshake, "one end is a datagram service and the other is not");
 		return;
 	}
+	if (!serves(listener, &link->local)) {
+		turn_away(handshake, "it called an address of another device");
+		return;
+	}
 	request = connection_allocate(&listener->attr);
 	if (!request || roi_driver_connect_request(listener->handle, request, &request->handle)) {
 		if (request)
@@ -137,6 +146,7 @@ static void take_request(void *owner, struct handshake *handshake)
 	connection_set_state(request, CONNECTION_REQUESTED);
 	request->handshake = handshake;
 	request->listener = listener;
+	request->nic = listener->nic;
 	list_append(&listener->requests, &request->in_listener);
 	listener->request_count++;
 	request->info.read_depth = request->info.peer_read_depth = MAX_READ_DEPTH;

@@ -22,15 +22,16 @@ static const uint8_t kind_to_accept[] = {[ROI_QP_RC] = DIAL_RC,
 					 [ROI_QP_XRC_RECEIVE] = DIAL_XRC,
 					 [ROI_QP_DDP] = 0};
 
-roi_status oob_prepare(struct dial *dial, const roi_gid *gid, uint32_t source_gid_index,
-		       const struct dial_message *message)
+roi_status oob_prepare(struct dial *dial, const struct nic *nic, const roi_gid *gid,
+		       uint32_t source_gid_index, const struct dial_message *message)
 {
 	union address source;
 	uint32_t interface;
 
-	if (!port_source(source_gid_index, &source, &interface))
+	if (!port_source(nic, source_gid_index, &source, &interface))
 		return fail(ROI_ADDRESS_NOT_LOCAL, "GID index %u holds no address", source_gid_index);
 	*dial = (struct dial){
+		.nic = nic,
 		.peer = gid_is_zero(gid) ? source : address_from_gid(gid, 0),
 		.offer = {.ird = MAX_READ_DEPTH,
 			  .ord = MAX_READ_DEPTH,
@@ -199,14 +200,14 @@ static roi_status dial_peer(struct qp *qp)
 	const roi_qp_params *params = &qp->params;
 	struct dial_message message = {
 		.kind = kind_to_dial[qp->attr.type],
-		.pkey = port_pkey(params->pkey_index),
+		.pkey = port_pkey(qp->nic, params->pkey_index),
 		.target = params->peer_qp_number,
 		.source = qp->number,
 		.word = params->send_psn,
 	};
 	struct dial dial;
 	roi_status status = qpn_listener_port(message.target)
-				    ? oob_prepare(&dial, &params->route.gid,
+				    ? oob_prepare(&dial, qp->nic, &params->route.gid,
 						  params->route.source_gid_index, &message)
 				    : fail(ROI_INVALID, "no queue pair of roi's has such a number");
 
@@ -276,7 +277,7 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 	    !names_peer(qp, &handshake->link->peer))
 		return DIAL_WRONG_PEER;
 	if (!awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
-	    !port_pkey_matches(port_pkey(qp->params.pkey_index), message.pkey))
+	    !port_pkey_matches(port_pkey(qp->nic, qp->params.pkey_index), message.pkey))
 		return DIAL_WRONG_PARTITION;
 	return message.word == qp->params.receive_psn ? 0 : DIAL_WRONG_PSN;
 }

@@ -17,8 +17,8 @@ void oob_update(struct qp *qp);
 void oob_cancel(struct qp *qp);
 
 /* Prepares to dial the listener of `message->target` at `gid`, from the address at a GID index. */
-roi_status oob_prepare(struct dial *dial, const roi_gid *gid, uint32_t source_gid_index,
-		       const struct dial_message *message);
+roi_status oob_prepare(struct dial *dial, const struct nic *nic, const roi_gid *gid,
+		       uint32_t source_gid_index, const struct dial_message *message);
 
 /* Why a dial failed, in words. */
 const char *oob_failure(const struct link *link);

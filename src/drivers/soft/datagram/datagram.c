@@ -16,10 +16,9 @@ roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *ro
 {
 	union address source, destination = address_from_gid(&route->gid, 0);
 
-	(void)pd;
 	if (gid_is_multicast(&route->gid) && multicast_check_allowed())
 		return ROI_NOT_SUPPORTED;
-	if (!port_source(route->source_gid_index, &source, NULL))
+	if (!port_source(roi_driver_get(pd), route->source_gid_index, &source, NULL))
 		return fail(ROI_INVALID, "GID index %u holds no address", route->source_gid_index);
 	if (address_is_wildcard(&destination))
 		destination = source;
@@ -60,7 +59,7 @@ static enum peer_result route(struct qp *qp, const struct destination *to,
 	}
 	if (UNLIKELY(awaits_policy))
 		return PEER_AWAITS_POLICY;
-	return to->is_multicast ? multicast_send(to, datagram, payload)
+	return to->is_multicast ? multicast_send(qp->nic, to, datagram, payload)
 				: peer_send(qp, to, datagram, payload);
 }
 
@@ -90,7 +89,7 @@ static bool send_one(struct qp *qp, struct request *request)
 		.source_qp = qp->number,
 		.target_qp = to->qp_number,
 		.qkey = to->qkey,
-		.pkey = port_pkey(qp->params.pkey_index),
+		.pkey = port_pkey(qp->nic, qp->params.pkey_index),
 		.traffic_class = to->traffic_class,
 		.hop_limit = to->hop_limit,
 		.has_immediate = request->flags & ROI_SEND_IMMEDIATE,
@@ -172,13 +171,13 @@ static roi_wc_status place(const struct qp *qp, const struct delivery *delivery,
 /* Why the queue pair takes no such datagram, or NULL. */
 static const char *objection(const struct qp *qp, const struct datagram *datagram)
 {
-	if (injected_outage)
+	if (inject_has_outage(qp->nic))
 		return "the fault setting has taken the port down";
 	if (qp->state < ROI_QP_RTR || qp->state == ROI_QP_ERROR)
 		return "it is not in a state that receives";
 	if (datagram->qkey != qp->params.qkey)
 		return "it has another Q_Key";
-	if (!port_pkey_matches(datagram->pkey, port_pkey(qp->params.pkey_index)))
+	if (!port_pkey_matches(datagram->pkey, port_pkey(qp->nic, qp->params.pkey_index)))
 		return "it is in another partition";
 	return NULL;
 }

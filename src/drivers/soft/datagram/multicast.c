@@ -36,6 +36,7 @@ struct ear {
 /* Under the control lock. */
 struct group {
 	struct list node;
+	const struct nic *nic;
 	roi_gid gid;
 	struct ear *ears[FAMILIES];
 	uint32_t count;
@@ -43,7 +44,7 @@ struct group {
 };
 
 static struct list groups;
-static uint32_t group_count;
+static uint32_t group_counts[MAX_NICS];
 
 /* A packet comes once for each interface on its segment, so the latest serials are kept, newest first
  * in each set. Under the control lock. */
@@ -62,7 +63,7 @@ static const sa_family_t families[FAMILIES] = {AF_INET, AF_INET6};
 void multicast_start(void)
 {
 	list_init(&groups);
-	group_count = 0;
+	memset(group_counts, 0, sizeof group_counts);
 	memset(&sender, 0, sizeof sender);
 	sender.fds[0] = sender.fds[1] = -1;
 	random_fill(&sender.serial, sizeof sender.serial);
@@ -100,8 +101,11 @@ static union address ip_group(const roi_gid *gid, sa_family_t family)
 	return address_from_gid(&group, MULTICAST_PORT);
 }
 
-static bool is_new(uint64_t serial)
+/* Each device hears a packet for itself. */
+static bool is_new(const struct nic *nic, uint64_t serial)
 {
+	serial += nic_index(nic) * UINT64_C(0x9e3779b97f4a7c15);
+
 	uint64_t *set = heard[serial % HEARD_SETS];
 
 	for (size_t i = 0; i < HEARD_WAYS; i++)
@@ -119,7 +123,7 @@ static void take_packet(const struct group *group, const uint8_t *packet, size_t
 	roi_gid gid, source = address_gid(from);
 
 	if (!multicast_decode(packet, length, &datagram, gid.raw) || datagram.length > PORT_MTU ||
-	    memcmp(&gid, &group->gid, sizeof gid) != 0 || !is_new(datagram.serial))
+	    memcmp(&gid, &group->gid, sizeof gid) != 0 || !is_new(group->nic, datagram.serial))
 		return;
 	for (uint32_t i = 0; i < group->count; i++)
 		datagram_deliver_to(group->members[i],
@@ -213,7 +217,7 @@ static void ear_free(struct actor *actor)
 }
 
 /* Joins on each of the device's interfaces. False, with errno, if none took it. */
-static bool join_everywhere(int fd, const union address *address)
+static bool join_everywhere(const struct nic *nic, int fd, const union address *address)
 {
 	int level = address->any.sa_family == AF_INET ? IPPROTO_IP : IPPROTO_IPV6;
 	struct group_req request = {0};
@@ -223,7 +227,7 @@ static bool join_everywhere(int fd, const union address *address)
 	memcpy(&request.gr_group, address, sizeof *address);
 	errno = ENODEV;
 	for (uint32_t index = 0; index < PORT_GIDS; index++)
-		if (port_source(index, &source, &request.gr_interface))
+		if (port_source(nic, index, &source, &request.gr_interface))
 			joined |= !setsockopt(fd, level, MCAST_JOIN_GROUP, &request, sizeof request);
 	return joined;
 }
@@ -245,7 +249,8 @@ static struct ear *open_ear(struct group *group, const union address *address)
 		actor_init(&ear->actor, &ops, control_loop());
 		ear->group = group;
 		ear->fd = fd;
-		if (!bind(fd, &address->any, address_length(address)) && join_everywhere(fd, address) &&
+		if (!bind(fd, &address->any, address_length(address)) &&
+		    join_everywhere(group->nic, fd, address) &&
 		    !(errno = actor_watch(&ear->actor, fd, EPOLLIN)))
 			return ear;
 	}
@@ -267,7 +272,7 @@ static void close_group(struct group *group)
 		actor_unref(&ear->actor);
 	}
 	list_remove(&group->node);
-	group_count--;
+	group_counts[nic_index(group->nic)]--;
 	free(group);
 }
 
@@ -280,7 +285,7 @@ static int listen_to(struct group *group)
 		union address address = ip_group(&group->gid, families[i]);
 
 		if (group->ears[i])
-			join_everywhere(group->ears[i]->fd, &address);
+			join_everywhere(group->nic, group->ears[i]->fd, &address);
 		else if (!(group->ears[i] = open_ear(group, &address)) && !error)
 			error = errno;
 	}
@@ -295,16 +300,19 @@ void multicast_follow_interfaces(void)
 	control_unlock();
 }
 
-static roi_status open_group(const roi_gid *gid, struct group **opened)
+static roi_status open_group(const struct nic *nic, const roi_gid *gid, struct group **opened)
 {
-	struct group *group = group_count < MAX_MULTICAST_GROUPS ? calloc(1, sizeof *group) : NULL;
+	struct group *group =
+		group_counts[nic_index(nic)] < MAX_MULTICAST_GROUPS ? calloc(1, sizeof *group) : NULL;
 
 	if (!group)
-		return fail(ROI_NO_RESOURCES, "a process can be in at most %d multicast groups",
+		return fail(ROI_NO_RESOURCES,
+			    "a process can be in at most %d multicast groups on a device",
 			    MAX_MULTICAST_GROUPS);
+	group->nic = nic;
 	group->gid = *gid;
 	list_append(&groups, &group->node);
-	group_count++;
+	group_counts[nic_index(nic)]++;
 
 	int error = listen_to(group);
 
@@ -316,11 +324,14 @@ static roi_status open_group(const roi_gid *gid, struct group **opened)
 	return ROI_OK;
 }
 
-static struct group *find_group(const roi_gid *gid)
+static struct group *find_group(const struct nic *nic, const roi_gid *gid)
 {
-	LIST_EACH(node, &groups)
-		if (memcmp(&CONTAINER_OF(node, struct group, node)->gid, gid, sizeof *gid) == 0)
-			return CONTAINER_OF(node, struct group, node);
+	LIST_EACH(node, &groups) {
+		struct group *group = CONTAINER_OF(node, struct group, node);
+
+		if (group->nic == nic && memcmp(&group->gid, gid, sizeof *gid) == 0)
+			return group;
+	}
 	return NULL;
 }
 
@@ -336,8 +347,8 @@ static uint32_t place_of(const struct group *group, const struct qp *qp)
 
 static roi_status attach(struct qp *qp, const roi_gid *gid)
 {
-	struct group *group = find_group(gid);
-	roi_status status = group ? ROI_OK : open_group(gid, &group);
+	struct group *group = find_group(qp->nic, gid);
+	roi_status status = group ? ROI_OK : open_group(qp->nic, gid, &group);
 
 	if (!group || place_of(group, qp) < group->count)
 		return status;
@@ -382,7 +393,7 @@ roi_status multicast_detach(roi_qp *handle, const roi_gid *gid)
 
 	control_lock();
 
-	struct group *group = find_group(gid);
+	struct group *group = find_group(qp->nic, gid);
 	uint32_t place = group ? place_of(group, qp) : 0;
 	bool is_member = group && place < group->count;
 
@@ -414,12 +425,13 @@ static int aim(int fd, const union address *source, uint32_t interface, const un
 }
 
 /* Returns 0 or an errno. */
-static int send_packet(const struct destination *to, const uint8_t *packet, size_t length)
+static int send_packet(const struct nic *nic, const struct destination *to, const uint8_t *packet,
+		       size_t length)
 {
 	union address source;
 	uint32_t interface;
 
-	if (!port_source(to->source_gid_index, &source, &interface))
+	if (!port_source(nic, to->source_gid_index, &source, &interface))
 		return EADDRNOTAVAIL;
 
 	union address group = ip_group(&to->gid, source.any.sa_family);
@@ -433,8 +445,8 @@ static int send_packet(const struct destination *to, const uint8_t *packet, size
 	return 0;
 }
 
-enum peer_result multicast_send(const struct destination *to, const struct datagram *datagram,
-				const uint8_t *payload)
+enum peer_result multicast_send(const struct nic *nic, const struct destination *to,
+				const struct datagram *datagram, const uint8_t *payload)
 {
 	uint8_t *packet = sender.packet;
 	size_t length = MULTICAST_HEADER + datagram->length;
@@ -446,7 +458,7 @@ enum peer_result multicast_send(const struct destination *to, const struct datag
 	numbered.serial = sender.serial + 1;
 	multicast_encode(packet, &numbered, to->gid.raw);
 
-	int error = sender.free_at > now + BURST ? EAGAIN : send_packet(to, packet, length);
+	int error = sender.free_at > now + BURST ? EAGAIN : send_packet(nic, to, packet, length);
 
 	if (!error) {
 		sender.serial++;

@@ -19,5 +19,5 @@ bool gid_is_multicast(const roi_gid *gid);
 roi_status multicast_attach(roi_qp *handle, const roi_gid *gid);
 roi_status multicast_detach(roi_qp *handle, const roi_gid *gid);
 
-enum peer_result multicast_send(const struct destination *to, const struct datagram *datagram,
-				const uint8_t *payload);
+enum peer_result multicast_send(const struct nic *nic, const struct destination *to,
+				const struct datagram *datagram, const uint8_t *payload);

@@ -380,7 +380,7 @@ static struct dial *prepare_dial(const struct qp *qp, const struct destination *
 		.kind = DIAL_DATAGRAMS, .target = to->qp_number, .source = qp->number};
 	struct dial *dial = malloc(sizeof *dial);
 
-	if (dial && oob_prepare(dial, &to->gid, to->source_gid_index, &message)) {
+	if (dial && oob_prepare(dial, qp->nic, &to->gid, to->source_gid_index, &message)) {
 		free(dial);
 		return NULL;
 	}

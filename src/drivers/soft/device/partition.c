@@ -7,14 +7,13 @@
 #include <assert.h>
 #include <string.h>
 
-/* Changed under the control lock. */
-static _Atomic uint16_t table[MANAGED_PKEYS];
+/* It and the tables change under the control lock. */
 static atomic_bool is_awaited;
 
 void partitions_start(void)
 {
-	for (size_t i = 0; i < MANAGED_PKEYS; i++)
-		table[i] = i ? 0 : PKEY_DEFAULT;
+	EACH_NIC(nic)
+		nic->pkeys[0] = PKEY_DEFAULT;
 	is_awaited = *settings()->manager && settings()->manager_required != TRISTATE_OFF;
 }
 
@@ -28,18 +27,18 @@ uint32_t partitions_length(void)
 	return *settings()->manager ? MANAGED_PKEYS : 1;
 }
 
-uint16_t port_pkey(uint32_t index)
+uint16_t port_pkey(const struct nic *nic, uint32_t index)
 {
-	return index < MANAGED_PKEYS ? atomic_load_explicit(&table[index], memory_order_relaxed) : 0;
+	return index < MANAGED_PKEYS ? atomic_load_explicit(&nic->pkeys[index], memory_order_relaxed)
+				     : 0;
 }
 
 roi_status partitions_query(roi_device *device, uint32_t index, uint16_t *pkey)
 {
-	(void)device;
 	if (index >= partitions_length())
 		return fail(ROI_INVALID, "P_Key index %u is past the table of %u", index,
 			    partitions_length());
-	*pkey = port_pkey(index);
+	*pkey = port_pkey(roi_driver_get(device), index);
 	return ROI_OK;
 }
 
@@ -71,16 +70,17 @@ static void arrange(uint16_t *next, const uint16_t *before, const uint16_t *pkey
 	}
 }
 
-bool partitions_replace(const uint16_t *pkeys, uint32_t count, uint16_t before[MANAGED_PKEYS])
+bool partitions_replace(struct nic *nic, const uint16_t *pkeys, uint32_t count,
+			uint16_t before[MANAGED_PKEYS])
 {
 	uint16_t next[MANAGED_PKEYS] = {0};
 
 	assert(control_is_mine());
 	for (uint32_t i = 0; i < MANAGED_PKEYS; i++)
-		before[i] = port_pkey(i);
+		before[i] = port_pkey(nic, i);
 	arrange(next, before, pkeys, count);
 	for (size_t i = 0; i < MANAGED_PKEYS; i++)
-		table[i] = next[i];
+		nic->pkeys[i] = next[i];
 	return memcmp(next, before, sizeof next) != 0;
 }
 

@@ -98,7 +98,6 @@ roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr
 	struct roi_loop *loop;
 	struct cq *cq = calloc(1, sizeof *cq);
 
-	(void)device;
 	if (!cq)
 		return fail(ROI_NO_RESOURCES, "no memory for a completion queue");
 
@@ -109,6 +108,7 @@ roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr
 		return status;
 	}
 	cq->handle = handle;
+	cq->nic = roi_driver_get(device);
 	cq->poll_lock.may_bias = cq->fill_lock.may_bias = true;
 	cq->timestamps = attr->flags & ROI_CQ_TIMESTAMPS;
 	set_moderation(cq, attr);

@@ -23,7 +23,8 @@ struct cq {
 	uint32_t moderation_count, moderated;
 	uint64_t moderation_time, notify_at;
 
-	roi_cq *handle;	    /* NULL once destroyed */
+	roi_cq *handle; /* NULL once destroyed */
+	struct nic *nic;
 	struct actor actor; /* on its vector; it times moderation */
 	struct list served; /* sources that share its vector, under the control lock */
 	struct list in_xrc; /* once it has been an XRC shared queue's; under the control lock */

@@ -208,6 +208,7 @@ struct qp {
 	struct inbound in;
 
 	roi_qp *handle;
+	struct nic *nic;
 	roi_qp_params params;
 	bool announced;		/* ROI_QP_ESTABLISHED_EVENT has been raised */
 	atomic_bool overflowed; /* a completion of its own was lost */

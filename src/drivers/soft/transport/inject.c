@@ -8,14 +8,16 @@
 #include <string.h>
 
 bool injecting;
-atomic_bool injected_outage;
 struct faults faults;
 
 void inject_start(void)
 {
 	memset(&faults, 0, sizeof faults);
-	injected_outage = false;
 	injecting = !fault_spec_parse(settings()->fault, &faults.spec) && faults.spec.count;
+	EACH_RULE(rule)
+		if (rule->device)
+			faults.named[rule - faults.spec.rules] =
+				&nics[nics_find(settings()->nics, rule->device, rule->device_length)];
 }
 
 /* SplitMix64's finaliser. */
@@ -41,16 +43,29 @@ static uint64_t fires(const struct fault_rule *rule)
 	return 0;
 }
 
-roi_status inject_verb(enum fault_verb verb)
+static bool is_killed(const struct nic *nic)
+{
+	return faults_of(nic)->killed;
+}
+
+static bool suffers(const struct nic *nic, bool (*fault)(const struct nic *nic))
+{
+	EACH_NIC(each)
+		if ((!nic || each == nic) && !fault(each))
+			return false;
+	return true;
+}
+
+roi_status inject_verb(const struct nic *nic, enum fault_verb verb)
 {
 	uint64_t count;
 
 	/* Arming cannot fail on an adapter, and programs need it to learn of the flushes. */
-	if (faults.killed && verb != VERB_REQ_NOTIFY_CQ)
+	if (suffers(nic, is_killed) && verb != VERB_REQ_NOTIFY_CQ)
 		return fail(ROI_DEVICE_GONE, "the fault setting has killed the device");
-	EACH_RULE(rule)
-	{
-		if (rule->kind != INJECT_VERB || rule->verb != verb || !(count = fires(rule)))
+	EACH_RULE(rule) {
+		if (rule->kind != INJECT_VERB || rule->verb != verb || !rule_covers(rule, nic) ||
+		    !(count = fires(rule)))
 			continue;
 		log_fault("call %" PRIu64 " of %s fails", count, fault_verb_name(verb));
 		return fail(ROI_NO_RESOURCES, "the fault setting has made it fail");
@@ -58,15 +73,14 @@ roi_status inject_verb(enum fault_verb verb)
 	return ROI_OK;
 }
 
-roi_status inject_dial(void)
+roi_status inject_dial(const struct nic *nic)
 {
 	uint64_t count;
 
-	if (injected_outage)
+	if (suffers(nic, inject_has_outage))
 		return fail(ROI_UNREACHABLE, "the fault setting has taken the port down");
-	EACH_RULE(rule)
-	{
-		if (rule->kind != INJECT_REFUSE || !(count = fires(rule)))
+	EACH_RULE(rule) {
+		if (rule->kind != INJECT_REFUSE || !rule_covers(rule, nic) || !(count = fires(rule)))
 			continue;
 		log_fault("connection attempt %" PRIu64 " is refused", count);
 		return fail(ROI_REFUSED, "the fault setting has refused it");
@@ -88,17 +102,27 @@ void inject_break(struct qp *qp)
 	qp_set_link_state(qp, QP_LINK_SPENT);
 }
 
+static void strike(const struct fault_rule *rule, const struct nic *nic)
+{
+	struct device_faults *device = faults_of(nic);
+
+	if (rule->kind == INJECT_KILL) {
+		if (!atomic_exchange(&device->killed, true))
+			log_fault("the device %s dies", nic->spec.name);
+	} else {
+		log_fault("the port of %s goes down %s", nic->spec.name,
+			  rule->time ? "for a time" : "for good");
+	}
+	device->outage_end = rule->time && !device->killed ? clock_now() + rule->time : FOR_EVER;
+	device->has_outage = true;
+}
+
 /* The flags take effect at once, so that the outcome does not depend on when the actor runs. */
 void inject_strike_device(const struct fault_rule *rule)
 {
-	if (rule->kind == INJECT_KILL) {
-		if (!atomic_exchange(&faults.killed, true))
-			log_fault("%s", "the device dies");
-	} else {
-		log_fault("the port goes down %s", rule->time ? "for a time" : "for good");
-	}
-	faults.outage_end = rule->time && !faults.killed ? clock_now() + rule->time : FOR_EVER;
-	injected_outage = true;
+	EACH_NIC(nic)
+		if (rule_covers(rule, nic))
+			strike(rule, nic);
 	actor_kick(&faults.actor);
 }
 
@@ -110,7 +134,8 @@ static bool concerns(const struct fault_rule *rule, const struct qp *qp, const s
 		[ROI_OP_COMPARE_SWAP] = OPERATION_ATOMIC,
 	};
 
-	if (rule->after || rule->kind == INJECT_VERB || rule->kind == INJECT_REFUSE)
+	if (rule->after || rule->kind == INJECT_VERB || rule->kind == INJECT_REFUSE ||
+	    !rule_covers(rule, qp->nic))
 		return false;
 	if (rule->kind == INJECT_DROP)
 		return !qp_is_reliable(qp);
@@ -159,9 +184,9 @@ static void apply(const struct fault_rule *rule, uint64_t count, struct request 
 /* Hardware retries through a short outage, and gives up on a long one. */
 static void meet_outage(const struct qp *qp, struct request *request)
 {
-	uint64_t limit = clock_now() + qp_retries(qp).time, end = faults.outage_end;
+	uint64_t limit = clock_now() + qp_retries(qp).time, end = faults_of(qp->nic)->outage_end;
 
-	if (faults.killed) {
+	if (is_killed(qp->nic)) {
 		request->status = ROI_WC_FLUSHED;
 	} else if (!qp_is_reliable(qp)) {
 		request->injection |= INJECTED_DROP;
@@ -179,9 +204,9 @@ void inject_into_request(struct qp *qp, struct request *request)
 	if (request_is_local(request))
 		return;
 	EACH_RULE(rule)
-	if (concerns(rule, qp, request) && (count = fires(rule)))
-		apply(rule, count, request);
-	if (injected_outage)
+		if (concerns(rule, qp, request) && (count = fires(rule)))
+			apply(rule, count, request);
+	if (inject_has_outage(qp->nic))
 		meet_outage(qp, request);
 }
 

@@ -20,14 +20,13 @@ static bool is_listed(const struct resume_terms *terms, const roi_gid *gid)
 	return false;
 }
 
-/* IPv4 addresses come first, so that each interface has a place before any has two. */
-static void list_addresses(struct resume_terms *terms, sa_family_t family)
+static void list_addresses(struct resume_terms *terms, const struct nic *nic, sa_family_t family)
 {
 	union address address;
 
 	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < RESUME_MAX_ADDRESSES;
 	     index++) {
-		if (!port_source(index, &address, NULL) || address.any.sa_family != family ||
+		if (!port_source(nic, index, &address, NULL) || address.any.sa_family != family ||
 		    address_is_loopback(&address) || address_is_link_local(&address))
 			continue;
 
@@ -59,11 +58,15 @@ static void warn_of_uncertified(const struct resume_terms *terms)
 	}
 }
 
+/* A connection may move to any device's interface. IPv4 addresses come first, so that each interface
+ * has a place before any has two. */
 static void offer_at(uint32_t number, struct link_offer *offer)
 {
 	offer->resume.port = qpn_listener_port(number);
-	list_addresses(&offer->resume, AF_INET);
-	list_addresses(&offer->resume, AF_INET6);
+	EACH_NIC(nic)
+		list_addresses(&offer->resume, nic, AF_INET);
+	EACH_NIC(nic)
+		list_addresses(&offer->resume, nic, AF_INET6);
 	warn_of_uncertified(&offer->resume);
 }
 
@@ -86,7 +89,7 @@ static struct stream_steering alternate_of(const struct qp *qp)
 
 	if (migration_has_alternate(qp)) {
 		steering.peer = address_from_gid(&route->gid, 0);
-		if (!port_source(route->source_gid_index, &steering.local, NULL) ||
+		if (!port_source(qp->nic, route->source_gid_index, &steering.local, NULL) ||
 		    steering.local.any.sa_family != steering.peer.any.sa_family)
 			steering.local = (union address){0};
 	}

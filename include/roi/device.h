@@ -25,6 +25,8 @@ enum roi_device_flags {
 	ROI_HCA_PATH_MIGRATION = 1 << 15,
 	ROI_HCA_CQ_MODERATION = 1 << 16,
 	ROI_HCA_ZONES = 1 << 17,
+	ROI_HCA_FLUSH = 1 << 18, /* and Atomic Write */
+	ROI_HCA_NULL_MR = 1 << 19,
 };
 
 enum roi_device_flags2 {

@@ -36,7 +36,7 @@ typedef struct roi_driver_region {
 	bool on_demand; /* pages may be missing at any time */
 	bool relaxed;
 	bool keeps_keys; /* ROI_MR_KEEP_KEYS */
-	uint8_t reserved;
+	bool is_null;	 /* ROI_MR_NULL */
 } roi_driver_region;
 
 typedef struct roi_driver_keys {

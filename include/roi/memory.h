@@ -19,6 +19,9 @@ enum roi_access {
 	ROI_ACCESS_REMOTE_READ = 1 << 2,
 	ROI_ACCESS_REMOTE_ATOMIC = 1 << 3,
 	ROI_ACCESS_BIND = 1 << 4, /* windows may be bound to it */
+	/* With ROI_HCA_FLUSH, for ROI_OP_FLUSH. To persist is to reach the file that is mapped. */
+	ROI_ACCESS_FLUSH_GLOBAL = 1 << 8,
+	ROI_ACCESS_FLUSH_PERSISTENT = 1 << 9,
 };
 
 enum roi_mr_flags {
@@ -27,6 +30,9 @@ enum roi_mr_flags {
 	ROI_MR_RELAXED = 1 << 2,   /* bytes may be placed in any order until delivery */
 	/* For roi_mr_reregister() of the same range: keep its pages, and its keys if the device can. */
 	ROI_MR_KEEP_KEYS = 1 << 3,
+	/* With ROI_HCA_NULL_MR: its range has no memory, reads as zeros and discards what is written.
+	 * It can have no right but local writing. */
+	ROI_MR_NULL = 1 << 4,
 	ROI_MR_USER_BUF = 1 << 15, /* the memory is `length` bytes of `fd`, from `offset` */
 };
 

@@ -23,6 +23,10 @@ typedef enum roi_opcode {
 	ROI_OP_BIND = 5,
 	ROI_OP_INVALIDATE = 6,
 	ROI_OP_FAST_REGISTER = 7,
+	/* With ROI_HCA_FLUSH, toward a roi peer. They have no scatter list, and count as atomics do
+	 * against the read depth. */
+	ROI_OP_ATOMIC_WRITE = 8, /* stores `atomic.operand` whole; it needs the remote write right */
+	ROI_OP_FLUSH = 9,	 /* makes earlier Writes visible to all, or persistent */
 	/* Only in completions. */
 	ROI_OP_RECEIVE = 128,
 	ROI_OP_RECEIVE_WRITE = 129, /* a Write with immediate data; the buffer is untouched */
@@ -86,6 +90,11 @@ typedef struct roi_send {
 		struct {
 			uint32_t key;
 		} invalidate;
+		struct {
+			uint64_t length;   /* from `remote_address` */
+			uint16_t access;   /* one ROI_ACCESS_FLUSH_ right or both: what is asked for */
+			bool whole_region; /* instead of that range */
+		} flush;
 	};
 } roi_send;
 

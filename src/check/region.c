@@ -64,7 +64,7 @@ static void enter(roi_mr *mr, const roi_driver_region *given, const roi_driver_k
 
 	region->name = (struct name){DRIVER(mr), keys->local};
 	region->remote_key = keys->remote;
-	region->memory = (struct range){(uintptr_t)given->address, given->length};
+	region->memory = (struct range){(uintptr_t)given->address, given->is_null ? 0 : given->length};
 	region->iova = given->iova;
 	region->access = given->access;
 	region->on_demand = given->on_demand;

@@ -45,7 +45,7 @@ struct request *request_at_message(struct queue_pair *qp, uint64_t message)
 	LIST_EACH(node, &qp->sends.requests) {
 		struct request *request = CONTAINER_OF(node, struct request, link);
 
-		if (request->message == message && request->opcode < ROI_OP_BIND)
+		if (request->message == message && !opcode_is_local(request->opcode))
 			return request;
 	}
 	return NULL;
@@ -110,7 +110,7 @@ static void enter(const struct request *like, const roi_sge *list, uint32_t coun
 
 static void enter_send(struct queue_pair *qp, const roi_send *send, const struct stack *stack)
 {
-	bool is_local = send->opcode >= ROI_OP_BIND;
+	bool is_local = opcode_is_local(send->opcode), has_list = send->opcode < ROI_OP_BIND;
 
 	enter(&(struct request){.queue = &qp->sends,
 				.posted = stack,
@@ -118,7 +118,7 @@ static void enter_send(struct queue_pair *qp, const roi_send *send, const struct
 				.message = qp->next_message,
 				.opcode = send->opcode,
 				.signalled = qp->signals_all || (send->flags & ROI_SEND_SIGNALED)},
-	      send->sge, is_local ? 0 : send->sge_count, send->flags & ROI_SEND_INLINE);
+	      send->sge, has_list ? send->sge_count : 0, send->flags & ROI_SEND_INLINE);
 	qp->next_message += !is_local;
 	if (qp->forbids_reads && send->opcode > ROI_OP_WRITE && !is_local)
 		report(WARNING("adapter-limit", {"posted", stack}),

@@ -65,6 +65,8 @@ uint64_t atomic_result(const struct atomic_request *request, uint64_t original)
 	/* Each mask bit tops a field. Adding without those bits keeps carries inside the fields. */
 	if (request->operation == ATOMIC_FETCH_ADD)
 		return ((original & ~mask) + (operand & ~mask)) ^ ((original ^ operand) & mask);
+	if (request->operation == ATOMIC_WRITE)
+		return operand;
 	if ((original ^ request->compare) & request->compare_mask)
 		return original;
 	return (original & ~mask) | (operand & mask);

@@ -41,7 +41,16 @@ struct read_request { /* RFC 5040, 4.4 */
 	uint64_t source_offset;
 };
 
-enum atomic_operation { ATOMIC_FETCH_ADD = 0, ATOMIC_COMPARE_SWAP = 2 };
+/* The last two travel only between roi ends. A Flush's `operand` is its length. */
+enum atomic_operation {
+	ATOMIC_FETCH_ADD = 0,
+	ATOMIC_COMPARE_SWAP = 2,
+	ATOMIC_WRITE = 14,
+	ATOMIC_FLUSH = 15
+};
+
+/* A Flush's `compare`. */
+enum { FLUSH_GLOBAL = 1 << 0, FLUSH_PERSISTENT = 1 << 1, FLUSH_WHOLE_REGION = 1 << 2 };
 
 struct atomic_request {	    /* RFC 7306, 5.2.1 */
 	uint32_t operation; /* the low four bits; perhaps not an enum atomic_operation */

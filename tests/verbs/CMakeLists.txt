@@ -29,7 +29,7 @@ set(not_over_sctp_processes !stopped_peer_is_not_dead)
 # It looks at TCP's sockets or at the ring in shared memory.
 set(not_over_sctp_bursts !posts_travel_together)
 
-foreach(topic atomics bursts completion_queues connecting errors limits not_ready ordering processes regions
+foreach(topic atomics bursts completion_queues connecting errors flushes limits not_ready ordering processes regions
 		shared_queues states transfer unreliable windows)
 	verbs_program(${topic} ${topic}.c)
 	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD ENVIRONMENT ${settings_${topic}})

@@ -294,7 +294,53 @@ TEST(implicit_region_covers_any_address_and_survives_a_bad_one)
 	receive_failed(b, 0, IBV_WC_LOC_PROT_ERR);
 }
 
-TEST(implicit_region_grants_a_peer_nothing)
+TEST(implicit_region_serves_a_peer_at_any_address_and_survives_a_bad_one)
+{
+	const enum ibv_wr_opcode opcodes[] = {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ,
+					      IBV_WR_ATOMIC_FETCH_AND_ADD};
+	uint32_t all = make_mr(pd, NULL, SIZE_MAX, ALL_RIGHTS | IBV_ACCESS_ON_DEMAND)->rkey;
+	const uint64_t holes[] = {(uintptr_t)make_pages(PAGES, PROT_NONE), 0, UINT64_MAX - 15};
+	pair();
+	store_word(a, 0, 40);
+	for (size_t i = 0; i < COUNT(opcodes); i++) {
+		post(a, opcodes[i], .at = 8 * i, .length = 8, .add = 2, .rkey = all);
+		done(a, 0);
+	}
+	holds_word(a, 8, 40);
+	holds_word(a, 16, 40);
+	holds_word(b, 0, 42);
+	for (size_t i = 0; i < COUNT(opcodes) * COUNT(holes); i++) {
+		pair();
+		post(a, opcodes[i / COUNT(holes)], .length = 8, .remote = &holes[i % COUNT(holes)],
+		     .rkey = all);
+		failed(a, 0, IBV_WC_REM_ACCESS_ERR);
+	}
+}
+
+TEST(null_region_gives_zeros_and_takes_anything)
+{
+	static const uint8_t zeros[LONG];
+	struct ibv_mr *null = ibv_alloc_null_mr(pd);
+	assert_true(null && null->length == SIZE_MAX);
+	pair(.size = LONG + 8);
+	post(a, IBV_WR_RDMA_READ, .length = LONG, .local = null);
+	post(a, IBV_WR_ATOMIC_CMP_AND_SWP, .local = null, .compare = ~load_word(b, 0));
+	receive(b, LIST((struct ibv_sge){0, 100, null->lkey}, piece(b, 0, 8)));
+	post(a, IBV_WR_SEND, .length = 108);
+	post(a, IBV_WR_RDMA_WRITE, .length = LONG, .remote_at = 8, .local = null);
+	for (int i = 0; i < 4; i++)
+		done(a, 0);
+	received(b, 0, 108);
+	landed(b, 0, a, 100, 8);
+	expect_bytes(b, 8, zeros, LONG);
+	assert_int_not_equal(ibv_rereg_mr(null, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, WRITABLE),
+			     0);
+	post(a, IBV_WR_RDMA_READ, .length = 8, .rkey = null->lkey);
+	failed(a, 0, IBV_WC_REM_ACCESS_ERR);
+	assert_int_equal(ibv_dereg_mr(null), 0);
+}
+
+TEST(implicit_region_grants_only_its_rights)
 {
 	struct ibv_mr *all = make_mr(pd, NULL, SIZE_MAX, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ON_DEMAND);
 	pair();
@@ -330,4 +376,6 @@ MAIN(CASE(bounds_are_exact_to_the_byte), CASE(remote_write_needs_local_write),
      CASE(reregistration_changes_range_rights_and_domain),
      CASE(on_demand_region_follows_what_is_mapped), CASE(bad_on_demand_page_fails_a_remote_request),
      CASE(implicit_region_covers_any_address_and_survives_a_bad_one),
-     CASE(implicit_region_grants_a_peer_nothing), CASE(device_memory_is_a_zero_based_region))
+     CASE(implicit_region_serves_a_peer_at_any_address_and_survives_a_bad_one),
+     CASE(null_region_gives_zeros_and_takes_anything), CASE(implicit_region_grants_only_its_rights),
+     CASE(device_memory_is_a_zero_based_region))

@@ -127,14 +127,37 @@ TEST(datagram_with_no_receive_is_dropped)
 	carries(a);
 }
 
-TEST(datagram_too_long_for_its_receive_fails_it)
+TEST(message_too_long_for_its_receive_is_dropped)
+{
+	for (int i = 0; i < 4; i++) {
+		bool is_datagram = i & 1, is_shared = i & 2;
+		uint32_t header = is_datagram ? GRH : 0;
+		pair(.type = is_datagram ? IBV_QPT_UD : IBV_QPT_UC, .size = LONG,
+		     .srq = is_shared ? make_srq(4) : NULL);
+		for (int id = 1; id <= 3; id++)
+			receive(b, .id = id, .length = header + 7);
+		post(a, IBV_WR_SEND, .length = 8);
+		post(a, IBV_WR_SEND, .length = is_datagram ? port_mtu() : LONG);
+		post(a, IBV_WR_SEND, .at = 100, .length = 7);
+		for (int id = 1; is_shared && id <= 2; id++)
+			receive_failed(b, id, IBV_WC_REM_INV_REQ_ERR);
+		received(b, is_shared ? 3 : 1, header + 7);
+		undefined(b, 0, header);
+		landed(b, header, a, 100, 7);
+		assert_int_equal(state_of(b), IBV_QPS_RTS);
+	}
+}
+
+TEST(receive_that_was_too_short_is_flushed_first)
 {
 	pair(.type = IBV_QPT_UD);
-	receive(b, .length = GRH + 7);
+	receive(b, .id = 1, .length = GRH);
+	receive(b, .id = 2, .length = KIB);
 	post(a, IBV_WR_SEND, .length = 8);
 	done(a, 0);
-	receive_failed(b, 0, IBV_WC_LOC_LEN_ERR);
-	undefined(b, 0, GRH + 7);
+	move_to(b, IBV_QPS_ERR);
+	receive_failed(b, 1, IBV_WC_WR_FLUSH_ERR);
+	receive_failed(b, 2, IBV_WC_WR_FLUSH_ERR);
 }
 
 TEST(datagram_longer_than_the_mtu_fails)
@@ -279,8 +302,9 @@ MAIN(CASE(datagram_follows_a_40_byte_header), CASE(ipv4_header_fills_the_last_20
      CASE(ipv6_header_names_both_gids), CASE(completion_gives_the_address_for_a_reply),
      CASE(datagram_with_no_gid_goes_to_this_host),
      CASE(datagram_takes_immediate_inline_and_scattered_data), CASE(wrong_qkey_or_number_is_dropped),
-     CASE(datagram_with_no_receive_is_dropped), CASE(datagram_too_long_for_its_receive_fails_it),
-     CASE(datagram_longer_than_the_mtu_fails), CASE(datagrams_cross_processes_and_outlive_their_sender),
+     CASE(datagram_with_no_receive_is_dropped), CASE(message_too_long_for_its_receive_is_dropped),
+     CASE(receive_that_was_too_short_is_flushed_first), CASE(datagram_longer_than_the_mtu_fails),
+     CASE(datagrams_cross_processes_and_outlive_their_sender),
      CASE(send_error_stops_only_the_send_queue), CASE(operation_that_the_type_lacks_is_refused),
      CASE(unreliable_connection_sends_and_writes),
      CASE(unreliable_connection_drops_what_it_cannot_place),

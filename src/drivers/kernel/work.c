@@ -75,6 +75,9 @@ static roi_status translate_opcode(const struct kernel_qp *qp, const roi_send *f
 	case ROI_OP_INVALIDATE:
 	case ROI_OP_FAST_REGISTER:
 		return refuse("binds, fast registrations or invalidations");
+	case ROI_OP_ATOMIC_WRITE:
+	case ROI_OP_FLUSH:
+		return refuse("Atomic Writes or Flushes");
 	default:
 		return roi_driver_fail(ROI_INVALID, "%d is not the opcode of a send", from->opcode);
 	}

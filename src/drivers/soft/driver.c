@@ -47,7 +47,8 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 		roi_device_attr,
 		.flags = ROI_HCA_SRQ | ROI_HCA_ATOMICS | ROI_HCA_MASKED_ATOMICS | ROI_HCA_WINDOWS |
 			 ROI_HCA_FAST_REGISTER | ROI_HCA_ON_DEMAND | ROI_HCA_TIMESTAMPS |
-			 ROI_HCA_USER_BUF | ROI_HCA_DDP | ROI_HCA_CQ_MODERATION | ROI_HCA_ZONES,
+			 ROI_HCA_USER_BUF | ROI_HCA_DDP | ROI_HCA_CQ_MODERATION | ROI_HCA_ZONES |
+			 ROI_HCA_NULL_MR,
 		.flags2 = ROI_HCA2_PORT_CHANGE | ROI_HCA2_DMA_MR, .reserved_key = region_reserved_key(),
 		.max_region_size = UINT64_MAX, .max_message_size = MAX_MESSAGE, .max_pd = MAX_QUEUES,
 		.max_mr = MAX_REGIONS, .max_mw = MAX_WINDOWS, .max_cq = MAX_QUEUES,
@@ -61,8 +62,8 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 		attr->flags |= ROI_HCA_IWARP;
 		return ROI_OK;
 	}
-	attr->flags |=
-		ROI_HCA_PATH_MIGRATION | ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC | ROI_HCA_QP_RANGES;
+	attr->flags |= ROI_HCA_PATH_MIGRATION | ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC |
+		       ROI_HCA_QP_RANGES | ROI_HCA_FLUSH;
 	attr->max_ah = MAX_ADDRESS_HANDLES;
 	attr->max_qp_range_log2 = MAX_QP_RANGE_LOG2;
 	if (settings_want_tls())

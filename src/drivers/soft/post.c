@@ -13,7 +13,7 @@
 enum {
 	LOCAL_OPCODES = OPCODE(BIND) | OPCODE(INVALIDATE) | OPCODE(FAST_REGISTER),
 	RELIABLE_OPCODES = OPCODE(SEND) | OPCODE(WRITE) | OPCODE(READ) | OPCODE(FETCH_ADD) |
-			   OPCODE(COMPARE_SWAP) | LOCAL_OPCODES,
+			   OPCODE(COMPARE_SWAP) | OPCODE(ATOMIC_WRITE) | OPCODE(FLUSH) | LOCAL_OPCODES,
 	KNOWN_FLAGS = 2 * ROI_SEND_ALL_OR_NONE - 1,
 	ATOMIC_SIZE = 8,
 };
@@ -95,6 +95,26 @@ static roi_status copy_atomic(struct request *request, const roi_send *send)
 	request->atomic.operand_mask = masked ? send->atomic.operand_mask : adds ? 0 : UINT64_MAX;
 	request->atomic.compare = adds ? 0 : send->atomic.compare;
 	request->atomic.compare_mask = masked && !adds ? send->atomic.compare_mask : UINT64_MAX;
+	return ROI_OK;
+}
+
+/* An Atomic Write or a Flush. */
+static roi_status copy_listless(struct request *request, const roi_send *send)
+{
+	bool writes = send->opcode == ROI_OP_ATOMIC_WRITE;
+	uint32_t asked = send->flush.access;
+
+	request->sge_count = 0;
+	request->length = writes ? ATOMIC_SIZE : 0;
+	request->atomic.operand = writes ? send->atomic.operand : send->flush.length;
+	request->atomic.compare = request->atomic.operand_mask = request->atomic.compare_mask = 0;
+	if (writes)
+		return ROI_OK;
+	if (!asked || (asked & ~(uint32_t)FLUSH_RIGHTS))
+		return fail(ROI_INVALID, "a Flush must be global, persistent or both");
+	request->atomic.compare = (asked & ROI_ACCESS_FLUSH_GLOBAL ? FLUSH_GLOBAL : 0) |
+				  (asked & ROI_ACCESS_FLUSH_PERSISTENT ? FLUSH_PERSISTENT : 0) |
+				  (send->flush.whole_region ? FLUSH_WHOLE_REGION : 0);
 	return ROI_OK;
 }
 
@@ -186,11 +206,13 @@ ALWAYS_INLINE roi_status enqueue(struct qp *qp, const roi_send *send, bool usual
 		request->flags &= (uint8_t) ~(ROI_SEND_INLINE | ROI_SEND_IMMEDIATE);
 	if (!usual && UNLIKELY(request_is_local(request)))
 		status = copy_local(request, send);
+	else if (!usual && UNLIKELY(send->opcode >= ROI_OP_ATOMIC_WRITE))
+		status = copy_listless(request, send);
 	else if (request->flags & ROI_SEND_INLINE)
 		status = copy_inline(qp, request, send->sge, pieces);
 	else
 		status = copy_list(qp, request, send->sge, pieces);
-	if (!usual && !status && !request_is_local(request))
+	if (!usual && !status && send->opcode <= ROI_OP_COMPARE_SWAP)
 		status = copy_operands(qp, request, send);
 	if (!usual && !status && UNLIKELY(injecting))
 		inject_into_request(qp, request);

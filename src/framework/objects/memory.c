@@ -8,9 +8,11 @@
 
 enum {
 	REMOTE_CHANGES = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_ATOMIC,
-	ALL_ACCESS = ROI_ACCESS_LOCAL_WRITE | REMOTE_CHANGES | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_BIND,
-	ALL_MR_FLAGS =
-		ROI_MR_IOVA | ROI_MR_KEEP_KEYS | ROI_MR_ON_DEMAND | ROI_MR_RELAXED | ROI_MR_USER_BUF,
+	FLUSHES = ROI_ACCESS_FLUSH_GLOBAL | ROI_ACCESS_FLUSH_PERSISTENT,
+	ALL_ACCESS = ROI_ACCESS_LOCAL_WRITE | REMOTE_CHANGES | ROI_ACCESS_REMOTE_READ |
+		     ROI_ACCESS_BIND | FLUSHES,
+	ALL_MR_FLAGS = ROI_MR_IOVA | ROI_MR_KEEP_KEYS | ROI_MR_ON_DEMAND | ROI_MR_RELAXED |
+		       ROI_MR_NULL | ROI_MR_USER_BUF,
 };
 
 roi_status roi_pd_create(roi_device *device, roi_pd **pd)
@@ -33,8 +35,10 @@ roi_status roi_pd_destroy(roi_pd *pd)
 	return ROI_OK;
 }
 
-static roi_status check_access(uint32_t access)
+static roi_status check_access(const roi_device *device, uint32_t access)
 {
+	if (access & FLUSHES)
+		TRY(device_require(device, ROI_HCA_FLUSH, "Flush operation"));
 	if ((access & REMOTE_CHANGES) && !(access & ROI_ACCESS_LOCAL_WRITE))
 		return fail(ROI_INVALID, "remote writes and atomics need LOCAL_WRITE access too");
 	return check_flags(access, ALL_ACCESS, "access");
@@ -48,6 +52,15 @@ static roi_status check_no_wrap(uint64_t start, uint64_t length)
 	return ROI_OK;
 }
 
+static roi_status check_null(const roi_device *device, const roi_mr_attr *attr)
+{
+	TRY(device_require(device, ROI_HCA_NULL_MR, "null regions"));
+	if ((attr->access & ~(uint32_t)ROI_ACCESS_LOCAL_WRITE) || (attr->flags & ROI_MR_USER_BUF))
+		return fail(ROI_INVALID,
+			    "a null region can have no buffer, and no right but LOCAL_WRITE");
+	return ROI_OK;
+}
+
 /* Checks the attributes, and maps the memory if it is a USER_BUF. */
 static roi_status prepare(const roi_device *device, const roi_mr_attr *attr, roi_driver_region *region,
 			  struct user_buf *buffer)
@@ -56,10 +69,12 @@ static roi_status prepare(const roi_device *device, const roi_mr_attr *attr, roi
 
 	TRY(SIZED_READ(&wanted, attr));
 	TRY(check_flags(wanted.flags, ALL_MR_FLAGS, "flags"));
-	TRY(check_access(wanted.access));
+	TRY(check_access(device, wanted.access));
 	TRY(check_limit(wanted.length, device->attr.max_region_size, "length"));
 	if (wanted.flags & ROI_MR_ON_DEMAND)
 		TRY(device_require(device, ROI_HCA_ON_DEMAND, "on-demand regions"));
+	if (wanted.flags & ROI_MR_NULL)
+		TRY(check_null(device, &wanted));
 	*region = (roi_driver_region){
 		.size = sizeof(*region),
 		.address = wanted.address,
@@ -67,9 +82,10 @@ static roi_status prepare(const roi_device *device, const roi_mr_attr *attr, roi
 		.iova = wanted.flags & (ROI_MR_IOVA | ROI_MR_USER_BUF) ? wanted.iova
 								       : (uintptr_t)wanted.address,
 		.access = wanted.access,
-		.on_demand = wanted.flags & (ROI_MR_ON_DEMAND | ROI_MR_USER_BUF),
+		.on_demand = wanted.flags & (ROI_MR_ON_DEMAND | ROI_MR_NULL | ROI_MR_USER_BUF),
 		.relaxed = wanted.flags & (ROI_MR_RELAXED | ROI_MR_USER_BUF),
 		.keeps_keys = wanted.flags & ROI_MR_KEEP_KEYS,
+		.is_null = wanted.flags & ROI_MR_NULL,
 	};
 	TRY(check_no_wrap(region->iova, region->length));
 	if (!region->on_demand)
@@ -116,7 +132,7 @@ roi_status roi_mr_register_dma(roi_pd *pd, uint64_t address, uint64_t length, ui
 	TRY(object_check(pd, KIND_PD));
 	if (!(pd->object.device->attr.flags2 & ROI_HCA2_DMA_MR))
 		return fail(ROI_NOT_SUPPORTED, "%s has no DMA regions", pd->object.device->attr.name);
-	TRY(check_access(access));
+	TRY(check_access(pd->object.device, access));
 	TRY(check_no_wrap(address, length));
 	if (length == 0 || length == UINT64_MAX) {
 		if (access & ~(uint32_t)ROI_ACCESS_LOCAL_WRITE)

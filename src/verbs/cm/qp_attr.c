@@ -13,7 +13,8 @@ static void for_init(const struct cm_id *id, struct ib_uverbs_qp_attr *attr)
 	if (id->has_peer || id->state == CM_DIALLING)
 		attr->qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
 	if (id->peer_read_depth)
-		attr->qp_access_flags |= IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+		attr->qp_access_flags |=
+			IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC | FLUSH_ACCESS;
 }
 
 static void for_rtr(const struct cm_id *id, struct ib_uverbs_qp_attr *attr)

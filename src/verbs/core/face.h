@@ -9,6 +9,9 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
+/* IBV_ACCESS_FLUSH_GLOBAL and _PERSISTENT, which the installed header may lack, have these values. */
+enum { FLUSH_ACCESS = ROI_ACCESS_FLUSH_GLOBAL | ROI_ACCESS_FLUSH_PERSISTENT };
+
 enum { ONLY_PORT = 1 };
 
 /* A device of ibv_get_device_list(). It keeps its address for ever. */

@@ -17,7 +17,10 @@
 /* For assertions that a value of one interface means the same in the other. */
 #define SAME(a, b) ((int)(a) == (int)(b))
 
-enum { REMOTE_ACCESS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
+enum {
+	REMOTE_ACCESS = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC |
+			FLUSH_ACCESS,
+};
 enum { DEVICE_MEMORY_SIZE = 4 << 20, OBJECT_PARENTS = 4 };
 
 /* In the order in which a closing context destroys them. */
@@ -145,6 +148,14 @@ struct qp {
 	union {
 		struct ibv_qp ibv;
 		struct ibv_qp_ex ex;
+		/* The end of `ex`, which the installed header may lack. */
+		struct {
+			char older[offsetof(struct ibv_qp_ex, wr_abort) + sizeof(void *)];
+			void (*wr_atomic_write)(struct ibv_qp_ex *qp, uint32_t key, uint64_t address,
+						const void *word);
+			void (*wr_flush)(struct ibv_qp_ex *qp, uint32_t key, uint64_t address,
+					 size_t length, uint8_t type, uint8_t level);
+		};
 	};
 	roi_qp *handle;
 	struct builder *builder; /* if it has the ibv_wr_* interface */

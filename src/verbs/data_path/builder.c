@@ -4,6 +4,9 @@
 
 #include <stdlib.h>
 
+/* The installed header may lack them. */
+enum { WITH_FLUSH = 1 << 11, WITH_ATOMIC_WRITE = 1 << 12, FLUSH_LEVEL_MR = 1 };
+
 struct builder {
 	struct lock lock; /* from start to complete or abort */
 	int error;	  /* the first since the start */
@@ -121,6 +124,24 @@ static void add_fetch_add(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, 
 	request_set_atomic(begin(qp, ROI_OP_FETCH_ADD, 0, key, address), addend, 0);
 }
 
+static void add_atomic_write(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, const void *word)
+{
+	memcpy(&begin(qp, ROI_OP_ATOMIC_WRITE, 0, key, address)->atomic.operand, word,
+	       sizeof(uint64_t));
+}
+
+static void add_flush(struct ibv_qp_ex *qp, uint32_t key, uint64_t address, size_t length, uint8_t type,
+		      uint8_t level)
+{
+	roi_send *request = begin(qp, ROI_OP_FLUSH, 0, key, address);
+
+	request->flush.length = length;
+	request->flush.access = (uint16_t)(type * ROI_ACCESS_FLUSH_GLOBAL);
+	request->flush.whole_region = level;
+	if (level > FLUSH_LEVEL_MR)
+		refuse(builder_of(qp), EINVAL, "a Flush's selectivity level", FLUSH_LEVEL_MR);
+}
+
 static void add_bind(struct ibv_qp_ex *qp, struct ibv_mw *mw, uint32_t key,
 		     const struct ibv_mw_bind_info *info)
 {
@@ -226,6 +247,8 @@ static uint64_t supported_operations(enum ibv_qp_type type, uint32_t device_flag
 		return connected;
 	if (device_flags & ROI_HCA_ATOMICS)
 		connected |= IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
+	if (device_flags & ROI_HCA_FLUSH)
+		connected |= WITH_FLUSH | WITH_ATOMIC_WRITE;
 	return connected | IBV_QP_EX_WITH_RDMA_READ;
 }
 
@@ -270,6 +293,8 @@ int builder_create(struct qp *qp, const struct ibv_qp_cap *cap)
 	*builder = (struct builder){.cap = *cap, .end = builder->requests + cap->max_send_wr};
 	qp->builder = builder;
 	install(&qp->ex);
+	qp->wr_atomic_write = add_atomic_write;
+	qp->wr_flush = add_flush;
 	return 0;
 }
 

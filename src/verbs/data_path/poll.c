@@ -27,6 +27,9 @@ static const uint8_t statuses[] = {
 	[ROI_WC_MEM_MGT_OP_ERR] = IBV_WC_MW_BIND_ERR,
 };
 
+/* The installed header may lack them. */
+enum { WC_FLUSH = 8, WC_ATOMIC_WRITE = 9 };
+
 static const uint8_t opcodes[UINT8_MAX + 1] = {
 	[ROI_OP_SEND] = IBV_WC_SEND,
 	[ROI_OP_WRITE] = IBV_WC_RDMA_WRITE,
@@ -35,6 +38,8 @@ static const uint8_t opcodes[UINT8_MAX + 1] = {
 	[ROI_OP_COMPARE_SWAP] = IBV_WC_COMP_SWAP,
 	[ROI_OP_BIND] = IBV_WC_BIND_MW,
 	[ROI_OP_INVALIDATE] = IBV_WC_LOCAL_INV,
+	[ROI_OP_ATOMIC_WRITE] = WC_ATOMIC_WRITE,
+	[ROI_OP_FLUSH] = WC_FLUSH,
 	[ROI_OP_RECEIVE] = IBV_WC_RECV,
 	[ROI_OP_RECEIVE_WRITE] = IBV_WC_RECV_RDMA_WITH_IMM,
 };

@@ -21,6 +21,7 @@ struct ibv_pd *parent_domain_create(struct ibv_context *context,
 /* memory.c */
 struct ibv_mr *mr_register(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
 			   unsigned access) SYMBOL(ibv_reg_mr_iova2);
+struct ibv_mr *mr_create_null(struct ibv_pd *pd);
 int mr_advise(struct ibv_pd *pd, enum ibv_advise_mr_advice advice, uint32_t flags, struct ibv_sge *sge,
 	      uint32_t count);
 struct ibv_mw *mw_create(struct ibv_pd *pd, enum ibv_mw_type type);

@@ -50,6 +50,7 @@ EXPORT int ibv_get_device_index(struct ibv_device *device)
 /* An operation left NULL makes its inline caller return EOPNOTSUPP. */
 static const struct verbs_context operations = {
 	.query_port = query_port_ex,
+	.alloc_null_mr = mr_create_null,
 	.advise_mr = mr_advise,
 	.reg_dm_mr = dm_register,
 	.alloc_dm = dm_create,

@@ -7,7 +7,6 @@ enum {
 	RIGHTS = IBV_ACCESS_LOCAL_WRITE | REMOTE_ACCESS | IBV_ACCESS_MW_BIND,
 	KNOWN_ACCESS = RIGHTS | IBV_ACCESS_ZERO_BASED | IBV_ACCESS_ON_DEMAND | IBV_ACCESS_HUGETLB |
 		       IBV_ACCESS_OPTIONAL_RANGE,
-	FLUSH_ACCESS = 3 << 8,
 };
 
 _Static_assert(SAME(IBV_ACCESS_LOCAL_WRITE, ROI_ACCESS_LOCAL_WRITE) &&
@@ -24,8 +23,6 @@ struct ibv_mr *register_at(struct ibv_pd *pd, void *address, size_t length, uint
 
 static int check_access(const char *verb, unsigned access)
 {
-	if (access & FLUSH_ACCESS)
-		return face_refuse(verb, EOPNOTSUPP, "the device has no Flush operation");
 	if (access & ~(unsigned)KNOWN_ACCESS)
 		return face_refuse(verb, EINVAL, "unknown access flags %#x",
 				   access & ~(unsigned)KNOWN_ACCESS);
@@ -61,30 +58,40 @@ static void record(struct mr *mr, struct ibv_pd *pd, const roi_mr_attr *attr, un
 	mr->iova = attr->iova;
 }
 
-struct ibv_mr *mr_register(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
-			   unsigned access)
+static struct ibv_mr *create(const char *verb, struct ibv_pd *pd, const roi_mr_attr *attr,
+			     unsigned access)
 {
-	const char *verb = "ibv_reg_mr";
-	roi_mr_attr attr = describe(address, length, iova, access);
 	roi_pd *domain = pd_handle(pd);
 
 	if (!domain || check_access(verb, access))
 		return NULL;
 
 	struct mr *mr = face_allocate(verb, sizeof(*mr));
-	if (!mr)
-		return NULL;
-
-	roi_status status = is_implicit(address, length, access) && !attr.iova
-				    ? roi_mr_register_dma(domain, 0, 0, attr.access, &mr->handle)
-				    : roi_mr_register(domain, &attr, &mr->handle);
-	if (face_result(verb, status))
+	if (!mr || face_result(verb, roi_mr_register(domain, attr, &mr->handle)))
 		return face_discard(mr);
 	mr->ibv.context = pd->context;
 	mr->ibv.handle = object_add(&mr->object, pd->context, KIND_MR);
 	OBJECT_USE(mr, FACE(pd, pd));
-	record(mr, pd, &attr, access);
+	record(mr, pd, attr, access);
 	return &mr->ibv;
+}
+
+struct ibv_mr *mr_register(struct ibv_pd *pd, void *address, size_t length, uint64_t iova,
+			   unsigned access)
+{
+	roi_mr_attr attr = describe(address, length, iova, access);
+
+	return create("ibv_reg_mr", pd, &attr, access);
+}
+
+/* It is an implicit region with no memory behind it. */
+struct ibv_mr *mr_create_null(struct ibv_pd *pd)
+{
+	unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ON_DEMAND;
+	roi_mr_attr attr = describe(NULL, SIZE_MAX, 0, access);
+
+	attr.flags |= ROI_MR_NULL;
+	return create("ibv_alloc_null_mr", pd, &attr, access);
 }
 
 struct ibv_mr *register_plain(struct ibv_pd *pd, void *address, size_t length, int access)
@@ -103,7 +110,8 @@ static int check_changes(const struct mr *mr, int flags, const struct ibv_pd *pd
 	const char *verb = "ibv_rereg_mr";
 
 	if (mr->dm || is_implicit(mr->ibv.addr, mr->ibv.length, mr->access))
-		return face_refuse(verb, EINVAL, "implicit and device-memory regions cannot change");
+		return face_refuse(verb, EINVAL,
+				   "implicit, null and device-memory regions cannot change");
 	if (!flags || flags & ~IBV_REREG_MR_FLAGS_SUPPORTED)
 		return face_refuse(verb, EINVAL, "bad flags %#x", (unsigned)flags);
 	if (flags & IBV_REREG_MR_CHANGE_TRANSLATION && !has_range)

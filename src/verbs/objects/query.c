@@ -13,7 +13,11 @@ enum { VENDOR_ID = 0x726f69, PART_ID = 1 };
 
 /* An IP path has no lanes. Programs rank devices by this nominal 100 Gb/s. */
 enum { WIDTH_4X = 2, SPEED_25_GBPS = 32, SPEED_IN_100_MBPS = 1000 };
+enum { ODP_FLUSH = 1 << 6, ODP_ATOMIC_WRITE = 1 << 7 };
 enum { PHYSICAL_DISABLED = 3, PHYSICAL_LINK_UP = 5 };
+
+/* The kernel's IB_UVERBS_DEVICE_FLUSH_GLOBAL, _FLUSH_PERSISTENT and _ATOMIC_WRITE. */
+#define FLUSH_CAPABILITIES (UINT64_C(7) << 38)
 
 int query_port_speed(struct ibv_context *context, uint32_t port, uint64_t *speed)
 	SYMBOL(ibv_query_port_speed);
@@ -96,8 +100,10 @@ static void describe_paging(const roi_device_attr *own, struct ibv_device_attr_e
 	if (!(own->flags & ROI_HCA_ON_DEMAND))
 		return;
 	attr->odp_caps.general_caps = IBV_ODP_SUPPORT;
-	if (own->flags2 & ROI_HCA2_DMA_MR)
+	if (own->max_region_size == UINT64_MAX)
 		attr->odp_caps.general_caps |= IBV_ODP_SUPPORT_IMPLICIT;
+	if (own->flags & ROI_HCA_FLUSH)
+		reliable |= ODP_FLUSH | ODP_ATOMIC_WRITE;
 	if (own->flags & ROI_HCA_ATOMICS)
 		reliable |= IBV_ODP_SUPPORT_ATOMIC;
 	attr->odp_caps.per_transport_caps.rc_odp_caps = reliable;
@@ -138,6 +144,8 @@ int query_device_ex(struct ibv_context *context, const struct ibv_query_device_e
 		.phys_port_cnt_ex = 1,
 	};
 	describe_paging(own, &attr);
+	if (own->flags & ROI_HCA_FLUSH)
+		attr.device_cap_flags_ex |= FLUSH_CAPABILITIES;
 	if (own->flags & ROI_HCA_TIMESTAMPS) {
 		attr.completion_timestamp_mask = UINT64_MAX;
 		attr.hca_core_clock = SECOND / 1000; /* in kHz */

@@ -402,7 +402,7 @@ roi_status connection_make_offer(const struct connection *connection, const roi_
 
 static void make_ready(struct qp *qp, const struct link_offer *offer)
 {
-	qp->params.access = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_REMOTE_ATOMIC;
+	qp->params.access = REMOTE_RIGHTS;
 	qp->params.path_mtu = PORT_MTU;
 	qp->params.peer_qp_number = ROI_QP_NUMBER_CONNECTED;
 	qp->params.rnr_retry = ROI_RNR_FOREVER;

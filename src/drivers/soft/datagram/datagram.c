@@ -143,19 +143,12 @@ void datagram_transmit(struct qp *qp)
 
 static roi_wc_status place(const struct qp *qp, const struct delivery *delivery, uint32_t *flags)
 {
-	const struct receive *receive = &qp->in.receive;
 	struct key_scope scope;
 	struct buffer_list list = receive_buffers(qp, &scope);
 	uint32_t length = NETWORK_HEADER + delivery->datagram->length;
 	uint8_t *message = qp->datagram->incoming;
 	char cause[CAUSE_SIZE];
 
-	if (length > receive->length) {
-		log_error("queue pair %#x: a receive has room for %u bytes, and a datagram needs %u "
-			  "with its header",
-			  qp->number, receive->length, length);
-		return ROI_WC_LOCAL_LENGTH_ERR;
-	}
 	if (network_header_encode(message, delivery->datagram, delivery->source->raw,
 				  delivery->destination->raw))
 		*flags |= ROI_WC_IPV4;
@@ -204,7 +197,15 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 
 	const char *cause = objection(qp, datagram);
 
-	if (!cause && receive_take(qp, qp->srq, 0, false)) {
+	if (!cause && !qp->in.has_receive && !receive_take(qp, qp->srq, 0, false))
+		cause = "it has no receive posted";
+	if (cause) {
+		qp->counters.dropped++;
+		log_drop(datagram, qp->number, cause);
+	} else if (completion.length > qp->in.receive.length) {
+		qp->counters.dropped++;
+		receive_outgrown(qp, completion.length);
+	} else {
 		completion.status = place(qp, delivery, &completion.flags);
 		completion.pkey_index = qp->params.pkey_index;
 		qp->counters.messages_received++;
@@ -212,9 +213,6 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 		receive_complete(qp, &completion);
 		if (delivery->on_queue)
 			delivery->on_queue(delivery->context, qp->receive_cq);
-	} else {
-		qp->counters.dropped++;
-		log_drop(datagram, qp->number, cause ? cause : "it has no receive posted");
 	}
 	lock_release(qp->receive_lock);
 }

@@ -14,7 +14,6 @@ enum {
 	FIRST_SLOTS = 256,
 	MOST_SLOTS = 1 << (32 - KEY_TAG_BITS),
 	RANDOM_BATCH = 64,
-	REMOTE_RIGHTS = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_REMOTE_ATOMIC,
 };
 
 struct table {
@@ -268,9 +267,10 @@ enum refusal key_pin(uint32_t stag, const struct key_scope *scope, uint32_t righ
 	return refusal;
 }
 
-static const char *right_name(uint32_t right)
+/* Of the lowest. */
+static const char *right_name(uint32_t rights)
 {
-	switch (right) {
+	switch (rights & -rights) {
 	case ROI_ACCESS_LOCAL_WRITE:
 		return "local write";
 	case ROI_ACCESS_REMOTE_WRITE:
@@ -279,6 +279,10 @@ static const char *right_name(uint32_t right)
 		return "remote read";
 	case ROI_ACCESS_REMOTE_ATOMIC:
 		return "remote atomic";
+	case ROI_ACCESS_FLUSH_GLOBAL:
+		return "global flush";
+	case ROI_ACCESS_FLUSH_PERSISTENT:
+		return "persistent flush";
 	default:
 		return "window bind";
 	}
@@ -336,7 +340,8 @@ void key_explain(char *text, size_t size, uint32_t stag, const struct key_scope 
 			     key->view.pd == scope->pd ? "queue pair" : "protection domain");
 		break;
 	case REFUSAL_NO_RIGHT:
-		stack_format(text, size, "key %#x lacks the %s right", stag, right_name(right));
+		stack_format(text, size, "key %#x lacks the %s right", stag,
+			     right_name(right & ~key->view.access));
 		break;
 	case REFUSAL_WRAP:
 		stack_format(text, size, "%" PRIu64 " bytes at %#" PRIx64 " wrap past the last address",

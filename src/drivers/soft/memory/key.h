@@ -14,6 +14,12 @@
 
 enum { KEY_TAG_BITS = 8, KEY_TAG_MASK = 0xff };
 
+enum {
+	REMOTE_CHANGES = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_ATOMIC,
+	FLUSH_RIGHTS = ROI_ACCESS_FLUSH_GLOBAL | ROI_ACCESS_FLUSH_PERSISTENT,
+	REMOTE_RIGHTS = REMOTE_CHANGES | ROI_ACCESS_REMOTE_READ | FLUSH_RIGHTS,
+};
+
 #define KEY_MANY_STREAMS UINT64_MAX
 
 enum key_kind { KEY_FREE, KEY_REGION, KEY_FAST_REGION, KEY_PD_WINDOW, KEY_QP_WINDOW };
@@ -70,6 +76,7 @@ struct key {
 	struct key_view view;
 	bool on_demand;
 	bool relaxed;
+	bool is_null;	     /* and on demand, so that every access goes through spans.h */
 	struct iovec *spans; /* a fast region in several pieces */
 	uint64_t qp_serial;  /* a KEY_QP_WINDOW's queue pair */
 	struct key *region;  /* a window's, which is pinned with it */

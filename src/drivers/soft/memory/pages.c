@@ -135,6 +135,17 @@ bool pages_usable(void *memory, size_t length, bool for_writing)
 	       (error != -ENOMEM && error != -EFAULT && mappings_allow(start, end, for_writing));
 }
 
+/* ENOMEM says only that there are holes. The kernel would take the whole address space for none of it.
+ */
+int pages_write_back(void *memory, size_t length)
+{
+	size_t skew = (uintptr_t)memory % (size_t)getpagesize();
+	long result = SYSTEM_CALL(SYS_msync, (long)((uintptr_t)memory - skew),
+				  (long)(MIN(length, (size_t)1 << 62) + skew), MS_SYNC);
+
+	return result == -ENOMEM ? 0 : (int)-result;
+}
+
 /* The kernel reaches the local side as any system call does, and pins the remote one: so the
  * program's memory is the local side. */
 static long copy_as_argument(void *memory, void *bytes, size_t length, bool to_memory)

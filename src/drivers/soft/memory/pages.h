@@ -44,3 +44,6 @@ bool pages_copy(struct pages *pinned, void *memory, void *bytes, size_t length, 
 /* The same for an atomic update of an aligned word. */
 bool pages_update_word(struct pages *pinned, uint64_t *word, word_update *update, const void *context,
 		       uint64_t *original);
+
+/* Waits until what has changed is in the files that are mapped there. 0, or an error number. */
+int pages_write_back(void *memory, size_t length);

@@ -9,11 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum {
-	REMOTE_CHANGES = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_ATOMIC,
-	REMOTE_RIGHTS = REMOTE_CHANGES | ROI_ACCESS_REMOTE_READ,
-};
-
 static struct key *reserved;
 
 static void describe(struct key *key, const roi_driver_region *region)
@@ -24,6 +19,7 @@ static void describe(struct key *key, const roi_driver_region *region)
 	key->view.access = region->access;
 	key->on_demand = region->on_demand;
 	key->relaxed = region->relaxed;
+	key->is_null = region->is_null;
 	key->qp_serial = 0;
 	key->region = NULL;
 	atomic_store_explicit(&key->stream, 0, memory_order_relaxed);
@@ -239,7 +235,7 @@ static roi_status prefetch_one(const struct key_scope *scope, const roi_sge *sge
 	char cause[CAUSE_SIZE];
 
 	if (!refusal) {
-		bool on_demand = key->on_demand && !key->spans;
+		bool on_demand = key->on_demand && !key->spans && !key->is_null;
 		void *memory = view_memory(&key->view, sge->address);
 		bool usable = on_demand && pages_usable(memory, sge->length, for_writing);
 

@@ -104,6 +104,11 @@ static bool copy_guarded(struct piece piece, uint8_t *bytes, bool to_memory)
 
 static bool copy_span(struct key *key, const void *start, uint8_t *bytes, size_t length, bool to_memory)
 {
+	if (UNLIKELY(key->is_null)) {
+		if (!to_memory)
+			memset(bytes, 0, length);
+		return true;
+	}
 	for (size_t done = 0; done < length;) {
 		struct piece piece = piece_at(key, (uintptr_t)start + done, length - done);
 
@@ -212,6 +217,39 @@ bool spans_update_word(const struct spans *spans, word_update *update, const voi
 		return pages_update_word(word.pinned, memory, update, context, original);
 	*original = update_in_place(memory, update, context);
 	return true;
+}
+
+/* The disk is waited for with no pin, which would hold up whoever changes the pages meanwhile. */
+enum refusal spans_flush(struct flush *flush, const struct key_scope *scope)
+{
+	struct key *key = flush->whole_region ? key_pin_unchecked(flush->stag) : NULL;
+	uint64_t done = 0;
+
+	if (key) {
+		flush->address = key->view.iova;
+		flush->length = key->view.length;
+		key_unpin(key);
+	}
+	do {
+		uint64_t address = flush->address + done, left = flush->length - done;
+		enum refusal refusal = key_pin(flush->stag, scope, flush->rights, address, left, &key);
+
+		if (refusal)
+			return refusal;
+
+		struct piece piece =
+			left ? piece_at(key, (uintptr_t)view_memory(&key->view, address), left)
+			     : (struct piece){0};
+		bool is_lost = piece.pinned && pages_are_lost(piece.pinned, piece.memory, piece.length);
+
+		key_unpin(key);
+		if (is_lost)
+			return REFUSAL_UNMAPPED;
+		if (flush->rights & ROI_ACCESS_FLUSH_PERSISTENT)
+			flush->error = pages_write_back(piece.memory, piece.length);
+		done += piece.length;
+	} while (done < flush->length && !flush->error);
+	return REFUSAL_NONE;
 }
 
 void spans_explain(char *text, size_t size, const struct buffer_list *list)

@@ -51,5 +51,16 @@ bool spans_update_word(const struct spans *spans, word_update *update, const voi
 enum refusal buffer_list_write(const struct buffer_list *list, uint32_t offset, const uint8_t *from,
 			       uint32_t length, bool last);
 
+struct flush {
+	uint32_t stag, rights;
+	uint64_t address, length; /* filled in for a whole region */
+	bool whole_region;
+	int error; /* why a file could not be written */
+};
+
+/* Checks a Flush, and has a persistent one reach the files that the memory maps. What a CPU has placed
+ * is visible to all by the time that it answers. */
+enum refusal spans_flush(struct flush *flush, const struct key_scope *scope);
+
 /* Says why the list was refused. */
 void spans_explain(char *text, size_t size, const struct buffer_list *list);

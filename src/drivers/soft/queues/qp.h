@@ -211,6 +211,7 @@ struct qp {
 	struct nic *nic;
 	roi_qp_params params;
 	bool announced;		/* ROI_QP_ESTABLISHED_EVENT has been raised */
+	bool warned_of_length;	/* under `receive_lock` */
 	atomic_bool overflowed; /* a completion of its own was lost */
 	struct failure failure;
 	struct region_cache regions;

@@ -2,6 +2,8 @@
 
 #include "drivers/soft/queues/qp.h"
 
+#include <inttypes.h>
+
 roi_status receive_queue_create(struct ring *queue, uint32_t capacity, uint32_t max_sge)
 {
 	queue->stride = (uint32_t)(offsetof(struct receive, sge) + max_sge * sizeof(roi_sge));
@@ -211,6 +213,21 @@ uint64_t receive_on_timer(struct qp *qp, uint64_t now)
 	receive_tell_waiters(srq);
 	lock_release(&srq->lock);
 	return 0;
+}
+
+/* InfiniBand's responder classes D and E: the queue pair goes on, and its own receive serves the next
+ * message. A shared one cannot be put back, so it fails. */
+void receive_outgrown(struct qp *qp, uint64_t length)
+{
+	LOG_AT(qp->warned_of_length ? LOG_LEVEL_DEBUG : LOG_LEVEL_WARN,
+	       "queue pair %#x dropped a message of %" PRIu64 " bytes%s: receive %#" PRIx64
+	       " has room for %u",
+	       qp->number, length, qp->attr.type == ROI_QP_UD ? ", with its 40 of header" : "",
+	       qp->in.receive.id, qp->in.receive.length);
+	qp->warned_of_length = true;
+	if (qp->in.receive_srq)
+		receive_complete(qp, &(roi_completion){.status = ROI_WC_REMOTE_INVALID_ERR,
+						       .opcode = ROI_OP_RECEIVE});
 }
 
 void receive_flush(struct qp *qp)

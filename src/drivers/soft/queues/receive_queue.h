@@ -58,6 +58,9 @@ void receive_tell_waiters(struct srq *srq);
 /* Passes on a turn that has run out, and returns the next deadline. */
 uint64_t receive_on_timer(struct qp *qp, uint64_t now);
 
+/* An unreliable message is too long for the receive that was taken, and is dropped. */
+void receive_outgrown(struct qp *qp, uint64_t length);
+
 /* Completes all of a queue pair's own receives as flushed, or drops them. */
 void receive_flush(struct qp *qp);
 void receive_drop_all(struct qp *qp);

@@ -1,6 +1,7 @@
 /* A send queue: its requests, and completing them in order. */
 #pragma once
 
+#include "base/opcode.h"
 #include "drivers/soft/memory/region.h"
 #include "drivers/soft/queues/ring.h"
 
@@ -61,15 +62,15 @@ static inline struct request *send_queue_at(const struct send_queue *queue, uint
 	return ring_at(&queue->ring, index);
 }
 
-/* Whether it is a Read or an atomic. */
+/* Whether it is a Read, or one of those that travel as atomics. */
 static inline bool request_has_response(const struct request *request)
 {
-	return request->opcode >= ROI_OP_READ && request->opcode <= ROI_OP_COMPARE_SWAP;
+	return request->opcode >= ROI_OP_READ && !opcode_is_local(request->opcode);
 }
 
 static inline bool request_is_local(const struct request *request)
 {
-	return request->opcode >= ROI_OP_BIND && request->opcode <= ROI_OP_FAST_REGISTER;
+	return opcode_is_local(request->opcode);
 }
 
 /* A datagram's destination follows its scatter list, at the end of the slot. */

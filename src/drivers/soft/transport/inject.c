@@ -131,7 +131,8 @@ static bool concerns(const struct fault_rule *rule, const struct qp *qp, const s
 	static const enum fault_operation operations[] = {
 		[ROI_OP_SEND] = OPERATION_SEND,		  [ROI_OP_WRITE] = OPERATION_WRITE,
 		[ROI_OP_READ] = OPERATION_READ,		  [ROI_OP_FETCH_ADD] = OPERATION_ATOMIC,
-		[ROI_OP_COMPARE_SWAP] = OPERATION_ATOMIC,
+		[ROI_OP_COMPARE_SWAP] = OPERATION_ATOMIC, [ROI_OP_ATOMIC_WRITE] = OPERATION_ATOMIC,
+		[ROI_OP_FLUSH] = OPERATION_ATOMIC,
 	};
 
 	if (rule->after || rule->kind == INJECT_VERB || rule->kind == INJECT_REFUSE ||

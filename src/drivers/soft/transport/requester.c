@@ -162,6 +162,12 @@ static inline enum step send_data(struct qp *qp, const struct request *request, 
 /* RFC 5040, 5.2.1, and RFC 7306, 5.2.1. */
 static enum step send_read_or_atomic(struct qp *qp, const struct request *request, unsigned flags)
 {
+	static const uint8_t operations[] = {
+		[ROI_OP_FETCH_ADD] = ATOMIC_FETCH_ADD,
+		[ROI_OP_COMPARE_SWAP] = ATOMIC_COMPARE_SWAP,
+		[ROI_OP_ATOMIC_WRITE] = ATOMIC_WRITE,
+		[ROI_OP_FLUSH] = ATOMIC_FLUSH,
+	};
 	bool is_read = request->opcode == ROI_OP_READ;
 	uint8_t body[RDMAP_ATOMIC_REQUEST_SIZE];
 	struct segment header = {0};
@@ -175,9 +181,7 @@ static enum step send_read_or_atomic(struct qp *qp, const struct request *reques
 					  });
 	else
 		atomic_request_encode(body, &(struct atomic_request){
-						    .operation = request->opcode == ROI_OP_FETCH_ADD
-									 ? ATOMIC_FETCH_ADD
-									 : ATOMIC_COMPARE_SWAP,
+						    .operation = operations[request->opcode],
 						    .id = qp->out.sequence,
 						    .stag = request->remote_key,
 						    .offset = request->remote_address,
@@ -201,6 +205,8 @@ static const char *standard_obstacle(const struct qp *qp, const struct request *
 {
 	if (request->opcode == ROI_OP_SEND && (request->flags & ROI_SEND_IMMEDIATE))
 		return "standard iWARP has no Send with immediate data, and the connection is standard";
+	if (request->opcode >= ROI_OP_ATOMIC_WRITE)
+		return "standard iWARP has no such operation, and the connection is standard";
 	if (request_has_response(request) && !qp->progress.link->ord)
 		return "the connection was made with a read depth of 0";
 	return NULL;
@@ -222,7 +228,7 @@ static inline bool is_done_at_once(struct qp *qp, struct request *request)
 		return true;
 	}
 	/* A list that is sent in one step is checked by that step. */
-	if (!(request->flags & ROI_SEND_INLINE) && (list.right || list.count > 1) &&
+	if (!(request->flags & ROI_SEND_INLINE) && list.count > (list.right ? 0 : 1) &&
 	    UNLIKELY(spans_check(&list, request->length))) {
 		refuse_memory(qp, request);
 		return true;
@@ -367,7 +373,8 @@ void requester_take_atomic_response(struct qp *qp, const uint8_t *body)
 
 	struct buffer_list list = request_buffers(qp, request);
 
-	if (!buffer_list_write(&list, 0, (const uint8_t *)&response.original, request->length, true))
+	if (!list.count ||
+	    !buffer_list_write(&list, 0, (const uint8_t *)&response.original, request->length, true))
 		finish(qp, request);
 	else
 		qp_fail_sink(qp, &list);

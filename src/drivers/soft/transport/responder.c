@@ -7,6 +7,7 @@
 #include "wire/ddp.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static const enum term_code tagged_terms[] = {
 	[REFUSAL_BAD_KEY] = TERM_TAGGED_BAD_STAG, [REFUSAL_WRONG_SCOPE] = TERM_TAGGED_WRONG_STREAM,
@@ -37,7 +38,7 @@ COLD static void drop_message(struct qp *qp)
 
 COLD static void refuse_access(struct qp *qp, const struct access *access, enum refusal refusal)
 {
-	bool tagged = access->right == ROI_ACCESS_REMOTE_WRITE;
+	bool tagged = qp->in.arrival.segment.flags & SEGMENT_TAGGED;
 	char cause[CAUSE_SIZE];
 
 	key_explain(cause, sizeof cause, access->stag, &qp->scope, access->right, access->offset,
@@ -93,7 +94,7 @@ static inline bool accepts(struct qp *qp, const struct segment *segment, const c
 			   uint32_t right)
 {
 	if (UNLIKELY((qp->params.access & right) != right || qp->attr.type == ROI_QP_XRC_SEND ||
-		     (!qp_is_reliable(qp) && (right & ~(uint32_t)ROI_ACCESS_REMOTE_WRITE)))) {
+		     (!qp_is_reliable(qp) && segment->queue == QUEUE_READ))) {
 		if (qp_is_reliable(qp))
 			qp_reject(
 				qp, TERM_RDMAP_OPCODE, ROI_WC_FLUSHED,
@@ -143,6 +144,11 @@ COLD static enum sink refuse_too_long(struct qp *qp, const struct segment *segme
 {
 	bool starts_outside = segment->message_offset > qp->in.receive.length;
 
+	if (!qp_is_reliable(qp)) {
+		receive_outgrown(qp, length);
+		drop_message(qp);
+		return SINK_DISCARD;
+	}
 	qp_reject(qp, starts_outside ? TERM_UNTAGGED_OFFSET : TERM_UNTAGGED_TOO_LONG,
 		  ROI_WC_LOCAL_LENGTH_ERR,
 		  "receive %#" PRIx64 " has room for %u bytes, and the peer's Send has %s%" PRIu64,
@@ -377,6 +383,9 @@ static void run_atomic(struct qp *qp, const struct segment *segment,
 		is_aligned && spans_update_word(&spans, apply_atomic, request, &response.original);
 
 	spans_unpin(&spans);
+	/* The right to write is none to read. */
+	if (request->operation == ATOMIC_WRITE)
+		response.original = 0;
 	if (updated)
 		queue_response(qp, segment, (struct response){.is_atomic = true, .atomic = response});
 	else if (is_aligned)
@@ -387,19 +396,61 @@ static void run_atomic(struct qp *qp, const struct segment *segment,
 			  request->offset);
 }
 
+static void take_flush(struct qp *qp, const struct segment *segment,
+		       const struct atomic_request *request)
+{
+	struct flush flush = {
+		.stag = request->stag,
+		.rights = (request->compare & FLUSH_GLOBAL ? ROI_ACCESS_FLUSH_GLOBAL : 0) |
+			  (request->compare & FLUSH_PERSISTENT ? ROI_ACCESS_FLUSH_PERSISTENT : 0),
+		.address = request->offset,
+		.length = request->operand,
+		.whole_region = request->compare & FLUSH_WHOLE_REGION,
+	};
+
+	if (!flush.rights)
+		qp_reject(qp, TERM_RDMAP_OPCODE, ROI_WC_FLUSHED,
+			  "the peer asked for a Flush of no kind");
+	if (!flush.rights || !accepts(qp, segment, "Flush", flush.rights) ||
+	    !make_room_for_response(qp))
+		return;
+
+	enum refusal refusal = spans_flush(&flush, &qp->scope);
+
+	if (refusal)
+		refuse_access(qp,
+			      &(struct access){"Flush", flush.rights, flush.stag, flush.address,
+					       flush.length},
+			      refusal);
+	else if (flush.error)
+		qp_reject(qp, TERM_RDMAP_LOCAL, ROI_WC_FLUSHED,
+			  "cannot do the peer's Flush of key %#x: %s", flush.stag,
+			  strerror(flush.error));
+	else
+		queue_response(qp, segment,
+			       (struct response){.is_atomic = true, .atomic.id = request->id});
+}
+
 /* RFC 7306, 5.1 and 8.2. */
 void responder_take_atomic(struct qp *qp, const struct segment *segment, const uint8_t *body)
 {
 	struct atomic_request request;
 
 	atomic_request_decode(body, &request);
+	if (qp->progress.link->extended && request.operation == ATOMIC_FLUSH) {
+		take_flush(qp, segment, &request);
+		return;
+	}
 
-	struct access access = {"atomic", ROI_ACCESS_REMOTE_ATOMIC, request.stag, request.offset,
-				sizeof(uint64_t)};
+	bool writes = qp->progress.link->extended && request.operation == ATOMIC_WRITE;
+	struct access access = {writes ? "Atomic Write" : "atomic",
+				writes ? ROI_ACCESS_REMOTE_WRITE : ROI_ACCESS_REMOTE_ATOMIC,
+				request.stag, request.offset, sizeof(uint64_t)};
 
 	if (!accepts(qp, segment, access.name, access.right) || !make_room_for_response(qp))
 		return;
-	if (request.operation != ATOMIC_FETCH_ADD && request.operation != ATOMIC_COMPARE_SWAP)
+	if (!writes && request.operation != ATOMIC_FETCH_ADD &&
+	    request.operation != ATOMIC_COMPARE_SWAP)
 		qp_reject(qp, TERM_RDMAP_OPCODE, ROI_WC_FLUSHED,
 			  "the peer asked for unknown atomic operation %u", request.operation);
 	else if (request.offset % sizeof(uint64_t))

@@ -1,20 +1,51 @@
-/* What a process tells `roi top`.
+/* What a process tells `roi top`, and whoever reads a device's counters.
  *
  * It listens on an abstract SOCK_SEQPACKET socket, named MONITOR_PREFIX and a random number. To a
- * caller of its own user it sends pages, up to one that is not full, and it reads nothing. Both ends
- * are on one host, so these are plain structures; change MONITOR_VERSION with them. */
+ * caller of its own user it sends a summary and then pages, up to one that is not full, and it reads
+ * nothing. Both ends are on one host, so these are plain structures; change MONITOR_VERSION with them.
+ */
 #pragma once
 
+#include "base/nics.h"
+#include "base/totals.h"
+
+#include <limits.h>
 #include <roi/qp.h>
 #include <stdbool.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #define MONITOR_PREFIX "roi-top-"
 
-enum { MONITOR_VERSION = 1, MONITOR_PAGE_QPS = 32 };
+enum { MONITOR_VERSION = 2, MONITOR_PAGE_QPS = 32, MONITOR_NAME_SIZE = 64 };
+
+enum resource {
+	RESOURCE_PD,
+	RESOURCE_CQ,
+	RESOURCE_QP,
+	RESOURCE_CONNECTION,
+	RESOURCE_MR,
+	RESOURCE_SRQ,
+	RESOURCES
+};
+
+struct monitor_device {
+	char name[ROI_NAME_SIZE];
+	struct totals totals; /* less what the process has reported already */
+	uint32_t resources[RESOURCES];
+};
+
+/* Fills in `resources` for the device of that `name`. */
+typedef void resource_counter(struct monitor_device *device);
+
+struct monitor_summary {
+	uint32_t version;
+	uint32_t count;
+	char host[HOST_NAME_MAX + 1];
+	struct monitor_device devices[MAX_NICS];
+};
 
 struct monitor_qp {
+	uint32_t device; /* its place in the summary */
+	uint32_t send_psn, receive_psn;
 	uint32_t number;
 	uint32_t peer_number; /* 0 if unknown */
 	roi_qp_type type;
@@ -35,10 +66,24 @@ static inline size_t monitor_page_size(uint32_t count)
 	return offsetof(struct monitor_page, qps) + count * sizeof(struct monitor_qp);
 }
 
-static inline bool monitor_peer_is_own_user(int fd)
-{
-	struct ucred peer;
-	socklen_t length = sizeof peer;
+bool monitor_peer_is_own_user(int fd);
 
-	return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) && peer.uid == geteuid();
-}
+/* The rest is for callers. */
+
+struct monitor_listener {
+	char inode[32]; /* as the link in /proc/PID/fd reads */
+	char name[MONITOR_NAME_SIZE];
+};
+
+/* Visits the listeners in `table`, which is some process's net/unix in /proc. */
+void monitor_each_listener(const char *table,
+			   void (*visit)(const struct monitor_listener *listener, void *context),
+			   void *context);
+
+/* Connects a new socket. Returns 0 or an errno, which is EACCES for another user's listener. */
+int monitor_call(int fd, const struct monitor_listener *listener);
+
+/* Each takes the next message and checks it, without waiting. Returns 0 or an errno: EAGAIN if it has
+ * not come, ECONNRESET if it never will, and EPROTO for another version's. */
+int monitor_take_summary(int fd, struct monitor_summary *summary);
+int monitor_take_page(int fd, struct monitor_page *page);

@@ -90,6 +90,9 @@ static const struct setting table[] = {
 	{"pcap", TEXT(pcap, "FILE"), "",
 	 "Write what crosses every link to this file, for Wireshark. Further processes add their pid "
 	 "to the name."},
+	{"report", TEXT(report, "FILE"), "",
+	 "Each process that has opened a device appends a line of JSON to this file as it ends, with "
+	 "how much went through roi."},
 	{"direct-copy", SWITCH(direct_copy), "on",
 	 "On the shm link, copy straight between processes where the kernel allows it."},
 	{"markers", SWITCH(markers), "off", "Ask standard iWARP peers to send MPA markers."},

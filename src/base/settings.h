@@ -41,6 +41,7 @@ struct settings {
 	const char *sched_groups; /* the framework reads its form */
 	const char *fault;	  /* see base/fault_spec.h */
 	const char *pcap;
+	const char *report;
 	bool check;
 	enum check_fail check_fail;
 	const char *tls_ca, *tls_cert, *tls_key, *tls_names;

@@ -56,6 +56,8 @@ static bool run_steps(enum leaving how, int *done)
 
 static void serve(struct actor *actor, uint32_t events)
 {
+	static unsigned begun;
+	static int done;
 	eventfd_t count;
 
 	if (events)
@@ -65,7 +67,10 @@ static void serve(struct actor *actor, uint32_t events)
 
 	if (request == answered || clock_now() >= wanted_until)
 		return;
-	if (run_steps(ending == served ? LEAVING_AT_ONCE : LEAVING_BY_EXEC, &(int){0}))
+	if (begun != request)
+		done = 0;
+	begun = request;
+	if (run_steps(ending == served ? LEAVING_AT_ONCE : LEAVING_BY_EXEC, &done))
 		answered = request;
 	else
 		actor_wake_by(actor, clock_now() + RETRY);

@@ -9,19 +9,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 
 enum { PATH_SIZE = 64, LINE_SIZE = 512 };
 
-struct listener {
-	char inode[32]; /* as the link in /proc/PID/fd reads */
-	char name[TOP_NAME_SIZE];
-};
-
 struct namespace_listeners {
 	ino_t inode;
-	struct listener *listeners;
+	struct monitor_listener *listeners;
 	size_t count;
 };
 
@@ -43,24 +38,12 @@ static struct path path_of(pid_t pid, const char *file)
 	return path;
 }
 
-static void read_listeners(pid_t pid, struct namespace_listeners *space)
+static void note_listener(const struct monitor_listener *found, void *context)
 {
-	FILE *table = fopen(path_of(pid, "net/unix").text, "re");
-	char line[LINE_SIZE], flags[16], inode[24];
-	struct listener found;
+	struct namespace_listeners *space = context;
 
-	while (table && fgets(line, sizeof(line), table)) {
-		if (!strstr(line, " @" MONITOR_PREFIX) ||
-		    sscanf(line, "%*s %*s %*s %15s %*s %*s %20s @%63s", flags, inode, found.name) !=
-			    3 ||
-		    strcmp(flags, "00010000") != 0) /* listening */
-			continue;
-		snprintf(found.inode, sizeof(found.inode), "socket:[%.20s]", inode);
-		space->listeners = top_grow(space->listeners, space->count, sizeof(found));
-		space->listeners[space->count++] = found;
-	}
-	if (table)
-		fclose(table);
+	space->listeners = top_grow(space->listeners, space->count, sizeof(*found));
+	space->listeners[space->count++] = *found;
 }
 
 static const struct namespace_listeners *listeners_in(struct search *search, ino_t inode, pid_t member)
@@ -73,14 +56,15 @@ static const struct namespace_listeners *listeners_in(struct search *search, ino
 	struct namespace_listeners *space = &search->namespaces[search->count++];
 
 	*space = (struct namespace_listeners){.inode = inode};
-	read_listeners(member, space);
+	monitor_each_listener(path_of(member, "net/unix").text, note_listener, space);
 	return space;
 }
 
-static const struct listener *listener_held_by(pid_t pid, const struct namespace_listeners *space)
+static const struct monitor_listener *listener_held_by(pid_t pid,
+						       const struct namespace_listeners *space)
 {
 	DIR *descriptors = space->count ? opendir(path_of(pid, "fd").text) : NULL;
-	const struct listener *held = NULL;
+	const struct monitor_listener *held = NULL;
 
 	for (struct dirent *entry; descriptors && !held && (entry = readdir(descriptors));) {
 		char target[sizeof(held->inode)] = "";
@@ -114,27 +98,20 @@ static void read_name_and_state(struct top_process *process)
 	process->reach = end[2] == 'T' || end[2] == 't' ? REACH_STOPPED : REACH_SILENT;
 }
 
-static void call(struct top_process *process, const struct listener *listener, roi_zone zone)
+static void call(struct top_process *process, const struct monitor_listener *listener, roi_zone zone)
 {
-	struct sockaddr_un address = {.sun_family = AF_UNIX};
-	size_t length = strlen(listener->name),
-	       size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
 	int fd = netns_socket(zone, AF_UNIX, SOCK_SEQPACKET, 0);
+	int error = fd < 0 ? errno : monitor_call(fd, listener);
 
-	if (fd < 0)
-		return;
-	memcpy(address.sun_path + 1, listener->name, length);
-	if (connect(fd, (struct sockaddr *)&address, (socklen_t)size)) {
-		if (errno == ECONNREFUSED)
-			process->reach = REACH_GONE;
-	} else if (monitor_peer_is_own_user(fd)) {
+	if (error == ECONNREFUSED)
+		process->reach = REACH_GONE;
+	if (error)
+		fd_close(fd);
+	else
 		process->fd = fd;
-		return;
-	}
-	fd_close(fd);
 }
 
-static void call_across_namespaces(struct top_process *process, const struct listener *listener)
+static void call_across_namespaces(struct top_process *process, const struct monitor_listener *listener)
 {
 	roi_zone zone;
 
@@ -155,7 +132,7 @@ static void consider(struct search *search, pid_t pid, struct survey *survey)
 	    stat(path_of(pid, "ns/net").text, &space))
 		return;
 
-	const struct listener *listener =
+	const struct monitor_listener *listener =
 		listener_held_by(pid, listeners_in(search, space.st_ino, pid));
 
 	if (!listener)

@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* A survey ends when all have been silent for the first, or after the second. */
 enum { SILENCE_MS = 1000, LONGEST_SECONDS = 10 };
@@ -33,38 +34,45 @@ static void hang_up(struct top_process *process, enum reach reach)
 }
 
 /* False if it cannot follow what has come. Rising numbers also bound how much can. */
-static bool add_qp(struct top_process *process, struct monitor_qp *qp)
+static bool add_qp(struct top_process *process, const struct monitor_qp *qp)
 {
-	roi_qp_report *report = &qp->report;
-
 	if (qp->number > ROI_QP_NUMBER_MULTICAST ||
 	    (process->qp_count && qp->number <= process->qps[process->qp_count - 1].now.number))
 		return false;
-	report->link[sizeof(report->link) - 1] = report->peer[sizeof(report->peer) - 1] = '\0';
-	report->cause[sizeof(report->cause) - 1] = '\0';
 	process->qps = top_grow(process->qps, process->qp_count, sizeof(*process->qps));
 	process->qps[process->qp_count++] = (struct top_qp){.now = *qp};
 	return true;
 }
 
-static void take_page(struct top_process *process)
+static int take_summary(struct top_process *process)
+{
+	struct monitor_summary summary;
+	int error = monitor_take_summary(process->fd, &summary);
+
+	process->has_summary = !error;
+	if (!error)
+		memcpy(process->host, summary.host, sizeof(process->host));
+	return error;
+}
+
+static int take_page(struct top_process *process)
 {
 	struct monitor_page page;
-	ssize_t size = recv(process->fd, &page, sizeof(page), MSG_TRUNC);
+	int error = monitor_take_page(process->fd, &page);
 
-	if (size <= 0) {
-		if (size == 0 || errno != EAGAIN)
-			hang_up(process, REACH_SILENT);
-		return;
-	}
+	for (uint32_t i = 0; !error && i < page.count; i++)
+		error = add_qp(process, &page.qps[i]) ? 0 : EPROTO;
+	if (!error && page.count < MONITOR_PAGE_QPS)
+		hang_up(process, REACH_ANSWERED);
+	return error;
+}
 
-	bool valid = (size_t)size >= monitor_page_size(0) && page.version == MONITOR_VERSION &&
-		     page.count <= MONITOR_PAGE_QPS && (size_t)size == monitor_page_size(page.count);
+static void take_message(struct top_process *process)
+{
+	int error = process->has_summary ? take_page(process) : take_summary(process);
 
-	for (uint32_t i = 0; valid && i < page.count; i++)
-		valid = add_qp(process, &page.qps[i]);
-	if (!valid || page.count < MONITOR_PAGE_QPS)
-		hang_up(process, valid ? REACH_ANSWERED : REACH_OTHER_VERSION);
+	if (error && error != EAGAIN)
+		hang_up(process, error == EPROTO ? REACH_OTHER_VERSION : REACH_SILENT);
 }
 
 /* False when there is nothing more to wait for. */
@@ -80,7 +88,7 @@ static bool take_pages(struct survey *survey, struct pollfd *watches)
 		return false;
 	for (size_t i = 0; i < survey->count; i++)
 		if (watches[i].revents)
-			take_page(&survey->processes[i]);
+			take_message(&survey->processes[i]);
 	return true;
 }
 

@@ -3,6 +3,8 @@
 
 #include "base/monitor.h"
 
+#include <unistd.h>
+
 enum { TOP_NAME_SIZE = 64, TOP_TEXT_SIZE = 512 };
 
 enum reach {
@@ -24,6 +26,8 @@ struct top_qp {
 struct top_process {
 	pid_t pid;
 	char name[TOP_NAME_SIZE];
+	char host[HOST_NAME_MAX + 1]; /* empty if it has not answered */
+	bool has_summary;
 	enum reach reach;
 	int fd; /* while its answer is awaited, or -1 */
 	uint64_t answered_at;

@@ -14,6 +14,7 @@
 #include "drivers/soft/monitor.h"
 #include "drivers/soft/operations.h"
 #include "drivers/soft/progress/linger.h"
+#include "drivers/soft/report.h"
 #include "drivers/soft/transport/inject.h"
 #include "link/capture/pcap.h"
 #include "link/capture/tap.h"
@@ -29,6 +30,7 @@ static roi_status device_open(roi_device *device, void *data)
 
 	if (status || (status = ports_follow()))
 		return status;
+	report_open();
 	monitor_listen();
 	return ROI_OK;
 }
@@ -162,9 +164,15 @@ static void follow_interfaces(void)
 	multicast_follow_interfaces();
 }
 
-static bool on_leaving(enum leaving how)
+static bool report_on_leaving(enum leaving how)
 {
-	return started_generation != fork_generation || send_what_is_owed(how);
+	return started_generation != fork_generation || report_write(how);
+}
+
+static bool send_on_leaving(enum leaving how)
+{
+	(void)how;
+	return started_generation != fork_generation || send_what_is_owed();
 }
 
 static void take_request(void *unused, struct handshake *handshake)
@@ -175,7 +183,8 @@ static void take_request(void *unused, struct handshake *handshake)
 	(message.kind == DIAL_DATAGRAMS ? peer_take_request : oob_take_request)(handshake, &message);
 }
 
-roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id))
+roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id),
+			     resource_counter *count_resources)
 {
 	static const roi_driver driver = {
 		.version = ROI_INTERFACE_VERSION, .size = sizeof driver, .name = "soft", .ops = &ops};
@@ -189,9 +198,9 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	linger_start();
 	qpn_start(take_request);
 	deferrals_start();
-	qps_start();
+	report_start();
 	peers_start();
-	monitor_start();
+	monitor_start(count_resources);
 	multicast_start();
 	taps_start();
 	inject_start();
@@ -200,7 +209,9 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	if (injecting)
 		inject_into_ops(&ops);
 	started_generation = fork_generation;
-	leaving_add(on_leaving);
+	/* The report comes first, since a peer may never take what it is owed. */
+	leaving_add(report_on_leaving);
+	leaving_add(send_on_leaving);
 
 	roi_status status = regions_start();
 

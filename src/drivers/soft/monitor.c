@@ -3,12 +3,13 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "base/log.h"
-#include "base/monitor.h"
 #include "base/netns.h"
 #include "base/random.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/port.h"
 #include "drivers/soft/operations.h"
+#include "drivers/soft/report.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -16,6 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #define READER_PATIENCE (10 * SECOND)
 #define ACCEPT_PAUSE (100 * MILLISECOND)
@@ -33,6 +35,7 @@ struct reader {
 
 static struct actor listener;
 static int listener_fd;
+static resource_counter *count_resources;
 
 /* The control thread's alone. */
 static struct list readers;
@@ -79,10 +82,12 @@ static void describe(struct qp *qp, struct monitor_qp *entry)
 {
 	const struct ring *sends = &qp->sq.ring;
 
-	*entry = (struct monitor_qp){.number = qp->number};
+	*entry = (struct monitor_qp){.device = nic_index(qp->nic), .number = qp->number};
 	qp_describe(qp, &entry->report);
 	qp_lock(qp);
 	entry->type = qp->attr.type;
+	entry->send_psn = qp->params.send_psn;
+	entry->receive_psn = qp->params.receive_psn;
 	entry->progress = progress_of(qp);
 	if (ring_is_full(sends) && qp->sq.completed == sends->end)
 		entry->unsignalled = ring_count(sends);
@@ -148,10 +153,26 @@ static void free_reader(struct actor *actor)
 	free(CONTAINER_OF(actor, struct reader, actor));
 }
 
+static bool send_summary(int fd)
+{
+	struct monitor_summary summary;
+
+	memset(&summary, 0, sizeof summary);
+	summary.version = MONITOR_VERSION;
+	gethostname(summary.host, sizeof summary.host);
+	control_lock();
+	summary.count = report_unreported(summary.devices);
+	control_unlock();
+	for (uint32_t i = 0; i < summary.count; i++)
+		count_resources(&summary.devices[i]);
+	return send(fd, &summary, sizeof summary, MSG_NOSIGNAL) > 0;
+}
+
 static void admit(int fd)
 {
 	static const struct actor_ops reader_ops = {serve_reader, free_reader};
-	struct reader *reader = monitor_peer_is_own_user(fd) ? calloc(1, sizeof *reader) : NULL;
+	struct reader *reader =
+		monitor_peer_is_own_user(fd) && send_summary(fd) ? calloc(1, sizeof *reader) : NULL;
 
 	if (!reader) {
 		fd_close(fd);
@@ -220,8 +241,9 @@ static void open_listener(void)
 	}
 }
 
-void monitor_start(void)
+void monitor_start(resource_counter *counter)
 {
+	count_resources = counter;
 	listener_fd = -1;
 	list_init(&readers);
 	reader_count = 0;

@@ -1,23 +1,19 @@
 /* The driver's operations on queue pairs and on the whole device, which reach into every folder. */
 #pragma once
 
-#include "base/guest/leaving.h"
 #include "drivers/soft/queues/qp.h"
 
 /* post.c */
 roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, uint32_t *posted);
 
 /* qp_ops.c */
-void qps_start(void);
 roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
 		     const roi_qp_attr *attr, uint32_t *number);
 roi_status qp_destroy(roi_qp *handle);
 roi_status qp_inspect(roi_qp *handle, roi_qp_report *report);
 
-/* What qp_inspect() gives, and the counters of every queue pair that the process has had. With the
- * control lock held. */
+/* What qp_inspect() gives. With the control lock held. */
 void qp_describe(struct qp *qp, roi_qp_report *report);
-struct counters qp_totals(void);
 
 /* qp_modify.c */
 roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t changes);
@@ -31,7 +27,9 @@ void qp_purge_completions(struct qp *qp);
 /* sweeps.c. With no lock held. */
 void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed);
 void leave_dead_interfaces(void);
-leaving_step send_what_is_owed;
+
+/* As a leaving_step (base/guest/leaving.h) does. */
+bool send_what_is_owed(void);
 
 /* inject_device.c */
 

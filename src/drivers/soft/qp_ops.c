@@ -6,6 +6,7 @@
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/operations.h"
 #include "drivers/soft/queues/failure.h"
+#include "drivers/soft/report.h"
 #include "drivers/soft/transport/ack.h"
 #include "drivers/soft/transport/deliver.h"
 #include "drivers/soft/transport/inject.h"
@@ -19,13 +20,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static struct counters of_destroyed;
 static uint64_t serials;
-
-void qps_start(void)
-{
-	of_destroyed = (struct counters){0};
-}
 
 static void qp_poll(struct progress_source *source, bool has_work)
 {
@@ -216,31 +211,6 @@ roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device,
 	return status;
 }
 
-static void add_counters(struct qp *qp, void *context)
-{
-	struct counters *total = context;
-
-	qp_lock(qp);
-	total->messages_sent += qp->counters.messages_sent;
-	total->messages_received += qp->counters.messages_received;
-	total->bytes_sent += qp->counters.bytes_sent + qp->counters.bytes_served;
-	total->bytes_received += qp->counters.bytes_received + qp->counters.bytes_read;
-	total->errors += qp->counters.errors;
-	total->dropped += qp->counters.dropped;
-	total->migrations += qp->counters.migrations;
-	total->direct += qp->counters.direct;
-	total->placed_early += qp->counters.placed_early;
-	qp_unlock(qp);
-}
-
-struct counters qp_totals(void)
-{
-	struct counters total = of_destroyed;
-
-	qpn_each(add_counters, &total);
-	return total;
-}
-
 roi_status qp_destroy(roi_qp *handle)
 {
 	struct qp *qp = roi_driver_get(handle);
@@ -261,7 +231,7 @@ roi_status qp_destroy(roi_qp *handle)
 	qpn_release(qp);
 	list_remove(&qp->progress.on_vector);
 	list_remove(&qp->in_xrcd);
-	add_counters(qp, &of_destroyed);
+	report_keep_totals(qp);
 	if (qp->attr.type == ROI_QP_UD)
 		peers_remove_user();
 	control_unlock();
@@ -300,21 +270,21 @@ static roi_qp_wait waiting_for(const struct qp *qp)
 
 void qp_describe(struct qp *qp, roi_qp_report *report)
 {
-	struct counters counters = {0};
-
-	add_counters(qp, &counters);
 	qp_lock(qp);
 
 	const struct link *link = qp->progress.link;
+	struct totals totals = qp_totals(qp);
 
 	*report = ROI_STRUCT(
 		roi_qp_report, .state = qp->state, .waiting = waiting_for(qp),
 		.sends_pending = qp->sq.ring.end - qp->sq.completed,
-		.receives_posted = qp->in.has_receive, .messages_sent = counters.messages_sent,
-		.messages_received = counters.messages_received, .bytes_sent = counters.bytes_sent,
-		.bytes_received = counters.bytes_received, .errors = counters.errors,
-		.dropped = counters.dropped, .direct = counters.direct,
-		.placed_early = counters.placed_early, .migrations = counters.migrations);
+		.receives_posted = qp->in.has_receive, .messages_sent = totals.of[TOTAL_MESSAGES_SENT],
+		.messages_received = totals.of[TOTAL_MESSAGES_RECEIVED],
+		.bytes_sent = totals.of[TOTAL_BYTES_SENT],
+		.bytes_received = totals.of[TOTAL_BYTES_RECEIVED], .errors = totals.of[TOTAL_ERRORS],
+		.dropped = totals.of[TOTAL_DROPPED], .direct = totals.of[TOTAL_DIRECT],
+		.placed_early = totals.of[TOTAL_PLACED_EARLY],
+		.migrations = totals.of[TOTAL_MIGRATIONS]);
 	for (uint32_t i = 0; i < qp->receive_queue_count; i++)
 		report->receives_posted += ring_count(&qp->receives[i]);
 	if (link) {

@@ -1,4 +1,5 @@
 /* What must be done to every queue pair: when the partitions or the interfaces change, and at exit. */
+#include "base/guest/leaving.h"
 #include "drivers/soft/connect/deferral.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/multicast.h"
@@ -11,7 +12,6 @@
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/transmit.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 
 /* A connected end cannot know whether its peer is still a full member, so it fails when it stops being
@@ -142,18 +142,7 @@ static void send_what_waits(struct qp *qp, void *context)
 	lock_release(&qp->progress.lock);
 }
 
-static void log_totals(void)
-{
-	struct counters total = qp_totals();
-
-	log_info("totals: sent %" PRIu64 " messages and %" PRIu64 " bytes, received %" PRIu64
-		 " messages and %" PRIu64 " bytes, %" PRIu64 " errors, %" PRIu64 " dropped, %" PRIu64
-		 " copied directly",
-		 total.messages_sent, total.bytes_sent, total.messages_received, total.bytes_received,
-		 total.errors, total.dropped, total.direct);
-}
-
-bool send_what_is_owed(enum leaving how)
+bool send_what_is_owed(void)
 {
 	if (!control_try_lock())
 		return false;
@@ -161,8 +150,6 @@ bool send_what_is_owed(enum leaving how)
 	bool unsent = linger_has_output() || peers_have_output();
 
 	qpn_each(send_what_waits, &unsent);
-	if (!unsent && how == LEAVING_BY_EXIT && log_enabled(LOG_LEVEL_INFO))
-		log_totals();
 	control_unlock();
 	return !unsent;
 }

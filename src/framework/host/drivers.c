@@ -53,7 +53,7 @@ roi_status drivers_start(void)
 	const char *list = settings()->drivers;
 
 	if (!soft_started)
-		TRY(soft_driver_start(vector_loop));
+		TRY(soft_driver_start(vector_loop, registry_count_resources));
 	soft_started = true;
 	while (list[plugins_started]) {
 		const char *next = list + plugins_started;

@@ -153,6 +153,21 @@ bool registry_name(uint32_t index, char name[ROI_NAME_SIZE])
 	return found;
 }
 
+void registry_count_resources(struct monitor_device *device)
+{
+	static const enum kind kinds[RESOURCES] = {
+		[RESOURCE_PD] = KIND_PD, [RESOURCE_CQ] = KIND_CQ,
+		[RESOURCE_QP] = KIND_QP, [RESOURCE_CONNECTION] = KIND_CONNECTION,
+		[RESOURCE_MR] = KIND_MR, [RESOURCE_SRQ] = KIND_SRQ};
+
+	pthread_mutex_lock(&registry_lock);
+	for (size_t i = 0; i < MAX_ADAPTERS; i++)
+		if (is_present(i) && !strcmp(adapters[i]->name, device->name))
+			for (enum resource resource = 0; resource < RESOURCES; resource++)
+				device->resources[resource] = adapters[i]->objects[kinds[resource]];
+	pthread_mutex_unlock(&registry_lock);
+}
+
 static void tell_clients(size_t index, roi_event_code code)
 {
 	ASSERT_LOCKED(&registry_lock);

@@ -4,6 +4,7 @@
  * under their own locks, so no driver is called while it is held. */
 #pragma once
 
+#include "base/monitor.h"
 #include "framework/core/device.h"
 
 /* All that the folders below fabric/ know of the fabric manager's client. */
@@ -35,6 +36,8 @@ void registry_publish(roi_device *device);
 
 /* False past the last. */
 bool registry_name(uint32_t index, char name[ROI_NAME_SIZE]);
+
+resource_counter registry_count_resources;
 
 /* Starts the built-in driver and the plug-ins. A failed call can be repeated. */
 roi_status drivers_start(void);

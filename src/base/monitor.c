@@ -1,0 +1,90 @@
+#include "base/monitor.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define END_TEXT(text) ((text)[sizeof(text) - 1] = '\0')
+
+enum { LINE_SIZE = 512 };
+
+bool monitor_peer_is_own_user(int fd)
+{
+	struct ucred peer;
+	socklen_t length = sizeof peer;
+
+	return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) && peer.uid == geteuid();
+}
+
+void monitor_each_listener(const char *table,
+			   void (*visit)(const struct monitor_listener *listener, void *context),
+			   void *context)
+{
+	FILE *stream = fopen(table, "re");
+	char line[LINE_SIZE], flags[16], inode[24];
+	struct monitor_listener found;
+
+	while (stream && fgets(line, sizeof(line), stream)) {
+		if (!strstr(line, " @" MONITOR_PREFIX) ||
+		    sscanf(line, "%*s %*s %*s %15s %*s %*s %20s @%63s", flags, inode, found.name) !=
+			    3 ||
+		    strcmp(flags, "00010000") != 0) /* listening */
+			continue;
+		snprintf(found.inode, sizeof(found.inode), "socket:[%.20s]", inode);
+		visit(&found, context);
+	}
+	if (stream)
+		fclose(stream);
+}
+
+int monitor_call(int fd, const struct monitor_listener *listener)
+{
+	struct sockaddr_un address = {.sun_family = AF_UNIX};
+	size_t length = strlen(listener->name),
+	       size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
+
+	memcpy(address.sun_path + 1, listener->name, length);
+	if (connect(fd, (struct sockaddr *)&address, (socklen_t)size))
+		return errno;
+	return monitor_peer_is_own_user(fd) ? 0 : EACCES;
+}
+
+static int receive_error(ssize_t size)
+{
+	return size < 0 && errno == EAGAIN ? EAGAIN : ECONNRESET;
+}
+
+int monitor_take_summary(int fd, struct monitor_summary *summary)
+{
+	ssize_t size = recv(fd, summary, sizeof(*summary), MSG_TRUNC | MSG_DONTWAIT);
+
+	if (size <= 0)
+		return receive_error(size);
+	if (size != sizeof(*summary) || summary->version != MONITOR_VERSION ||
+	    summary->count > MAX_NICS)
+		return EPROTO;
+	END_TEXT(summary->host);
+	for (uint32_t i = 0; i < summary->count; i++)
+		END_TEXT(summary->devices[i].name);
+	return 0;
+}
+
+int monitor_take_page(int fd, struct monitor_page *page)
+{
+	ssize_t size = recv(fd, page, sizeof(*page), MSG_TRUNC | MSG_DONTWAIT);
+
+	if (size <= 0)
+		return receive_error(size);
+	if ((size_t)size < monitor_page_size(0) || page->version != MONITOR_VERSION ||
+	    page->count > MONITOR_PAGE_QPS || (size_t)size != monitor_page_size(page->count))
+		return EPROTO;
+	for (uint32_t i = 0; i < page->count; i++) {
+		END_TEXT(page->qps[i].report.link);
+		END_TEXT(page->qps[i].report.peer);
+		END_TEXT(page->qps[i].report.cause);
+	}
+	return 0;
+}

@@ -3,11 +3,12 @@ project(roi VERSION 0.1.0 DESCRIPTION "RDMA over IP in user space" LANGUAGES C)
 
 include(GNUInstallDirs)
 include(cmake/options.cmake)
+include(cmake/libraries.cmake)
 
 add_subdirectory(src)
-add_subdirectory(bench)
 include(cmake/install.cmake)
 if(PROJECT_IS_TOP_LEVEL)
+	add_subdirectory(bench)
 	include(cmake/package.cmake)
 endif()
 

@@ -14,7 +14,7 @@ export PYTHONDONTWRITEBYTECODE = 1
 define build
 	@cmake -B $(BUILD) --log-level=WARNING $(1) $(CMAKE_FLAGS) \
 		$$(test ! -e $(BUILD)/CMakeCache.txt && command -v ninja >/dev/null && echo -GNinja) || \
-		{ echo "If a tool or library is missing, \`scripts/install-deps build\` installs it."; exit 1; }
+		{ echo "If a tool or library is missing, \`scripts/install-deps core\` installs it."; exit 1; }
 	@cmake --build $(BUILD) --parallel $(JOBS)
 endef
 

@@ -2,6 +2,7 @@
 
 option(ROI_TESTS "Build the tests" OFF)
 option(ROI_ASSERT "Check invariants and locking, at a cost in speed" ${ROI_TESTS})
+option(ROI_ALL_MODULES "Fail if a module's library is missing, and do not leave the module out" OFF)
 option(ROI_WERROR "Treat warnings as errors" OFF)
 option(ROI_LTO "Optimise across layers at link time, if the compiler can" OFF)
 set(ROI_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
@@ -41,11 +42,6 @@ if(ROI_LTO)
 	endif()
 	set(CMAKE_INTERPROCEDURAL_OPTIMIZATION ${ROI_LTO_WORKS})
 endif()
-
-find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(ISAL REQUIRED IMPORTED_TARGET libisal)
-pkg_check_modules(MNL REQUIRED IMPORTED_TARGET libmnl)
 
 # Gives a target the include paths and warnings of the product's source.
 function(roi_source_target target)

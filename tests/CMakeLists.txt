@@ -1,5 +1,6 @@
 include(${PROJECT_SOURCE_DIR}/cmake/tests.cmake)
 
+find_package(PkgConfig REQUIRED)
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 

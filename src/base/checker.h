@@ -3,7 +3,6 @@
 
 #include <roi/driver.h>
 
-#define CHECKER_MODULE "libroi-check.so"
 #define CHECKER_SYMBOL "roi_checker"
 
 /* What the framework keeps for the checker behind each handle. */

@@ -5,7 +5,6 @@
 #include "base/util.h"
 
 #include <errno.h>
-#include <libmnl/libmnl.h>
 #include <linux/neighbour.h>
 #include <linux/rtnetlink.h>
 #include <poll.h>
@@ -27,32 +26,55 @@ struct route_search {
 	bool default_only;
 };
 
+enum step { STEP_FAILED, STEP_DONE, STEP_MORE }; /* a failure sets errno */
+typedef enum step message_taker(const struct nlmsghdr *message, void *data);
+
 /* Returns the zeroed header of the request's family. */
 static void *request_start(union request *request, uint16_t type, uint16_t flags, size_t header_size)
 {
 	memset(request, 0, sizeof(*request));
-	struct nlmsghdr *header = mnl_nlmsg_put_header(request);
-
-	header->nlmsg_type = type;
-	header->nlmsg_flags = NLM_F_REQUEST | flags;
-	return mnl_nlmsg_put_extra_header(header, header_size);
+	request->header.nlmsg_len = (uint32_t)NLMSG_SPACE(header_size);
+	request->header.nlmsg_type = type;
+	request->header.nlmsg_flags = NLM_F_REQUEST | flags;
+	return request->bytes + NLMSG_HDRLEN;
 }
 
-/* libmnl would stop at such a mark, though what follows it is true. */
-static bool clear_interruptions(char *reply, int length)
+static void request_add(union request *request, uint16_t type, const void *value, uint16_t length)
 {
-	bool found = false;
+	struct rtattr *attribute = (void *)(request->bytes + request->header.nlmsg_len);
 
-	for (struct nlmsghdr *message = (void *)reply; mnl_nlmsg_ok(message, length);
-	     message = mnl_nlmsg_next(message, &length)) {
-		found |= message->nlmsg_flags & NLM_F_DUMP_INTR;
-		message->nlmsg_flags &= (uint16_t)~NLM_F_DUMP_INTR;
+	*attribute = (struct rtattr){(uint16_t)RTA_LENGTH(length), type};
+	memcpy(RTA_DATA(attribute), value, length);
+	request->header.nlmsg_len += (uint32_t)RTA_SPACE(length);
+}
+
+/* What follows the mark of an interrupted dump is still true, so it is only noted. */
+static enum step take_each(const char *bytes, size_t length, message_taker *take, void *data,
+			   bool *interrupted)
+{
+	enum step step = STEP_MORE;
+
+	for (size_t at = 0; step == STEP_MORE && at + NLMSG_HDRLEN <= length;) {
+		const struct nlmsghdr *message = (const void *)(bytes + at);
+
+		if (message->nlmsg_len < NLMSG_HDRLEN || message->nlmsg_len > length - at)
+			break;
+		at += NLMSG_ALIGN(message->nlmsg_len);
+		*interrupted |= message->nlmsg_flags & NLM_F_DUMP_INTR;
+		if (message->nlmsg_type == NLMSG_ERROR) {
+			errno = -((const struct nlmsgerr *)NLMSG_DATA(message))->error;
+			return errno ? STEP_FAILED : STEP_DONE;
+		}
+		if (message->nlmsg_type == NLMSG_DONE)
+			return STEP_DONE;
+		if (message->nlmsg_type >= NLMSG_MIN_TYPE)
+			step = take(message, data);
 	}
-	return found;
+	return step;
 }
 
 /* EINTR means that the kernel's table changed during a dump, which may then have skipped entries. */
-static int read_replies(int fd, char *reply, mnl_cb_t take, void *data)
+static int read_replies(int fd, char *reply, message_taker *take, void *data)
 {
 	bool interrupted = false;
 
@@ -66,17 +88,17 @@ static int read_replies(int fd, char *reply, mnl_cb_t take, void *data)
 				return ETIMEDOUT;
 			continue;
 		}
-		interrupted |= clear_interruptions(reply, (int)length);
 
-		int result = mnl_cb_run(reply, (size_t)length, 0, 0, take, data);
-		if (result == MNL_CB_ERROR)
+		enum step step = take_each(reply, (size_t)length, take, data, &interrupted);
+
+		if (step == STEP_FAILED)
 			return errno;
-		if (result == MNL_CB_STOP)
+		if (step == STEP_DONE)
 			return interrupted ? EINTR : 0;
 	}
 }
 
-static int ask(roi_zone zone, const union request *request, mnl_cb_t take, void *data)
+static int ask(roi_zone zone, const union request *request, message_taker *take, void *data)
 {
 	int fd = netns_socket(zone, AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
 
@@ -94,37 +116,40 @@ static int ask(roi_zone zone, const union request *request, mnl_cb_t take, void 
 	return error;
 }
 
-static const struct nlattr *find_attribute(const void *payload, size_t length, uint16_t type)
+static const struct rtattr *find_attribute(const void *payload, size_t length, uint16_t type)
 {
-	const char *end = (const char *)payload + length;
+	long left = (long)length;
 
-	for (const struct nlattr *attribute = payload;
-	     mnl_attr_ok(attribute, (int)(end - (const char *)attribute));
-	     attribute = mnl_attr_next(attribute))
-		if (mnl_attr_get_type(attribute) == type)
+	for (const struct rtattr *attribute = payload; RTA_OK(attribute, left);
+	     attribute = RTA_NEXT(attribute, left))
+		if ((attribute->rta_type & NLA_TYPE_MASK) == type)
 			return attribute;
 	return NULL;
 }
 
-static const struct nlattr *attribute_of(const struct nlmsghdr *message, size_t header_size,
+static const struct rtattr *attribute_of(const struct nlmsghdr *message, size_t header_size,
 					 uint16_t type)
 {
-	const char *first = mnl_nlmsg_get_payload_offset(message, header_size);
+	size_t first = NLMSG_SPACE(header_size);
 
-	return find_attribute(first, (size_t)((const char *)message + message->nlmsg_len - first),
-			      type);
+	return find_attribute((const char *)message + first, message->nlmsg_len - first, type);
+}
+
+static size_t length_of(const struct rtattr *attribute)
+{
+	return attribute->rta_len - RTA_LENGTH(0);
 }
 
 /* Leaves `value` alone if the attribute is missing or too long. */
-static bool read_value(const struct nlattr *attribute, void *value, size_t room)
+static bool read_value(const struct rtattr *attribute, void *value, size_t room)
 {
-	if (!attribute || mnl_attr_get_payload_len(attribute) > room)
+	if (!attribute || length_of(attribute) > room)
 		return false;
-	memcpy(value, mnl_attr_get_payload(attribute), mnl_attr_get_payload_len(attribute));
+	memcpy(value, RTA_DATA(attribute), length_of(attribute));
 	return true;
 }
 
-static union address read_address(const struct nlattr *attribute, int family, uint32_t interface_index)
+static union address read_address(const struct rtattr *attribute, int family, uint32_t interface_index)
 {
 	union address address;
 
@@ -140,27 +165,27 @@ static union address read_address(const struct nlattr *attribute, int family, ui
 }
 
 /* Adds, changes or removes an interface. */
-static int take_interface(const struct nlmsghdr *message, void *data)
+static enum step take_interface(const struct nlmsghdr *message, void *data)
 {
-	const struct ifinfomsg *info = mnl_nlmsg_get_payload(message);
+	const struct ifinfomsg *info = NLMSG_DATA(message);
 	struct network *network = data;
 	struct net_interface *interface =
 		(struct net_interface *)network_interface(network, (uint32_t)info->ifi_index);
 
 	/* A bridge tells of its ports in the same messages. */
 	if (info->ifi_family != AF_UNSPEC)
-		return MNL_CB_OK;
+		return STEP_MORE;
 	if (message->nlmsg_type == RTM_DELLINK) {
 		if (interface)
 			*interface = network->interfaces[--network->interface_count];
-		return MNL_CB_OK;
+		return STEP_MORE;
 	}
 	if (!interface) {
 		struct net_interface *all =
 			reallocarray(network->interfaces, network->interface_count + 1, sizeof(*all));
 
 		if (!all)
-			return MNL_CB_ERROR;
+			return STEP_FAILED;
 		network->interfaces = all;
 		interface = &all[network->interface_count++];
 		*interface = (struct net_interface){.index = (uint32_t)info->ifi_index};
@@ -170,15 +195,15 @@ static int take_interface(const struct nlmsghdr *message, void *data)
 	read_value(attribute_of(message, sizeof(*info), IFLA_MTU), &interface->mtu, sizeof(uint32_t));
 	read_value(attribute_of(message, sizeof(*info), IFLA_ADDRESS), interface->mac,
 		   sizeof(interface->mac));
-	return MNL_CB_OK;
+	return STEP_MORE;
 }
 
 static struct net_address read_entry(const struct nlmsghdr *message)
 {
-	const struct ifaddrmsg *info = mnl_nlmsg_get_payload(message);
+	const struct ifaddrmsg *info = NLMSG_DATA(message);
 	/* On a point-to-point link IFA_ADDRESS is the far end. */
-	const struct nlattr *local = attribute_of(message, sizeof(*info), IFA_LOCAL);
-	const struct nlattr *far_end = attribute_of(message, sizeof(*info), IFA_ADDRESS);
+	const struct rtattr *local = attribute_of(message, sizeof(*info), IFA_LOCAL);
+	const struct rtattr *far_end = attribute_of(message, sizeof(*info), IFA_ADDRESS);
 	struct net_address entry = {
 		.address = read_address(local ? local : far_end, info->ifa_family, info->ifa_index),
 		.interface_index = info->ifa_index,
@@ -224,40 +249,40 @@ static bool add_entry(struct network *network, const struct net_address *entry)
 
 static bool gives_usable_address(const struct nlmsghdr *message)
 {
-	const struct ifaddrmsg *info = mnl_nlmsg_get_payload(message);
+	const struct ifaddrmsg *info = NLMSG_DATA(message);
 
 	return message->nlmsg_type == RTM_NEWADDR &&
 	       (info->ifa_family == AF_INET || info->ifa_family == AF_INET6) &&
 	       !(info->ifa_flags & (IFA_F_TENTATIVE | IFA_F_DADFAILED));
 }
 
-static int take_dumped_address(const struct nlmsghdr *message, void *data)
+static enum step take_dumped_address(const struct nlmsghdr *message, void *data)
 {
 	struct net_address entry = read_entry(message);
 
-	return !gives_usable_address(message) || add_entry(data, &entry) ? MNL_CB_OK : MNL_CB_ERROR;
+	return !gives_usable_address(message) || add_entry(data, &entry) ? STEP_MORE : STEP_FAILED;
 }
 
-static int take_change(const struct nlmsghdr *message, void *data)
+static enum step take_change(const struct nlmsghdr *message, void *data)
 {
 	struct network *network = data;
 
 	if (message->nlmsg_type == RTM_NEWLINK || message->nlmsg_type == RTM_DELLINK)
 		return take_interface(message, network);
 	if (message->nlmsg_type != RTM_NEWADDR && message->nlmsg_type != RTM_DELADDR)
-		return MNL_CB_OK;
+		return STEP_MORE;
 
 	struct net_address entry = read_entry(message);
 	size_t at = find_entry(network, &entry, 0);
 
 	if (gives_usable_address(message))
-		return at < network->address_count || add_entry(network, &entry) ? MNL_CB_OK
-										 : MNL_CB_ERROR;
+		return at < network->address_count || add_entry(network, &entry) ? STEP_MORE
+										 : STEP_FAILED;
 	/* An interrupted dump may have given it twice. */
 	for (; at < network->address_count; at = find_entry(network, &entry, at))
 		memmove(&network->addresses[at], &network->addresses[at + 1],
 			(--network->address_count - at) * sizeof(entry));
-	return MNL_CB_OK;
+	return STEP_MORE;
 }
 
 /* Dumps again while changes interrupt it. What one dump skips, another gives. */
@@ -387,15 +412,15 @@ bool interface_is_listed(const struct net_interface *interface, const char *list
 
 static struct net_route read_route(const struct nlmsghdr *message)
 {
-	const struct rtmsg *info = mnl_nlmsg_get_payload(message);
-	const struct nlattr *metrics = attribute_of(message, sizeof(*info), RTA_METRICS);
-	const struct nlattr *hops = attribute_of(message, sizeof(*info), RTA_MULTIPATH);
+	const struct rtmsg *info = NLMSG_DATA(message);
+	const struct rtattr *metrics = attribute_of(message, sizeof(*info), RTA_METRICS);
+	const struct rtattr *hops = attribute_of(message, sizeof(*info), RTA_MULTIPATH);
 	struct net_route route = {.has_next_hop = info->rtm_type == RTN_UNICAST};
 
 	read_value(attribute_of(message, sizeof(*info), RTA_OIF), &route.interface_index,
 		   sizeof(uint32_t));
-	if (hops && mnl_attr_get_payload_len(hops) >= sizeof(struct rtnexthop)) {
-		const struct rtnexthop *first = mnl_attr_get_payload(hops);
+	if (hops && length_of(hops) >= sizeof(struct rtnexthop)) {
+		const struct rtnexthop *first = RTA_DATA(hops);
 
 		route.interface_index = (uint32_t)first->rtnh_ifindex;
 	}
@@ -404,38 +429,37 @@ static struct net_route read_route(const struct nlmsghdr *message)
 	route.gateway = read_address(attribute_of(message, sizeof(*info), RTA_GATEWAY),
 				     info->rtm_family, route.interface_index);
 	if (metrics)
-		read_value(find_attribute(mnl_attr_get_payload(metrics),
-					  mnl_attr_get_payload_len(metrics), RTAX_MTU),
-			   &route.mtu, sizeof(uint32_t));
+		read_value(find_attribute(RTA_DATA(metrics), length_of(metrics), RTAX_MTU), &route.mtu,
+			   sizeof(uint32_t));
 	return route;
 }
 
-static int take_route(const struct nlmsghdr *message, void *data)
+static enum step take_route(const struct nlmsghdr *message, void *data)
 {
-	const struct rtmsg *info = mnl_nlmsg_get_payload(message);
+	const struct rtmsg *info = NLMSG_DATA(message);
 	struct route_search *search = data;
 	uint32_t metric = 0;
 
 	if (search->default_only &&
 	    (info->rtm_dst_len || info->rtm_table != RT_TABLE_MAIN || info->rtm_type != RTN_UNICAST))
-		return MNL_CB_OK;
+		return STEP_MORE;
 	read_value(attribute_of(message, sizeof(*info), RTA_PRIORITY), &metric, sizeof(metric));
 	if (!search->found || metric < search->metric) {
 		search->route = read_route(message);
 		search->metric = metric;
 		search->found = true;
 	}
-	return search->default_only ? MNL_CB_OK : MNL_CB_STOP;
+	return search->default_only ? STEP_MORE : STEP_DONE;
 }
 
 /* Gives the address's length in bits. */
 static unsigned char put_address(union request *request, uint16_t type, const union address *address)
 {
 	if (address->any.sa_family == AF_INET) {
-		mnl_attr_put(&request->header, type, 4, &address->v4.sin_addr);
+		request_add(request, type, &address->v4.sin_addr, 4);
 		return 32;
 	}
-	mnl_attr_put(&request->header, type, 16, &address->v6.sin6_addr);
+	request_add(request, type, &address->v6.sin6_addr, 16);
 	return 128;
 }
 
@@ -455,7 +479,7 @@ static int look_up(roi_zone zone, const union address *source, const union addre
 	if (info->rtm_family == AF_INET6 && !interface_index)
 		interface_index = destination->v6.sin6_scope_id;
 	if (interface_index)
-		mnl_attr_put_u32(&request.header, RTA_OIF, interface_index);
+		request_add(&request, RTA_OIF, &interface_index, sizeof interface_index);
 
 	int error = ask(zone, &request, take_route, &search);
 	*route = search.route;
@@ -483,16 +507,16 @@ int route_find_from(roi_zone zone, const union address *source, const union addr
 	return look_up(zone, source, destination, 0, 0, route);
 }
 
-static int take_neighbour(const struct nlmsghdr *message, void *data)
+static enum step take_neighbour(const struct nlmsghdr *message, void *data)
 {
-	const struct ndmsg *info = mnl_nlmsg_get_payload(message);
+	const struct ndmsg *info = NLMSG_DATA(message);
 	enum neighbour_state *state = data;
 
 	if (info->ndm_state & NUD_INCOMPLETE)
 		*state = NEIGHBOUR_SOUGHT;
 	else if (info->ndm_state != NUD_NONE && !(info->ndm_state & NUD_FAILED))
 		*state = NEIGHBOUR_KNOWN;
-	return MNL_CB_STOP;
+	return STEP_DONE;
 }
 
 enum neighbour_state neighbour_find(roi_zone zone, const union address *address,
@@ -549,8 +573,8 @@ int network_follow(int fd, struct network *network)
 	for (int count = 0; !error && count < CHANGES_AT_ONCE; count++) {
 		ssize_t length = recv(fd, notice, REPLY_SIZE, 0);
 
-		if (length < 0 ||
-		    mnl_cb_run(notice, (size_t)length, 0, 0, take_change, network) == MNL_CB_ERROR)
+		if (length < 0 || take_each(notice, (size_t)length, take_change, network,
+					    &(bool){false}) == STEP_FAILED)
 			error = errno;
 	}
 	free(notice);

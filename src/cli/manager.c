@@ -12,7 +12,7 @@ static struct manager_options options = {.listen = "127.0.0.1"};
 static int run_manager(char **operands)
 {
 	char path[PATH_MAX];
-	int status = find_module("libroi-manager.so", path);
+	int status = find_module(MANAGER_MODULE, path);
 
 	(void)operands;
 	if (status)

@@ -1,5 +1,6 @@
 /* Finding and loading the TLS module. */
 #include "base/log.h"
+#include "base/module.h"
 #include "base/settings.h"
 #include "stream/tls.h"
 
@@ -11,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MODULE_NAME "roi/libroi-tls.so"
+#define MODULE_NAME "roi/" TLS_MODULE
 
 const struct tls_module *tls_module;
 struct tls_credentials *tls_credentials;
@@ -21,25 +22,28 @@ static char complaint[2 * CAUSE_SIZE];
 /* It lies beside libroi, which is not where this code is when the command runs it. */
 static const struct tls_module *open_module(void)
 {
-	char origin[PATH_MAX], path[PATH_MAX + sizeof MODULE_NAME];
+	char origin[PATH_MAX], path[PATH_MAX + sizeof MODULE_NAME] = "";
 	void *library = dlopen("libroi.so.1", RTLD_LAZY | RTLD_NOLOAD), *module = NULL;
 
 	if (library && dlinfo(library, RTLD_DI_ORIGIN, origin) == 0) {
 		snprintf(path, sizeof path, "%s/" MODULE_NAME, origin);
 		module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	}
-	return module ? dlsym(module, TLS_MODULE_SYMBOL) : NULL;
+
+	const struct tls_module *found = module ? dlsym(module, TLS_MODULE_SYMBOL) : NULL;
+	const char *error = found ? NULL : module_error(path);
+
+	if (!found)
+		snprintf(complaint, sizeof complaint, "cannot load the TLS module: %s",
+			 error ? error : "libroi is not loaded");
+	return found;
 }
 
 static void load_files(const struct tls_settings *files)
 {
-	tls_module = open_module();
-	if (!tls_module) {
-		const char *error = dlerror();
-
-		snprintf(complaint, sizeof complaint, "cannot load the TLS module: %s",
-			 error ? error : "libroi is not loaded");
-	} else if (strcmp(tls_module->version, ROI_VERSION) != 0) {
+	if (!(tls_module = open_module()))
+		return;
+	if (strcmp(tls_module->version, ROI_VERSION) != 0) {
 		snprintf(complaint, sizeof complaint, MODULE_NAME " is of roi %.32s, not " ROI_VERSION,
 			 tls_module->version);
 	} else {

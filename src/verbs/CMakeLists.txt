@@ -6,7 +6,7 @@ file(GLOB loader CONFIGURE_DEPENDS loader/*.c rebind/*.c)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(roi-verbs MODULE ${sources} ${hooks} ${loader})
 roi_source_target(roi-verbs)
-target_link_libraries(roi-verbs PRIVATE roi roi_base)
+target_link_libraries(roi-verbs PRIVATE roi roi_base found::rdma_headers)
 string(COMPARE EQUAL "${ROI_SANITIZE}" thread thread_sanitized)
 # These run before a sanitizer is ready, and the hook on dlopen must end in a tail call in every build.
 set_source_files_properties(${loader} PROPERTIES

@@ -8,8 +8,8 @@ import pytest
 from certificates import Certificates
 
 
-def examine(host, stage, *arguments, launcher=()):
-    doctor = host.start(*launcher, stage.roi, "doctor", *arguments, "--json", roi=False)
+def examine(host, stage, *arguments, launcher=(), roi=None):
+    doctor = host.start(*launcher, roi or stage.roi, "doctor", *arguments, "--json", roi=False)
     status = doctor.wait()
     findings = {finding["check"]: finding for finding in json.loads(doctor.output)}
     assert status == any(finding["status"] == "failed" for finding in findings.values())

@@ -77,6 +77,18 @@ static int arrange_preload(const char *name, enum position position)
 	return status ? status : add_to_list("LD_PRELOAD", name, position);
 }
 
+/* The program would find out later, and might not say why it failed. */
+static int require_modules(void)
+{
+	const char *absence = settings_want_checks() ? why_no_module(CHECKER_MODULE) : NULL;
+
+	if (!absence && settings()->link == LINK_SCTP)
+		absence = why_no_module(SCTP_MODULE);
+	if (!absence && settings_want_tls())
+		absence = why_no_module(TLS_MODULE);
+	return absence ? complain(EXIT_FAILURE, "%s", absence) : EXIT_SUCCESS;
+}
+
 /* What the user preloads keeps its place, except that the hooks must see free() before an allocator. */
 static int arrange_preloads(void)
 {
@@ -227,8 +239,8 @@ int launch_prepare(void)
 {
 	int status;
 
-	if ((status = arrange_preloads()) || (status = prepare_capture()) ||
-	    (status = prepare_report()) || (status = anchor_files()))
+	if ((status = require_modules()) || (status = arrange_preloads()) ||
+	    (status = prepare_capture()) || (status = prepare_report()) || (status = anchor_files()))
 		return status;
 	return arrange_for_checkers();
 }

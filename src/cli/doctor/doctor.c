@@ -91,6 +91,7 @@ static int examine(char **operands)
 	signal(SIGCHLD, SIG_DFL);
 	findings = as_json ? json_array() : NULL;
 	check_links();
+	check_modules();
 	check_stock_libraries();
 	check_machine();
 	check_network();

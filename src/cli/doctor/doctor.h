@@ -23,6 +23,7 @@ const char *doctor_setting(const char *name);
 
 /* These run roi's other commands. */
 void check_links(void);
+void check_modules(void);
 void check_stock_libraries(void);
 void check_peer(const char *host, uint16_t port);
 

@@ -1,6 +1,7 @@
 /* The checks that move data. Each runs this command again, since a process takes its settings once. */
 #include "base/clock.h"
 #include "base/settings.h"
+#include "cli/common/module.h"
 #include "cli/common/output.h"
 #include "cli/common/program.h"
 #include "cli/doctor/doctor.h"
@@ -197,7 +198,7 @@ void check_links(void)
 		size_t length = strcspn(at, "|");
 
 		snprintf(check, sizeof(check), "link-%.*s", (int)length, at);
-		if (strcmp(link, "auto") != 0)
+		if (strcmp(link, "auto") != 0 && !(!strcmp(link, "sctp") && why_no_module(SCTP_MODULE)))
 			try_loopback(check, TRIAL_PLAIN, link, VERDICT_FAILED,
 				     "If loopback is down, `ip link set lo up` mends it. `roi bench "
 				     "--log debug` shows more.");
@@ -214,6 +215,16 @@ static void check_library(const char *check, const char *file, const char *advic
 		doctor_find(check, VERDICT_OK, NULL, "%s loads", file);
 	else
 		doctor_find(check, VERDICT_WARNING, advice, "%s", dlerror());
+}
+
+void check_modules(void)
+{
+	for (const struct optional_module *module = optional_modules; module->file; module++) {
+		const char *absence = why_no_module(module->file);
+
+		if (absence)
+			doctor_find(module->name, VERDICT_NOTE, NULL, "%s", absence);
+	}
 }
 
 void check_stock_libraries(void)

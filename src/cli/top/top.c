@@ -100,7 +100,12 @@ static int top(char **operands)
 		return complain(EXIT_FAILURE, "cannot find processes without /proc; mount it");
 	if (once || as_json || !isatty(STDIN_FILENO) || !isatty(STDOUT_FILENO))
 		return show_once();
+#ifdef ROI_WITHOUT_NCURSES
+	caution("this roi lacks the live table; build it again with ncurses installed");
+	return show_once();
+#else
 	return top_show_live();
+#endif
 }
 
 const struct command top_command = {

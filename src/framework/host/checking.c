@@ -31,7 +31,8 @@ roi_status checking_start(void)
 	const struct checker *loaded = module ? dlsym(module, CHECKER_SYMBOL) : NULL;
 
 	if (!loaded)
-		return fail(ROI_BAD_SETTING, "ROI_CHECK: cannot load the checker: %s", dlerror());
+		return fail(ROI_BAD_SETTING, "ROI_CHECK: cannot load the checker: %s",
+			    module_error(path));
 	loaded->start(&host);
 	checker = loaded;
 	return ROI_OK;

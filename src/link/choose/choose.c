@@ -22,13 +22,13 @@ static void load_sctp(void)
 #undef VALUE
 	char path[PATH_MAX];
 
-	locate_module("libroi-link-sctp.so", path, sizeof path);
+	locate_module(SCTP_MODULE, path, sizeof path);
 
 	void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
 	const struct link_module *module = handle ? dlsym(handle, "roi_link_module") : NULL;
 
 	if (!module)
-		snprintf(obstacle, sizeof obstacle, "%s", dlerror());
+		snprintf(obstacle, sizeof obstacle, "%s", module_error(path));
 	else if (strcmp(module->version, ROI_VERSION) != 0)
 		snprintf(obstacle, sizeof obstacle, "its module is from roi %s", module->version);
 	else

@@ -1,4 +1,7 @@
-pkg_check_modules(USRSCTP REQUIRED IMPORTED_TARGET usrsctp)
+if(NOT TARGET found::usrsctp)
+	roi_leave_out("the SCTP link" "usrsctp")
+	return()
+endif()
 
 # Of base/ it takes only what has no state. services.c reaches the rest in libroi.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
@@ -7,7 +10,7 @@ file(GLOB codecs CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/wire/*.c)
 list(FILTER codecs INCLUDE REGEX "/(crc32c|ddp|hello|mpa|rdmap|resume|terminate|wide)\\.c$")
 add_library(roi-link-sctp MODULE ${sources} ${codecs} ../startup.c ${base}/address.c ${base}/lock.c)
 roi_source_target(roi-link-sctp)
-target_link_libraries(roi-link-sctp PRIVATE PkgConfig::USRSCTP PkgConfig::ISAL Threads::Threads)
+target_link_libraries(roi-link-sctp PRIVATE found::usrsctp found::isal Threads::Threads)
 roi_direct_calls(roi-link-sctp)
 target_link_options(roi-link-sctp PRIVATE LINKER:-z,now)
 if(NOT ROI_SANITIZE)

@@ -1,9 +1,9 @@
 # The TLS module. OpenSSL is linked in and hidden, so that it shares no symbol, error queue,
 # configuration or exit handler with a copy that the program brings.
 set(OPENSSL_USE_STATIC_LIBS ON)
-find_package(OpenSSL 3.0)
+find_package(OpenSSL 3.0 QUIET)
 if(NOT OpenSSL_FOUND OR NOT OPENSSL_SSL_LIBRARY MATCHES "\\.a$")
-	message(WARNING "OpenSSL 3's static libraries were not found, so this roi will refuse TLS")
+	roi_leave_out(TLS "OpenSSL 3's static libraries")
 	return()
 endif()
 

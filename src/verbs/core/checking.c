@@ -1,6 +1,7 @@
 /* The findings of the check setting that only verbs has. */
 #include "base/checker.h"
 #include "base/error.h"
+#include "base/module.h"
 #include "base/mutex.h"
 #include "base/settings.h"
 #include "verbs/core/objects.h"

@@ -54,6 +54,7 @@ enum roi_port_change {
 	ROI_PORT_CHANGE_SUB_TIMEOUT = 0x10,
 	ROI_PORT_CHANGE_SM_FLAG = 0x20,
 	ROI_PORT_CHANGE_REREG = 0x40,
+	ROI_PORT_CHANGE_LID = 0x80,
 };
 
 typedef struct roi_event {

@@ -27,6 +27,7 @@ enum roi_device_flags {
 	ROI_HCA_ZONES = 1 << 17,
 	ROI_HCA_FLUSH = 1 << 18, /* and Atomic Write */
 	ROI_HCA_NULL_MR = 1 << 19,
+	ROI_HCA_LIDS = 1 << 20, /* InfiniBand's link layer and not Ethernet */
 };
 
 enum roi_device_flags2 {
@@ -71,7 +72,8 @@ typedef struct roi_port_attr {
 	uint32_t mtu;	/* the longest datagram */
 	uint32_t gids;	/* the GID table's length; some entries are empty */
 	uint32_t pkeys; /* the partition table's length */
-	uint32_t reserved;
+	/* With ROI_HCA_LIDS: the port's, and that of the latest fabric manager. 0 is none. */
+	uint16_t lid, sm_lid;
 } roi_port_attr;
 
 typedef struct roi_gid_entry {

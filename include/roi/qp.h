@@ -60,7 +60,8 @@ typedef struct roi_route {
 	uint32_t flow_label;
 	uint8_t traffic_class;
 	uint8_t hop_limit;
-	uint8_t reserved[6];
+	uint16_t lid; /* with ROI_HCA_LIDS, the destination if `gid` is all zeros */
+	uint8_t reserved[4];
 } roi_route;
 
 /* The destination number of a queue pair whose peer comes from a roi_connection. */

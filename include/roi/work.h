@@ -113,7 +113,8 @@ enum roi_completion_flags {
 	ROI_WC_IPV4 = 1 << 4,		/* that header is IPv4's, in the last 20 of those bytes */
 };
 
-/* What precedes the data of a received datagram, and counts in its length. */
+/* What precedes the data of a received datagram, and counts in its length. One that was sent to a LID
+ * leaves this room too, but lacks ROI_WC_NETWORK_HEADER. */
 #define ROI_DATAGRAM_HEADER 40
 
 /* After a failure only `id`, `status`, `opcode`, `qp_number` and `qp_context` are meaningful. */
@@ -128,8 +129,8 @@ typedef struct roi_completion {
 	uint32_t source_qp; /* of a datagram */
 	uint32_t invalidated_key;
 	uint16_t pkey_index;
-	uint16_t reserved;
-	uint64_t timestamp; /* CLOCK_MONOTONIC nanoseconds, with ROI_CQ_TIMESTAMPS */
+	uint16_t source_lid; /* of a datagram, with ROI_HCA_LIDS */
+	uint64_t timestamp;  /* CLOCK_MONOTONIC nanoseconds, with ROI_CQ_TIMESTAMPS */
 	void *qp_context;
 } roi_completion;
 

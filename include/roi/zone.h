@@ -58,7 +58,7 @@ typedef struct roi_source_filter {
 	size_t size;
 	roi_gid gid; /* all zeros: every address of the port */
 	roi_zone zone;
-	uint16_t pkey;	 /* 0: any partition */
+	uint16_t pkey;	 /* the addresses that the policy puts in this partition; 0: all */
 	uint16_t family; /* AF_INET, AF_INET6, or 0 for both */
 } roi_source_filter;
 

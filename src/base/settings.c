@@ -43,8 +43,9 @@ static const struct setting table[] = {
 	{"sctp-stack", CHOICE(sctp_stack, "auto|kernel|usrsctp"), "auto",
 	 "The SCTP under the sctp link. auto takes the kernel's if it has one, and else usrsctp over "
 	 "UDP."},
-	{"profile", CHOICE(profile, "roce|iwarp"), "roce",
-	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs."},
+	{"profile", CHOICE(profile, "roce|iwarp|ib"), "roce",
+	 "The kind of device that programs see. iwarp also sends nothing outside the RFCs. ib is "
+	 "InfiniBand, with LIDs that reach the hosts of a subnet."},
 	{"crc", CHOICE(crc, "auto|on|off"), "auto",
 	 "Whether to ask for a CRC32C on every frame. auto asks, except within a host or under TLS."},
 	{"nics", NICS(nics), "roi0",

@@ -24,6 +24,18 @@ static json_t *addresses_json(roi_device *device, uint32_t count)
 	return list;
 }
 
+static const char *profile_of(const roi_device_attr *attr)
+{
+	if (attr->flags & ROI_HCA_IWARP)
+		return "iwarp";
+	return attr->flags & ROI_HCA_LIDS ? "ib" : "roce";
+}
+
+static json_t *json_lid(uint16_t lid)
+{
+	return lid ? json_integer(lid) : json_null();
+}
+
 static roi_status describe(roi_device *device, json_t *list)
 {
 	roi_device_attr attr = {.size = sizeof(attr)};
@@ -33,11 +45,11 @@ static roi_status describe(roi_device *device, json_t *list)
 	if ((status = roi_device_query(device, &attr)) || (status = roi_port_query(device, &port)))
 		return status;
 	json_array_append_new(
-		list, json_pack("{so so ss so ss sI so}", "name", json_text(attr.name), "driver",
-				json_text(attr.driver), "profile",
-				attr.flags & ROI_HCA_IWARP ? "iwarp" : "roce", "guid",
+		list, json_pack("{so so ss so ss sI so so so}", "name", json_text(attr.name), "driver",
+				json_text(attr.driver), "profile", profile_of(&attr), "guid",
 				json_guid(attr.guid), "state", port.active ? "active" : "down", "mtu",
-				(json_int_t)port.mtu, "gids", addresses_json(device, port.gids)));
+				(json_int_t)port.mtu, "lid", json_lid(port.lid), "sm_lid",
+				json_lid(port.sm_lid), "gids", addresses_json(device, port.gids)));
 	return ROI_OK;
 }
 
@@ -74,9 +86,11 @@ static void print_device(const json_t *device)
 	print_column(text_at(device, "name"), 0);
 	printf(": %s, driver ", text_at(device, "state"));
 	print_column(text_at(device, "driver"), 0);
-	printf(", profile %s, MTU %" JSON_INTEGER_FORMAT ", GUID %s\n", text_at(device, "profile"),
+	printf(", profile %s, MTU %" JSON_INTEGER_FORMAT ", GUID %s", text_at(device, "profile"),
 	       number_at(device, "mtu"), text_at(device, "guid"));
-	printf("  GID  %-16sADDRESS\n", "INTERFACE");
+	if (number_at(device, "lid"))
+		printf(", LID %" JSON_INTEGER_FORMAT, number_at(device, "lid"));
+	printf("\n  GID  %-16sADDRESS\n", "INTERFACE");
 	for (size_t i = 0; i < json_array_size(gids); i++) {
 		const json_t *gid = json_array_get(gids, i);
 

@@ -41,7 +41,7 @@ void startup_init(struct startup *startup, const struct startup_ops *ops, struct
 		  bool plain_ddp)
 {
 	*startup = (struct startup){.ops = ops, .link = link, .plain_ddp = plain_ddp};
-	startup->extend = !plain_ddp && settings()->profile == PROFILE_ROCE;
+	startup->extend = !plain_ddp && settings()->profile != PROFILE_IWARP;
 	link->failure.term = TERM_NONE;
 }
 

@@ -151,7 +151,8 @@ static bool shares_equal(const struct fabric_share *a, const struct fabric_share
 {
 	return a->dscp == b->dscp && a->timeout_ms == b->timeout_ms &&
 	       a->manager_barred == b->manager_barred && a->reregister == b->reregister &&
-	       !memcmp(a->pkeys, b->pkeys, sizeof a->pkeys);
+	       !memcmp(a->pkeys, b->pkeys, sizeof a->pkeys) &&
+	       !memcmp(a->addresses, b->addresses, sizeof a->addresses);
 }
 
 void node_apply_policy(struct directory *directory, struct node *node)
@@ -197,6 +198,19 @@ void node_find(struct request *request)
 		refuse_unknown(request);
 }
 
+/* The address's own partitions come first, since the peer's others may be those of another port. */
+static uint16_t reach(const struct node *asker, const struct node *peer,
+		      const struct fabric_query *query)
+{
+	struct fabric_share narrow;
+
+	fabric_share_of_address(&narrow, &peer->share, &query->gid);
+
+	uint16_t pkey = share_reach(&asker->share, &narrow, query->pkey);
+
+	return pkey ? pkey : share_reach(&asker->share, &peer->share, query->pkey);
+}
+
 void node_find_path(struct request *request)
 {
 	struct index *addresses = &request->directory->addresses;
@@ -210,7 +224,7 @@ void node_find_path(struct request *request)
 	}
 	for (; entry; entry = index_next(addresses, key, entry)) {
 		const struct node *peer = owner_of(entry);
-		uint16_t pkey = share_reach(&request->client->node->share, &peer->share, query->pkey);
+		uint16_t pkey = reach(request->client->node, peer, query);
 
 		if (pkey) {
 			request_reply(request, &(struct fabric_message){

@@ -61,24 +61,51 @@ static enum membership membership_of(const struct policy *policy, const struct p
 	return found;
 }
 
-static void add_key(struct fabric_share *share, const struct fabric_node *node, uint16_t key,
-		    enum membership membership)
+/* Notes what each address has of the key that comes next. */
+static void divide_key(struct fabric_share *share, const struct policy *policy,
+		       const struct policy_section *section, const struct fabric_node *node,
+		       enum membership whole)
 {
-	if (membership == OUTSIDER)
-		return;
-	if (share->pkey_count < FABRIC_MAX_PKEYS)
-		share->pkeys[share->pkey_count++] = membership == FULL ? key | FABRIC_FULL_MEMBER : key;
-	else
-		log_warn("a node on %s is left out of partition %#06x: it is in %d already", node->host,
-			 key, FABRIC_MAX_PKEYS);
+	uint64_t bit = UINT64_C(1) << share->pkey_count;
+	struct fabric_node alone = *node;
+
+	alone.gid_count = 1;
+	for (size_t i = 0; i < node->gid_count; i++) {
+		share->addresses[i].gid = alone.gids[0] = node->gids[i];
+
+		enum membership membership = section ? membership_of(policy, section, &alone) : FULL;
+
+		share->addresses[i].member |= membership != OUTSIDER ? bit : 0;
+		share->addresses[i].full |= membership == FULL ? bit : 0;
+		if (membership != whole)
+			share->address_count = node->gid_count;
+	}
 }
 
-static enum membership default_membership(const struct policy *policy, const struct fabric_node *node)
+/* With no section, it is the default partition with everyone a full member. */
+static void add_key(struct fabric_share *share, const struct policy *policy,
+		    const struct policy_section *section, const struct fabric_node *node)
+{
+	enum membership membership = section ? membership_of(policy, section, node) : FULL;
+	uint16_t key = section ? section->key : PARTITION_MASK;
+
+	if (membership == OUTSIDER)
+		return;
+	if (share->pkey_count == FABRIC_MAX_PKEYS) {
+		log_warn("a node on %s is left out of partition %#06x: it is in %d already", node->host,
+			 key, FABRIC_MAX_PKEYS);
+		return;
+	}
+	divide_key(share, policy, section, node, membership);
+	share->pkeys[share->pkey_count++] = membership == FULL ? key | FABRIC_FULL_MEMBER : key;
+}
+
+static const struct policy_section *default_partition(const struct policy *policy)
 {
 	for (size_t i = 0; i < policy->section_count; i++)
 		if (policy->sections[i].key == PARTITION_MASK)
-			return membership_of(policy, &policy->sections[i], node);
-	return FULL;
+			return &policy->sections[i];
+	return NULL;
 }
 
 static void apply_rule(struct fabric_share *share, const struct policy_section *rule)
@@ -94,15 +121,14 @@ struct fabric_share policy_share(const struct policy *policy, const struct fabri
 	struct fabric_share share = {
 		.dscp = policy->dscp, .timeout_ms = policy->timeout_ms, .reregister = true};
 
-	add_key(&share, node, PARTITION_MASK, default_membership(policy, node));
+	add_key(&share, policy, default_partition(policy), node);
 	for (size_t i = 0; i < policy->section_count; i++) {
 		const struct policy_section *section = &policy->sections[i];
-		enum membership membership = membership_of(policy, section, node);
 
-		if (!section->key && membership != OUTSIDER)
+		if (!section->key && membership_of(policy, section, node) != OUTSIDER)
 			apply_rule(&share, section);
 		else if (section->key && section->key != PARTITION_MASK)
-			add_key(&share, node, section->key, membership);
+			add_key(&share, policy, section, node);
 	}
 	return share;
 }

@@ -7,9 +7,12 @@ enum {
 	GID_SIZE = 16,
 	MAPPED_PREFIX = 12,
 	PROTOCOL_UDP = 17,
-	/* What RoCE v2 adds to a payload: UDP, transport and datagram headers, and a CRC. */
-	ROCE_OVERHEAD = 8 + 12 + 8 + 4,
+	PROTOCOL_INFINIBAND = 0x1b,
+	UDP_HEADER = 8,
+	/* What InfiniBand adds to a payload: transport and datagram headers, and a CRC. */
+	TRANSPORT_OVERHEAD = 12 + 8 + 4,
 	QP_NUMBER_MASK = 0xffffff,
+	BY_LID = 1 << 24, /* beside the source's number */
 	MULTICAST_IMMEDIATE = 1 << 0,
 	MULTICAST_SOLICITED = 1 << 1,
 };
@@ -28,7 +31,7 @@ struct segment datagram_to_segment(const struct datagram *datagram)
 		.msn = datagram->qkey,
 		.message_offset = (uint32_t)datagram->pkey << 16 |
 				  (uint32_t)datagram->traffic_class << 8 | datagram->hop_limit,
-		.stag = datagram->source_qp,
+		.stag = datagram->source_qp | (datagram->is_by_lid ? BY_LID : 0),
 		.immediate = datagram->immediate,
 		.message_length = datagram->length,
 		.target = datagram->target_qp,
@@ -46,6 +49,7 @@ bool datagram_from_segment(const struct segment *segment, struct datagram *datag
 		.hop_limit = (uint8_t)segment->message_offset,
 		.has_immediate = segment->flags & SEGMENT_IMMEDIATE,
 		.solicited = segment->flags & SEGMENT_SOLICITED,
+		.is_by_lid = segment->stag & BY_LID,
 		.immediate = segment->immediate,
 		.length = segment->length,
 	};
@@ -99,22 +103,35 @@ static bool is_ipv4(const uint8_t gid[16])
 	return memcmp(gid, mapped, sizeof mapped) == 0;
 }
 
+static uint32_t transport_length(const struct datagram *datagram)
+{
+	return TRANSPORT_OVERHEAD + (datagram->has_immediate ? 4U : 0) + ((datagram->length + 3) & ~3U);
+}
+
+void global_route_header_encode(uint8_t *header, const struct datagram *datagram,
+				const uint8_t source[16], const uint8_t destination[16])
+{
+	put_be32(header, 6U << 28 | (uint32_t)datagram->traffic_class << 20);
+	put_be16(header + 4, (uint16_t)transport_length(datagram));
+	header[6] = PROTOCOL_INFINIBAND;
+	header[7] = datagram->hop_limit;
+	memcpy(header + 8, source, GID_SIZE);
+	memcpy(header + 24, destination, GID_SIZE);
+}
+
 bool network_header_encode(uint8_t *header, const struct datagram *datagram, const uint8_t source[16],
 			   const uint8_t destination[16])
 {
-	uint32_t length =
-		ROCE_OVERHEAD + (datagram->has_immediate ? 4U : 0) + ((datagram->length + 3) & ~3U);
+	uint32_t length = UDP_HEADER + transport_length(datagram);
 
-	memset(header, 0, NETWORK_HEADER);
+	/* IPv6's header has the same form. */
 	if (!is_ipv4(source) || !is_ipv4(destination)) {
-		put_be32(header, 6U << 28 | (uint32_t)datagram->traffic_class << 20);
+		global_route_header_encode(header, datagram, source, destination);
 		put_be16(header + 4, (uint16_t)length);
 		header[6] = PROTOCOL_UDP;
-		header[7] = datagram->hop_limit;
-		memcpy(header + 8, source, GID_SIZE);
-		memcpy(header + 24, destination, GID_SIZE);
 		return false;
 	}
+	memset(header, 0, NETWORK_HEADER - IPV4_HEADER);
 	ipv4_header_encode(header + NETWORK_HEADER - IPV4_HEADER,
 			   &(struct ipv4_header){(uint16_t)length, datagram->traffic_class,
 						 datagram->hop_limit, PROTOCOL_UDP},

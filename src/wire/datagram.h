@@ -11,6 +11,7 @@ struct datagram {
 	uint16_t pkey;
 	uint8_t traffic_class, hop_limit;
 	bool has_immediate, solicited;
+	bool is_by_lid; /* so that InfiniBand would give it no global route header */
 	uint64_t immediate;
 	uint32_t length;
 	uint64_t serial; /* of a multicast packet: only its own copies have the same */
@@ -29,3 +30,7 @@ bool multicast_decode(const uint8_t *packet, size_t length, struct datagram *dat
  * are IPv4's form. */
 bool network_header_encode(uint8_t *header, const struct datagram *datagram, const uint8_t source[16],
 			   const uint8_t destination[16]);
+
+/* The same as InfiniBand has them. */
+void global_route_header_encode(uint8_t *header, const struct datagram *datagram,
+				const uint8_t source[16], const uint8_t destination[16]);

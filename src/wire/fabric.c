@@ -135,6 +135,16 @@ static void code_share(struct codec *codec, struct fabric_share *share)
 	code_bool(codec, &share->manager_barred);
 	code_bool(codec, &share->reregister);
 	code_pkeys(codec, &share->pkey_count, share->pkeys);
+	if (codec->in ? codec->at == codec->end : !share->address_count)
+		return;
+
+	size_t count = code_count(codec, &share->address_count, FABRIC_MAX_GIDS);
+
+	for (size_t i = 0; i < count; i++) {
+		code_gid(codec, &share->addresses[i].gid);
+		code64(codec, &share->addresses[i].member);
+		code64(codec, &share->addresses[i].full);
+	}
 }
 
 static void code_query(struct codec *codec, struct fabric_query *query)
@@ -290,4 +300,40 @@ int fabric_decode(const uint8_t *bytes, size_t length, struct fabric_message *me
 	message->id = get_be32(bytes + 8);
 	code_body(&codec, message);
 	return codec.malformed ? -1 : (int)codec.end;
+}
+
+void fabric_share_narrow(struct fabric_share *narrow, const struct fabric_share *share,
+			 bool (*owns)(const void *port, const roi_gid *gid), const void *port)
+{
+	struct fabric_membership own = {0}, common = {.member = UINT64_MAX, .full = UINT64_MAX};
+	const struct fabric_membership *given = &common;
+
+	for (size_t i = 0; i < share->address_count; i++) {
+		const struct fabric_membership *address = &share->addresses[i];
+
+		common.member &= address->member;
+		common.full &= address->full;
+		if (owns(port, &address->gid)) {
+			own.member |= address->member;
+			own.full |= address->full;
+			given = &own;
+		}
+	}
+	narrow->pkey_count = 0;
+	for (size_t i = 0; i < share->pkey_count; i++)
+		if (given->member >> i & 1)
+			narrow->pkeys[narrow->pkey_count++] =
+				share->pkeys[i] &
+				(given->full >> i & 1 ? UINT16_MAX : FABRIC_FULL_MEMBER - 1);
+}
+
+static bool is_gid(const void *wanted, const roi_gid *gid)
+{
+	return !memcmp(wanted, gid, sizeof *gid);
+}
+
+void fabric_share_of_address(struct fabric_share *narrow, const struct fabric_share *share,
+			     const roi_gid *gid)
+{
+	fabric_share_narrow(narrow, share, is_gid, gid);
 }

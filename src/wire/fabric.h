@@ -149,6 +149,12 @@ struct fabric_node {
 	uint16_t pkeys[FABRIC_MAX_PKEYS];
 };
 
+/* What one address alone would be given. Bit N of a mask is for the share's Nth key. */
+struct fabric_membership {
+	roi_gid gid;
+	uint64_t member, full;
+};
+
 /* A node's share of the policy. */
 struct fabric_share {
 	uint8_t dscp;	     /* for traffic to the manager */
@@ -157,7 +163,17 @@ struct fabric_share {
 	bool reregister;
 	uint8_t pkey_count;		  /* may be 0 */
 	uint16_t pkeys[FABRIC_MAX_PKEYS]; /* the default partition's comes first, if it is a member */
+	/* The node's addresses. The body ends before these if each has all of the node's keys. */
+	uint8_t address_count;
+	struct fabric_membership addresses[FABRIC_MAX_GIDS];
 };
+
+/* A port's partitions are those of its addresses, which `owns` picks out. One with none that the share
+ * lists gets what all of them have. Fills in the keys of `narrow`. */
+void fabric_share_narrow(struct fabric_share *narrow, const struct fabric_share *share,
+			 bool (*owns)(const void *port, const roi_gid *gid), const void *port);
+void fabric_share_of_address(struct fabric_share *narrow, const struct fabric_share *share,
+			     const roi_gid *gid);
 
 struct fabric_query {
 	roi_gid gid;

@@ -175,6 +175,19 @@ def test_a_fault_strikes_the_device_that_it_names(railed, rule):
     struck.wait_for_output("fault: ")
 
 
+def test_failover_moves_to_another_devices_rail(rails, railed):
+    server, client = railed(), railed()
+    server.env["ROI_FAILOVER"] = client.env["ROI_FAILOVER"] = "on"
+    command = ["stdbuf", "-oL", "rping", "-V", "-v"]
+    server.serve(*command, "-s", port=CM_PORT)
+    pinging = client.start(*command, "-c", "-a", address_on(server, 1), env={"ROI_LOG": "info"})
+    pinging.wait_for_output("ping data")
+    with rails.cut("link-down", client, 1):
+        pinging.wait_for_output("the connection goes on")
+        before = pinging.output.count("ping data")
+        pinging.wait_until(lambda: pinging.output.count("ping data") > before + 10, "go on")
+
+
 def test_ucx_uses_both_rails(railed, need):
     need("ucx_perftest")
     server, client = railed(), railed()

@@ -230,8 +230,11 @@ static void warn_of_obstacles(const char *program)
 	if (obstacle)
 		caution("%s %s, so roi cannot be loaded into it and it will not see the RDMA device",
 			program, obstacle);
-	if (find_absent_interface(absent))
-		caution("--interface names \"%s\", which this host lacks; `ip link` lists the names",
+
+	const char *option = find_absent_interface(absent);
+
+	if (option)
+		caution("%s names \"%s\", which this host lacks; `ip link` lists the names", option,
 			absent);
 }
 

@@ -1,6 +1,7 @@
 #include "cli/common/options.h"
 
 #include "base/error.h"
+#include "base/nics.h"
 #include "base/settings.h"
 #include "cli/common/output.h"
 #include "cli/common/values.h"
@@ -142,17 +143,29 @@ static int take_option(const struct command *command, char ***next)
 	return setting ? take_setting(setting, value) : take_flag(flag, value);
 }
 
-bool find_absent_interface(char name[INTERFACE_TEXT_SIZE])
+static bool is_absent(const char *interface)
 {
+	return *interface && !if_nametoindex(interface) && errno == ENODEV;
+}
+
+const char *find_absent_interface(char name[INTERFACE_TEXT_SIZE])
+{
+	struct nic_spec nic;
+
+	for (unsigned i = 0; nics_at(settings()->nics, i, &nic); i++) {
+		snprintf(name, INTERFACE_TEXT_SIZE, "%s", nic.interface);
+		if (is_absent(name))
+			return "--nics";
+	}
 	for (const char *list = settings()->interface; *list; list += *list == ',') {
 		size_t length = strcspn(list, ",");
 
 		snprintf(name, INTERFACE_TEXT_SIZE, "%.*s", (int)length, list);
-		if (!if_nametoindex(name) && errno == ENODEV)
-			return true;
+		if (is_absent(name))
+			return "--interface";
 		list += length;
 	}
-	return false;
+	return NULL;
 }
 
 /* Their names are looked up later, by whoever calls them. */

@@ -12,5 +12,5 @@ int invoke(const struct command *command, char **arguments);
 
 enum { INTERFACE_TEXT_SIZE = 64 };
 
-/* Whether the interface setting names one that this host lacks, and the first such. */
-bool find_absent_interface(char name[INTERFACE_TEXT_SIZE]);
+/* The option that names an interface that this host lacks, or NULL, and the first such. */
+const char *find_absent_interface(char name[INTERFACE_TEXT_SIZE]);

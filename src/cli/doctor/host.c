@@ -177,7 +177,7 @@ static void report_interfaces(const struct network *network)
 	}
 	if (find_absent_interface(absent))
 		doctor_find("interfaces", VERDICT_FAILED,
-			    "Change --interface. `ip link` lists the names.",
+			    "Change --interface or --nics. `ip link` lists the names.",
 			    "this host has no interface \"%s\"", absent);
 	else if (!*list)
 		doctor_find("interfaces", VERDICT_FAILED, "Bring one up, or change --interface.",

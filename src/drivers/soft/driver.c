@@ -9,6 +9,7 @@
 #include "drivers/soft/datagram/multicast.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/monitor.h"
@@ -24,20 +25,23 @@ static unsigned started_generation;
 
 static roi_status device_open(roi_device *device, void *data)
 {
-	roi_driver_set(device, data);
-
+	struct nic *nic = data;
 	roi_status status = injecting ? inject_start_timers() : ROI_OK;
 
 	if (status || (status = ports_follow()))
 		return status;
 	report_open();
+	roi_driver_set(device, nic);
+	nic->opens++;
 	monitor_listen();
 	return ROI_OK;
 }
 
 static void device_close(roi_device *device)
 {
-	(void)device;
+	struct nic *nic = roi_driver_get(device);
+
+	nic->opens--;
 	control_lock();
 	qpn_trim();
 	control_unlock();
@@ -66,6 +70,8 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 	}
 	attr->flags |= ROI_HCA_PATH_MIGRATION | ROI_HCA_UD | ROI_HCA_UC | ROI_HCA_XRC |
 		       ROI_HCA_QP_RANGES | ROI_HCA_FLUSH;
+	if (lids_are_used())
+		attr->flags |= ROI_HCA_LIDS;
 	attr->max_ah = MAX_ADDRESS_HANDLES;
 	attr->max_qp_range_log2 = MAX_QP_RANGE_LOG2;
 	if (settings_want_tls())
@@ -79,6 +85,7 @@ static roi_status device_query(roi_device *device, roi_device_attr *attr)
 static roi_status port_query(roi_device *device, roi_port_attr *attr)
 {
 	attr->active = port_is_active(roi_driver_get(device));
+	attr->lid = lid_of_port(roi_driver_get(device));
 	attr->mtu = PORT_MTU;
 	attr->gids = PORT_GIDS;
 	attr->pkeys = partitions_length();
@@ -98,6 +105,8 @@ static void pd_destroy(roi_pd *pd)
 }
 
 static roi_driver_ops ops;
+static const roi_driver driver = {
+	.version = ROI_INTERFACE_VERSION, .size = sizeof driver, .name = "soft", .ops = &ops};
 
 static const roi_driver_ops plain_ops = {
 	.size = sizeof plain_ops,
@@ -186,9 +195,6 @@ static void take_request(void *unused, struct handshake *handshake)
 roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id),
 			     resource_counter *count_resources)
 {
-	static const roi_driver driver = {
-		.version = ROI_INTERFACE_VERSION, .size = sizeof driver, .name = "soft", .ops = &ops};
-
 	fd_follow_forks();
 	control_start(vector_loop);
 	cqs_start();
@@ -221,4 +227,23 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	for (unsigned i = 0; !status && i < nic_count; i++)
 		status = roi_driver_add_device(&driver, nics[i].spec.name, &nics[i]);
 	return status;
+}
+
+void soft_driver_each_gid(const roi_driver *which, void (*visit)(void *context, const roi_gid *gid),
+			  void *context)
+{
+	union address address;
+
+	if (which != &driver)
+		return;
+	EACH_NIC(nic) {
+		for (uint32_t index = 0; index < PORT_GIDS; index++) {
+			if (!port_source(nic, index, &address, NULL))
+				continue;
+
+			roi_gid gid = address_gid(&address);
+
+			visit(context, &gid);
+		}
+	}
 }

@@ -6,6 +6,7 @@
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/operations.h"
 #include "drivers/soft/transport/migration.h"
@@ -283,7 +284,16 @@ static bool names_peer_by_hand(const struct qp *qp, const roi_qp_params *params,
 	       qp->connection.by == CONNECTED_OUT_OF_BAND;
 }
 
-static roi_status apply(struct qp *qp, const roi_qp_params *params, uint32_t changes)
+static roi_status resolve_lids(const struct qp *qp, roi_qp_params *params, uint32_t changes)
+{
+	roi_status status = changes & SET(ROUTE) ? lid_resolve(qp->nic, &params->route) : ROI_OK;
+
+	return !status && (changes & SET(ALTERNATE_ROUTE))
+		       ? lid_resolve(qp->nic, &params->alternate_route)
+		       : status;
+}
+
+static roi_status apply(struct qp *qp, roi_qp_params *params, uint32_t changes)
 {
 	roi_qp_state to = changes & SET(STATE) ? params->state : qp->state;
 
@@ -293,7 +303,8 @@ static roi_status apply(struct qp *qp, const roi_qp_params *params, uint32_t cha
 
 	roi_status status = changes == SET(CAPACITY) ? ROI_OK : check_transition(qp, to, changes);
 
-	if (status || (status = check_values(qp, params, changes)))
+	if (status || (status = check_values(qp, params, changes)) ||
+	    (status = resolve_lids(qp, params, changes)))
 		return status;
 	if (names_peer_by_hand(qp, params, changes) && (status = qpn_take_calls()))
 		return status;
@@ -313,7 +324,8 @@ roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t chang
 	control_lock();
 	qp_lock(qp);
 
-	roi_status status = apply(qp, params, changes);
+	roi_qp_params wanted = *params;
+	roi_status status = apply(qp, &wanted, changes);
 	bool was_reset = !status && (changes & SET(STATE)) && qp->state == ROI_QP_RESET;
 
 	qp_unlock(qp);

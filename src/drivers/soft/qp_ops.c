@@ -4,6 +4,7 @@
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/lid.h"
 #include "drivers/soft/operations.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/report.h"
@@ -132,6 +133,8 @@ static roi_status create_queues(struct qp *qp)
 					      attr->receive_sge);
 	if (!status && attr->type == ROI_QP_UD && !(qp->datagram = calloc(1, sizeof *qp->datagram)))
 		return fail(ROI_NO_RESOURCES, "no memory for a queue pair's datagrams");
+	if (qp->datagram)
+		qp->datagram->has_lid = lids_are_used();
 	return status;
 }
 

@@ -90,7 +90,7 @@ void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, b
 	*changed = partitions_replace(nic, pkeys, count, old.pkeys);
 	if (*changed)
 		qpn_each(check_membership, &old);
-	if (partitions_are_awaited())
+	if (partitions_are_awaited() && partitions_are_complete())
 		release_traffic();
 	control_unlock();
 }

@@ -52,5 +52,7 @@ roi_status check_version(uint32_t version, const char *who);
 /* Whether the port is in the key's partition, as a full or a limited member. */
 bool device_find_partition(roi_device *device, uint16_t wanted, uint16_t *index);
 
+bool device_find_gid(roi_device *device, const roi_gid *wanted, uint32_t *index);
+
 /* ROI_NOT_SUPPORTED unless the device has this one of enum roi_device_flags. */
 roi_status device_require(const roi_device *device, uint32_t flag, const char *feature);

@@ -92,6 +92,13 @@ roi_status roi_service_register(roi_device *device, const roi_service *service, 
 	TRY(node_begin(device, timeout_ms, &deadline));
 	TRY(SIZED_READ(&wanted, service));
 	TRY(check_limit(wanted.data_length, ROI_MAX_SERVICE_DATA, "data_length"));
+	/* The manager would take the node's first address, which may be another device's. */
+	if (gid_is_zero(&wanted.gid) && *device->own_interface) {
+		roi_gid_entry first = ROI_STRUCT(roi_gid_entry);
+
+		TRY(roi_gid_query(device, 0, &first));
+		wanted.gid = first.gid;
+	}
 
 	struct fabric_message offer = {.kind = FABRIC_OFFER_SERVICE,
 				       .service = {.id = wanted.id,

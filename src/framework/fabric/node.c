@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/settings.h"
+#include "drivers/soft/driver.h"
 #include "framework/core/sized.h"
 #include "framework/fabric/offer.h"
 
@@ -34,7 +35,7 @@ struct list *node_members(void)
 	return &node.members;
 }
 
-/* Any will do, since all are open instances of one adapter. */
+/* Any will do, since all are devices of one driver. */
 static roi_device *any_device(void)
 {
 	return CONTAINER_OF(node.members.next, struct member, entered)->device;
@@ -60,15 +61,67 @@ static uint32_t changes_between(const struct fabric_share *a, const struct fabri
 	       (a->reregister != b->reregister ? ROI_PORT_CHANGE_REREG : 0U);
 }
 
+static bool has_gid(const void *device, const roi_gid *gid)
+{
+	uint32_t index;
+
+	return device_find_gid((roi_device *)device, gid, &index);
+}
+
+/* Gives the member's port its part of the node's partitions. True if that changes its table. */
+static bool give_keys(const struct member *member)
+{
+	roi_device *device = member->device;
+	struct fabric_share own;
+	bool changed = false;
+
+	fabric_share_narrow(&own, &node.share, has_gid, device);
+	device->object.ops->pkeys_set(device, own.pkeys, own.pkey_count, &changed);
+	if (changed && !own.pkey_count && node.share.pkey_count)
+		log_warn("the fabric manager's policy puts %s in no partition, so it can reach nobody",
+			 device->attr.name);
+	return changed;
+}
+
+static bool give_keys_to_all(void)
+{
+	bool any = false;
+
+	LIST_EACH(link, &node.members) {
+		const struct member *member = CONTAINER_OF(link, struct member, entered);
+
+		if (!give_keys(member))
+			continue;
+		any = true;
+		LIST_EACH(other_link, &node.members) {
+			struct member *other = CONTAINER_OF(other_link, struct member, entered);
+
+			other->has_new_keys |= other->device->adapter == member->device->adapter;
+		}
+	}
+	return any;
+}
+
+static void raise_changes(uint32_t changes)
+{
+	LIST_EACH(link, &node.members) {
+		struct member *member = CONTAINER_OF(link, struct member, entered);
+		uint32_t own = changes | (member->has_new_keys ? ROI_PORT_CHANGE_PKEY : 0U);
+
+		member->has_new_keys = false;
+		if (member->is_open && own)
+			event_raise(&member->device->events, ROI_PORT_CHANGE_EVENT, own);
+	}
+}
+
 /* Events follow the effects, so that handlers see them. */
 static void apply_share(const struct fabric_share *share, uint32_t changes, bool is_first)
 {
-	roi_device *device = any_device();
-	bool keys_changed = false, replays = node.owes_replay && share->reregister;
-
-	device->object.ops->pkeys_set(device, share->pkeys, share->pkey_count, &keys_changed);
-	changes |= changes_between(&node.share, share) | (keys_changed ? ROI_PORT_CHANGE_PKEY : 0U);
+	changes |= changes_between(&node.share, share);
 	node.share = *share;
+
+	bool keys_changed = give_keys_to_all(), replays = node.owes_replay && share->reregister;
+
 	node.owes_replay &= !replays;
 	if (keys_changed && !share->pkey_count)
 		log_warn("the fabric manager's policy puts this node in no partition, so it can reach "
@@ -78,8 +131,7 @@ static void apply_share(const struct fabric_share *share, uint32_t changes, bool
 		notices_resubscribe();
 		offers_send(replays ? FABRIC_REPLAY : 0);
 	}
-	if (changes)
-		raise_on_members(ROI_PORT_CHANGE_EVENT, changes);
+	raise_changes(changes);
 	if (replays)
 		raise_on_members(ROI_CLNT_REREG_EVENT, ROI_OK);
 }
@@ -132,6 +184,12 @@ static void list_gids(roi_device *device, bool host_wide, struct fabric_node *de
 	}
 }
 
+static void add_far_reaching_gid(void *description, const roi_gid *gid)
+{
+	if (!is_host_wide(gid))
+		add_gid(description, gid);
+}
+
 void node_describe(struct fabric_node *description)
 {
 	roi_device *device = any_device();
@@ -142,6 +200,8 @@ void node_describe(struct fabric_node *description)
 	snprintf(description->program, sizeof(description->program), "%s",
 		 program_invocation_short_name);
 	list_gids(device, false, description);
+	/* Those that are not open too, so that each has its partitions as soon as it is. */
+	soft_driver_each_gid(device->adapter->driver, add_far_reaching_gid, description);
 	if (!description->gid_count)
 		list_gids(device, true, description);
 }
@@ -159,8 +219,8 @@ static roi_status add_member(roi_device *device)
 {
 	if (!node.id)
 		set_up();
-	/* A node has one port. */
-	if (!list_is_empty(&node.members) && any_device()->adapter != device->adapter)
+	/* A node's ports are those of one driver. */
+	if (!list_is_empty(&node.members) && any_device()->adapter->driver != device->adapter->driver)
 		return ROI_OK;
 
 	struct member *member = calloc(1, sizeof(*member));
@@ -169,6 +229,8 @@ static roi_status add_member(roi_device *device)
 	member->device = device;
 	device->member = member;
 	list_append(&node.members, &member->entered);
+	if (node.master)
+		give_keys(member);
 	TRY(manager_start());
 	member->is_open = true;
 	return ROI_OK;
@@ -207,20 +269,42 @@ static roi_status node_enter(roi_device *device)
 	return status;
 }
 
-static uint32_t node_port_caps(const roi_device *device)
+static void node_describe_port(const roi_device *device, roi_port_attr *port)
 {
+	roi_fabric_attr fabric = ROI_STRUCT(roi_fabric_attr);
+	union address master;
+
 	if (!device->member)
-		return 0;
+		return;
 	manager_lock();
-	bool reregisters = node.share.reregister;
+	port->caps |= node.share.reregister ? ROI_PORT_CAP_CLNT_REREG : 0;
+	manager_describe(&fabric);
 	manager_unlock();
-	return reregisters ? ROI_PORT_CAP_CLNT_REREG : 0;
+	if ((device->attr.flags & ROI_HCA_LIDS) &&
+	    address_from_sockaddr(&master, (struct sockaddr *)&fabric.address))
+		port->sm_lid = address_is_loopback(&master) ? port->lid : address_lid(&master);
+}
+
+static bool node_has_partition(const roi_device *device, const roi_gid *gid, uint16_t pkey)
+{
+	struct fabric_share own;
+
+	if (!device->member)
+		return true;
+	manager_lock();
+	bool has = !node.share.address_count;
+	fabric_share_of_address(&own, &node.share, gid);
+	manager_unlock();
+	for (size_t i = 0; i < own.pkey_count; i++)
+		has |= !((own.pkeys[i] ^ pkey) & (FABRIC_FULL_MEMBER - 1));
+	return has;
 }
 
 const struct fabric_hooks node_hooks = {
 	.device_opening = node_enter,
 	.device_closing = node_leave,
-	.port_caps = node_port_caps,
+	.describe_port = node_describe_port,
+	.has_partition = node_has_partition,
 	.addresses_changed = manager_note_addresses,
 	.multicast_attached = offer_attach,
 	.multicast_detached = offer_detach,

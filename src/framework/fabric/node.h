@@ -10,7 +10,8 @@
 struct member {
 	struct list entered;
 	roi_device *device;
-	bool is_open; /* so that changes are news to it */
+	bool is_open;	   /* so that changes are news to it */
+	bool has_new_keys; /* and has not been told */
 	struct notices notices;
 };
 

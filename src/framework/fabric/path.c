@@ -31,14 +31,9 @@ static roi_status ask_for_path(const roi_gid *gid, uint16_t pkey, uint64_t deadl
 /* 0 if the table lacks the address, as it does those of other zones. */
 static uint32_t find_gid_index(roi_device *device, roi_gid gid)
 {
-	roi_gid_entry entry = {.size = sizeof(entry)};
-	roi_port_attr port = {.size = sizeof(port)};
+	uint32_t index;
 
-	roi_port_query(device, &port);
-	for (uint32_t i = 0; i < port.gids; i++)
-		if (!roi_gid_query(device, i, &entry) && gid_equals(&entry.gid, &gid))
-			return i;
-	return 0;
+	return device_find_gid(device, &gid, &index) ? index : 0;
 }
 
 /* Adds what a queue pair needs to a path from the routes. */
@@ -52,6 +47,22 @@ static roi_status give_path(roi_device *device, roi_path *found, uint16_t pkey, 
 	return SIZED_WRITE(path, found);
 }
 
+/* Asked for any partition, the manager may pick one that only another of the node's ports is in. */
+static roi_status ask_for_own_path(roi_device *device, const roi_gid *gid, uint16_t pkey,
+				   uint64_t deadline, struct fabric_path *given)
+{
+	uint16_t index, own;
+	roi_status status = ask_for_path(gid, pkey, deadline, given);
+
+	if (status || pkey || device_find_partition(device, given->pkey, &index))
+		return status;
+	for (index = 0; device->object.ops->pkey_query(device, index, &own) == ROI_OK; index++)
+		if (own && (status = ask_for_path(gid, own, deadline, given)) != ROI_DENIED)
+			return status;
+	return fail(ROI_DENIED, "%s is in no partition that reaches %s", device->attr.name,
+		    gid_text(gid).text);
+}
+
 static roi_status find_path(roi_device *device, roi_zone zone, const union address *destination,
 			    uint16_t pkey, uint64_t deadline, roi_path *path)
 {
@@ -60,7 +71,7 @@ static roi_status find_path(roi_device *device, roi_zone zone, const union addre
 	struct fabric_path given;
 
 	TRY(SIZED_CHECK(path));
-	TRY(ask_for_path(&gid, pkey, deadline, &given));
+	TRY(ask_for_own_path(device, &gid, pkey, deadline, &given));
 	TRY(roi_path_query(device, zone, &destination->any, &found));
 	return give_path(device, &found, given.pkey, path);
 }

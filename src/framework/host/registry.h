@@ -11,8 +11,10 @@
 struct fabric_hooks {
 	roi_status (*device_opening)(roi_device *device);
 	void (*device_closing)(roi_device *device);
-	uint32_t (*port_caps)(const roi_device *device); /* of enum roi_port_caps */
-	void (*addresses_changed)(void);		 /* called under a driver's locks */
+	void (*describe_port)(const roi_device *device, roi_port_attr *port);
+	/* Of a partition that the port is in: whether this address is a member in its own right. */
+	bool (*has_partition)(const roi_device *device, const roi_gid *gid, uint16_t pkey);
+	void (*addresses_changed)(void); /* called under a driver's locks */
 	void (*multicast_attached)(roi_qp *qp, const roi_gid *group);
 	void (*multicast_detached)(roi_qp *qp, const roi_gid *group);
 	void (*forked)(void); /* in the child */

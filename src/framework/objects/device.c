@@ -120,7 +120,7 @@ roi_status roi_port_query(roi_device *device, roi_port_attr *attr)
 
 	TRY(object_check(device, KIND_DEVICE));
 	TRY(device->object.ops->port_query(device, &found));
-	found.caps |= fabric_hooks->port_caps(device);
+	fabric_hooks->describe_port(device, &found);
 	return SIZED_WRITE(attr, &found);
 }
 

@@ -4,6 +4,7 @@
 #include "framework/core/device.h"
 #include "framework/core/sized.h"
 #include "framework/core/zone.h"
+#include "framework/host/registry.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -14,12 +15,14 @@ struct source_list {
 	uint32_t count;
 };
 
-static bool matches(const roi_source_filter *filter, const union address *address)
+static bool matches(const roi_device *device, const roi_source_filter *filter,
+		    const union address *address)
 {
 	roi_gid gid = address_gid(address);
 
 	return (!filter->family || filter->family == address->any.sa_family) &&
-	       (gid_is_zero(&filter->gid) || gid_equals(&filter->gid, &gid));
+	       (gid_is_zero(&filter->gid) || gid_equals(&filter->gid, &gid)) &&
+	       (!filter->pkey || fabric_hooks->has_partition(device, &gid, filter->pkey));
 }
 
 static bool add_source(struct source_list *list, roi_zone zone, const union address *address,
@@ -54,7 +57,7 @@ static roi_status add_zone(struct source_list *list, roi_device *device, roi_zon
 		const struct net_interface *interface =
 			network_interface(&network, entry->interface_index);
 
-		if (zone_uses(device, zone, interface) && matches(filter, &entry->address) &&
+		if (zone_uses(device, zone, interface) && matches(device, filter, &entry->address) &&
 		    !add_source(list, zone, &entry->address, interface))
 			error = ENOMEM;
 	}

@@ -30,13 +30,14 @@ static int find_best(roi_zone zone, const union address *destination, struct net
 	return error || route->source.any.sa_family ? error : ENETUNREACH;
 }
 
+/* Through one of the device's interfaces. An alternate must be running. */
 static int find_other(const roi_device *device, roi_zone zone, const union address *destination,
 		      const struct network *network, uint32_t avoided, struct net_route *route)
 {
 	for (size_t i = 0; i < network->interface_count; i++) {
 		const struct net_interface *interface = &network->interfaces[i];
 
-		if (interface->index != avoided && interface->running &&
+		if (interface->index != avoided && (interface->running || !avoided) &&
 		    zone_uses(device, zone, interface) &&
 		    route_find(zone, destination, interface->index, route) == 0 &&
 		    route->source.any.sa_family)
@@ -168,6 +169,13 @@ static roi_status find_source(roi_device *device, roi_zone zone, union address f
 	TRY(object_check(device, KIND_DEVICE));
 	TRY(address_read(&target, destination));
 	CHECK_GIVEN(source);
+	if (!seeks_next_hop && is_confined(device, zone, &target)) {
+		roi_path path;
+
+		TRY(find_path(device, zone, &target, 0, &path));
+		*source = path.source;
+		return ROI_OK;
+	}
 	TRY(zone_hold(device, zone));
 
 	int fd = open_probe(zone, &from, target);

@@ -105,7 +105,7 @@ bool mpa_misses_shm(struct mpa_link *mpa, bool extended)
 		obstacle = "the peer is on another host";
 	else if (mpa->startup->plain_ddp)
 		obstacle = "plain DDP does not run on it";
-	else if (settings()->profile != PROFILE_ROCE)
+	else if (settings()->profile == PROFILE_IWARP)
 		obstacle = "the iwarp profile does not allow it";
 	abandon_without_shm(mpa, obstacle);
 	return true;

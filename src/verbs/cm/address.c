@@ -1,6 +1,7 @@
 /* Binding, listening, and resolving addresses and routes. seeking.c waits for a next hop. */
 #include "verbs/cm/internal.h"
 
+#include "base/gid.h"
 #include "base/log.h"
 #include "base/settings.h"
 
@@ -10,7 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { SELECT_EXACTLY = 2 };
+enum { SELECT_EXACTLY = 2, FIRST_MULTICAST_LID = 0xc000 };
 
 /* An id keeps an address as the program spelled it: a mapped IPv4 address stays AF_INET6. */
 static bool take_address(union address *address, const struct sockaddr_in6 *from)
@@ -100,12 +101,23 @@ void cm_id_locate(struct cm_id *id)
 		id->device = first_active_device();
 }
 
+/* They are only for show: the GIDs are given too, and reach further. */
+static uint16_t lid_of(const struct cm_id *id, const union address *address)
+{
+	if (!face_has_lids())
+		return 0;
+	if (address_is_multicast(address))
+		return FIRST_MULTICAST_LID;
+	return address_is_loopback(address) ? face_port(id->device).lid : address_lid(address);
+}
+
 struct ib_uverbs_ah_attr cm_route_to(const struct cm_id *id, const union address *destination)
 {
 	struct ib_uverbs_ah_attr route = {
 		.grh = {.sgid_index = (uint8_t)id->gid_index,
 			.hop_limit = CM_HOP_LIMIT,
 			.traffic_class = id->traffic_class},
+		.dlid = lid_of(id, destination),
 		.is_global = 1,
 		.port_num = ONLY_PORT,
 	};
@@ -406,6 +418,8 @@ int cm_resolve_route(struct cm_call *call)
 
 static void describe_path(const struct cm_id *id, struct ib_user_path_rec *path)
 {
+	path->slid = htobe16(face_port(id->device).lid);
+	path->dlid = htobe16(lid_of(id, &id->peer));
 	path->reversible = 1;
 	path->numb_path = 1;
 	path->hop_limit = CM_HOP_LIMIT;

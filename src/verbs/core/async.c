@@ -118,6 +118,8 @@ static void raise_port_changes(const roi_event *event)
 
 	if (changes & ROI_PORT_CHANGE_SGID)
 		raise_on_port(event, IBV_EVENT_GID_CHANGE);
+	if (changes & ROI_PORT_CHANGE_LID)
+		raise_on_port(event, IBV_EVENT_LID_CHANGE);
 	if (changes & ROI_PORT_CHANGE_PKEY)
 		raise_on_port(event, IBV_EVENT_PKEY_CHANGE);
 	if (changes & (ROI_PORT_CHANGE_SM_LID | ROI_PORT_CHANGE_SM_SL))

@@ -147,6 +147,11 @@ bool face_is_iwarp(void)
 	return face_attr()->flags & ROI_HCA_IWARP;
 }
 
+bool face_has_lids(void)
+{
+	return face_attr()->flags & ROI_HCA_LIDS;
+}
+
 roi_port_attr face_port(const struct device *device)
 {
 	roi_port_attr port = ROI_STRUCT(roi_port_attr);

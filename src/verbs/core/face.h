@@ -32,6 +32,7 @@ struct device *face_device(unsigned index);
  * succeeded. */
 const roi_device_attr *face_attr(void);
 bool face_is_iwarp(void);
+bool face_has_lids(void);
 
 static inline struct device *device_of(const struct ibv_context *context)
 {

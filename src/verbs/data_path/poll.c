@@ -74,6 +74,7 @@ static inline void translate(const roi_completion *from, struct ibv_wc *wc)
 		.qp_num = from->qp_number,
 		.src_qp = from->source_qp,
 		.pkey_index = from->pkey_index,
+		.slid = from->source_lid,
 	};
 	if (UNLIKELY(from->status))
 		wc->status = translate_failure(from->status);

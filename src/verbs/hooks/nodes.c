@@ -120,9 +120,7 @@ FIXED_TEXT(cm_abi_text, "4")
 FIXED_TEXT(verbs_abi_text, "6")
 FIXED_TEXT(provider_abi_text, "1")
 FIXED_TEXT(no_node_text, "-1")
-FIXED_TEXT(no_lid_text, "0x0")
 FIXED_TEXT(zero_text, "0")
-FIXED_TEXT(link_layer_text, "Ethernet")
 
 static bool say_groups(char text[TREE_TEXT_SIZE], const uint8_t *bytes, size_t length)
 {
@@ -165,6 +163,21 @@ FILE_TEXT(state_text)
 {
 	return face_port(face_device(device)).active ? SAY(text, "%d: ACTIVE", IBV_PORT_ACTIVE)
 						     : SAY(text, "%d: DOWN", IBV_PORT_DOWN);
+}
+
+FILE_TEXT(link_layer_text)
+{
+	return SAY(text, "%s", face_has_lids() ? "InfiniBand" : "Ethernet");
+}
+
+FILE_TEXT(lid_text)
+{
+	return SAY(text, "0x%x", face_port(face_device(device)).lid);
+}
+
+FILE_TEXT(sm_lid_text)
+{
+	return SAY(text, "0x%x", face_port(face_device(device)).sm_lid);
 }
 
 FILE_TEXT(physical_state_text)
@@ -221,7 +234,7 @@ FILE_TEXT(gid_type_text)
 	roi_gid_entry entry;
 
 	return query_gid(device, index, &entry) &&
-	       SAY(text, "%s", face_is_iwarp() ? "IB/RoCE v1" : "RoCE v2");
+	       SAY(text, "%s", face_is_iwarp() || face_has_lids() ? "IB/RoCE v1" : "RoCE v2");
 }
 
 FILE_TEXT(gid_interface_text)
@@ -251,13 +264,13 @@ static const struct node port_nodes[] = {
 	       FOLDER("ndevs", TEXTS(each_gid, gid_interface_text)),
 	       FOLDER("types", TEXTS(each_gid, gid_type_text))),
 	FOLDER("gids", TEXTS(each_gid, gid_text)),
-	TEXT("lid", no_lid_text),
+	TEXT("lid", lid_text),
 	TEXT("lid_mask_count", zero_text),
 	TEXT("link_layer", link_layer_text),
 	TEXT("phys_state", physical_state_text),
 	FOLDER("pkeys", TEXTS(each_pkey, pkey_text)),
 	TEXT("rate", rate_text),
-	TEXT("sm_lid", no_lid_text),
+	TEXT("sm_lid", sm_lid_text),
 	TEXT("sm_sl", zero_text),
 	TEXT("state", state_text),
 	{0},

@@ -8,7 +8,7 @@
 /* Programs leave the path's own port number 0 when they name the port elsewhere. */
 int route_from_path(const char *verb, const struct ibv_ah_attr *path, roi_route *route)
 {
-	*route = (roi_route){0};
+	*route = (roi_route){.lid = path->dlid};
 	if (path->port_num && check_port(verb, path->port_num))
 		return errno;
 	if (!path->is_global)
@@ -22,7 +22,7 @@ int route_from_path(const char *verb, const struct ibv_ah_attr *path, roi_route 
 }
 
 /* RoCE refuses a handle with no GID. Programs written for InfiniBand make one once they have swapped
- * LIDs and queue pair numbers, and for them it means this host. */
+ * LIDs and queue pair numbers, and for them it means this host, unless the device has LIDs. */
 static int check_destination(const char *verb, struct pd *pd, const struct ibv_ah_attr *path)
 {
 	if (path->is_global || path->dlid || pd->datagram_qps)

@@ -174,14 +174,16 @@ int query_port_ex(struct ibv_context *context, uint8_t number, struct ibv_port_a
 		.max_mtu = IBV_MTU_4096,
 		.active_mtu = face_mtu(&port),
 		.gid_tbl_len = as_int(port.gids),
-		.port_cap_flags = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+		.port_cap_flags = IBV_PORT_CM_SUP | (face_has_lids() ? 0 : IBV_PORT_IP_BASED_GIDS),
 		.max_msg_sz = face_attr()->max_message_size,
 		.pkey_tbl_len = (uint16_t)port.pkeys,
+		.lid = port.lid,
+		.sm_lid = port.sm_lid,
 		.max_vl_num = 1,
 		.active_width = WIDTH_4X,
 		.active_speed = SPEED_25_GBPS,
 		.phys_state = port.active ? PHYSICAL_LINK_UP : PHYSICAL_DISABLED,
-		.link_layer = IBV_LINK_LAYER_ETHERNET,
+		.link_layer = face_has_lids() ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
 	};
 	if (port.caps & ROI_PORT_CAP_CLNT_REREG)
 		attr.port_cap_flags |= IBV_PORT_CLIENT_REG_SUP;
@@ -239,7 +241,7 @@ static int read_gid(const char *verb, struct ibv_context *context, uint32_t port
 	memcpy(entry->gid.raw, own.gid.raw, sizeof(own.gid));
 	entry->gid_index = index;
 	entry->port_num = port;
-	entry->gid_type = face_is_iwarp() ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2;
+	entry->gid_type = face_is_iwarp() || face_has_lids() ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2;
 	entry->ndev_ifindex = own.interface_index;
 	return 0;
 }

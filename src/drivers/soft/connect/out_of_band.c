@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
@@ -255,7 +256,8 @@ static bool leads_to(const roi_route *route, const union address *peer)
 {
 	union address named = address_from_gid(&route->gid, 0);
 
-	return address_same_host(&named, peer) || (is_this_host(&route->gid) && port_is_local(peer));
+	return address_same_host(&named, peer) || lid_stands_for(route->lid, peer) ||
+	       (is_this_host(&route->gid) && port_is_local(peer));
 }
 
 static bool names_peer(const struct qp *qp, const union address *peer)

@@ -280,7 +280,7 @@ static roi_status bind_given(struct own_port *port)
 
 bool own_ports_are_used(void)
 {
-	return settings()->profile == PROFILE_ROCE && settings()->link != LINK_SCTP;
+	return settings()->profile != PROFILE_IWARP && settings()->link != LINK_SCTP;
 }
 
 uint8_t own_port_space(uint32_t flags)

@@ -1,8 +1,10 @@
 #include "drivers/soft/datagram/datagram.h"
 
+#include "base/gid.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/multicast.h"
 #include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/qp_connection.h"
@@ -12,10 +14,14 @@
 
 #define RETRY_PAUSE (100 * MICROSECOND)
 
-roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *route)
+roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *given)
 {
+	roi_route resolved = *given, *route = &resolved;
+	roi_status status = lid_resolve(roi_driver_get(pd), route);
 	union address source, destination = address_from_gid(&route->gid, 0);
 
+	if (status)
+		return status;
 	if (gid_is_multicast(&route->gid) && multicast_check_allowed())
 		return ROI_NOT_SUPPORTED;
 	if (!port_source(roi_driver_get(pd), route->source_gid_index, &source, NULL))
@@ -38,6 +44,7 @@ roi_status address_handle_create(roi_ah *handle, roi_pd *pd, const roi_route *ro
 		.hop_limit = route->hop_limit,
 		.is_this_host = port_is_local(&destination),
 		.is_multicast = gid_is_multicast(&route->gid),
+		.is_by_lid = lids_are_used() && gid_is_zero(&given->gid),
 	};
 	roi_driver_set(handle, to);
 	return ROI_OK;
@@ -92,6 +99,7 @@ static bool send_one(struct qp *qp, struct request *request)
 		.pkey = port_pkey(qp->nic, qp->params.pkey_index),
 		.traffic_class = to->traffic_class,
 		.hop_limit = to->hop_limit,
+		.is_by_lid = to->is_by_lid,
 		.has_immediate = request->flags & ROI_SEND_IMMEDIATE,
 		.solicited = request->flags & ROI_SEND_SOLICITED,
 		.immediate = request->immediate,
@@ -149,8 +157,11 @@ static roi_wc_status place(const struct qp *qp, const struct delivery *delivery,
 	uint8_t *message = qp->datagram->incoming;
 	char cause[CAUSE_SIZE];
 
-	if (network_header_encode(message, delivery->datagram, delivery->source->raw,
-				  delivery->destination->raw))
+	if (qp->datagram->has_lid)
+		global_route_header_encode(message, delivery->datagram, delivery->source->raw,
+					   delivery->destination->raw);
+	else if (network_header_encode(message, delivery->datagram, delivery->source->raw,
+				       delivery->destination->raw))
 		*flags |= ROI_WC_IPV4;
 	if (delivery->datagram->length)
 		memcpy(message + NETWORK_HEADER, delivery->payload, delivery->datagram->length);
@@ -193,6 +204,11 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 		.source_qp = datagram->source_qp,
 	};
 
+	if (qp->datagram->has_lid) {
+		completion.source_lid = gid_lid(delivery->source);
+		if (datagram->is_by_lid)
+			completion.flags &= ~(uint32_t)ROI_WC_NETWORK_HEADER;
+	}
 	lock_take(qp->receive_lock);
 
 	const char *cause = objection(qp, datagram);

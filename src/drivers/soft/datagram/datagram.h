@@ -10,6 +10,7 @@
 struct datagram_qp {
 	struct peer *peer; /* of its latest datagram */
 	struct pending_list pending;
+	bool has_lid;
 	/* Where a datagram is put together: too much for the caller's stack. */
 	uint8_t outgoing[PORT_MTU];		     /* under the queue pair's lock */
 	uint8_t incoming[NETWORK_HEADER + PORT_MTU]; /* under its receive lock */

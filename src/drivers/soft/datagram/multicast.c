@@ -246,6 +246,10 @@ static struct ear *open_ear(struct group *group, const union address *address)
 		/* Or it would hear the group wherever another socket has joined it. */
 		setsockopt(fd, IPPROTO_IP, IP_MULTICAST_ALL, &(int){0}, sizeof(int));
 		netns_keep_to_host(0, fd);
+		/* IPv6 gives a member the group's packets from any interface. */
+		if (nic_has_own_interface(group->nic))
+			setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, group->nic->spec.interface,
+				   IF_NAMESIZE);
 		actor_init(&ear->actor, &ops, control_loop());
 		ear->group = group;
 		ear->fd = fd;

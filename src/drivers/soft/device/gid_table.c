@@ -1,5 +1,6 @@
 #include "drivers/soft/device/gid_table.h"
 
+#include "base/gid.h"
 #include "base/log.h"
 
 /* Programs written for RoCE expect the main address at any of the first four indexes. */
@@ -155,6 +156,11 @@ void gid_table_assign(struct gid_table *next, const struct gid_table *before,
 		    !is_among(&network->addresses[i], next->entries, PORT_GIDS) &&
 		    !add_gid(next, &network->addresses[i]))
 			break;
+}
+
+uint16_t gid_table_lid(const struct gid_table *table)
+{
+	return gid_entry_is_set(table->entries) ? address_lid(&table->entries[0].address) : 0;
 }
 
 bool gid_tables_differ(const struct gid_table *a, const struct gid_table *b)

@@ -19,4 +19,7 @@ static inline bool gid_entry_is_set(const struct net_address *entry)
 void gid_table_assign(struct gid_table *next, const struct gid_table *before,
 		      const struct network *network, const char *interfaces);
 
+/* That of the main address, or 0. */
+uint16_t gid_table_lid(const struct gid_table *table);
+
 bool gid_tables_differ(const struct gid_table *a, const struct gid_table *b);

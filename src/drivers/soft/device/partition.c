@@ -81,7 +81,16 @@ bool partitions_replace(struct nic *nic, const uint16_t *pkeys, uint32_t count,
 	arrange(next, before, pkeys, count);
 	for (size_t i = 0; i < MANAGED_PKEYS; i++)
 		nic->pkeys[i] = next[i];
+	nic->has_policy = true;
 	return memcmp(next, before, sizeof next) != 0;
+}
+
+bool partitions_are_complete(void)
+{
+	EACH_NIC(nic)
+		if (nic->opens && !nic->has_policy)
+			return false;
+	return true;
 }
 
 void partitions_end_wait(void)

@@ -15,6 +15,9 @@ void partitions_start(void);
 bool partitions_are_awaited(void);
 void partitions_end_wait(void);
 
+/* Whether each open device has been given its table. With the control lock held. */
+bool partitions_are_complete(void);
+
 uint32_t partitions_length(void);
 roi_status partitions_query(roi_device *device, uint32_t index, uint16_t *pkey);
 

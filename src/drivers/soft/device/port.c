@@ -54,22 +54,30 @@ void port_raise(const struct nic *nic, roi_event_code code)
 	roi_driver_device_event(host.driver, nic->spec.name, code, 0);
 }
 
+static uint32_t changes_between(const struct gid_table *a, const struct gid_table *b)
+{
+	if (!gid_tables_differ(a, b))
+		return 0;
+	return settings()->profile == PROFILE_IB && gid_table_lid(a) != gid_table_lid(b)
+		       ? ROI_PORT_CHANGE_SGID | ROI_PORT_CHANGE_LID
+		       : ROI_PORT_CHANGE_SGID;
+}
+
 /* Events follow the new state, so that handlers see it. */
 static void update(struct nic *nic)
 {
 	memset(&host.next_gids, 0, sizeof host.next_gids);
 	gid_table_assign(&host.next_gids, &nic->gids, &host.network, interfaces_of(nic));
 
-	bool gids_changed = gid_tables_differ(&host.next_gids, &nic->gids);
+	uint32_t changes = changes_between(&host.next_gids, &nic->gids);
 	bool was_active = nic->active, active = !nic->held_down && any_running(nic);
 
 	lock_take(&host.lock);
 	nic->gids = host.next_gids;
 	nic->active = active;
 	lock_release(&host.lock);
-	if (gids_changed)
-		roi_driver_device_event(host.driver, nic->spec.name, ROI_PORT_CHANGE_EVENT,
-					ROI_PORT_CHANGE_SGID);
+	if (changes)
+		roi_driver_device_event(host.driver, nic->spec.name, ROI_PORT_CHANGE_EVENT, changes);
 	if (active != was_active)
 		port_raise(nic, active ? ROI_PORT_UP_EVENT : ROI_PORT_DOWN_EVENT);
 }
@@ -296,6 +304,14 @@ void port_describe(const struct nic *nic, roi_device_attr *attr)
 	attr->guid = nic->guid;
 }
 
+struct net_address port_main_address(const struct nic *nic)
+{
+	lock_take(&host.lock);
+	struct net_address entry = nic->gids.entries[0];
+	lock_release(&host.lock);
+	return entry;
+}
+
 bool port_source(const struct nic *nic, uint32_t gid_index, union address *address,
 		 uint32_t *interface_index)
 {
@@ -310,6 +326,24 @@ bool port_source(const struct nic *nic, uint32_t gid_index, union address *addre
 	return gid_entry_is_set(&entry);
 }
 
+/* The address that a route through the device's interface prefers, or else its first of that kind. */
+static bool find_source(const struct nic *nic, const union address *peer, union address *source)
+{
+	struct net_route route;
+
+	if (!route_find(0, peer, port_main_address(nic).interface_index, &route) &&
+	    route.source.any.sa_family && port_serves(nic, &route.source)) {
+		*source = route.source;
+		return true;
+	}
+	for (uint32_t index = 0; index < PORT_GIDS; index++)
+		if (port_source(nic, index, source, NULL) &&
+		    source->any.sa_family == peer->any.sa_family &&
+		    address_is_link_local(source) == address_is_link_local(peer))
+			return true;
+	return false;
+}
+
 roi_status port_choose_source(const struct nic *nic, const union address *peer, union address *local)
 {
 	union address source;
@@ -317,17 +351,12 @@ roi_status port_choose_source(const struct nic *nic, const union address *peer, 
 	if (!nic || !nic_has_own_interface(nic) || !address_is_wildcard(local) ||
 	    address_is_wildcard(peer) || address_is_loopback(peer))
 		return ROI_OK;
-	for (uint32_t index = 0; index < PORT_GIDS; index++) {
-		if (!port_source(nic, index, &source, NULL) ||
-		    source.any.sa_family != peer->any.sa_family ||
-		    address_is_link_local(&source) != address_is_link_local(peer))
-			continue;
-		address_set_port(&source, address_port(local));
-		*local = source;
-		return ROI_OK;
-	}
-	return fail(ROI_UNREACHABLE, "%s has no address on %s from which to reach %s", nic->spec.name,
-		    nic->spec.interface, address_text(peer).text);
+	if (!find_source(nic, peer, &source))
+		return fail(ROI_UNREACHABLE, "%s has no address on %s from which to reach %s",
+			    nic->spec.name, nic->spec.interface, address_text(peer).text);
+	address_set_port(&source, address_port(local));
+	*local = source;
+	return ROI_OK;
 }
 
 /* The address's entry on one of the listed interfaces, or NULL. With a lock held. */

@@ -15,7 +15,10 @@ enum { PORT_MTU = 4096, MANAGED_PKEYS = 64 };
 struct nic {
 	struct nic_spec spec;
 	uint64_t guid;
-	_Atomic uint16_t pkeys[MANAGED_PKEYS]; /* see partition.h */
+	atomic_uint opens;
+	/* See partition.h. */
+	_Atomic uint16_t pkeys[MANAGED_PKEYS];
+	bool has_policy;
 	/* Only port.c touches these. */
 	bool active, held_down;
 	struct gid_table gids;
@@ -48,6 +51,9 @@ roi_status port_gid_query(roi_device *device, uint32_t index, roi_gid_entry *ent
 
 /* Fills in `interface` and `guid`. */
 void port_describe(const struct nic *nic, roi_device_attr *attr);
+
+/* What is at GID index 0. */
+struct net_address port_main_address(const struct nic *nic);
 
 /* The address at a GID index, with its scope, and its interface unless that is NULL. False if empty. */
 bool port_source(const struct nic *nic, uint32_t gid_index, union address *address,

@@ -11,7 +11,7 @@ struct qp;
 struct destination {
 	roi_gid source, gid;
 	uint8_t source_gid_index, traffic_class, hop_limit;
-	bool is_this_host, is_multicast;
+	bool is_this_host, is_multicast, is_by_lid;
 	uint32_t qp_number, qkey;
 };
 

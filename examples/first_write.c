@@ -22,12 +22,11 @@ static void serve(roi_client *client, roi_device *device, roi_qp *qp, roi_mr *mr
 
 	CHECK(roi_listen(device, NULL, PORT, NULL, &listener));
 	CHECK(roi_next_request(listener, ROI_FOREVER, &request));
-	CHECK(roi_connection_accept(request,
-				    &ROI_STRUCT(roi_connect_params, .qp = qp, .private_data = &key,
-						.private_data_length = sizeof(key))));
+	CHECK(roi_accept(request, &ROI_STRUCT(roi_connect_params, .qp = qp, .private_data = &key,
+					      .private_data_length = sizeof(key))));
 	do /* The Write needs no call from this end. */
 		CHECK(roi_event_get(client, ROI_FOREVER, &event));
-	while (event.code != ROI_DISCONNECTED_EVENT && event.code != ROI_CONNECT_FAILED_EVENT);
+	while (event.code != ROI_DISCONNECTED_EVENT);
 	for (size_t i = 0; i < sizeof(buffer) && buffer[i]; i++) /* It must not steer the terminal. */
 		buffer[i] = isprint((unsigned char)buffer[i]) ? buffer[i] : '?';
 	printf("The client wrote: %.*s\n", (int)sizeof(buffer), buffer);

@@ -88,13 +88,21 @@ typedef struct roi_client_attr {
 /* The attributes of a client, in C: ROI_CLIENT(.name = "demo"). */
 #define ROI_CLIENT(...) ROI_STRUCT(roi_client_attr, .version = ROI_INTERFACE_VERSION, __VA_ARGS__)
 
-/* The first call of a program. It reads the settings, so it may fail with ROI_BAD_SETTING. */
+/* Gives a setting for the whole process, in place of its ROI_ variable. `name` is the option's, such as
+ * "peer-timeout-ms", and an empty `value` is the default. ROI_BAD_SETTING for an unknown name or a bad
+ * value. Call it before any other call: once the settings are in force it is ROI_BAD_STATE, unless it
+ * repeats an earlier one. */
+ROI_API roi_status roi_setting_set(const char *name, const char *value);
+
+/* Puts the settings in force, so it may fail with ROI_BAD_SETTING. ROI_BAD_VERSION if the client or a
+ * plug-in declares another version, and ROI_INVALID for a bad name or class. */
 ROI_API roi_status roi_attach(const roi_client_attr *attr, roi_client **client);
 
 /* ROI_BUSY while a device is open. */
 ROI_API roi_status roi_detach(roi_client *client);
 
-/* Takes the next event of a client that has no handler, or returns ROI_TIMEOUT. */
+/* Takes the next event, or gives ROI_TIMEOUT or ROI_INTERRUPTED. ROI_BAD_STATE if the client has a
+ * handler. */
 ROI_API roi_status roi_event_get(roi_client *client, int timeout_ms, roi_event *event);
 
 /* A descriptor that is readable while events wait. Poll it; do not read or close it. A client with a

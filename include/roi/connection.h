@@ -1,8 +1,12 @@
 /* Connecting by host and port.
  *
- * roi_listen(), roi_next_request() and roi_connect() may wait. The roi_connection_ calls do not, and
- * their results come as events. An attempt ends in one ROI_CONNECTED_EVENT or one
- * ROI_CONNECT_FAILED_EVENT, and a connection in one ROI_DISCONNECTED_EVENT at each end. */
+ * roi_listen(), roi_next_request(), roi_accept() and roi_connect() may wait. The roi_connection_ calls
+ * do not, and their results come as events. An attempt ends in one ROI_CONNECTED_EVENT or one
+ * ROI_CONNECT_FAILED_EVENT, and a connection in one ROI_DISCONNECTED_EVENT at each end.
+ *
+ * An attempt fails with ROI_REFUSED, ROI_REJECTED, ROI_UNREACHABLE, ROI_TIMEOUT, ROI_DENIED,
+ * ROI_PROTOCOL_ERROR or ROI_CONNECTION_LOST. An address that is neither IPv4 nor IPv6 is ROI_INVALID.
+ */
 #ifndef ROI_CONNECTION_H
 #define ROI_CONNECTION_H
 
@@ -76,23 +80,31 @@ typedef struct roi_connection_info {
 } roi_connection_info;
 
 /* Creates a connection, binds it and listens. `host` is an address, a name for the first of its
- * addresses that is local, or NULL for every address. `attr` may be NULL. */
+ * addresses that is local, or NULL for every address. `attr` may be NULL. ROI_NOT_FOUND for an unknown
+ * name, and otherwise as roi_connection_bind(). */
 ROI_API roi_status roi_listen(roi_device *device, const char *host, uint16_t port,
 			      const roi_connection_attr *attr, roi_connection **listener);
 
 /* Takes the listener's next request, in place of its ROI_CONNECT_REQUEST_EVENT, for a client with no
- * handler. Accept or reject the request, and destroy it in the end. */
+ * handler. Accept or reject the request, and destroy it in the end. ROI_TIMEOUT if none comes.
+ * ROI_BAD_STATE if it does not listen, or the client has a handler. */
 ROI_API roi_status roi_next_request(roi_connection *listener, int timeout_ms, roi_connection **request);
+
+/* Accepts a request, waits until the connection is made, and returns the outcome in place of its event.
+ * It also refuses as roi_connection_accept() does. Destroy the request in the end, whatever the
+ * outcome. */
+ROI_API roi_status roi_accept(roi_connection *request, const roi_connect_params *params);
 
 /* Creates a connection, dials, and returns the outcome in place of its event. If the queue pair is in
  * ROI_QP_RESET, each address of `host` is tried, and a failure leaves it in that state. Otherwise only
  * the first is. Names are looked up in zone 0, outside the timeout. `attr` may be NULL. A failure
- * leaves no connection, so use roi_connection_dial() to read the private data of a rejection. */
+ * leaves no connection, so use roi_connection_dial() to read the private data of a rejection.
+ * ROI_NOT_FOUND for an unknown name. It also refuses as roi_connection_dial() does. */
 ROI_API roi_status roi_connect(roi_device *device, const char *host, uint16_t port,
 			       const roi_connection_attr *attr, const roi_connect_params *params,
 			       roi_connection **connection);
 
-/* `attr` may be NULL. */
+/* `attr` may be NULL. ROI_NOT_FOUND if the zone is not open. */
 ROI_API roi_status roi_connection_create(roi_device *device, const roi_connection_attr *attr,
 					 roi_connection **connection);
 
@@ -100,24 +112,34 @@ ROI_API roi_status roi_connection_create(roi_device *device, const roi_connectio
  * listener's requests that were not yet delivered. */
 ROI_API roi_status roi_connection_destroy(roi_connection *connection);
 
-/* Reserves a local address. With port 0, a query tells which port was chosen. */
+/* Reserves a local address. With port 0, a query tells which port was chosen. ROI_ADDRESS_IN_USE,
+ * ROI_ADDRESS_NOT_LOCAL, or ROI_DENIED for a port that needs privilege. ROI_BAD_STATE if it has an
+ * address already. */
 ROI_API roi_status roi_connection_bind(roi_connection *connection, const struct sockaddr *address);
 
 /* On a bound connection. At most `backlog` requests wait for an answer, and more callers wait for room;
- * 0 takes the default. */
+ * 0 takes the default. ROI_BAD_STATE if it is not bound, and ROI_ADDRESS_IN_USE if another that shares
+ * the port listens. */
 ROI_API roi_status roi_connection_listen(roi_connection *connection, uint32_t backlog);
 
 /* Without ROI_CONNECTION_MANUAL the queue pair must be in ROI_QP_RESET or ROI_QP_INIT. It goes to
- * ROI_QP_RTS during this call or roi_connection_accept(); what is posted waits for the connection,
- * and is flushed if that fails or ends. */
+ * ROI_QP_RTS during this call or roi_connection_accept(); what is posted waits for the connection, and
+ * is flushed if that fails or ends. ROI_BAD_STATE if the connection has been used, or the queue pair is
+ * in another state or has had a connection since its reset. ROI_INVALID for a ROI_QP_UD, ROI_LIMIT for
+ * too much private data or read depth, and ROI_DENIED if its P_Key entry is empty. ROI_UNREACHABLE if
+ * the device has no address to call from. */
 ROI_API roi_status roi_connection_dial(roi_connection *connection, const struct sockaddr *address,
 				       const roi_connect_params *params);
+
+/* These two give ROI_BAD_STATE for anything but an unanswered request, ROI_CONNECTION_LOST if the
+ * caller has gone, and ROI_LIMIT for too much private data. Accepting also refuses a queue pair as
+ * dialling does. */
 ROI_API roi_status roi_connection_accept(roi_connection *request, const roi_connect_params *params);
 ROI_API roi_status roi_connection_reject(roi_connection *request, const void *private_data,
 					 uint32_t length);
 
 /* Moves the queue pair to ROI_QP_ERROR and tells the peer. It succeeds if the connection has ended
- * already. */
+ * already. ROI_BAD_STATE if there never was one. */
 ROI_API roi_status roi_connection_disconnect(roi_connection *connection);
 
 ROI_API roi_status roi_connection_query(roi_connection *connection, roi_connection_info *info);

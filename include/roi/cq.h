@@ -40,6 +40,9 @@ enum roi_cq_changes {
 	ROI_CQ_SET_MODERATION = 1 << 2,
 };
 
+/* ROI_INVALID for 0 entries, for both a handler and a notifier, or for both ROI_CQ_HID and `sched`.
+ * ROI_LIMIT past `max_cq_entries`. ROI_CQ_HID_INVALID or ROI_CQ_SCHED_INVALID for a bad id or
+ * handle. */
 ROI_API roi_status roi_cq_create(roi_device *device, const roi_cq_attr *attr, roi_cq **cq);
 
 /* ROI_BUSY while a queue uses it. Notifications not yet taken are dropped. */
@@ -47,7 +50,8 @@ ROI_API roi_status roi_cq_destroy(roi_cq *cq);
 
 ROI_API roi_status roi_cq_query(roi_cq *cq, roi_cq_attr *attr);
 
-/* Applies the members that `changes` names. It is safe under load. */
+/* Applies the members that `changes` names. It is safe under load. It refuses what roi_cq_create()
+ * does, and with ROI_INVALID fewer entries than wait. */
 ROI_API roi_status roi_cq_modify(roi_cq *cq, const roi_cq_attr *attr, uint32_t changes);
 
 /* Takes up to `room` completions without waiting, and moves the queue's connections if none waits.
@@ -59,18 +63,22 @@ ROI_API roi_status roi_cq_poll(roi_cq *cq, roi_completion *completions, uint32_t
 ROI_API roi_status roi_cq_arm(roi_cq *cq, bool solicited_only);
 
 /* Takes one completion from a queue that has no handler or notifier. It polls briefly, then sleeps.
- * ROI_OK means that one was taken: see its own `status` too. */
+ * ROI_OK means that one was taken: see its own `status` too. Otherwise ROI_TIMEOUT, ROI_INTERRUPTED or
+ * ROI_CQ_OVERRUN, and ROI_BAD_STATE for a queue that has either. */
 ROI_API roi_status roi_cq_wait(roi_cq *cq, int timeout_ms, roi_completion *completion);
 
 /* A notifier gathers the notifications of any number of queues behind one descriptor. */
 ROI_API roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier);
+
+/* ROI_BUSY while a queue uses it. */
 ROI_API roi_status roi_notifier_destroy(roi_notifier *notifier);
 
 /* Readable while notifications wait. Poll it; do not read or close it. */
 ROI_API int roi_notifier_fd(roi_notifier *notifier);
 
-/* Takes the next notification, giving its queue and that queue's context; either may be NULL. With
- * ROI_FOREVER, a signal handler that has SA_RESTART does not end the wait. */
+/* Takes the next notification, giving its queue and that queue's context; either may be NULL. With none
+ * it gives ROI_TIMEOUT or ROI_INTERRUPTED. With ROI_FOREVER, a signal handler that has SA_RESTART does
+ * not end the wait. */
 ROI_API roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
 				    void **context);
 
@@ -80,7 +88,8 @@ enum roi_cq_sched_flags {
 	ROI_CQS_SCHED_GROUP = 1 << 2,	    /* take the default group */
 };
 
-/* Gives a handle on a group of vectors that the sched-groups setting reserves. */
+/* Gives a handle on a group of vectors that the sched-groups setting reserves. `flags` is exactly one
+ * of the two, or the call is ROI_INVALID. */
 ROI_API roi_status roi_cq_sched_create(roi_device *device, const char *name, uint32_t flags,
 				       roi_cq_sched **sched);
 
@@ -90,8 +99,10 @@ ROI_API roi_status roi_cq_sched_destroy(roi_device *device, roi_cq_sched *sched)
 typedef struct roi_handler_attr {
 	size_t size;
 	roi_device *device;
-	int thread_id;	   /* as gettid() gives it */
-	int fd;		   /* the eventfd that wakes the thread; do not read or close it */
+	int thread_id; /* as gettid() gives it */
+	/* An eventfd. After eventfd_write(fd, 1), even from a signal handler, the vector calls the
+	 * handler of each of its queues, armed or not. Writes may merge. Do not read or close it. */
+	int fd;
 	uint64_t cpus[16]; /* where it may run: CPU n is bit n % 64 of word n / 64 */
 	char group[ROI_NAME_SIZE];
 } roi_handler_attr;

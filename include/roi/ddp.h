@@ -23,11 +23,14 @@ typedef struct roi_ddp_header {
 	uint64_t offset; /* tagged, when sending: the address in that region */
 } roi_ddp_header;
 
-/* Posts a buffer for the next untagged message on `queue`. Tagged messages need none. */
+/* Posts a buffer for the next untagged message on `queue`. Tagged messages need none. It refuses as
+ * roi_post_receive() does, with ROI_INVALID another type of queue pair, and with ROI_LIMIT a queue past
+ * the last. */
 ROI_API roi_status roi_ddp_post_buffer(roi_qp *stream, uint64_t id, uint32_t queue, const roi_sge *sge,
 				       uint32_t sge_count);
 
-/* Posts a message. `flags` may hold ROI_SEND_SIGNALED and ROI_SEND_INLINE. */
+/* Posts a message. `flags` may hold ROI_SEND_SIGNALED and ROI_SEND_INLINE. It refuses likewise, and as
+ * roi_post_send() does. */
 ROI_API roi_status roi_ddp_send(roi_qp *stream, uint64_t id, const roi_ddp_header *header,
 				const roi_sge *sge, uint32_t sge_count, uint32_t flags);
 

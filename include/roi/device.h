@@ -87,7 +87,9 @@ typedef struct roi_gid_entry {
 /* Gives the name of the device at `index`, counting from 0, or ROI_NOT_FOUND past the last. */
 ROI_API roi_status roi_device_name(roi_client *client, uint32_t index, char name[ROI_NAME_SIZE]);
 
-/* A NULL name opens the default device. */
+/* A NULL name opens the default device. ROI_NOT_FOUND if none has the name, and ROI_BAD_SETTING if the
+ * settings name an interface or manager that cannot be used. ROI_IBMF_TIMEOUT if a manager is required
+ * and silent. */
 ROI_API roi_status roi_device_open(roi_client *client, const char *name, roi_device **device);
 
 /* ROI_BUSY while resources are left; the message names them. */
@@ -100,7 +102,8 @@ ROI_API roi_status roi_port_query(roi_device *device, roi_port_attr *attr);
  * past the table ROI_INVALID. */
 ROI_API roi_status roi_gid_query(roi_device *device, uint32_t index, roi_gid_entry *entry);
 
-/* A partition keeps its index for as long as the port is in it. An empty entry is 0. */
+/* A partition keeps its index for as long as the port is in it. An empty entry is 0. An index past the
+ * table is ROI_INVALID. */
 ROI_API roi_status roi_pkey_query(roi_device *device, uint32_t index, uint16_t *pkey);
 
 ROI_END_DECLS

@@ -140,7 +140,8 @@ typedef struct roi_driver {
 /* What a plug-in defines. The drivers setting names the shared objects to load. */
 ROI_API extern const roi_driver roi_driver_plugin;
 
-/* A device arrives or leaves; clients hear of both. */
+/* A device arrives or leaves; clients hear of both. ROI_BUSY if the name is taken, ROI_LIMIT past 64
+ * devices, and ROI_BAD_VERSION. */
 ROI_API roi_status roi_driver_add_device(const roi_driver *driver, const char *name, void *data);
 ROI_API void roi_driver_remove_device(const roi_driver *driver, const char *name);
 

@@ -4,7 +4,8 @@
  * Without it, or on another device, these calls are ROI_NOT_SUPPORTED. Nothing is cached.
  *
  * A call that gets no answer in time is ROI_IBMF_TIMEOUT. ROI_NOT_FOUND is always the manager's own
- * word, and ROI_DENIED is its partition policy's.
+ * word, and ROI_DENIED is its partition policy's. ROI_INVALID is for an empty or overlong name, and a
+ * GID that is all zeros or, for a group, not a multicast address. Passing a stated limit is ROI_LIMIT.
  *
  * What is registered, joined, advertised or subscribed to belongs to the open device, and ends with it.
  * It is given again to each new master, with ROI_CLNT_REREG_EVENT, unless the policy turns that off.
@@ -43,7 +44,8 @@ typedef struct roi_fabric_attr {
 ROI_API roi_status roi_fabric_query(roi_device *device, roi_fabric_attr *attr);
 
 /* These three give roi_path_query()'s path to a node, with a partition in which it may be reached. A
- * `pkey` of 0 takes the first that will do. By service, `destination` has the service's port. */
+ * `pkey` of 0 takes the first that will do. By service, `destination` has the service's port.
+ * ROI_UNREACHABLE if no route leads there. */
 ROI_API roi_status roi_path_by_gid(roi_device *device, const roi_gid *gid, uint16_t pkey,
 				   int timeout_ms, roi_path *path);
 ROI_API roi_status roi_path_by_address(roi_device *device, roi_zone zone,
@@ -54,7 +56,7 @@ ROI_API roi_status roi_path_by_service(roi_device *device, const char *name, int
 
 /* These two give another path to the node that `primary` leads to, in its zone and partition: to the
  * given one of that node's addresses, or with NULL to any, through another interface if there is one.
- * ROI_UNREACHABLE if there is no other path. */
+ * ROI_UNREACHABLE if there is no other path. ROI_INVALID if the address is another node's. */
 ROI_API roi_status roi_alternate_by_gid(roi_device *device, const roi_path *primary, const roi_gid *gid,
 					int timeout_ms, roi_path *path);
 ROI_API roi_status roi_alternate_by_address(roi_device *device, const roi_path *primary,
@@ -62,7 +64,8 @@ ROI_API roi_status roi_alternate_by_address(roi_device *device, const roi_path *
 					    roi_path *path);
 
 /* Checks a path against the queue pair's partition, loads it as the alternate route and arms it. The
- * queue pair is in ROI_QP_RTS, and both ends connected with ROI_QP_FAILOVER. */
+ * queue pair is in ROI_QP_RTS, and both ends connected with ROI_QP_FAILOVER. ROI_NOT_SUPPORTED outside
+ * zone 0, and otherwise as roi_qp_modify(). */
 ROI_API roi_status roi_alternate_set(roi_qp *qp, const roi_path *path, int timeout_ms);
 
 typedef struct roi_node {

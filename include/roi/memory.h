@@ -55,28 +55,36 @@ typedef enum roi_mw_type {
 } roi_mw_type;
 
 ROI_API roi_status roi_pd_create(roi_device *device, roi_pd **pd);
+
+/* ROI_BUSY while anything in the domain is left. */
 ROI_API roi_status roi_pd_destroy(roi_pd *pd);
 
-/* Memory that is unmapped, or read-only and asked for writing, is ROI_BAD_ADDRESS. Pages that are
- * unmapped or given back while they are registered fail the requests that use them. */
+/* ROI_BAD_ADDRESS for memory that is unmapped, or read-only and asked for writing, and for a USER_BUF
+ * that passes its file's end or cannot be mapped. ROI_INVALID if the rights do not go together or the
+ * range wraps, and ROI_LIMIT past `max_region_size`. Pages that are unmapped or given back while they
+ * are registered fail the requests that use them. */
 ROI_API roi_status roi_mr_register(roi_pd *pd, const roi_mr_attr *attr, roi_mr **mr);
 
 /* One key over a range of the process's addresses, whatever is mapped there at the time of use. A
- * length of 0 is the whole address space, which can have no remote right. */
+ * length of 0 is the whole address space, which can have no remote right. Asking for one there is
+ * ROI_INVALID, as is a range that wraps. */
 ROI_API roi_status roi_mr_register_dma(roi_pd *pd, uint64_t address, uint64_t length, uint32_t access,
 				       roi_mr **mr);
 
-/* Gives the region a new domain, range and rights, and new keys. A failure changes nothing. */
+/* Gives the region a new domain, range and rights, and new keys. A failure changes nothing. It refuses
+ * as roi_mr_register() does, with ROI_BUSY while a window is bound to it, and with ROI_INVALID for a
+ * key from roi_mr_allocate(). */
 ROI_API roi_status roi_mr_reregister(roi_mr *mr, roi_pd *pd, const roi_mr_attr *attr);
 
 typedef enum roi_key_wait {
-	ROI_KEY_SLEEP = 0, /* grow the pool if it is empty */
-	ROI_KEY_NOSLEEP =
-		1, /* no allocation, system call or waiting; ROI_NO_RESOURCES if it is empty */
+	ROI_KEY_SLEEP = 0,
+	ROI_KEY_NOSLEEP = 1, /* no allocation, system call or waiting */
 } roi_key_wait;
 
-/* Takes a key from a pool, as a region that has no memory until ROI_OP_FAST_REGISTER.
- * roi_mr_deregister() returns it to the pool. */
+/* Takes a key, as a region that has no memory until ROI_OP_FAST_REGISTER. The process keeps a pool of
+ * as many as the key-pool setting says, 64 by default. ROI_KEY_NOSLEEP draws on it, and gives
+ * ROI_NO_RESOURCES if it is empty. ROI_KEY_SLEEP fills it again, and so does roi_mr_deregister() of
+ * such a key. */
 ROI_API roi_status roi_mr_allocate(roi_pd *pd, roi_key_wait wait, roi_mr **mr);
 
 /* ROI_BUSY while a window is bound to it. */
@@ -85,11 +93,13 @@ ROI_API roi_status roi_mr_deregister(roi_mr *mr);
 ROI_API uint32_t roi_mr_local_key(const roi_mr *mr);
 ROI_API uint32_t roi_mr_remote_key(const roi_mr *mr);
 
-/* Faults in the pages of on-demand regions ahead of their use. */
+/* Faults in the pages of on-demand regions ahead of their use. ROI_INVALID for another region's key,
+ * ROI_DENIED for one of another domain or without the right, and ROI_BAD_ADDRESS for an unknown key, a
+ * range outside it or a missing page. */
 ROI_API roi_status roi_mr_prefetch(roi_pd *pd, const roi_sge *sge, uint32_t count, bool for_writing);
 
 /* A window grants nothing until ROI_OP_BIND. Its key here is the one that it was created with; a bind
- * chooses the low 8 bits anew. */
+ * chooses the low 8 bits anew. An unknown type is ROI_INVALID. */
 ROI_API roi_status roi_mw_create(roi_pd *pd, roi_mw_type type, roi_mw **mw);
 ROI_API roi_status roi_mw_destroy(roi_mw *mw);
 ROI_API uint32_t roi_mw_key(const roi_mw *mw);
@@ -117,7 +127,9 @@ typedef struct roi_iov_attr {
 
 /* Fills a scatter list for memory that is not registered, with the device's reserved key. Adjacent
  * entries are joined and empty ones dropped; ROI_LIMIT if more than `room` remain. A bad address fails
- * the request that uses it. Only a USER_BUF needs `mapping`, which otherwise comes back NULL. */
+ * the request that uses it. Only a USER_BUF needs `mapping`, which otherwise comes back NULL. An entry
+ * that wraps is ROI_INVALID, and a USER_BUF that passes its file's end or cannot be mapped is
+ * ROI_BAD_ADDRESS. */
 ROI_API roi_status roi_iov_map(roi_device *device, const roi_iov_attr *attr, roi_sge *sge,
 			       uint32_t room, uint32_t *count, roi_mapping **mapping);
 
@@ -137,7 +149,8 @@ typedef struct roi_area_attr {
 	uint64_t offset, length;
 } roi_area_attr;
 
-/* Prepares memory for any number of ROI_OP_FAST_REGISTER requests. */
+/* Prepares memory for any number of ROI_OP_FAST_REGISTER requests. ROI_INVALID with no entry or an
+ * empty one, ROI_LIMIT past `max_area_spans`, and ROI_BAD_ADDRESS if one is not mapped. */
 ROI_API roi_status roi_area_map(roi_device *device, const roi_area_attr *attr, roi_area **area);
 
 /* Call it once every key that was registered over the area has been invalidated. */

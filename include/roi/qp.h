@@ -159,16 +159,19 @@ typedef struct roi_qp_report {
 	char paths[1024]; /* "LOCAL to PEER" for each, with commas between */
 } roi_qp_report;
 
-/* `pd` is NULL for ROI_QP_XRC_RECEIVE alone. The queue pair starts in ROI_QP_RESET. */
+/* `pd` is NULL for ROI_QP_XRC_RECEIVE alone. The queue pair starts in ROI_QP_RESET. ROI_LIMIT if a size
+ * passes the device's. ROI_INVALID for an unknown type, or for a queue or flag that the type lacks or
+ * cannot have. */
 ROI_API roi_status roi_qp_create(roi_pd *pd, const roi_qp_attr *attr, roi_qp **qp);
 
 /* Makes 2^`count_log2` of ROI_QP_UD with consecutive numbers, or none. Datagrams sent to the first
- * number are spread over them by a hash of the sender. Each is destroyed by itself. ROI_QP_CLONE is
- * refused. */
+ * number are spread over them by a hash of the sender. Each is destroyed by itself. Another type, or
+ * ROI_QP_CLONE, is ROI_INVALID. ROI_LIMIT past `max_qp_range_log2`, or as for roi_qp_create(). */
 ROI_API roi_status roi_qp_create_range(roi_pd *pd, const roi_qp_attr *attr, uint32_t count_log2,
 				       roi_qp **qps);
 
-/* Takes a new ROI_QP_UD to ROI_QP_RTS. It receives the datagrams that carry `qkey`. */
+/* Takes a new ROI_QP_UD to ROI_QP_RTS. It receives the datagrams that carry `qkey`. ROI_INVALID for
+ * another type, and otherwise as roi_qp_modify(). */
 ROI_API roi_status roi_qp_start_datagrams(roi_qp *qp, uint32_t qkey);
 
 /* Pending requests are dropped with no completion, and its completions that wait are removed.
@@ -177,8 +180,10 @@ ROI_API roi_status roi_qp_destroy(roi_qp *qp);
 
 ROI_API uint32_t roi_qp_number(const roi_qp *qp);
 
-/* Applies the members that `changes` names, or none: InfiniBand's rules say which each change of
- * state needs and allows. */
+/* Applies the members that `changes` names, or none: InfiniBand's rules say which each change of state
+ * needs and allows. ROI_BAD_STATE if they allow no such change, or `current_state` is wrong.
+ * ROI_INVALID for a member that is missing, not allowed, or names an empty GID or P_Key entry, and
+ * ROI_LIMIT for one that is too large. */
 ROI_API roi_status roi_qp_modify(roi_qp *qp, const roi_qp_params *params, uint32_t changes);
 
 /* Either result may be NULL. */
@@ -187,16 +192,23 @@ ROI_API roi_status roi_qp_query(roi_qp *qp, roi_qp_attr *attr, roi_qp_params *pa
 /* It takes locks that the data path needs, so keep it off that path. */
 ROI_API roi_status roi_qp_inspect(roi_qp *qp, roi_qp_report *report);
 
-/* Posts requests in order and stops at the first that is refused. `posted`, unless NULL, says how
- * many were taken. The arrays may be reused at once, and the buffers after completion. */
+/* Posts requests in order and stops at the first that is refused. `posted`, unless NULL, says how many
+ * were taken. The arrays may be reused at once, and the buffers after completion. The refusals are
+ * ROI_QUEUE_FULL; ROI_BAD_STATE before ROI_QP_RTS; ROI_LIMIT for too many scatter entries or inline
+ * bytes; and ROI_INVALID for an opcode that the type lacks, or an operand that is missing. */
 ROI_API roi_status roi_post_send(roi_qp *qp, const roi_send *requests, uint32_t count,
 				 uint32_t *posted);
+
+/* The same for receives. ROI_QUEUE_FULL; ROI_BAD_STATE in ROI_QP_RESET; ROI_LIMIT for too many scatter
+ * entries; and ROI_INVALID if it has no such queue of its own. */
 ROI_API roi_status roi_post_receive(roi_qp *qp, const roi_receive *requests, uint32_t count,
 				    uint32_t *posted);
 
 /* Starts or stops the delivery of a group's datagrams to a ROI_QP_UD. Attaching twice is the same as
  * once. With a fabric manager, the process counts as a member for as long as it has a queue pair
- * attached; these calls tell the manager, and do not wait for it. */
+ * attached; these calls tell the manager, and do not wait for it. ROI_INVALID for another type, a GID
+ * that is no group's, or leaving a group that it is not in. ROI_NO_RESOURCES past
+ * `max_multicast_groups` or `max_group_members`. */
 ROI_API roi_status roi_multicast_attach(roi_qp *qp, const roi_gid *group);
 ROI_API roi_status roi_multicast_detach(roi_qp *qp, const roi_gid *group);
 
@@ -217,18 +229,31 @@ enum roi_srq_changes {
 	ROI_SRQ_SET_LIMIT = 1 << 1,
 };
 
+/* ROI_INVALID for 0 requests, or only one of `xrcd` and `cq`. ROI_LIMIT if a size passes the
+ * device's. */
 ROI_API roi_status roi_srq_create(roi_pd *pd, const roi_srq_attr *attr, roi_srq **srq);
+
+/* ROI_BUSY while a queue pair uses it. */
 ROI_API roi_status roi_srq_destroy(roi_srq *srq);
+
+/* ROI_INVALID for a size below what is posted or below the limit, and ROI_LIMIT past
+ * `max_srq_requests`. */
 ROI_API roi_status roi_srq_modify(roi_srq *srq, const roi_srq_attr *attr, uint32_t changes);
+
 ROI_API roi_status roi_srq_query(roi_srq *srq, roi_srq_attr *attr);
+
+/* As roi_post_receive(): ROI_QUEUE_FULL, or ROI_LIMIT for too many scatter entries. */
 ROI_API roi_status roi_srq_post(roi_srq *srq, const roi_receive *requests, uint32_t count,
 				uint32_t *posted);
 
 /* An XRC domain is confined to one process. */
 ROI_API roi_status roi_xrcd_create(roi_device *device, roi_xrcd **xrcd);
+
+/* ROI_BUSY while a queue pair or shared receive queue is in it. */
 ROI_API roi_status roi_xrcd_destroy(roi_xrcd *xrcd);
 
-/* A request needs its address handle only during the post. */
+/* A request needs its address handle only during the post. ROI_INVALID if the source GID entry is
+ * empty. */
 ROI_API roi_status roi_ah_create(roi_pd *pd, const roi_route *route, roi_ah **ah);
 ROI_API roi_status roi_ah_destroy(roi_ah *ah);
 

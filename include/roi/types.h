@@ -3,6 +3,11 @@
  * Calls that can fail return a roi_status, and roi_last_error() then names the cause. Any thread may
  * make any call, but a handle must not be used during or after its destruction.
  *
+ * Each call names the statuses that are its own. Any may also give ROI_INVALID for a NULL argument, a
+ * handle of another kind or device, a wrong `size` or an unknown flag; ROI_NOT_SUPPORTED for what the
+ * device does not report, or a member that this release does not know; ROI_NO_RESOURCES when memory,
+ * descriptors or the device's count of such objects run out; ROI_DEVICE_GONE; and ROI_FAILURE.
+ *
  * A structure that has `size` may grow in later releases. Set `size` to sizeof the structure, for
  * results too, and leave unused and reserved members zero: ROI_STRUCT does both. The others are fixed.
  * Later releases may also report statuses, events, flags and other values that these headers lack.

@@ -1,6 +1,8 @@
 /* Zones, which are network namespaces, and the queries of their routes and addresses.
  *
- * A connection is made in the zone that its attributes name. The calling thread never enters one. */
+ * A connection is made in the zone that its attributes name. The calling thread never enters one.
+ * A zone that is not open is ROI_NOT_FOUND, and an address that is neither IPv4 nor IPv6 ROI_INVALID.
+ */
 #ifndef ROI_ZONE_H
 #define ROI_ZONE_H
 
@@ -10,7 +12,8 @@
 ROI_BEGIN_DECLS
 
 /* `name` is one that `ip netns` gave, or a path such as /proc/PID/ns/net. A namespace that is open
- * already gives the same zone again. ROI_DENIED without CAP_SYS_ADMIN over it. Up to 256 are open. */
+ * already gives the same zone again. ROI_NOT_FOUND if nothing has the name, ROI_INVALID if that is no
+ * network namespace, ROI_DENIED without CAP_SYS_ADMIN over it, and ROI_LIMIT when 256 are open. */
 ROI_API roi_status roi_zone_open(const char *name, roi_zone *zone);
 
 /* Call it once for each roi_zone_open(). Connections in the zone keep it open. */
@@ -35,11 +38,13 @@ typedef struct roi_path {
 ROI_API roi_status roi_path_query(roi_device *device, roi_zone zone, const struct sockaddr *destination,
 				  roi_path *path);
 
-/* Gives a path to the same destination, in the same zone, through another interface. */
+/* Gives a path to the same destination, in the same zone, through another interface. ROI_UNREACHABLE if
+ * there is none, and ROI_INVALID if `primary` came from no query. */
 ROI_API roi_status roi_path_query_alternate(roi_device *device, const roi_path *primary,
 					    roi_path *path);
 
-/* Gives only the local address, with port 0, that a connection to `destination` would get. */
+/* Gives only the local address, with port 0, that a connection to `destination` would get.
+ * ROI_UNREACHABLE if there is no route. */
 ROI_API roi_status roi_route_source(roi_device *device, roi_zone zone,
 				    const struct sockaddr *destination,
 				    struct sockaddr_storage *source);

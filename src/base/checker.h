@@ -9,6 +9,7 @@
 struct checker_host {
 	const roi_driver_ops *(*driver_of)(const void *handle);
 	void **(*record_of)(const void *handle);
+	const struct settings *(*settings)(void);
 };
 
 /* None of these calls into a driver, so a driver may hold its locks. */
@@ -19,6 +20,9 @@ struct checker {
 	void (*overflowed)(roi_cq *cq);
 	/* The queue pair has refused a peer's access under `key`. */
 	void (*denied)(roi_qp *qp, uint32_t key, const char *operation, const char *cause);
+	/* The device is about to read a request's buffers, perhaps again. `message` counts as
+	 * `messages_sent` does. */
+	void (*sending)(roi_qp *qp, uint64_t message, uint64_t id);
 	/* A request has waited for longer than an adapter would have let it. */
 	void (*overdue)(roi_qp *qp, const char *awaited);
 	/* These two are findings at the caller's stack. */

@@ -57,11 +57,6 @@ pid_t loop_thread_id(const struct roi_loop *loop)
 	return loop->thread_id;
 }
 
-int loop_wake_fd(const struct roi_loop *loop)
-{
-	return fd_number(loop->wake_fd);
-}
-
 /* Releases the lock, and wakes the thread if it would sleep past `deadline`. */
 static void release_and_wake(struct roi_loop *loop, uint64_t deadline)
 {

@@ -49,9 +49,6 @@ int loop_start(struct roi_loop *loop);
 
 pid_t loop_thread_id(const struct roi_loop *loop);
 
-/* The eventfd that wakes the thread. */
-int loop_wake_fd(const struct roi_loop *loop);
-
 /* The caller holds the first reference. The loop must have been started. */
 void actor_init(struct actor *actor, const struct actor_ops *ops, struct roi_loop *loop);
 void actor_ref(struct actor *actor);

@@ -51,6 +51,7 @@ struct monitor_qp {
 	roi_qp_type type;
 	uint32_t progress;    /* changes when what it waits for has moved */
 	uint32_t unsignalled; /* finished requests, if they alone fill the send queue */
+	uint32_t shares_receives, shared_receives; /* whether it does, and how many are posted there */
 	uint32_t completions; /* that wait in its completion queues, which others may share */
 	roi_qp_report report; /* with no link, `peer` and `cause` tell of the one that it wants */
 };

@@ -103,6 +103,8 @@ static const struct setting table[] = {
 	{"sched-groups", NAMES(sched_groups, "NAME=COUNT[@CPU[-CPU]][,...]"), "",
 	 "Groups of vectors that native programs ask for by name, each as NAME=COUNT or "
 	 "NAME=COUNT@CPU[-CPU]."},
+	{"key-pool", NUMBER(key_pool, 0, MAX_KEY_POOL), "64",
+	 "How many keys a native program can take with ROI_KEY_NOSLEEP before the pool is empty."},
 	{"drivers", NAMES(drivers, "NAME|PATH[,...]"), "",
 	 "Driver plug-ins to load, by name or by path."},
 	{"device", NAMES(device, "NAME"), "",
@@ -377,10 +379,17 @@ bool setting_needs_value(const struct setting *setting)
 	return !strncmp(setting->name, "tls-", strlen("tls-"));
 }
 
+/* What settings_choose() was given. Under the lock, until they are in force. */
+static char *chosen[COUNT_OF(table)];
+static bool are_in_force;
+static pthread_mutex_t choosing = PTHREAD_MUTEX_INITIALIZER;
+
 const char *setting_given(const struct setting *setting)
 {
-	const char *value = secure_getenv(setting_variable(setting).text);
+	const char *value = chosen[setting - table];
 
+	if (!value)
+		value = secure_getenv(setting_variable(setting).text);
 	return value && *value ? value : NULL;
 }
 
@@ -424,7 +433,7 @@ static void check_emptiness(const struct setting *setting)
 	struct setting_text variable = setting_variable(setting);
 	const char *value = secure_getenv(variable.text);
 
-	if (value && !*value && setting_needs_value(setting))
+	if (value && !*value && setting_needs_value(setting) && !chosen[setting - table])
 		snprintf(complaint, sizeof(complaint),
 			 "%s is set but empty; give it a value, or unset it", variable.text);
 }
@@ -471,6 +480,9 @@ static void load(void)
 {
 	int saved_errno = errno;
 
+	pthread_mutex_lock(&choosing);
+	are_in_force = true;
+	pthread_mutex_unlock(&choosing);
 	for (size_t i = 0; i < COUNT_OF(table); i++)
 		load_setting(&table[i]);
 	for (size_t i = 0; i < COUNT_OF(table) && !*complaint; i++)
@@ -486,6 +498,51 @@ const struct settings *settings(void)
 {
 	pthread_once(&loaded, load);
 	return &current;
+}
+
+static roi_status store_choice(const struct setting *setting, const char *value)
+{
+	char **choice = &chosen[setting - table];
+
+	if (*choice && !strcmp(*choice, value))
+		return ROI_OK;
+	if (are_in_force)
+		return fail(ROI_BAD_STATE, "the settings are in force: give %s before the first attach",
+			    setting->name);
+
+	char *copy = strdup(value);
+
+	if (!copy)
+		return fail(ROI_NO_RESOURCES, "out of memory for a setting");
+	free(*choice);
+	*choice = copy;
+	return ROI_OK;
+}
+
+roi_status settings_choose(const char *name, const char *value)
+{
+	const struct setting *setting = setting_named(name),
+			     *meant = setting ? NULL : setting_resembling(name);
+
+	if (meant)
+		return fail(ROI_BAD_SETTING, "\"%.64s\" is not a setting; did you mean %s?", name,
+			    meant->name);
+	if (!setting)
+		return fail(ROI_BAD_SETTING, "\"%.64s\" is not a setting", name);
+	if (!*value && setting_needs_value(setting))
+		return fail(ROI_BAD_SETTING, "%s needs a value", name);
+	if (*value && setting_objection(setting, name, value))
+		return ROI_BAD_SETTING;
+	pthread_mutex_lock(&choosing);
+	roi_status status = store_choice(setting, value);
+	pthread_mutex_unlock(&choosing);
+	return status;
+}
+
+void settings_adopt(const struct settings *others)
+{
+	settings();
+	current = *others;
 }
 
 bool settings_want_tls(void)

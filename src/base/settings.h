@@ -10,6 +10,8 @@ enum check_fail { CHECK_FAIL_NEVER, CHECK_FAIL_ERROR, CHECK_FAIL_WARNING };
 enum timeouts { TIMEOUTS_PATIENT, TIMEOUTS_EXACT };
 enum tristate { TRISTATE_AUTO, TRISTATE_ON, TRISTATE_OFF };
 
+enum { MAX_KEY_POOL = 16384 };
+
 struct port_range {
 	uint16_t first, last; /* both 0: any port that the kernel offers */
 };
@@ -31,6 +33,7 @@ struct settings {
 	const char *nics;      /* see base/nics.h */
 	uint32_t log;	       /* enum log_level */
 	uint32_t vectors;      /* 0: one for each CPU, at most 16 */
+	uint32_t key_pool;
 	uint32_t connect_timeout_ms;
 	uint32_t handshake_timeout_ms;
 	uint32_t max_handshakes;
@@ -58,6 +61,12 @@ roi_status settings_load(void);
 
 /* Loads them if need be. A bad value stands at its default. */
 const struct settings *settings(void);
+
+/* roi_setting_set(). */
+roi_status settings_choose(const char *name, const char *value);
+
+/* For a module with a copy of base/, before it has threads: takes libroi's in place of its own. */
+void settings_adopt(const struct settings *others);
 
 /* Whether any TLS setting is given. Nothing may then leave the host in the clear. */
 bool settings_want_tls(void);
@@ -109,7 +118,7 @@ struct setting_text setting_accepted(const struct setting *setting);
  * thread's next failure (base/error.h). */
 const char *setting_objection(const struct setting *setting, const char *label, const char *value);
 
-/* Its value in the environment, or NULL if that is unset or empty. */
+/* Its chosen value or else that in the environment, or NULL if that is unset or empty. */
 const char *setting_given(const struct setting *setting);
 
 /* Whether this NAME=VALUE starts with ROI_ but is neither a setting nor listed in ignore-env. Other

@@ -1,5 +1,6 @@
 /* The checker's entry points, and what it does at exit. */
 #include "base/error.h"
+#include "base/settings.h"
 #include "check/records.h"
 
 #include <execinfo.h>
@@ -140,6 +141,7 @@ static void start(const struct checker_host *given)
 	/* The first call loads the unwinder, which must not happen inside free(). */
 	backtrace(&frame, 1);
 	host = *given;
+	settings_adopt(host.settings());
 	records_start();
 	pthread_atfork(NULL, NULL, records_start);
 	release_start();
@@ -174,6 +176,7 @@ __attribute__((visibility("default"))) const struct checker roi_checker = {
 	.wrap = wrap,
 	.overflowed = overflowed,
 	.denied = denied,
+	.sending = source_sending,
 	.overdue = overdue,
 	.refused = refused,
 	.found = found,

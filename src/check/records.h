@@ -94,6 +94,8 @@ struct request {
 	uint64_t id, length, message;
 	roi_opcode opcode;
 	bool signalled;
+	bool is_being_posted;
+	bool was_verified; /* and so has left records.sources, though it may not have been sent */
 	uint32_t checksum;
 	uint32_t count;
 	struct piece pieces[];
@@ -175,6 +177,9 @@ void source_watch(struct request *request);
 
 /* Reports a change since the post, and stops watching. */
 void source_verify(struct request *request);
+
+/* Without the lock. The checker's `sending`. */
+void source_sending(roi_qp *handle, uint64_t message, uint64_t id);
 
 /* completion.c */
 void completions_wrap(roi_driver_ops *ops);

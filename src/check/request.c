@@ -117,6 +117,7 @@ static void enter_send(struct queue_pair *qp, const roi_send *send, const struct
 				.id = send->id,
 				.message = qp->next_message,
 				.opcode = send->opcode,
+				.is_being_posted = true,
 				.signalled = qp->signals_all || (send->flags & ROI_SEND_SIGNALED)},
 	      send->sge, has_list ? send->sge_count : 0, send->flags & ROI_SEND_INLINE);
 	qp->next_message += !is_local;
@@ -190,6 +191,10 @@ static roi_status post_send(roi_qp *handle, const roi_send *requests, uint32_t c
 		qp->next_message = newest(&qp->sends)->message;
 		request_drop(newest(&qp->sends));
 	}
+	for (struct list *node = qp->sends.requests.prev;
+	     node != &qp->sends.requests && CONTAINER_OF(node, struct request, link)->is_being_posted;
+	     node = node->prev)
+		CONTAINER_OF(node, struct request, link)->is_being_posted = false;
 	check_room(&qp->sends, stack);
 	if (capacity)
 		check_signalling(qp, capacity, stack);

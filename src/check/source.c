@@ -1,4 +1,5 @@
-/* Buffers that change between the post of a Send or Write and the first sign that it is done. */
+/* Buffers that change between the post of a Send or Write and its sending, or the first sign that it is
+ * done. */
 #include "check/records.h"
 #include "wire/crc32c.h"
 
@@ -55,14 +56,57 @@ static const char *excuse_for(const struct request *request)
 	return "";
 }
 
+/* Since it was last asked. */
+static bool has_changed(struct request *request)
+{
+	uint32_t before = request->checksum, now;
+
+	if (request->queue->stopped || !take_checksum(request, &now))
+		return false;
+	request->checksum = now;
+	return now != before;
+}
+
+/* A receive or Read that has completed leaves no record but the mark on its region. */
+static bool may_have_been_sink(const struct request *request)
+{
+	for (uint32_t i = 0; i < request->count; i++) {
+		const struct region *region =
+			region_find(request->queue->driver, request->pieces[i].key);
+
+		if (!region || region->was_sink)
+			return true;
+	}
+	return false;
+}
+
+/* The peer cannot have answered what it has not got, so this has no excuse. */
+void source_sending(roi_qp *handle, uint64_t message, uint64_t id)
+{
+	records_lock();
+
+	struct request *request = request_at_message(RECORD(handle), message);
+	bool is_watched =
+		request && request->id == id && !request->is_being_posted &&
+		(request->was_verified ? !may_have_been_sink(request) : list_is_linked(&request->use));
+
+	if (is_watched && has_changed(request) && !is_also_sink(request)) {
+		list_remove(&request->use);
+		request->was_verified = false;
+		report(ERROR("buffer-changed", {"posted", request->posted}),
+		       "the buffer at %p of %s changed between the post and its sending, so the peer "
+		       "gets the changed bytes",
+		       (void *)request->pieces[0].memory.start, request_text(request).text);
+	}
+	records_unlock();
+}
+
 void source_verify(struct request *request)
 {
-	uint32_t checksum;
-
 	assert(records_lock_is_mine());
 	list_remove(&request->use);
-	if (request->queue->stopped || !take_checksum(request, &checksum) ||
-	    checksum == request->checksum || is_also_sink(request))
+	request->was_verified = true;
+	if (!has_changed(request) || is_also_sink(request))
 		return;
 
 	const char *excuse = excuse_for(request);

@@ -1,4 +1,4 @@
-/* Listening and connecting by host name, each in one call. */
+/* Listening and connecting by host name, and accepting, each in one call. */
 #include "base/address.h"
 #include "base/clock.h"
 #include "base/settings.h"
@@ -80,17 +80,33 @@ roi_status roi_next_request(roi_connection *listener, int timeout_ms, roi_connec
 	return *request ? ROI_OK : fail(ROI_TIMEOUT, "no connection request came in time");
 }
 
-/* The driver keeps the deadline: every attempt ends in one of these two events. */
+/* The driver keeps the deadline: every attempt ends in an event. Another thread may disconnect it. */
 static roi_status await_outcome(roi_connection *connection)
 {
 	roi_connection_info info = {.size = sizeof(info)};
 	roi_event event;
 
-	event_await(&connection->events, ROI_CONNECTED_EVENT, ROI_CONNECT_FAILED_EVENT, &event);
+	event_await_outcome(&connection->events, &event);
 	if (event.code == ROI_CONNECTED_EVENT)
 		return ROI_OK;
+	if (!event.status)
+		event.status = ROI_CONNECTION_LOST;
 	roi_connection_query(connection, &info);
 	return fail(event.status, "%s", *info.cause ? info.cause : roi_status_text(event.status));
+}
+
+roi_status roi_accept(roi_connection *request, const roi_connect_params *params)
+{
+	TRY(object_check(request, KIND_CONNECTION));
+	if (request->listens)
+		return fail(ROI_BAD_STATE, "this is a listener: roi_next_request() gives its requests");
+	event_source_mute(&request->events);
+
+	roi_status status = roi_connection_accept(request, params);
+	if (!status && !request->is_look_up)
+		status = await_outcome(request);
+	event_source_unmute(&request->events);
+	return status;
 }
 
 static roi_status connect_to(roi_device *device, const struct sockaddr *address,

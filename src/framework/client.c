@@ -1,6 +1,7 @@
 /* Attaching and detaching clients, and giving them their events. */
 #include "base/fd.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "framework/core/sized.h"
 #include "framework/fabric/node.h"
 #include "framework/host/registry.h"
@@ -19,6 +20,13 @@ static roi_status read_client_attr(roi_client_attr *wanted, const roi_client_att
 	if (!wanted->name || !*wanted->name || strlen(wanted->name) >= ROI_NAME_SIZE)
 		return fail(ROI_INVALID, "a client's name has 1 to %d bytes", ROI_NAME_SIZE - 1);
 	return ROI_OK;
+}
+
+roi_status roi_setting_set(const char *name, const char *value)
+{
+	CHECK_GIVEN(name);
+	CHECK_GIVEN(value);
+	return settings_choose(name, value);
 }
 
 roi_status roi_attach(const roi_client_attr *attr, roi_client **client)

@@ -178,9 +178,31 @@ static void a_child_leaves_the_parent_alone_and_may_attach_anew(void **state)
 	pair_close(&inherited);
 }
 
+/* It must be the first. */
+static void settings_come_from_calls_until_the_first_attach(void **state)
+{
+	setenv("ROI_VECTORS", "many", 1);
+	setenv("ROI_LINK", "none", 1);
+	EXPECT(ROI_BAD_SETTING, roi_setting_set("vector", "3"));
+	assert_error_names("did you mean vectors?");
+	EXPECT(ROI_BAD_SETTING, roi_setting_set("vectors", "65"));
+	assert_error_names("from 0 to 64");
+	EXPECT(ROI_BAD_SETTING, roi_setting_set("tls-ca", ""));
+	EXPECT(ROI_INVALID, roi_setting_set("vectors", NULL));
+	OK(roi_setting_set("vectors", "5"));
+	OK(roi_setting_set("vectors", "3"));
+	OK(roi_setting_set("link", ""));
+	open_device(state);
+	assert_int_equal(limits.handler_ids, 3);
+	OK(roi_setting_set("vectors", "3"));
+	EXPECT(ROI_BAD_STATE, roi_setting_set("vectors", "5"));
+	close_device(state);
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(settings_come_from_calls_until_the_first_attach),
 		DEVICE_TEST(another_version_is_refused_before_anything_else_is_read),
 		DEVICE_TEST(a_client_needs_a_name_and_a_known_class),
 		DEVICE_TEST(an_unknown_device_names_the_known_ones),

@@ -9,6 +9,7 @@ struct server {
 	struct end end;
 	bool rejects;
 	roi_connection_info request;
+	roi_status outcome;
 	pthread_t thread;
 };
 
@@ -25,7 +26,7 @@ static void *answer(void *argument)
 	if (server->rejects)
 		roi_connection_reject(server->end.connection, NULL, 0);
 	else
-		roi_connection_accept(server->end.connection, &params);
+		server->outcome = roi_accept(server->end.connection, &params);
 	return NULL;
 }
 
@@ -64,6 +65,10 @@ static void one_call_connects_by_name(void **state)
 	end_open(&end, ROI_QP_RC, NULL);
 	OK(connect_end(&end, strcmp(home, "127.0.0.1") ? home : "localhost", port));
 	pthread_join(server.thread, NULL);
+	OK(server.outcome);
+	EXPECT(ROI_TIMEOUT, roi_event_get(client, 0, &(roi_event){.size = sizeof(roi_event)}));
+	EXPECT(ROI_BAD_STATE, roi_accept(server.end.connection, &ROI_STRUCT(roi_connect_params)));
+	EXPECT(ROI_BAD_STATE, roi_accept(server.listener, &ROI_STRUCT(roi_connect_params)));
 	OK(roi_connection_query(end.connection, &info));
 	assert_string_equal((char *)info.private_data, "welcome");
 	assert_string_equal((char *)server.request.private_data, "hello");
@@ -77,6 +82,31 @@ static void one_call_connects_by_name(void **state)
 	assert_memory_equal(server.end.buffer, end.buffer, BUFFER_SIZE);
 	end_close(&end);
 	close_server(&server);
+}
+
+static void accepting_a_caller_that_has_gone_fails(void **state)
+{
+	uint16_t port;
+	struct pair pair;
+
+	(void)state;
+	need_soft_driver();
+
+	roi_connection *listener = listen_at_home(&port);
+	struct sockaddr_in address = ipv4_address(home, port);
+
+	end_open(&pair.a, ROI_QP_RC, NULL);
+	end_open(&pair.b, ROI_QP_RC, NULL);
+	OK(roi_connection_create(device, NULL, &pair.a.connection));
+	OK(roi_connection_dial(pair.a.connection, (struct sockaddr *)&address,
+			       &ROI_STRUCT(roi_connect_params, .qp = pair.a.qp)));
+	OK(roi_next_request(listener, PATIENCE_MS, &pair.b.connection));
+	end_close(&pair.a);
+	assert_int_not_equal(
+		roi_accept(pair.b.connection, &ROI_STRUCT(roi_connect_params, .qp = pair.b.qp)),
+		ROI_OK);
+	end_close(&pair.b);
+	OK(roi_connection_destroy(listener));
 }
 
 static void a_failed_connect_says_why_and_can_be_repeated(void **state)
@@ -217,6 +247,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		DEVICE_TEST(one_call_connects_by_name),
 		DEVICE_TEST(a_failed_connect_says_why_and_can_be_repeated),
+		DEVICE_TEST(accepting_a_caller_that_has_gone_fails),
 		DEVICE_TEST(a_port_in_use_is_refused),
 		DEVICE_TEST(a_request_carries_its_listener_and_context),
 		DEVICE_TEST(undelivered_requests_die_with_their_listener),

@@ -503,6 +503,8 @@ static void a_bad_user_buf_is_refused(void **state)
 	close(user_fd);
 }
 
+enum { KEY_POOL = 200 }; /* as main() sets it */
+
 static void the_key_pool_runs_dry_and_sleeping_grows_it(void **state)
 {
 	static roi_mr *keys[4096];
@@ -511,13 +513,14 @@ static void the_key_pool_runs_dry_and_sleeping_grows_it(void **state)
 	(void)state;
 	need(ROI_HCA_FAST_REGISTER);
 	while (roi_mr_allocate(pd, ROI_KEY_NOSLEEP, &keys[count]) == ROI_OK)
-		assert_in_range(++count, 1, 4000);
-	assert_true(count > 0);
+		assert_in_range(++count, 1, KEY_POOL);
+	assert_int_equal(count, KEY_POOL);
 	EXPECT(ROI_NO_RESOURCES, roi_mr_allocate(pd, ROI_KEY_NOSLEEP, &keys[count]));
 	OK(roi_mr_deregister(keys[0]));
 	OK(roi_mr_allocate(pd, ROI_KEY_NOSLEEP, &keys[0]));
 	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &keys[count++]));
-	OK(roi_mr_allocate(pd, ROI_KEY_NOSLEEP, &keys[count++]));
+	for (int i = 0; i < KEY_POOL; i++)
+		OK(roi_mr_allocate(pd, ROI_KEY_NOSLEEP, &keys[count++]));
 	while (count)
 		OK(roi_mr_deregister(keys[--count]));
 }
@@ -643,5 +646,7 @@ int main(void)
 		DEVICE_TEST(reads_and_writes_reach_their_own_scatter_limits),
 	};
 
+	if (roi_setting_set("key-pool", "200"))
+		return 1;
 	return cmocka_run_group_tests(tests, NULL, NULL);
 }

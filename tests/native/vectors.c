@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 /* As main() sets them. */
@@ -165,6 +166,29 @@ static void the_handler_query_names_the_thread_that_runs_handlers(void **state)
 	pair_close(&pair);
 }
 
+static void writing_to_a_vector_calls_its_handlers(void **state)
+{
+	struct watch moved = {0}, apart = {0};
+	struct pair first, second;
+	int fd = handler(SOLO).fd;
+
+	(void)state;
+	open_watched(&first, &moved, (roi_cq_attr){.flags = ROI_CQ_HID, .handler_id = PINNED});
+	open_watched(&second, &apart, (roi_cq_attr){.flags = ROI_CQ_HID, .handler_id = PINNED});
+	OK(roi_cq_modify(first.b.cq, &ROI_STRUCT(roi_cq_attr, .handler_id = SOLO),
+			 ROI_CQ_SET_HANDLER_ID));
+	for (int i = 0; i < 3; i++) {
+		assert_int_equal(eventfd_write(fd, 1), 0);
+		assert_true(comes_within(&moved.called, PATIENCE_MS));
+	}
+	assert_int_equal(moved.thread_id, handler(SOLO).thread_id);
+	assert_int_equal(handler(SOLO).fd, fd);
+	pair_close(&first);
+	assert_int_equal(eventfd_write(fd, 1), 0);
+	pair_close(&second);
+	assert_int_equal(apart.thread_id, 0);
+}
+
 static void a_blocked_handler_delays_its_own_group_alone(void **state)
 {
 	roi_cq_sched *solo = group("solo"), *wide = group("wide");
@@ -273,6 +297,8 @@ int main(void)
 		DEVICE_TEST(a_blocked_handler_delays_its_own_group_alone),
 		DEVICE_TEST(a_queue_moves_under_load),
 		DEVICE_TEST(moderation_waits_for_a_count_or_a_time),
+		/* Last, since its final write could reach a later test's handler. */
+		DEVICE_TEST(writing_to_a_vector_calls_its_handlers),
 	};
 	char groups[64];
 

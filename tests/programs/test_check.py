@@ -25,6 +25,9 @@ CASES = {
                       ("error: request-failed: Send",)],
     "changed_buffer": [("error: buffer-changed: .* Send 0x7 of 64 bytes", "changed posted")],
     "reused_buffer": [("warning: buffer-changed: .* safe only if",)],
+    "changed_before_sending": [
+        ("error: buffer-changed: .* between the post and its sending", "unsent posted")],
+    "forwarded": [],
     "freed_in_flight": [("error: memory-in-use: .* freed while Send 0x7", "flight freed")],
     "freed_while_registered": [(r"warning: stale-region: .* freed .* \(256 bytes", "idle freed")],
     "grown_while_registered": [("warning: stale-region: .* freed", "grown freed")],

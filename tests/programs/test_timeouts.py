@@ -7,7 +7,7 @@ import pytest
 
 from hosts import Rails
 from stacks import compile_program
-from target import Done, Op, Target, connect, eventually, exchange
+from target import Done, End, Op, Target, connect, eventually, exchange
 
 # With seven retries these come to 0.13 s, 2.1 s and 8.6 s.
 SHORT, MIDDLE, LONG, FOR_EVER = 12, 16, 18, 0
@@ -66,6 +66,17 @@ def test_a_long_timeout_rides_out_an_outage(by_hand, outage, timeout):
         time.sleep(4)
         assert near.is_idle()
     assert near.poll().status == Done.OK
+
+
+@pytest.mark.parametrize("leave", [End.destroy, lambda far: far.target.close()], ids=["qp", "process"])
+def test_a_peer_that_has_left_in_good_order_is_no_error(by_hand, leave, capfd):
+    near, far = by_hand(SHORT)
+    exchange(near, far, 8)
+    leave(far)
+    eventually(lambda: not near.inspect().link, "the link stayed")
+    assert near.run(Op.WRITE) == Done.RETRY_EXCEEDED
+    logged = capfd.readouterr().err
+    assert "warning: queue pair" in logged and "error:" not in logged
 
 
 def test_exact_timeouts_fail_at_the_adapters_time(by_hand, outage):

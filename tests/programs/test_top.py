@@ -11,8 +11,9 @@ from hosts import IS_ROOT, TIMEOUT
 OTHER_USER = 65533
 PYTHON = "/usr/bin/python3"
 QP_MEMBERS = """number type state link peer peer_number stuck waiting_for explanation sends_pending
-    receives_posted completions_waiting messages_sent messages_received bytes_sent bytes_received errors
-    dropped bytes_sent_per_second bytes_received_per_second messages_per_second""".split()
+    receives_posted shared_receives_posted completions_waiting messages_sent messages_received
+    bytes_sent bytes_received errors dropped bytes_sent_per_second bytes_received_per_second
+    messages_per_second""".split()
 CALL = """
 import re, socket, sys, time
 name = re.search(r"@(roi-top-\\w+)", open("/proc/net/unix").read())[1]
@@ -79,6 +80,27 @@ def test_a_busy_program_has_rates(host, stage, need):
     (qp,) = eventually(lambda: survey(host, stage)[server.pid]["queue_pairs"],
                        lambda qps: qps and qps[0]["messages_per_second"] and not qps[0]["stuck"])
     assert qp["bytes_sent_per_second"] > 0 and qp["bytes_received_per_second"] > 0
+
+
+def test_a_pid_or_name_picks_processes(host, stage):
+    name = f"{host.pid}-has-a-long-name"
+    named, other = hang(host, stage, 0, name), hang(host, stage)
+
+    def picked(word):
+        printed = host.run(stage.roi, "top", word, "--json", roi=False)
+        return [process["pid"] for process in json.loads(printed)]
+
+    assert picked(f"./{name}") == [named.pid]
+    assert picked(other.pid) == [other.pid]
+    nobody = host.start(stage.roi, "top", name[:9], roi=False)
+    assert nobody.wait() == 1 and "no process of yours" in nobody.output
+
+
+def test_shared_receives_are_counted(host, stage):
+    program = hang(host, stage, 0, "hung", "sharing")
+    qps = by_role(program, survey(host, stage)[program.pid])
+    assert [qps[role]["shared_receives_posted"] for role in ("sharer", "xrc", "late")] == [3, 6, None]
+    assert "with 3 shared receives posted" in qps["sharer"]["explanation"]
 
 
 def test_a_stopped_process_does_not_answer(host, stage):

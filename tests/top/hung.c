@@ -1,5 +1,7 @@
 /* A verbs program that hangs in several ways at once. It prints "ROLE NUMBER" for each queue pair
- * that matters, and then "hung". Its arguments are a count of further, idle ones and a process name. */
+ * that matters, and then "hung". Its arguments are a count of further, idle ones, a process name, and
+ * any word to add some that share receives. */
+#include <fcntl.h>
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -78,6 +80,44 @@ static void post(struct ibv_qp *qp, enum ibv_wr_opcode opcode, uint32_t key)
 	CHECK(!ibv_post_send(qp, &request, &bad));
 }
 
+/* With three receives posted. */
+static struct ibv_srq *make_shared_queue(struct ibv_xrcd *xrcd)
+{
+	struct ibv_srq_init_attr_ex shape = {
+		.attr = {.max_wr = DEPTH, .max_sge = 1},
+		.comp_mask = IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD |
+			     (xrcd ? IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ : 0),
+		.srq_type = xrcd ? IBV_SRQT_XRC : IBV_SRQT_BASIC,
+		.pd = pd,
+		.xrcd = xrcd,
+		.cq = xrcd ? cq : NULL,
+	};
+	struct ibv_srq *srq = ibv_create_srq_ex(pd->context, &shape);
+	struct ibv_recv_wr *bad, receive = {0};
+
+	for (int i = 0; i < 3; i++)
+		CHECK(srq && !ibv_post_srq_recv(srq, &receive, &bad));
+	return srq;
+}
+
+static void make_sharers(void)
+{
+	struct ibv_xrcd_init_attr domain = {IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS, -1,
+					    O_CREAT};
+	struct ibv_qp_init_attr plain = {
+		.send_cq = cq, .recv_cq = cq, .srq = make_shared_queue(NULL), .qp_type = IBV_QPT_RC};
+	struct ibv_qp_init_attr_ex xrc = {.qp_type = IBV_QPT_XRC_RECV,
+					  .comp_mask = IBV_QP_INIT_ATTR_XRCD,
+					  .xrcd = ibv_open_xrcd(pd->context, &domain)};
+	struct ibv_qp *sharer = ibv_create_qp(pd, &plain),
+		      *receiver = ibv_create_qp_ex(pd->context, &xrc);
+
+	CHECK(sharer && receiver);
+	make_shared_queue(xrc.xrcd);
+	make_shared_queue(xrc.xrcd);
+	printf("sharer %u\nxrc %u\n", sharer->qp_num, receiver->qp_num);
+}
+
 static void open_device(void)
 {
 	struct ibv_device **devices = ibv_get_device_list(NULL);
@@ -97,6 +137,8 @@ int main(int argc, char **argv)
 		make(NULL);
 	if (argc > 2)
 		prctl(PR_SET_NAME, argv[2]);
+	if (argc > 3)
+		make_sharers();
 
 	post(make_pair("sender", "receiver"), IBV_WR_SEND, 0);
 	post(make_pair("bad-key", NULL), IBV_WR_RDMA_WRITE, ~mr->rkey);

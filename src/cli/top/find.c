@@ -14,6 +14,8 @@
 
 enum { PATH_SIZE = 64, LINE_SIZE = 512 };
 
+const char *top_wanted;
+
 struct namespace_listeners {
 	ino_t inode;
 	struct monitor_listener *listeners;
@@ -123,6 +125,19 @@ static void call_across_namespaces(struct top_process *process, const struct mon
 	netns_drop(zone);
 }
 
+/* The kernel keeps 15 bytes of a name. */
+static bool is_wanted(const struct top_process *process)
+{
+	enum { KEPT = 15 };
+	char pid[PATH_SIZE];
+
+	if (!top_wanted)
+		return true;
+	snprintf(pid, sizeof(pid), "%d", process->pid);
+	return !strcmp(top_wanted, pid) || !strcmp(top_wanted, process->name) ||
+	       !strncmp(basename(top_wanted), process->name, KEPT);
+}
+
 static void consider(struct search *search, pid_t pid, struct survey *survey)
 {
 	struct top_process process = {.pid = pid, .fd = -1};
@@ -138,6 +153,8 @@ static void consider(struct search *search, pid_t pid, struct survey *survey)
 	if (!listener)
 		return;
 	read_name_and_state(&process);
+	if (!is_wanted(&process))
+		return;
 	if (process.reach == REACH_SILENT && space.st_ino == search->own_namespace)
 		call(&process, listener, 0);
 	else if (process.reach == REACH_SILENT)

@@ -24,18 +24,20 @@ static json_t *qp_json(const struct top_qp *qp)
 
 	top_explain_qp(qp, words);
 	return json_pack(
-		"{so ss ss so so so sb ss? so so so so so so so so so so sf sf sf}", "number",
+		"{so ss ss so so so sb ss? so so so so so so so so so so so sf sf sf}", "number",
 		count_json(qp->now.number), "type", top_type_name(&qp->now), "state",
 		top_state_name(&qp->now), "link", json_optional(report->link), "peer",
 		json_optional(report->peer), "peer_number",
 		qp->now.peer_number ? count_json(qp->now.peer_number) : json_null(), "stuck", qp->stuck,
 		"waiting_for", top_wait_name(&qp->now), "explanation", json_text(words),
 		"sends_pending", count_json(report->sends_pending), "receives_posted",
-		count_json(report->receives_posted), "completions_waiting",
-		count_json(qp->now.completions), "messages_sent", count_json(report->messages_sent),
-		"messages_received", count_json(report->messages_received), "bytes_sent",
-		count_json(report->bytes_sent), "bytes_received", count_json(report->bytes_received),
-		"errors", count_json(report->errors), "dropped", count_json(report->dropped),
+		count_json(report->receives_posted), "shared_receives_posted",
+		qp->now.shares_receives ? count_json(qp->now.shared_receives) : json_null(),
+		"completions_waiting", count_json(qp->now.completions), "messages_sent",
+		count_json(report->messages_sent), "messages_received",
+		count_json(report->messages_received), "bytes_sent", count_json(report->bytes_sent),
+		"bytes_received", count_json(report->bytes_received), "errors",
+		count_json(report->errors), "dropped", count_json(report->dropped),
 		"bytes_sent_per_second", qp->sent_rate, "bytes_received_per_second", qp->received_rate,
 		"messages_per_second", qp->message_rate);
 }
@@ -87,6 +89,14 @@ static int show_once(void)
 		survey_renew(&survey);
 	}
 
+	if (top_wanted && !survey.count) {
+		survey_free(&survey);
+		return complain(
+			EXIT_FAILURE,
+			"no process of yours with the pid or name \"%s\" has opened roi's device",
+			top_wanted);
+	}
+
 	int status = as_json ? print_json(survey_json(&survey)) : print_table(&survey);
 
 	survey_free(&survey);
@@ -110,14 +120,16 @@ static int top(char **operands)
 
 const struct command top_command = {
 	.name = "top",
-	.synopsis = "[--once] [--json]",
+	.synopsis = "[--once] [--json] [PID|NAME]",
 	.summary = "Watch your programs' queue pairs, and see why one is stuck",
 	.description =
 		"Shows the queue pairs of each of your processes that has opened roi's device. "
-		"The programs need no setting. One that has waited without progress between two "
+		"With a pid or a program's name, it shows only those. The programs need no setting. "
+		"One that has waited without progress between two "
 		"looks is stuck: it comes first, with what it waits for. OUT/s and IN/s are bytes.",
 	.examples = "  roi top\n"
-		    "  roi top --once --json\n",
+		    "  roi top ib_send_bw\n"
+		    "  roi top --once --json 4242\n",
 	.flags =
 		(const struct flag[]){
 			{"once", NULL, "Look twice, half a second apart, print the table and leave.",
@@ -127,5 +139,6 @@ const struct command top_command = {
 			{0},
 		},
 	.settings = (const char *const[]){NULL},
+	.subject = &top_wanted,
 	.run = top,
 };

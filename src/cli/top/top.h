@@ -44,6 +44,9 @@ struct survey {
 /* Makes room for item `count` of an array that only this has grown. Exits if out of memory. */
 void *top_grow(void *array, size_t count, size_t item_size);
 
+/* A pid or a program's name, which confines every survey, or NULL. */
+extern const char *top_wanted;
+
 /* Adds this user's roi processes to an empty survey, and calls those that can answer. */
 void survey_find(struct survey *survey);
 

@@ -80,10 +80,12 @@ static void explain_rest(const struct top_qp *qp, char text[TOP_TEXT_SIZE])
 	const char *doing = report->state < ROI_QP_RTR			    ? "not connected yet"
 			    : qp->message_rate > 0 || qp->received_rate > 0 ? "busy"
 									    : "idle";
+	uint32_t receives = report->receives_posted + qp->now.shared_receives;
 
-	snprintf(text, TOP_TEXT_SIZE, "%s, with %u receive%s posted and %u completion%s to poll%s%s",
-		 doing, report->receives_posted, PLURAL(report->receives_posted), qp->now.completions,
-		 PLURAL(qp->now.completions), *report->cause ? "; " : "", report->cause);
+	snprintf(text, TOP_TEXT_SIZE, "%s, with %u %sreceive%s posted and %u completion%s to poll%s%s",
+		 doing, receives, qp->now.shares_receives ? "shared " : "", PLURAL(receives),
+		 qp->now.completions, PLURAL(qp->now.completions), *report->cause ? "; " : "",
+		 report->cause);
 }
 
 void top_explain_qp(const struct top_qp *qp, char text[TOP_TEXT_SIZE])

@@ -78,6 +78,29 @@ static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 		snprintf(report->cause, sizeof report->cause, "%s", qp->connection.trouble);
 }
 
+static uint32_t receives_in(struct srq *srq)
+{
+	lock_take(&srq->lock);
+
+	uint32_t count = ring_count(&srq->receives);
+
+	lock_release(&srq->lock);
+	return count;
+}
+
+static void describe_shared_receives(const struct qp *qp, struct monitor_qp *entry)
+{
+	entry->shares_receives = qp->xrcd || qp->srq;
+	if (!qp->xrcd) {
+		entry->shared_receives = qp->srq ? receives_in(qp->srq) : 0;
+		return;
+	}
+	lock_take(&qp->xrcd->lock);
+	LIST_EACH(node, &qp->xrcd->srqs)
+		entry->shared_receives += receives_in(CONTAINER_OF(node, struct srq, in_xrcd));
+	lock_release(&qp->xrcd->lock);
+}
+
 static void describe(struct qp *qp, struct monitor_qp *entry)
 {
 	const struct ring *sends = &qp->sq.ring;
@@ -94,6 +117,7 @@ static void describe(struct qp *qp, struct monitor_qp *entry)
 	entry->completions = completions_in(qp->send_cq);
 	if (qp->receive_cq != qp->send_cq)
 		entry->completions += completions_in(qp->receive_cq);
+	describe_shared_receives(qp, entry);
 	describe_peer(qp, entry);
 	qp_unlock(qp);
 }

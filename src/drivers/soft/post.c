@@ -176,7 +176,7 @@ static inline roi_status copy_operands(const struct qp *qp, struct request *requ
 static inline bool is_usual(const struct qp *qp, const roi_send *send)
 {
 	return send->opcode <= ROI_OP_WRITE && send->sge_count == 1 && qp->attr.type <= ROI_QP_UC &&
-	       qp_state(qp) == ROI_QP_RTS && !injecting;
+	       qp_state(qp) == ROI_QP_RTS && !marking_requests;
 }
 
 /* `usual` is a constant, which leaves out all that such a request cannot need. */
@@ -214,7 +214,7 @@ ALWAYS_INLINE roi_status enqueue(struct qp *qp, const roi_send *send, bool usual
 		status = copy_list(qp, request, send->sge, pieces);
 	if (!usual && !status && send->opcode <= ROI_OP_COMPARE_SWAP)
 		status = copy_operands(qp, request, send);
-	if (!usual && !status && UNLIKELY(injecting))
+	if (!usual && !status && UNLIKELY(marking_requests))
 		inject_into_request(qp, request);
 	ring->end += !status;
 	return status;

@@ -315,13 +315,14 @@ struct object *event_take_request(struct event_source *listener)
 	return event_await_request(listener, deadline_after(0));
 }
 
-void event_await(struct event_source *source, roi_event_code one, roi_event_code other,
-		 roi_event *event)
+void event_await_outcome(struct event_source *source, roi_event *event)
 {
 	struct event_slot *slot;
 
 	lock_queue(source->queue);
-	while (!(slot = find_pending(source, one)) && !(slot = find_pending(source, other)))
+	while (!(slot = find_pending(source, ROI_CONNECTED_EVENT)) &&
+	       !(slot = find_pending(source, ROI_CONNECT_FAILED_EVENT)) &&
+	       !(slot = find_pending(source, ROI_DISCONNECTED_EVENT)))
 		await_change(source->queue, 0);
 	take(slot, event);
 	unlock_queue(source->queue);

@@ -69,6 +69,5 @@ void event_source_unmute(struct event_source *source);
 struct object *event_take_request(struct event_source *listener);
 struct object *event_await_request(struct event_source *listener, uint64_t deadline);
 
-/* Waits for one of two events of a muted source, and takes it. */
-void event_await(struct event_source *source, roi_event_code one, roi_event_code other,
-		 roi_event *event);
+/* Waits for the event that ends a muted connection's attempt, and takes it. */
+void event_await_outcome(struct event_source *source, roi_event *event);

@@ -17,7 +17,7 @@ static void **record_of(const void *handle)
 	return &((struct object *)handle)->check_record;
 }
 
-static const struct checker_host host = {driver_of, record_of};
+static const struct checker_host host = {driver_of, record_of, settings};
 
 roi_status checking_start(void)
 {

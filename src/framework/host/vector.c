@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "framework/core/device.h"
 #include "framework/core/sized.h"
+#include "framework/host/trigger.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -45,6 +46,7 @@ void vectors_forget(void)
 	for (uint32_t i = 0; i < planned_vectors; i++)
 		atomic_store(&started[i], NULL);
 	list_init(&scheds);
+	triggers_forget();
 	planned_vectors = 0;
 }
 
@@ -207,8 +209,9 @@ roi_status roi_handler_query(roi_device *device, uint32_t handler_id, roi_handle
 		return ROI_NO_RESOURCES;
 
 	roi_handler_attr found =
-		ROI_STRUCT(roi_handler_attr, .device = device, .thread_id = loop_thread_id(loop),
-			   .fd = loop_wake_fd(loop));
+		ROI_STRUCT(roi_handler_attr, .device = device, .thread_id = loop_thread_id(loop));
+	TRY(trigger_fd(loop, &found.fd));
+
 	cpu_set_t cpus;
 	/* The program may have moved the thread. */
 	if (sched_getaffinity(found.thread_id, sizeof(cpus), &cpus) < 0)

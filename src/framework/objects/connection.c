@@ -47,6 +47,7 @@ roi_status connection_make(roi_device *device, const roi_connection_attr *attr, 
 	TRY(check_flags(wanted.flags, ALL_CONNECTION_FLAGS, "flags"));
 	TRY(make_handle(device, wanted.zone, &made));
 	made->events.context = wanted.context;
+	made->is_look_up = wanted.flags & ROI_CONNECTION_DATAGRAM;
 	made->on_any_device = wanted.flags & ROI_CONNECTION_ANY_DEVICE;
 	wanted.flags |= driver_flags;
 
@@ -69,6 +70,7 @@ roi_status roi_driver_connect_request(roi_connection *listener, void *data, roi_
 	roi_connection *made;
 
 	TRY(make_handle(listener->object.device, listener->zone, &made));
+	made->is_look_up = listener->is_look_up;
 	roi_driver_set(made, data);
 	made->on_any_device = listener->on_any_device;
 	*request = made;

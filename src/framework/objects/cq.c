@@ -129,11 +129,14 @@ roi_status roi_cq_create(roi_device *device, const roi_cq_attr *attr, roi_cq **c
 		actor_init(&made->actor, &handler_ops, loop);
 
 	roi_status status = made->object.ops->cq_create(made, device, &wanted);
-	if (status)
+	if (status) {
 		release(made);
-	else
-		*cq = made;
-	return status;
+		return status;
+	}
+	*cq = made;
+	if (loop)
+		triggered_add(&made->triggered, &made->actor, &made->notifications);
+	return ROI_OK;
 }
 
 static void end_handlers(roi_cq *cq)
@@ -151,6 +154,8 @@ roi_status roi_cq_destroy(roi_cq *cq)
 		return ROI_OK;
 	TRY(object_check_unused(cq, KIND_CQ));
 	event_source_mute(&cq->events);
+	if (cq->attr.handler)
+		triggered_remove(&cq->triggered);
 	end_handlers(cq);
 	cq->object.ops->cq_destroy(cq);
 	if (cq->attr.notifier)

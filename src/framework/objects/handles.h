@@ -4,6 +4,7 @@
 #include "base/lock.h"
 #include "base/loop.h"
 #include "framework/core/device.h"
+#include "framework/host/trigger.h"
 #include "framework/objects/user_buf.h"
 
 #include <semaphore.h>
@@ -50,6 +51,7 @@ struct roi_cq {
 	/* Rises with each notification, unless there is a notifier. */
 	atomic_uint notifications;
 	unsigned handled;
+	struct triggered triggered; /* with a handler */
 	/* Under the notifier's lock. */
 	struct list ready;
 	uint64_t untaken;
@@ -81,6 +83,7 @@ struct roi_ah {
 struct roi_connection {
 	struct object object;
 	roi_zone zone;
+	bool is_look_up;
 	atomic_bool listens;
 	bool on_any_device;
 	struct event_source events;

@@ -1,6 +1,7 @@
 #include "framework/objects/key_pool.h"
 
 #include "base/pool.h"
+#include "base/settings.h"
 #include "framework/objects/handles.h"
 
 #include <stdlib.h>
@@ -12,11 +13,8 @@ struct key_block {
 	roi_mr regions[POOL_SLOTS];
 };
 
-roi_status key_pool_stock(roi_device *device)
+static roi_status add_block(roi_device *device)
 {
-	if (atomic_load(&device->spare_keys) >= POOL_SLOTS)
-		return ROI_OK;
-
 	struct key_block *block = calloc(1, sizeof(*block));
 
 	if (!block)
@@ -27,6 +25,14 @@ roi_status key_pool_stock(roi_device *device)
 	while (!atomic_compare_exchange_weak(&device->key_pool, &block->next, block))
 		;
 	atomic_fetch_add(&device->spare_keys, POOL_SLOTS);
+	return ROI_OK;
+}
+
+/* One more than the pool's size, for the caller. */
+roi_status key_pool_stock(roi_device *device)
+{
+	while (atomic_load(&device->spare_keys) <= (int)settings()->key_pool)
+		TRY(add_block(device));
 	return ROI_OK;
 }
 

@@ -159,28 +159,67 @@ static void short_receive(void)
 	MUST(completes(b_cq) != faulty && completes(a_cq) != faulty);
 }
 
+/* Without a poll, at which the checker would look. */
+static void await_byte(int at)
+{
+	while (((volatile char *)sink)[at] != source[at])
+		usleep(100);
+}
+
 static void changed_buffer(void)
 {
 	for (int round = 0; round < 5; round++) {
+		source[63]++;
 		receive(b, to, SIZE);
 		SEND(from); /* changed posted */
+		await_byte(63);
 		source[63] += faulty;
 		MUST(completes(a_cq) && completes(b_cq));
-		source[63]++;
 	}
 }
 
 /* Once a message has come in, an unsignalled Send may well have been answered. */
 static void reused_buffer(void)
 {
+	source[0]++;
 	receive(b, to, SIZE);
 	MUST(!post(IBV_WR_SEND, from, to, 0, 0));
+	await_byte(0);
 	source[0] += faulty;
 	MUST(completes(b_cq));
 	source[0]++;
 	receive(b, to, SIZE);
 	SEND(from);
 	MUST(completes(a_cq) && completes(b_cq));
+}
+
+/* The state holds the Send back. The change is undone by the time that anything is polled. */
+static void changed_before_sending(void)
+{
+	source[0] = 1;
+	receive(b, to, SIZE);
+	MUST(!modify(a, IBV_QPS_SQD, IBV_QP_STATE, 0));
+	MUST(!post(IBV_WR_SEND, from, to, 0, 0)); /* unsent posted */
+	source[0] += faulty;
+	MUST(!modify(a, IBV_QPS_RTS, IBV_QP_STATE, 0));
+	await_byte(0);
+	source[0] = 1;
+	MUST(completes(b_cq));
+}
+
+/* A fence lets a Send carry what a Read has fetched. */
+static void forwarded(void)
+{
+	struct ibv_mr *remote = enrol(source, SIZE, READABLE), *relay = enrol(sink + 64, 64, LOCAL);
+
+	source[0] = 1;
+	MUST(!post(IBV_WR_SEND, from, to, 0, 0));
+	MUST(!post(IBV_WR_RDMA_READ, relay, remote, 0, IBV_SEND_SIGNALED));
+	MUST(!post(IBV_WR_SEND, relay, to, 0, IBV_SEND_SIGNALED | IBV_SEND_FENCE));
+	receive(b, to, 64);
+	MUST(completes(a_cq));
+	receive(b, to, 64);
+	MUST(completes(a_cq) && !ibv_dereg_mr(remote) && !ibv_dereg_mr(relay));
 }
 
 static void freed_in_flight(void)
@@ -484,7 +523,7 @@ static const struct {
 	CASE(no_receive), CASE(leak), CASE(leak_at_close), CASE(large_inline), CASE(many_entries),
 	CASE(private_data), CASE(grown_while_registered), CASE(cm_event), CASE(no_gid),
 	CASE(no_read_depth), CASE(wrong_port), CASE(used_after_destruction), CASE(busy_channel),
-	CASE(missing_queue),
+	CASE(missing_queue), CASE(changed_before_sending), CASE(forwarded),
 };
 /* clang-format on */
 

@@ -332,9 +332,10 @@ static bool take_look_up_answer(struct connection *connection, const struct link
 	return conclude(connection, CONNECTION_STARTING, ROI_CONNECTED_EVENT, ROI_OK, "");
 }
 
+/* No error, since callers try again until their server has started. */
 static enum log_level failure_level(const struct connection *connection)
 {
-	return connection->attr.flags & ROI_DRIVER_TENTATIVE ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR;
+	return connection->attr.flags & ROI_DRIVER_TENTATIVE ? LOG_LEVEL_INFO : LOG_LEVEL_WARN;
 }
 
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)

@@ -42,7 +42,7 @@ void pending_drop(struct qp *qp)
 /* A request that is at fault gets no copy, and fails when its turn comes. */
 static bool take(struct qp *qp, uint32_t index)
 {
-	const struct request *request = send_queue_at(&qp->sq, index);
+	struct request *request = send_queue_at(&qp->sq, index);
 	struct pending_list *list = &qp->datagram->pending;
 
 	if (request->flags & ROI_SEND_INLINE)
@@ -56,6 +56,7 @@ static bool take(struct qp *qp, uint32_t index)
 		free(pending);
 		return false;
 	}
+	request->injection &= (uint8_t)~INJECTED_CHECK;
 	pending->next = NULL;
 	pending->index = index;
 	*(list->last ? &list->last->next : &list->first) = pending;

@@ -2,6 +2,7 @@
 
 #include "base/pool.h"
 #include "base/random.h"
+#include "base/settings.h"
 #include "base/stack.h"
 #include "drivers/soft/device/capacity.h"
 
@@ -24,7 +25,8 @@ struct table {
 
 static struct table empty_table;
 static _Atomic(struct table *) table;
-static struct pool pool;
+static struct pool pools[MAX_KEY_POOL / POOL_SLOTS];
+static uint32_t pool_size;
 
 static struct {
 	pthread_mutex_t mutex;
@@ -39,7 +41,9 @@ void keys_start(void)
 	memset(&keys, 0, sizeof keys);
 	pthread_mutex_init(&keys.mutex, NULL);
 	table = &empty_table;
-	pool = (struct pool){0};
+	pool_size = settings()->key_pool;
+	for (uint32_t first = 0; first < pool_size; first += POOL_SLOTS)
+		pools[first / POOL_SLOTS] = (struct pool){0};
 }
 
 static _Atomic(struct key *) *slot_of(struct table *in, uint32_t stag)
@@ -139,17 +143,27 @@ struct key *key_create(enum key_kind kind, const roi_pd *pd)
 
 struct key *key_create_pooled(enum key_kind kind, const roi_pd *pd)
 {
-	return assign(pool_take(&pool), kind, pd);
+	struct key *key = NULL;
+
+	for (uint32_t first = 0; !key && first < pool_size; first += POOL_SLOTS)
+		key = pool_take(&pools[first / POOL_SLOTS]);
+	return assign(key, kind, pd);
+}
+
+static void fill(struct pool *pool, uint32_t slots)
+{
+	for (size_t i = 0; i < slots && pool->at_most < slots; i++) {
+		struct key *key = pool_slot_is_free(pool, i) ? enter_key() : NULL;
+
+		if (key && !pool_put(pool, i, key))
+			key_destroy(key);
+	}
 }
 
 void keys_fill_pool(void)
 {
-	for (size_t i = 0; i < POOL_SLOTS; i++) {
-		struct key *key = pool_slot_is_free(&pool, i) ? enter_key() : NULL;
-
-		if (key && !pool_put(&pool, i, key))
-			key_destroy(key);
-	}
+	for (uint32_t first = 0; first < pool_size; first += POOL_SLOTS)
+		fill(&pools[first / POOL_SLOTS], MIN(pool_size - first, (uint32_t)POOL_SLOTS));
 }
 
 void key_destroy(struct key *key)

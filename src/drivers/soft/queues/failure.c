@@ -8,20 +8,34 @@
 #include <stdarg.h>
 #include <string.h>
 
-void qp_report(struct qp *qp, const char *format, ...)
+static void report(struct qp *qp, enum log_level level, const char *cause)
 {
 	const struct link *link = qp->progress.link;
+
+	qp->counters.errors++;
+	if (!qp->cause[0])
+		stack_format(qp->cause, sizeof qp->cause, "%.*s", CAUSE_SIZE - 1, cause);
+	LOG_AT(level, "queue pair %#x%s%s: %s", qp->number, link ? " to " : "",
+	       link ? address_text(&link->peer).text : "", cause);
+}
+
+void qp_report(struct qp *qp, const char *format, ...)
+{
 	char cause[2 * CAUSE_SIZE];
 	va_list arguments;
 
 	va_start(arguments, format);
 	stack_vformat(cause, sizeof cause, format, arguments);
 	va_end(arguments);
-	qp->counters.errors++;
-	if (!qp->cause[0])
-		stack_format(qp->cause, sizeof qp->cause, "%.*s", CAUSE_SIZE - 1, cause);
-	log_error("queue pair %#x%s%s: %s", qp->number, link ? " to " : "",
-		  link ? address_text(&link->peer).text : "", cause);
+	report(qp, LOG_LEVEL_ERROR, cause);
+}
+
+/* A job's processes end in any order, and libraries expect their last requests to find a peer gone. */
+void qp_report_loss(struct qp *qp)
+{
+	bool peer_has_left = qp->connection.has_met_peer && !qp->connection.is_cut_off;
+
+	report(qp, peer_has_left ? LOG_LEVEL_WARN : LOG_LEVEL_ERROR, qp->connection.trouble);
 }
 
 static void record(struct qp *qp, roi_wc_status send_status, roi_status end_status, bool is_lost_link)

@@ -16,6 +16,9 @@ static inline bool qp_has_failed(const struct qp *qp)
 /* Logs and counts an error, and keeps the first as the cause. */
 void qp_report(struct qp *qp, const char *format, ...) PRINTF_LIKE(2) COLD;
 
+/* The same for requests that are lost with their peer, for `connection.trouble`. */
+void qp_report_loss(struct qp *qp) COLD;
+
 /* It is to go to ROI_QP_ERROR: the oldest pending send gets `status`, and all else is flushed. */
 void qp_fail_quietly(struct qp *qp, roi_wc_status status) COLD;
 

@@ -21,6 +21,7 @@ enum injection {
 	INJECTED_DELAY = 1 << 0,
 	INJECTED_DROP = 1 << 1,
 	INJECTED_BREAK = 1 << 2,
+	INJECTED_CHECK = 1 << 3, /* the checker is told when it is sent */
 };
 
 struct request {

@@ -1,5 +1,6 @@
 #include "drivers/soft/transport/inject.h"
 
+#include "base/checker.h"
 #include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/qp_connection.h"
@@ -7,13 +8,14 @@
 #include <inttypes.h>
 #include <string.h>
 
-bool injecting;
+bool injecting, marking_requests;
 struct faults faults;
 
 void inject_start(void)
 {
 	memset(&faults, 0, sizeof faults);
 	injecting = !fault_spec_parse(settings()->fault, &faults.spec) && faults.spec.count;
+	marking_requests = injecting || checker;
 	EACH_RULE(rule)
 		if (rule->device)
 			faults.named[rule - faults.spec.rules] =
@@ -204,6 +206,8 @@ void inject_into_request(struct qp *qp, struct request *request)
 
 	if (request_is_local(request))
 		return;
+	if (checker && request->opcode <= ROI_OP_WRITE && !(request->flags & ROI_SEND_INLINE))
+		request->injection |= INJECTED_CHECK;
 	EACH_RULE(rule)
 		if (concerns(rule, qp, request) && (count = fires(rule)))
 			apply(rule, count, request);
@@ -211,8 +215,19 @@ void inject_into_request(struct qp *qp, struct request *request)
 		meet_outage(qp, request);
 }
 
+static void tell_checker(const struct qp *qp, const struct request *request)
+{
+	uint64_t message = qp->counters.messages_sent;
+
+	for (uint32_t i = qp->sq.completed; i != qp->sq.sent; i++)
+		message += !request_is_local(send_queue_at(&qp->sq, i));
+	checker->sending(qp->handle, message, request->id);
+}
+
 bool inject_fate(struct qp *qp, struct request *request)
 {
+	if ((request->injection & INJECTED_CHECK) && !qp->out.offset)
+		tell_checker(qp, request);
 	if (request->injection & INJECTED_BREAK) {
 		request->injection &= (uint8_t)~INJECTED_BREAK;
 		/* Failing the request closes the link once those before it have completed, so the same

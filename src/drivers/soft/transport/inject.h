@@ -33,6 +33,8 @@ extern struct faults {
 	     (rule) < faults.spec.rules + faults.spec.count; (rule)++)
 
 extern bool injecting;
+/* That, or the checker is on: each request that is posted needs inject_into_request(). */
+extern bool marking_requests;
 
 static inline struct device_faults *faults_of(const struct nic *nic)
 {

@@ -212,10 +212,12 @@ uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now)
 		check_wait(qp, qp->progress.link->silence, "a silent host (see timeout and retry_cnt)");
 	if (has_passed(connection->fail_at, now) && !qp_has_failed(qp)) {
 		qp_stop_connecting(qp);
-		if (qp_is_reliable(qp))
-			qp_fail(qp, ROI_WC_RETRY_EXCEEDED_ERR, connection->trouble);
-		else
+		if (qp_is_reliable(qp)) {
+			qp_report_loss(qp);
+			qp_fail_quietly(qp, ROI_WC_RETRY_EXCEEDED_ERR);
+		} else {
 			drop_pending(qp);
+		}
 	}
 	if (has_passed(connection->redial_at, now)) {
 		connection->redial_at = 0;

@@ -96,7 +96,7 @@ static void lose_link(struct qp *qp, roi_status status)
 	connection->is_cut_off = !peer_has_left(qp->progress.link, status);
 	drop_link(qp);
 	if (status && !stays_ready && qp_has_pending_send(qp) && !qp_has_failed(qp))
-		qp_report(qp, "%s", connection->trouble);
+		qp_report_loss(qp);
 	if (!stays_ready || was_terminating)
 		enter_error(qp, status ? ROI_WC_RETRY_EXCEEDED_ERR : ROI_WC_FLUSHED);
 	qp_end_connection(qp, status, connection->trouble);

@@ -1,6 +1,7 @@
 #include "base/monitor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -11,12 +12,22 @@
 
 enum { LINE_SIZE = 512 };
 
+static struct ucred peer_of(int fd)
+{
+	struct ucred peer = {.uid = (uid_t)-1};
+
+	getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+	return peer;
+}
+
 bool monitor_peer_is_own_user(int fd)
 {
-	struct ucred peer;
-	socklen_t length = sizeof peer;
+	return peer_of(fd).uid == geteuid();
+}
 
-	return !getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) && peer.uid == geteuid();
+pid_t monitor_peer(int fd)
+{
+	return peer_of(fd).pid;
 }
 
 void monitor_each_listener(const char *table,
@@ -50,6 +61,30 @@ int monitor_call(int fd, const struct monitor_listener *listener)
 	if (connect(fd, (struct sockaddr *)&address, (socklen_t)size))
 		return errno;
 	return monitor_peer_is_own_user(fd) ? 0 : EACCES;
+}
+
+void monitor_ask_for_pages(int fd)
+{
+	shutdown(fd, SHUT_WR);
+}
+
+/* "PID (NAME) STATE ...", where the name may hold anything. */
+enum process_state monitor_look_at(pid_t pid, char name[MONITOR_NAME_SIZE])
+{
+	char path[32], line[LINE_SIZE] = "";
+
+	snprintf(path, sizeof(path), "/proc/%d/stat", pid);
+
+	int fd = open(path, O_RDONLY | O_CLOEXEC);
+	bool was_read = fd >= 0 && read(fd, line, sizeof(line) - 1) > 0;
+	const char *start = strchr(line, '('), *end = strrchr(line, ')');
+
+	if (fd >= 0)
+		close(fd);
+	if (!was_read || !start || !end || strlen(end) < 3)
+		return PROCESS_GONE;
+	snprintf(name, MONITOR_NAME_SIZE, "%.*s", (int)(end - start - 1), start + 1);
+	return end[2] == 'T' || end[2] == 't' ? PROCESS_STOPPED : PROCESS_RUNNING;
 }
 
 static int receive_error(ssize_t size)

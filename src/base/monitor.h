@@ -1,9 +1,9 @@
 /* What a process tells `roi top`, and whoever reads a device's counters.
  *
  * It listens on an abstract SOCK_SEQPACKET socket, named MONITOR_PREFIX and a random number. To a
- * caller of its own user it sends a summary and then pages, up to one that is not full, and it reads
- * nothing. Both ends are on one host, so these are plain structures; change MONITOR_VERSION with them.
- */
+ * caller of its own user it sends a summary. If the caller then shuts down its sending, pages follow,
+ * up to one that is not full. It reads nothing. Both ends are on one host, so these are plain
+ * structures; change MONITOR_VERSION with them. */
 #pragma once
 
 #include "base/nics.h"
@@ -12,6 +12,7 @@
 #include <limits.h>
 #include <roi/qp.h>
 #include <stdbool.h>
+#include <sys/types.h>
 
 #define MONITOR_PREFIX "roi-top-"
 
@@ -68,6 +69,7 @@ static inline size_t monitor_page_size(uint32_t count)
 }
 
 bool monitor_peer_is_own_user(int fd);
+pid_t monitor_peer(int fd);
 
 /* The rest is for callers. */
 
@@ -83,6 +85,13 @@ void monitor_each_listener(const char *table,
 
 /* Connects a new socket. Returns 0 or an errno, which is EACCES for another user's listener. */
 int monitor_call(int fd, const struct monitor_listener *listener);
+
+void monitor_ask_for_pages(int fd);
+
+enum process_state { PROCESS_GONE, PROCESS_STOPPED, PROCESS_RUNNING };
+
+/* Whether a process can answer at all, and its name unless it is gone. */
+enum process_state monitor_look_at(pid_t pid, char name[MONITOR_NAME_SIZE]);
 
 /* Each takes the next message and checks it, without waiting. Returns 0 or an errno: EAGAIN if it has
  * not come, ECONNRESET if it never will, and EPROTO for another version's. */

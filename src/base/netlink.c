@@ -1,6 +1,7 @@
 #include "base/netlink.h"
 
 #include "base/fd.h"
+#include "base/netlink_message.h"
 #include "base/netns.h"
 #include "base/util.h"
 
@@ -33,19 +34,7 @@ typedef enum step message_taker(const struct nlmsghdr *message, void *data);
 static void *request_start(union request *request, uint16_t type, uint16_t flags, size_t header_size)
 {
 	memset(request, 0, sizeof(*request));
-	request->header.nlmsg_len = (uint32_t)NLMSG_SPACE(header_size);
-	request->header.nlmsg_type = type;
-	request->header.nlmsg_flags = NLM_F_REQUEST | flags;
-	return request->bytes + NLMSG_HDRLEN;
-}
-
-static void request_add(union request *request, uint16_t type, const void *value, uint16_t length)
-{
-	struct rtattr *attribute = (void *)(request->bytes + request->header.nlmsg_len);
-
-	*attribute = (struct rtattr){(uint16_t)RTA_LENGTH(length), type};
-	memcpy(RTA_DATA(attribute), value, length);
-	request->header.nlmsg_len += (uint32_t)RTA_SPACE(length);
+	return message_start(&request->header, type, NLM_F_REQUEST | flags, header_size);
 }
 
 /* What follows the mark of an interrupted dump is still true, so it is only noted. */
@@ -98,7 +87,7 @@ static int read_replies(int fd, char *reply, message_taker *take, void *data)
 	}
 }
 
-static int ask(roi_zone zone, const union request *request, message_taker *take, void *data)
+static int ask(roi_zone zone, const struct nlmsghdr *request, message_taker *take, void *data)
 {
 	int fd = netns_socket(zone, AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
 
@@ -107,7 +96,7 @@ static int ask(roi_zone zone, const union request *request, message_taker *take,
 
 	char *reply = malloc(REPLY_SIZE);
 	int error = ENOMEM;
-	if (reply && send(fd, request, request->header.nlmsg_len, 0) < 0)
+	if (reply && send(fd, request, request->nlmsg_len, 0) < 0)
 		error = errno;
 	else if (reply)
 		error = read_replies(fd, reply, take, data);
@@ -116,28 +105,16 @@ static int ask(roi_zone zone, const union request *request, message_taker *take,
 	return error;
 }
 
-static const struct rtattr *find_attribute(const void *payload, size_t length, uint16_t type)
+static enum step take_nothing(const struct nlmsghdr *message, void *data)
 {
-	long left = (long)length;
-
-	for (const struct rtattr *attribute = payload; RTA_OK(attribute, left);
-	     attribute = RTA_NEXT(attribute, left))
-		if ((attribute->rta_type & NLA_TYPE_MASK) == type)
-			return attribute;
-	return NULL;
+	(void)message, (void)data;
+	return STEP_MORE;
 }
 
-static const struct rtattr *attribute_of(const struct nlmsghdr *message, size_t header_size,
-					 uint16_t type)
+int network_change(struct nlmsghdr *request)
 {
-	size_t first = NLMSG_SPACE(header_size);
-
-	return find_attribute((const char *)message + first, message->nlmsg_len - first, type);
-}
-
-static size_t length_of(const struct rtattr *attribute)
-{
-	return attribute->rta_len - RTA_LENGTH(0);
+	request->nlmsg_flags |= NLM_F_REQUEST | NLM_F_ACK;
+	return ask(0, request, take_nothing, NULL);
 }
 
 /* Leaves `value` alone if the attribute is missing or too long. */
@@ -293,7 +270,7 @@ static int read_interfaces(roi_zone zone, struct network *network)
 
 	request_start(&request, RTM_GETLINK, NLM_F_DUMP, sizeof(struct ifinfomsg));
 	for (int attempt = 0; attempt < DUMP_ATTEMPTS && error == EINTR; attempt++)
-		error = ask(zone, &request, take_interface, network);
+		error = ask(zone, &request.header, take_interface, network);
 	return error;
 }
 
@@ -321,7 +298,7 @@ static int read_addresses(roi_zone zone, struct network *network)
 	for (int attempt = 0; attempt < DUMP_ATTEMPTS && error == EINTR; attempt++) {
 		struct network dump = {0};
 
-		error = ask(zone, &request, take_dumped_address, &dump);
+		error = ask(zone, &request.header, take_dumped_address, &dump);
 		if (!error || !attempt) {
 			free(network->addresses);
 			network->addresses = dump.addresses;
@@ -456,10 +433,10 @@ static enum step take_route(const struct nlmsghdr *message, void *data)
 static unsigned char put_address(union request *request, uint16_t type, const union address *address)
 {
 	if (address->any.sa_family == AF_INET) {
-		request_add(request, type, &address->v4.sin_addr, 4);
+		message_add(&request->header, type, &address->v4.sin_addr, 4);
 		return 32;
 	}
-	request_add(request, type, &address->v6.sin6_addr, 16);
+	message_add(&request->header, type, &address->v6.sin6_addr, 16);
 	return 128;
 }
 
@@ -479,9 +456,9 @@ static int look_up(roi_zone zone, const union address *source, const union addre
 	if (info->rtm_family == AF_INET6 && !interface_index)
 		interface_index = destination->v6.sin6_scope_id;
 	if (interface_index)
-		request_add(&request, RTA_OIF, &interface_index, sizeof interface_index);
+		message_add(&request.header, RTA_OIF, &interface_index, sizeof interface_index);
 
-	int error = ask(zone, &request, take_route, &search);
+	int error = ask(zone, &request.header, take_route, &search);
 	*route = search.route;
 	return error;
 }
@@ -530,7 +507,7 @@ enum neighbour_state neighbour_find(roi_zone zone, const union address *address,
 	info->ndm_ifindex = (int)interface_index;
 	put_address(&request, NDA_DST, address);
 
-	int error = ask(zone, &request, take_neighbour, &state);
+	int error = ask(zone, &request.header, take_neighbour, &state);
 	return error && error != ENOENT ? NEIGHBOUR_KNOWN : state;
 }
 
@@ -541,7 +518,7 @@ int route_find_default(int family, struct net_route *route)
 	struct route_search search = {.default_only = true};
 
 	info->rtm_family = (unsigned char)family;
-	int error = ask(0, &request, take_route, &search);
+	int error = ask(0, &request.header, take_route, &search);
 	*route = search.route;
 	if (error && error != EINTR)
 		return error;

@@ -43,6 +43,10 @@ int network_read(roi_zone zone, struct network *network);
 int network_copy(struct network *copy, const struct network *network);
 void network_free(struct network *network);
 
+/* Has the kernel carry out a message (base/netlink_message.h) in this namespace. */
+struct nlmsghdr;
+int network_change(struct nlmsghdr *request);
+
 /* NULL if there is none. */
 const struct net_interface *network_interface(const struct network *network, uint32_t index);
 

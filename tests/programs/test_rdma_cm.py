@@ -259,8 +259,8 @@ def test_shell_tools_and_python_read_the_device_files(host):
     assert host.run("ls", "/sys/class/infiniband/roi0/device/net") == "eth0\n"
     assert re.fullmatch(r"total 0\nc.* rdma_cm\nc.* uverbs0\n", host.run("ls", "-l", "/dev/infiniband"))
 
-    found = host.run("find", "/sys/class/infiniband", "-type", "f").split()
-    walk = "import os\nfor top, _, names in os.walk('/sys/class/infiniband'):\n" \
+    found = host.run("find", "/sys/class/infiniband/roi0/", "-type", "f").split()
+    walk = "import os\nfor top, _, names in os.walk('/sys/class/infiniband/roi0'):\n" \
            "    for name in names: print(f'{top}/{name}')"
     assert "/sys/class/infiniband/roi0/ports/1/rate" in found
     assert sorted(host.run("/usr/bin/python3", "-c", walk).split()) == sorted(found)

@@ -5,14 +5,13 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-enum { PATH_SIZE = 64, LINE_SIZE = 512 };
+enum { PATH_SIZE = 64 };
 
 const char *top_wanted;
 
@@ -82,22 +81,13 @@ static const struct monitor_listener *listener_held_by(pid_t pid,
 	return held;
 }
 
-/* "PID (NAME) STATE ...", where the name may hold anything. */
 static void read_name_and_state(struct top_process *process)
 {
-	char line[LINE_SIZE] = "";
-	int fd = open(path_of(process->pid, "stat").text, O_RDONLY | O_CLOEXEC);
-	bool was_read = fd >= 0 && read(fd, line, sizeof(line) - 1) > 0;
-	const char *start = strchr(line, '('), *end = strrchr(line, ')');
+	static const enum reach reaches[] = {[PROCESS_GONE] = REACH_GONE,
+					     [PROCESS_STOPPED] = REACH_STOPPED,
+					     [PROCESS_RUNNING] = REACH_SILENT};
 
-	if (fd >= 0)
-		close(fd);
-	if (!was_read || !start || !end || strlen(end) < 3) {
-		process->reach = REACH_GONE;
-		return;
-	}
-	snprintf(process->name, sizeof(process->name), "%.*s", (int)(end - start - 1), start + 1);
-	process->reach = end[2] == 'T' || end[2] == 't' ? REACH_STOPPED : REACH_SILENT;
+	process->reach = reaches[monitor_look_at(process->pid, process->name)];
 }
 
 static void call(struct top_process *process, const struct monitor_listener *listener, roi_zone zone)

@@ -50,9 +50,11 @@ static int take_summary(struct top_process *process)
 	int error = monitor_take_summary(process->fd, &summary);
 
 	process->has_summary = !error;
-	if (!error)
-		memcpy(process->host, summary.host, sizeof(process->host));
-	return error;
+	if (error)
+		return error;
+	memcpy(process->host, summary.host, sizeof(process->host));
+	monitor_ask_for_pages(process->fd);
+	return 0;
 }
 
 static int take_page(struct top_process *process)

@@ -5,7 +5,7 @@
 
 #include <unistd.h>
 
-enum { TOP_NAME_SIZE = 64, TOP_TEXT_SIZE = 512 };
+enum { TOP_TEXT_SIZE = 512 };
 
 enum reach {
 	REACH_ANSWERED,
@@ -25,7 +25,7 @@ struct top_qp {
 
 struct top_process {
 	pid_t pid;
-	char name[TOP_NAME_SIZE];
+	char name[MONITOR_NAME_SIZE];
 	char host[HOST_NAME_MAX + 1]; /* empty if it has not answered */
 	bool has_summary;
 	enum reach reach;

@@ -24,7 +24,8 @@
 
 enum { MAX_READERS = 8, BACKLOG = 64 };
 
-/* It is sent a page in each run. One that finds no room is made again later, so nothing is kept. */
+/* Once it has asked, it is sent a page in each run. One that finds no room is made again later, so
+ * nothing is kept. */
 struct reader {
 	struct actor actor;
 	struct list node;
@@ -166,7 +167,8 @@ static void serve_reader(struct actor *actor, uint32_t events)
 
 	if (reader->fd < 0)
 		return;
-	if (clock_now() >= reader->deadline || (events && !send_page(reader)))
+	if (clock_now() >= reader->deadline || (events & (EPOLLHUP | EPOLLERR)) ||
+	    (events && (actor_watch(actor, reader->fd, EPOLLOUT) || !send_page(reader))))
 		dismiss(reader);
 	else
 		actor_wake_by(actor, reader->deadline);
@@ -210,7 +212,7 @@ static void admit(int fd)
 	reader_count++;
 	actor_init(&reader->actor, &reader_ops, control_loop());
 	actor_wake_by(&reader->actor, reader->deadline);
-	if (actor_watch(&reader->actor, fd, EPOLLOUT))
+	if (actor_watch(&reader->actor, fd, EPOLLRDHUP))
 		dismiss(reader);
 }
 

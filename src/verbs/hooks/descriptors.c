@@ -1,6 +1,7 @@
 /* The calls that librdmacm makes on an event channel's descriptor. */
 #include "verbs/cm/cm.h"
 #include "verbs/hooks/hook.h"
+#include "verbs/hooks/netlink.h"
 #include "verbs/hooks/tree.h"
 
 HOOK(ssize_t, write, int fd, const void *bytes, size_t length)
@@ -9,7 +10,7 @@ HOOK(ssize_t, write, int fd, const void *bytes, size_t length)
 
 	if (UNLIKELY(cm_knows(fd)) && cm_write(fd, bytes, length, &result))
 		return result;
-	return NEXT(write)(fd, bytes, length);
+	return netlink_after_sending(NEXT(write)(fd, bytes, length), fd, bytes, length);
 }
 
 HOOK(int, close, int fd)

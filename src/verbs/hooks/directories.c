@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -74,7 +75,7 @@ HOOK(DIR *, opendir, const char *path)
 {
 	struct place place;
 
-	if (!tree_find(AT_FDCWD, &path, &place))
+	if (!tree_find(AT_FDCWD, &path, 0, &place))
 		return NEXT(opendir)(path);
 	int fd = tree_open(&place, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (fd < 0)
@@ -90,7 +91,7 @@ HOOK(DIR *, fdopendir, int fd)
 	struct place place;
 	const char *itself = "";
 
-	return tree_find(fd, &itself, &place) ? start_listing(fd, &place) : NEXT(fdopendir)(fd);
+	return tree_find(fd, &itself, 0, &place) ? start_listing(fd, &place) : NEXT(fdopendir)(fd);
 }
 
 HOOK(int, closedir, DIR *stream)
@@ -206,9 +207,34 @@ HOOK(int, scandir, const char *path, struct dirent ***result, entry_filter *filt
 {
 	struct place place;
 
-	if (!tree_find(AT_FDCWD, &path, &place))
+	if (!tree_find(AT_FDCWD, &path, 0, &place))
 		return NEXT(scandir)(path, result, filter, order);
 	return place.node->kind == NODE_DIRECTORY ? scan(&place, result, filter, order)
 						  : result_of(ENOTDIR);
 }
 HOOK_ALIAS(scandir64, scandir);
+
+/* So does glob(), unless it is given the calls to use. */
+
+typedef int glob_error(const char *path, int error);
+
+static void close_for_glob(void *stream)
+{
+	hook_closedir(stream);
+}
+
+HOOK(int, glob, const char *pattern, int flags, glob_error *on_error, glob_t *result)
+{
+	char directory[TREE_PATH_SIZE];
+
+	if (!pattern || !result || (flags & GLOB_ALTDIRFUNC) ||
+	    !(*pattern == '/' ? tree_may_hold(pattern) : tree_working_directory(directory)))
+		return NEXT(glob)(pattern, flags, on_error, result);
+	result->gl_opendir = (void *(*)(const char *))hook_opendir;
+	result->gl_readdir = (struct dirent * (*)(void *)) hook_readdir;
+	result->gl_closedir = close_for_glob;
+	result->gl_stat = stat;
+	result->gl_lstat = lstat;
+	return NEXT(glob)(pattern, flags | GLOB_ALTDIRFUNC, on_error, result);
+}
+HOOK_ALIAS(glob64, glob);

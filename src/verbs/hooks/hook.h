@@ -31,14 +31,15 @@ static inline void *next_definition(_Atomic(void *) *cache, const char *name)
 /* The definition that the hook hides: libc's, or another preloaded library's. */
 #define NEXT(name) ((__typeof__(&hook_##name))next_definition(&next_##name, #name))
 
-/* The whole hook on a call whose parameter `path` starts from `directory`. For a file of the tree's
- * (tree.h) its result is `in_tree`, which may use `place`. */
-#define PATH_HOOK(type, name, parameters, arguments, directory, in_tree)                               \
-	HOOK(type, name, UNPACK parameters)                                                            \
-	{                                                                                              \
-		struct place place;                                                                    \
-                                                                                                       \
-		return tree_find(directory, &path, &place) ? (in_tree) : NEXT(name)(UNPACK arguments); \
+/* The whole hook on a call whose parameter `path` starts from `directory`, with `flags` as for
+ * tree_find() (tree.h). For a file of the tree's its result is `in_tree`, which may use `place`. */
+#define PATH_HOOK(type, name, parameters, arguments, directory, flags, in_tree)                   \
+	HOOK(type, name, UNPACK parameters)                                                       \
+	{                                                                                         \
+		struct place place;                                                               \
+                                                                                                  \
+		return tree_find(directory, &path, flags, &place) ? (in_tree)                     \
+								  : NEXT(name)(UNPACK arguments); \
 	}
 #define UNPACK(...) __VA_ARGS__
 

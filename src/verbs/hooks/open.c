@@ -13,6 +13,11 @@ static mode_t mode_argument(int flags, va_list arguments)
 	return (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, mode_t) : 0;
 }
 
+static int lookup_flags(int flags)
+{
+	return flags & O_NOFOLLOW ? AT_SYMLINK_NOFOLLOW : 0;
+}
+
 HOOK(int, open, const char *path, int flags, ...)
 {
 	struct place place;
@@ -21,8 +26,8 @@ HOOK(int, open, const char *path, int flags, ...)
 	va_start(arguments, flags);
 	mode_t mode = mode_argument(flags, arguments);
 	va_end(arguments);
-	return tree_find(AT_FDCWD, &path, &place) ? tree_open(&place, flags)
-						  : NEXT(open)(path, flags, mode);
+	return tree_find(AT_FDCWD, &path, lookup_flags(flags), &place) ? tree_open(&place, flags)
+								       : NEXT(open)(path, flags, mode);
 }
 HOOK_ALIAS(open64, open);
 
@@ -34,7 +39,7 @@ HOOK(int, openat, int directory, const char *path, int flags, ...)
 	va_start(arguments, flags);
 	mode_t mode = mode_argument(flags, arguments);
 	va_end(arguments);
-	if (tree_find(directory, &path, &place))
+	if (tree_find(directory, &path, lookup_flags(flags), &place))
 		return tree_open(&place, flags);
 	return NEXT(openat)(directory, path, flags, mode);
 }
@@ -42,12 +47,12 @@ HOOK_ALIAS(openat64, openat);
 
 /* The forms that _FORTIFY_SOURCE calls. */
 
-PATH_HOOK(int, __open_2, (const char *path, int flags), (path, flags), AT_FDCWD,
+PATH_HOOK(int, __open_2, (const char *path, int flags), (path, flags), AT_FDCWD, lookup_flags(flags),
 	  tree_open(&place, flags))
 HOOK_ALIAS(__open64_2, __open_2);
 
 PATH_HOOK(int, __openat_2, (int directory, const char *path, int flags), (directory, path, flags),
-	  directory, tree_open(&place, flags))
+	  directory, lookup_flags(flags), tree_open(&place, flags))
 HOOK_ALIAS(__openat64_2, __openat_2);
 
 static FILE *open_stream(const struct place *place, const char *mode)
@@ -68,7 +73,7 @@ static FILE *open_stream(const struct place *place, const char *mode)
 	return stream;
 }
 
-PATH_HOOK(FILE *, fopen, (const char *path, const char *mode), (path, mode), AT_FDCWD,
+PATH_HOOK(FILE *, fopen, (const char *path, const char *mode), (path, mode), AT_FDCWD, 0,
 	  open_stream(&place, mode))
 HOOK_ALIAS(fopen64, fopen);
 

@@ -40,10 +40,12 @@ EXPORT __be64 ibv_get_device_guid(struct ibv_device *device)
 	return htobe64(FACE(device, device)->attr.guid);
 }
 
-/* The index is the kernel's, and callers go on to ask the kernel about it. This device has none. */
+/* As in NETLINK_RDMA. */
 EXPORT int ibv_get_device_index(struct ibv_device *device)
 {
-	(void)device;
+	for (unsigned index = 0; face_device(index); index++)
+		if (&face_device(index)->ibv == device)
+			return (int)index;
 	return -1;
 }
 

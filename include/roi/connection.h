@@ -34,6 +34,9 @@ enum roi_connection_flags {
 	/* It serves all the devices of its driver: their addresses, and their queue pairs. Without
 	 * this, a wildcard stands for the addresses of its own device. */
 	ROI_CONNECTION_ANY_DEVICE = 1 << 6,
+	/* After its ROI_CONNECTED_EVENT the dialling end calls roi_connection_accept() too, with no
+	 * parameter set. A roi peer's event waits for that, or for its first request. */
+	ROI_CONNECTION_CONFIRM = 1 << 7,
 };
 
 typedef struct roi_connection_attr {

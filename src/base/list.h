@@ -42,6 +42,18 @@ static inline void list_remove(struct list *node)
 	node->next = node->prev = NULL;
 }
 
+/* Moves all of `from` to the end of `head`. */
+static inline void list_splice(struct list *head, struct list *from)
+{
+	if (list_is_empty(from))
+		return;
+	from->next->prev = head->prev;
+	head->prev->next = from->next;
+	from->prev->next = head;
+	head->prev = from->prev;
+	list_init(from);
+}
+
 #define LIST_FIRST_OF(head, type, member) \
 	(list_is_empty(head) ? NULL : CONTAINER_OF((head)->next, type, member))
 

@@ -59,6 +59,8 @@ static const struct setting table[] = {
 	{"port-offset", NUMBER(port_offset, -65535, 65535), "0",
 	 "Added to every rdma_cm port, for programs that use one number for TCP too under the iwarp "
 	 "profile. Both ends need the same value."},
+	{"lanes", NUMBER(lanes, 1, 64), "8",
+	 "The most connections that two processes use to spread threads, and for one long message."},
 	{"failover", SWITCH(failover), "off",
 	 "Carry a connection on over another path when its own is lost. Both ends need it."},
 	{"failover-timeout-ms", NUMBER(failover_timeout_ms, 1, HOUR_MS), "30000",

@@ -36,7 +36,7 @@ struct settings {
 	uint32_t key_pool;
 	uint32_t connect_timeout_ms;
 	uint32_t handshake_timeout_ms;
-	uint32_t max_handshakes;
+	uint32_t max_handshakes, lanes;
 	uint32_t peer_timeout_ms;
 	enum timeouts timeouts;
 	uint32_t receive_timeout_ms;

@@ -9,7 +9,7 @@
 #include "base/loop.h"
 #include "stream/stream.h"
 #include "wire/hello.h"
-#include "wire/resume.h"
+#include "wire/trunk.h"
 #include "wire/terminate.h"
 
 #include <sys/uio.h>
@@ -28,14 +28,31 @@ struct link_offer {
 	uint8_t rnr_retry; /* for the other end to use; a peer's is known at LINK_STEP_READY, if
 			      extended */
 	uint16_t pkey;	   /* 0 is the default; a peer's is known at LINK_STEP_READY */
-	/* A peer's is known at LINK_STEP_READY. On MPA, it and `rnr_retry` come with the request. */
+	/* A peer's is known at LINK_STEP_READY. On a channel, all of these come with the request. */
 	struct hello_end end;
-	/* Of our own offer: a port and addresses at which the peer can resume the link. */
-	struct resume_terms resume;
+	struct paths paths;
+	uint16_t port; /* on a channel, the caller's own if it has one */
+	struct lane_terms lane; /* between two roi ends on MPA, all that counts */
 	bool knows_peer_is_roi; /* so a request that is closed unanswered is not made again plainly */
 	uint16_t private_length;
 	uint8_t private_data[LINK_MAX_PRIVATE_DATA];
 };
+
+/* What every hello between two ends of a connection carries. */
+static inline void offer_to_hello(const struct link_offer *offer, struct hello *hello)
+{
+	hello->version = HELLO_VERSION;
+	hello->rnr_retry = MIN(offer->rnr_retry, HELLO_RNR_FOREVER);
+	hello->pkey = offer->pkey;
+	hello->end = offer->end;
+}
+
+static inline void offer_from_hello(struct link_offer *offer, const struct hello *hello)
+{
+	offer->rnr_retry = hello->rnr_retry;
+	offer->pkey = hello->pkey;
+	offer->end = hello->end;
+}
 
 enum link_step {
 	LINK_STEP_PENDING,   /* wait for `events` or `deadline` */
@@ -48,6 +65,9 @@ enum link_result {
 	LINK_DONE,
 	LINK_AGAIN,  /* nothing more can be done now */
 	LINK_BROKEN, /* see `failure` */
+	/* From `receive` and `place`, and only on a lane and its channels, which go on afterwards. */
+	LINK_CORRUPT, /* the payload's CRC is wrong; the header is right, and the segment is over */
+	LINK_INTERRUPTED, /* what was on its way in either direction may be lost */
 };
 
 struct link_failure {
@@ -74,16 +94,20 @@ struct arrival {
 typedef bool early_placer(void *context, const struct arrival *arrival);
 
 enum link_send_flags {
-	/* Take the whole payload or none of it. Its length is at most `max_copied`. Payloads up to
-	   LINK_WHOLE_PAYLOAD are always treated so. */
+	/* The payload's length is at most `max_copied`, and its memory is read only once. */
 	LINK_SEND_COPY = 1 << 0,
-	/* Take it even if there is no room. For finishing a segment, and for last words. */
-	LINK_SEND_FORCE = 1 << 1,
+	LINK_SEND_FORCE = 1 << 1, /* take it even if there is no room, as last words */
+};
+
+/* What a link with failover is told. */
+struct link_steering {
+	union address local, peer; /* the path to try first; no `peer` leaves that as it was */
+	const char *leave_because; /* if set, it leaves the present path now */
 };
 
 /* Memory that a peer on this host may copy to or from by itself. */
 struct link_grant {
-	uint32_t stag;
+	uint32_t channel, stag;
 	bool readable, writable;
 	uint64_t offset; /* the tagged offset of the first byte */
 	uint64_t length;
@@ -91,6 +115,7 @@ struct link_grant {
 };
 
 struct link;
+struct progress_source;
 
 struct link_ops {
 	const char *name;
@@ -115,12 +140,10 @@ struct link_ops {
 	 * message whose start `receive` has given. `receive` gives them again in their turn. */
 	void (*offer_early)(struct link *link, early_placer *place, void *context);
 
-	/* Queues a segment, counting payload bytes in `*taken`. It may stay in the link until `flush`.
-	 * LINK_AGAIN with `mid_segment` set means that it has started: the next call must bring the
-	 * rest of its payload, and `segment` is then ignored. After LINK_BROKEN here or from `flush`,
-	 * `receive` still gives what had arrived. */
-	enum link_result (*send)(struct link *link, const struct segment *segment,
-				 const struct iovec *iov, int count, unsigned flags, size_t *taken);
+	/* Queues a whole segment, or with LINK_AGAIN none of it. It may stay in the link until `flush`.
+	 * After LINK_BROKEN here or from `flush`, `receive` still gives what had arrived. */
+	enum link_result (*send)(struct link *link, struct segment *segment,
+				 const struct iovec *iov, int count, unsigned flags);
 	/* LINK_DONE when the transport has all that was queued. */
 	enum link_result (*flush)(struct link *link);
 
@@ -140,8 +163,10 @@ struct link_ops {
 	enum link_result (*finish)(struct link *link);
 	void (*destroy)(struct link *link);
 
-	/* For a link that is `resumable`. */
-	void (*steer)(struct link *link, const struct stream_steering *steering);
+	/* Only a channel has these two. The first tells the peer that this end takes segments, as its
+	 * first `send` does too. */
+	void (*establish)(struct link *link);
+	void (*steer)(struct link *link, const struct link_steering *steering);
 
 	/* Optional, all or none: copies across processes. */
 	/* Publishes a grant, perhaps in place of an older one. */
@@ -151,7 +176,7 @@ struct link_ops {
 	void (*revoke)(struct link *link, uint32_t stag);
 	/* Does a whole Write or Read if the peer has granted it and is not polling; else does nothing.
 	 */
-	bool (*copy_direct)(struct link *link, bool write, uint32_t stag, uint64_t offset,
+	bool (*copy_direct)(struct link *link, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
 			    const struct iovec *iov, int count);
 };
 
@@ -160,8 +185,14 @@ struct link {
 	/* Set by the owner before each handshake step and when the link changes hands. A link with
 	 * descriptors of its own kicks it. Before a link closes `fd`, it ends the owner's watch. */
 	struct actor *owner;
-	/* Set by the owner, as in struct stream. They take effect at the next `check_health`. */
-	uint32_t silence_limit_ms, retry_ms;
+	/* Set by the owner, as in struct stream. It takes effect at the next `check_health`. */
+	uint32_t silence_limit_ms;
+	/* Of a channel: its lane, and what has been attached to it. From then on the lane's lock is held
+	 * for every call, and before then no source's is. See drivers/soft/progress/progress.h. */
+	struct progress_source *host, *guest;
+	uint32_t affinity; /* set by the guest, as in struct link_place */
+	uint32_t copied_bytes; /* set by the guest: so many more payloads' bytes go as SEGMENT_COPIED */
+	bool is_unreliable; /* set by the guest: it cannot replay, so the lane keeps copies */
 
 	/* What the owner should wait for; any call may change them. */
 	int fd;		   /* or -1 */
@@ -175,6 +206,8 @@ struct link {
 	/* From LINK_STEP_REQUESTED; for the dialling end, from the answer. */
 	struct link_offer peer_offer;
 	bool extended; /* both ends are roi, and all of struct segment travels */
+	bool is_carrier; /* and on MPA, so it is for a lane, and its offers hold only `lane` */
+	bool awaits_peer; /* a channel that was accepted, until CONTROL_ESTABLISHED comes */
 
 	/* From LINK_STEP_READY. */
 	bool in_memory; /* `receive` costs no system call when idle */
@@ -185,13 +218,13 @@ struct link {
 
 	const void *next_line; /* where the next segment will be written, if in memory; only a hint */
 
-	bool resumable;
-	uint32_t migrations; /* how often it has changed its path, and so its addresses */
+	bool has_failover;
+	uint32_t migrations; /* how often its lane has been resumed, perhaps at other addresses */
 
 	uint64_t silence; /* as in struct stream */
 
 	bool has_early; /* after LINK_AGAIN from `receive` */
-	bool mid_segment;
+	bool was_closed; /* by the peer and in good order, though perhaps within a segment */
 	bool outwaited; /* it broke only after the limits that its owner set */
 	struct link_failure failure;
 };
@@ -205,6 +238,10 @@ struct link_place {
 	bool any_port_will_do; /* to dial from, if that of `local` cannot be had */
 	bool plain_ddp;	       /* no RDMAP above: no extension, and no ready-to-receive message */
 	uint8_t traffic_class;
+	/* Of a channel. */
+	uint32_t affinity;  /* those with the same share a lane, and others do so only if they must */
+	bool wants_own_lane; /* since it chooses its path */
+	bool wants_only_trunk; /* it fails with ROI_OK once there is one */
 	uint32_t interface_index; /* to dial through, or 0 for the route's */
 };
 

@@ -21,13 +21,13 @@ enum { MARK_STAG = 0x726f6921 /* "roi!" */ };
 static const struct state phases[] = {
 	[PHASE_DIAL] = {"dial", TO(PHASE_OPEN) | TO(PHASE_FAILED)},
 	[PHASE_OPEN] = {"open", TO(PHASE_DIAL) | TO(PHASE_REQUEST) | TO(PHASE_REPLY) | TO_END},
-	[PHASE_REQUEST] = {"await Request", TO(PHASE_ANSWER) | TO(PHASE_FAILED)},
+	[PHASE_REQUEST] = {"await Request", TO(PHASE_ANSWER) | TO(PHASE_RTR) | TO(PHASE_HELLO) | TO(PHASE_FAILED)},
 	[PHASE_ANSWER] = {"await answer", TO(PHASE_RTR) | TO(PHASE_HELLO) | TO_END},
 	[PHASE_REPLY] = {"await Reply",
 			 TO(PHASE_DIAL) | TO(PHASE_RTR_RESPONSE) | TO(PHASE_HELLO) | TO_END},
 	[PHASE_RTR] = {"await RTR", TO(PHASE_HELLO) | TO_END},
 	[PHASE_RTR_RESPONSE] = {"await RTR response", TO(PHASE_HELLO) | TO_END},
-	[PHASE_HELLO] = {"await hello", TO_END},
+	[PHASE_HELLO] = {"await hello", TO(PHASE_ANSWER) | TO_END},
 	[PHASE_FLUSH] = {"flush", TO_END},
 	[PHASE_READY] = {"ready", TO(PHASE_FAILED)},
 	[PHASE_FAILED] = {"failed", 0},
@@ -304,30 +304,20 @@ bool startup_take_acceptance(struct startup *startup)
 
 /* Hellos. */
 
-size_t startup_encode_hello(const struct startup *startup, struct hello hello, uint8_t *bytes)
+void startup_refuse_first_release(struct startup *startup)
 {
-	hello.version = HELLO_VERSION;
-	hello.rnr_retry = MIN(startup->offer.rnr_retry, HELLO_RNR_FOREVER);
-	hello.pkey = startup->offer.pkey;
-	hello.end = startup->offer.end;
-	return hello_encode(bytes, &hello);
+	startup->link->failure.accepted = false;
+	startup_abandon(startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+			"%s runs roi 0.1.0, with version 1 of the wire, and this is roi %s, with version %d: "
+			"upgrade all hosts together", startup_peer(startup).text, ROI_VERSION, HELLO_VERSION);
 }
 
 void startup_send_hello(struct startup *startup, struct hello hello)
 {
 	uint8_t body[HELLO_MAX_SIZE];
 
-	send_message(startup, first_on(QUEUE_CONTROL, startup_encode_hello(startup, hello, body)),
-		     RDMAP_EXTENSION, body);
-}
-
-void startup_take_hello(struct startup *startup, const struct hello *hello)
-{
-	struct link_offer *offer = &startup->link->peer_offer;
-
-	offer->rnr_retry = hello->rnr_retry;
-	offer->pkey = hello->pkey;
-	offer->end = hello->end;
+	offer_to_hello(&startup->offer, &hello);
+	send_message(startup, first_on(QUEUE_CONTROL, hello_encode(body, &hello)), RDMAP_EXTENSION, body);
 }
 
 bool startup_is_hello(const struct segment *segment)
@@ -350,6 +340,10 @@ bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hell
 				startup_peer(startup).text);
 		return false;
 	}
-	startup_take_hello(startup, hello);
+	if (hello->version < HELLO_VERSION) {
+		startup_refuse_first_release(startup);
+		return false;
+	}
+	offer_from_hello(&startup->link->peer_offer, hello);
 	return true;
 }

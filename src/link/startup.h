@@ -85,8 +85,7 @@ bool startup_await_rtr(struct startup *startup, bool *marked);
 /* The values in `hello` last until the next segment is received. */
 bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hello *hello);
 
-/* These two add the version, and what `offer` says. */
-size_t startup_encode_hello(const struct startup *startup, struct hello hello, uint8_t *bytes);
+/* It adds the version, and what `offer` says. */
 void startup_send_hello(struct startup *startup, struct hello hello);
-void startup_take_hello(struct startup *startup, const struct hello *hello);
+void startup_refuse_first_release(struct startup *startup);
 bool startup_is_hello(const struct segment *segment);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/util.h"
+#include "wire/crc32c.h"
 
 #include <string.h>
 #include <sys/uio.h>
@@ -71,4 +72,16 @@ static inline int cursor_list(struct cursor cursor, struct iovec *list, size_t l
 	for (; length; length -= list[count++].iov_len)
 		list[count] = cursor_next(&cursor, length);
 	return count;
+}
+
+/* This one adds them to a CRC. */
+static inline uint32_t cursor_sum(struct cursor cursor, uint32_t crc, size_t length)
+{
+	while (length) {
+		struct iovec piece = cursor_next(&cursor, length);
+
+		crc = crc32c_add(crc, piece.iov_base, piece.iov_len);
+		length -= piece.iov_len;
+	}
+	return crc;
 }

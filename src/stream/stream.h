@@ -18,12 +18,6 @@ enum stream_write_flags {
 	STREAM_END_SEGMENT = 1 << 0,
 };
 
-/* What a stream that can change its path is told. */
-struct stream_steering {
-	union address local, peer; /* the path to try first; no `peer` leaves that as it was */
-	const char *leave_because; /* if set, it leaves the present path now */
-};
-
 struct stream;
 
 struct stream_ops {
@@ -49,12 +43,6 @@ struct stream_ops {
 	/* Whether the peer's host has all that was written. */
 	bool (*delivered)(struct stream *stream);
 
-	/* Whether the peer's host has owed an answer for this long. Only a stream that may stand under
-	 * a resuming one needs it. */
-	bool (*is_silent)(struct stream *stream, uint32_t ms);
-	/* Only a resuming stream has it. */
-	void (*steer)(struct stream *stream, const struct stream_steering *steering);
-
 	/* Ends this direction, and returns 0 once that is done. It waits as `write` does. */
 	int (*shut)(struct stream *stream);
 	/* Frees the stream. With `discard`, what the peer has not yet got is dropped. */
@@ -69,7 +57,6 @@ struct stream {
 	/* Set by the holder, for `check_health`: how long the peer's host may owe an answer. 0 is the
 	 * peer-timeout setting. */
 	uint32_t silence_limit_ms;
-	uint32_t retry_ms; /* and the least time for which to look for another path */
 
 	/* What the holder should wait for; any call may change them. */
 	int fd;		       /* or -1 */
@@ -82,7 +69,6 @@ struct stream {
 	union address local, peer;
 	bool within_host;
 	uint64_t silence;	   /* for which `check_health` has seen an answer owed */
-	uint32_t migrations;	   /* how often the addresses above have been replaced */
 	const char *peer_identity; /* if proven; the stream then guards its bytes' integrity too */
 
 	/* After STREAM_FAILED. */

@@ -313,14 +313,6 @@ static bool tcp_check_health(struct stream *stream, uint64_t now)
 	return false;
 }
 
-static bool tcp_is_silent(struct stream *stream, uint32_t ms)
-{
-	struct tcp_info info;
-
-	return read_info(stream, &info) && awaits_answer(&info) &&
-	       info.tcpi_last_ack_recv >= ms + 2 * info.tcpi_rtt / 1000;
-}
-
 static uint32_t tcp_segment_size(struct stream *stream)
 {
 	int size = 0;
@@ -356,7 +348,6 @@ static const struct stream_ops tcp_ops = {
 	.check_health = tcp_check_health,
 	.segment_size = tcp_segment_size,
 	.delivered = tcp_delivered,
-	.is_silent = tcp_is_silent,
 	.shut = tcp_shut,
 	.close = tcp_close,
 };

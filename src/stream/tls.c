@@ -499,13 +499,6 @@ static bool tls_delivered(struct stream *stream)
 	return !queued(&tls_of(stream)->out) && lower->ops->delivered(lower);
 }
 
-static bool tls_is_silent(struct stream *stream, uint32_t ms)
-{
-	struct stream *lower = lower_of(stream);
-
-	return lower->ops->is_silent(lower, ms);
-}
-
 static void tls_close(struct stream *stream, bool discard)
 {
 	struct tls_stream *tls = tls_of(stream);
@@ -527,7 +520,6 @@ static const struct stream_ops tls_ops = {
 	.check_health = tls_check_health,
 	.segment_size = tls_segment_size,
 	.delivered = tls_delivered,
-	.is_silent = tls_is_silent,
 	.shut = tls_shut,
 	.close = tls_close,
 };

@@ -2,12 +2,14 @@
 
 #include "wire/bytes.h"
 
+enum { TENTATIVE = 0x80 };
+
 static const uint8_t magic[] = {0x89, 'r', 'o', 'i', 1};
 
 void dial_encode(uint8_t *bytes, const struct dial_message *message)
 {
 	memcpy(bytes, magic, sizeof magic);
-	bytes[5] = message->kind;
+	bytes[5] = message->kind | (message->is_tentative ? TENTATIVE : 0);
 	put_be16(bytes + 6, message->pkey);
 	put_be32(bytes + 8, message->target);
 	put_be32(bytes + 12, message->source);
@@ -19,7 +21,8 @@ bool dial_decode(const uint8_t *bytes, size_t length, struct dial_message *messa
 	if (length < DIAL_SIZE || memcmp(bytes, magic, sizeof magic) != 0)
 		return false;
 	*message = (struct dial_message){
-		.kind = bytes[5],
+		.kind = bytes[5] & (TENTATIVE - 1),
+.is_tentative = bytes[5] & TENTATIVE,
 		.pkey = get_be16(bytes + 6),
 		.target = get_be32(bytes + 8),
 		.source = get_be32(bytes + 12),

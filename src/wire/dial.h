@@ -18,8 +18,6 @@ enum dial_kind {
 	DIAL_FOUND = 6,
 	/* In a rejection: `word` is an enum dial_refusal. */
 	DIAL_REFUSED = 7,
-	/* On a program's port, before all else: `word` is the caller's own port. */
-	DIAL_FROM = 8,
 };
 
 enum dial_refusal {
@@ -38,6 +36,7 @@ struct dial_message {
 	uint16_t pkey;
 	uint32_t target, source; /* queue pair numbers */
 	uint32_t word;		 /* for a connection, the dialling end's starting PSN */
+	bool is_tentative; /* no request waits for it, so it is not kept until the target is ready */
 };
 
 void dial_encode(uint8_t *bytes, const struct dial_message *message);

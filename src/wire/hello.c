@@ -8,10 +8,15 @@ enum option_type {
 	OPTION_RNR_RETRY = 1,
 	OPTION_SHM = 2,
 	OPTION_REFUSAL = 3,
-	OPTION_RESUME = 4,
+	OPTION_PATHS = 4,
 	OPTION_PKEY = 5,
 	OPTION_END = 6,
 	OPTION_CHUNK_SIZE = 7,
+	OPTION_LANE = 8,
+	OPTION_IRD = 9,
+	OPTION_ORD = 10,
+	OPTION_PORT = 11,
+	OPTION_PRIVATE_DATA = 12,
 };
 
 static size_t put_option(uint8_t *bytes, enum option_type type, struct hello_value value)
@@ -67,7 +72,12 @@ size_t hello_encode(uint8_t *bytes, const struct hello *hello)
 	size += put_option(bytes + size, OPTION_RNR_RETRY, (struct hello_value){&hello->rnr_retry, 1});
 	size += put_option(bytes + size, OPTION_SHM, hello->shm);
 	size += put_option(bytes + size, OPTION_REFUSAL, hello->refusal);
-	size += put_option(bytes + size, OPTION_RESUME, hello->resume);
+	size += put_option(bytes + size, OPTION_PATHS, hello->paths);
+	size += put_option(bytes + size, OPTION_LANE, hello->lane);
+	size += put_option(bytes + size, OPTION_PRIVATE_DATA, hello->private_data);
+	size += put_number(bytes + size, OPTION_IRD, hello->ird);
+	size += put_number(bytes + size, OPTION_ORD, hello->ord);
+	size += put_number(bytes + size, OPTION_PORT, hello->port);
 	size += put_number(bytes + size, OPTION_PKEY, hello->pkey);
 	size += put_number(bytes + size, OPTION_CHUNK_SIZE, hello->chunk_size);
 	return size + put_end(bytes + size, &hello->end);
@@ -87,9 +97,21 @@ static bool take_option(struct hello *hello, uint16_t type, struct hello_value v
 	case OPTION_REFUSAL:
 		hello->refusal = value;
 		return true;
-	case OPTION_RESUME:
-		hello->resume = value;
+	case OPTION_PATHS:
+		hello->paths = value;
 		return true;
+	case OPTION_LANE:
+		hello->lane = value;
+		return true;
+	case OPTION_PRIVATE_DATA:
+		hello->private_data = value;
+		return true;
+	case OPTION_IRD:
+		return take_number(&hello->ird, value);
+	case OPTION_ORD:
+		return take_number(&hello->ord, value);
+	case OPTION_PORT:
+		return take_number(&hello->port, value);
 	case OPTION_PKEY:
 		return take_number(&hello->pkey, value);
 	case OPTION_CHUNK_SIZE:

@@ -1,4 +1,4 @@
-/* The hello with which each roi end closes its start-up. See docs/wire.md. */
+/* The hello with which each roi end closes the start-up of a connection or a channel. See docs/wire.md. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,9 +6,9 @@
 #include <stdint.h>
 
 enum {
-	HELLO_VERSION = 1,
+	HELLO_VERSION = 2,
 	HELLO_MAX_SIZE = 1024,
-	HELLO_MAX_VALUE = 256, /* of the options that this release sends */
+	HELLO_MAX_VALUE = 256, /* of the options that this release sends, but for private data */
 	HELLO_RNR_FOREVER = 7,
 };
 
@@ -33,7 +33,10 @@ struct hello {
 	uint16_t pkey;		    /* absent if 0 */
 	uint16_t chunk_size;	    /* over SCTP; absent if 0 */
 	struct hello_value shm;	    /* the shared-memory link's own */
-	struct hello_value resume;  /* see wire/resume.h */
+	struct hello_value paths, lane; /* see wire/trunk.h */
+	/* Of a channel. */
+	uint16_t ird, ord, port;
+	struct hello_value private_data;
 	struct hello_value refusal; /* why the sender cannot go on: untrusted text */
 };
 

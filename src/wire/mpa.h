@@ -24,8 +24,7 @@ enum mpa_flags {
 	MPA_ROI_OFFER = 0x01,
 	MPA_ROI_CONSENT = 0x02,
 	MPA_ROI_MASK = 0x03,
-	MPA_ROI_RESUME = 0x04, /* with the offer: a call to resume a stream, and no new connection */
-	MPA_ROI_EARLY = 0x08,  /* with the offer: a hello can be had now. With consent: send it. */
+	MPA_ROI_TRUNKS = 0x08, /* with either. Release 0.1.0 lacks it. */
 };
 
 /* The forms of ready-to-receive message, most preferred first. */

@@ -13,6 +13,9 @@ enum segment_flags {
 	SEGMENT_SOLICITED = 1 << 3, /* such a Write is solicited */
 	SEGMENT_WANTS_ACK = 1 << 4, /* the sender is waiting: acknowledge promptly */
 	SEGMENT_REPLAY = 1 << 5,    /* the first after CONTROL_NOT_READY or an unfinished message */
+	/* Only on a lane, and unseen by its channels. */
+	SEGMENT_COPIED = 1 << 6, /* summed in a private copy, and to be proven before it is placed */
+	SEGMENT_NOTICE = 1 << 7, /* kept by the sending lane until the other has counted it */
 };
 
 enum ddp_queue {
@@ -44,6 +47,7 @@ struct segment {
 	uint64_t immediate;
 	uint32_t message_length; /* of the whole message, so that it is checked before any is placed */
 	uint32_t target;	 /* XRC: the shared receive queue; datagrams: the queue pair */
+	uint32_t channel;	 /* on a lane; 0 is the lane itself */
 };
 
 /* They take no MSN and no buffer, and are valid at any point between segments. */
@@ -56,4 +60,10 @@ enum control_message {
 	CONTROL_GOODBYE = 4, /* the program has disconnected */
 	CONTROL_DATAGRAM = 5, /* see wire/datagram.h */
 	CONTROL_BUNDLE = 6,   /* see wire/bundle.h */
+	CONTROL_RESUME = 7,   /* see drivers/soft/transport/replay.c */
+	/* A channel's life. The first two carry a hello. */
+	CONTROL_OPEN = 8, /* `immediate` is the listener's door */
+	CONTROL_ACCEPT = 9,
+	CONTROL_ESTABLISHED = 10, /* the opener takes segments */
+	CONTROL_CLOSE = 11,	  /* `immediate` is an enum close_reason */
 };

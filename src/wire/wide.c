@@ -11,11 +11,13 @@ enum {
 	MESSAGE_LENGTH_AT = 28,
 	IMMEDIATE_AT = 32,
 	TARGET_AT = 40,
-	CRC_AT = 44,
+	CHANNEL_AT = 44,
+	RESERVED_AT = 48,
+	CRC_AT = 52,
 };
 
-/* They travel with the values that they have in memory. */
-enum { WIDE_FLAGS = SEGMENT_IMMEDIATE | SEGMENT_SOLICITED | SEGMENT_WANTS_ACK | SEGMENT_REPLAY };
+/* They travel with the values that they have in memory. The other two are in the DDP header. */
+enum { WIDE_FLAGS = UINT8_MAX & ~(SEGMENT_TAGGED | SEGMENT_LAST) };
 
 void wide_encode(uint8_t *bytes, const struct segment *segment, bool crc)
 {
@@ -28,6 +30,8 @@ void wide_encode(uint8_t *bytes, const struct segment *segment, bool crc)
 	put_be32(bytes + MESSAGE_LENGTH_AT, segment->message_length);
 	put_be64(bytes + IMMEDIATE_AT, segment->immediate);
 	put_be32(bytes + TARGET_AT, segment->target);
+	put_be32(bytes + CHANNEL_AT, segment->channel);
+	put_be32(bytes + RESERVED_AT, 0);
 	if (crc)
 		crc32c_put(bytes + CRC_AT, crc32c_add(CRC32C_START, bytes, CRC_AT));
 	else
@@ -48,7 +52,8 @@ enum term_code wide_decode(const uint8_t *bytes, bool crc, struct segment *segme
 	segment->message_length = get_be32(bytes + MESSAGE_LENGTH_AT);
 	segment->immediate = get_be64(bytes + IMMEDIATE_AT);
 	segment->target = get_be32(bytes + TARGET_AT);
-	if (term == TERM_NONE && segment->length > WIDE_MAX_PAYLOAD)
+	segment->channel = get_be32(bytes + CHANNEL_AT);
+	if (term == TERM_NONE && segment->length > (segment->flags & (SEGMENT_COPIED | SEGMENT_NOTICE) ? WIDE_MAX_COPIED : WIDE_MAX_PAYLOAD))
 		return TERM_DDP_LOCAL;
 	return term;
 }

@@ -5,7 +5,7 @@
 #include "wire/crc32c.h"
 #include "wire/terminate.h"
 
-enum { WIDE_HEADER_SIZE = 48, WIDE_MAX_PAYLOAD = 1 << 20 };
+enum { WIDE_HEADER_SIZE = 56, WIDE_MAX_PAYLOAD = 1 << 20, WIDE_MAX_COPIED = 120 * 1024 };
 
 static inline size_t wide_trailer_size(uint32_t payload_length, bool crc)
 {

@@ -131,7 +131,7 @@ static roi_status connection_create(roi_connection *handle, roi_device *device_h
 	struct kernel_device *device = roi_driver_get(device_handle);
 	if (!device->connection_events)
 		return roi_driver_fail(ROI_NOT_SUPPORTED, "the kernel's rdma_ucm module is not loaded");
-	if (attr->flags & (ROI_CONNECTION_MANUAL | ROI_CONNECTION_DATAGRAM))
+	if (attr->flags & (ROI_CONNECTION_MANUAL | ROI_CONNECTION_DATAGRAM | ROI_CONNECTION_CONFIRM))
 		return roi_driver_fail(
 			ROI_NOT_SUPPORTED,
 			"the kernel driver has no manual connections or datagram look-ups");

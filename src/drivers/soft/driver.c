@@ -6,8 +6,8 @@
 #include "drivers/soft/connect/entrance.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
+#include "drivers/soft/datagram/flow.h"
 #include "drivers/soft/datagram/multicast.h"
-#include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
@@ -17,6 +17,7 @@
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/report.h"
 #include "drivers/soft/transport/inject.h"
+#include "drivers/soft/trunk/trunk.h"
 #include "link/capture/pcap.h"
 #include "link/capture/tap.h"
 #include "stream/tls.h"
@@ -43,6 +44,7 @@ static void device_close(roi_device *device)
 
 	nic->opens--;
 	control_lock();
+	trunks_trim();
 	qpn_trim();
 	control_unlock();
 }
@@ -189,12 +191,15 @@ static void take_request(void *unused, struct handshake *handshake)
 	struct dial_message message = oob_request_of(handshake);
 
 	(void)unused;
-	(message.kind == DIAL_DATAGRAMS ? peer_take_request : oob_take_request)(handshake, &message);
+	(message.kind == DIAL_DATAGRAMS ? flow_take_request : oob_take_request)(handshake, &message);
 }
 
 roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id),
 			     resource_counter *count_resources)
 {
+	static const struct trunk_hooks hooks = {handshake_take_channel, qpn_hold_port,
+						 qpn_release_port};
+
 	fd_follow_forks();
 	control_start(vector_loop);
 	cqs_start();
@@ -203,9 +208,10 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	lease_timers_start();
 	linger_start();
 	qpn_start(take_request);
+	trunks_start(&hooks);
 	deferrals_start();
 	report_start();
-	peers_start();
+	flows_start();
 	monitor_start(count_resources);
 	multicast_start();
 	taps_start();

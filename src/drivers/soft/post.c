@@ -240,7 +240,7 @@ NEVER_INLINE roi_status post_any(struct qp *qp, const roi_send *requests, uint32
 	else if (taken)
 		transmit_posted(qp);
 	progress_rearm(&qp->progress);
-	lock_release(&qp->progress.lock);
+	progress_unlock(&qp->progress);
 	*posted = taken;
 	return status;
 }
@@ -249,7 +249,7 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 {
 	struct qp *qp = roi_driver_get(handle);
 
-	lock_take(&qp->progress.lock);
+	progress_lock(&qp->progress);
 	if (UNLIKELY(count != 1 || !is_usual(qp, requests)))
 		return post_any(qp, requests, count, posted);
 
@@ -265,6 +265,6 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 		transmit_posted(qp);
 		progress_rearm(&qp->progress);
 	}
-	lock_release(&qp->progress.lock);
+	progress_unlock(&qp->progress);
 	return status;
 }

@@ -4,7 +4,7 @@
 #include "drivers/soft/connect/out_of_band.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
-#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/datagram/flow.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
@@ -227,7 +227,7 @@ void qp_reset(struct qp *qp)
 	qp_shut_down(qp);
 	connection_release_qp(qp);
 	if (qp->datagram) {
-		peer_forget(qp);
+		flow_forget(qp);
 		pending_drop(qp);
 	}
 	send_queue_drop_all(&qp->sq);
@@ -241,6 +241,7 @@ void qp_reset(struct qp *qp)
 	qp->failure = (struct failure){.terminate.term = TERM_NONE};
 	qp->overflowed = false;
 	qp->announced = connection->path_answers = connection->has_met_peer = false;
+	connection->tried_ahead = 0;
 	connection->was_overdue = connection->is_cut_off = false;
 	qp->cause[0] = connection->trouble[0] = '\0';
 	connection->by = CONNECTED_OUT_OF_BAND;
@@ -253,9 +254,7 @@ static void start_draining(struct qp *qp, bool notify)
 	bool awaits_replay =
 		(qp->out.state == REQUESTER_RNR_WAIT || qp->out.state == REQUESTER_REPLAYING) &&
 		qp_is_reliable(qp) && qp->sq.sent != qp->sq.ring.end;
-	bool has_started =
-		qp->out.offset || qp->out.immediate_is_next || awaits_replay ||
-		(qp->progress.link && qp->progress.link->mid_segment && !qp->out.segment_is_response);
+	bool has_started = qp->out.offset || qp->out.immediate_is_next || awaits_replay;
 
 	qp->sq.drain_end = qp->sq.sent + has_started;
 	qp->params.draining = true;
@@ -330,13 +329,12 @@ roi_status qp_modify(roi_qp *handle, const roi_qp_params *params, uint32_t chang
 
 	qp_unlock(qp);
 	/* What the old state kept back can move now. A datagram may go to its own sender. */
-	lock_take(&qp->progress.lock);
-	qp->progress.has_work = true;
+	progress_lock(&qp->progress);
 	if (qp->params.draining)
 		send_queue_retire(qp);
-	progress_poll(&qp->progress);
+	progress_move(&qp->progress);
 	progress_rearm(&qp->progress);
-	lock_release(&qp->progress.lock);
+	progress_unlock(&qp->progress);
 	oob_update(qp);
 	if (was_reset)
 		qp_purge_completions(qp);

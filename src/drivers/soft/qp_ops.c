@@ -2,7 +2,7 @@
 #include "drivers/soft/connect/out_of_band.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
-#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/datagram/flow.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/lid.h"
 #include "drivers/soft/operations.h"
@@ -26,12 +26,15 @@ static uint64_t serials;
 static void qp_poll(struct progress_source *source, bool has_work)
 {
 	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
+	bool is_deaf = qp_state(qp) < ROI_QP_RTR || inject_has_outage(qp->nic);
 
+	/* A lane's input never pauses for one channel. */
+	qp->in.is_deaf = is_deaf && progress_is_guest(source);
 	if (has_work && !qp_has_failed(qp))
 		transmit(qp, source->owes_ack && ack_is_overdue(qp));
 	if (!source->link || qp_has_failed(qp))
 		return;
-	source->input_paused = qp->state < ROI_QP_RTR || inject_has_outage(qp->nic);
+	source->input_paused = is_deaf && !qp->in.is_deaf;
 	if (source->input_paused || !deliver(qp) || qp_has_failed(qp))
 		return;
 	qp_activate(qp);
@@ -138,12 +141,6 @@ static roi_status create_queues(struct qp *qp)
 	return status;
 }
 
-/* The queue whose vector serves it. */
-static struct cq *home_of(const struct qp *qp)
-{
-	return qp->receive_cq ? qp->receive_cq : qp->send_cq;
-}
-
 static roi_status allocate(roi_qp *handle, struct nic *nic, roi_pd *pd, const roi_qp_attr *attr,
 			   struct qp **made)
 {
@@ -160,11 +157,10 @@ static roi_status allocate(roi_qp *handle, struct nic *nic, roi_pd *pd, const ro
 	qp->receive_cq = driver_data(attr->receive_cq);
 	qp->srq = driver_data(attr->srq);
 	qp->xrcd = attr->type == ROI_QP_XRC_RECEIVE ? driver_data(attr->xrcd) : NULL;
-	qp->receive_lock = attr->type == ROI_QP_UD ? &qp->datagram_lock : &qp->progress.lock;
 	qp->failure.terminate.term = TERM_NONE;
 	list_init(&qp->connection.parked);
 
-	struct roi_loop *loop = home_of(qp) ? home_of(qp)->actor.loop : vector_loop_of(1);
+	struct roi_loop *loop = qp_home(qp) ? qp_home(qp)->actor.loop : vector_loop_of(1);
 	roi_status status = loop ? create_queues(qp) : ROI_NO_RESOURCES;
 
 	if (status) {
@@ -180,12 +176,12 @@ static void enrol(struct qp *qp)
 {
 	roi_driver_set(qp->handle, qp);
 	qp->progress.number = qp->number;
-	if (home_of(qp))
-		list_append(&home_of(qp)->served, &qp->progress.on_vector);
+	if (qp_home(qp))
+		list_append(&qp_home(qp)->served, &qp->progress.on_vector);
 	if (qp->xrcd)
 		list_append(&qp->xrcd->qps, &qp->in_xrcd);
 	if (qp->attr.type == ROI_QP_UD)
-		peers_add_user();
+		flows_add_user();
 }
 
 roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device, roi_pd *pd,
@@ -236,7 +232,7 @@ roi_status qp_destroy(roi_qp *handle)
 	list_remove(&qp->in_xrcd);
 	report_keep_totals(qp);
 	if (qp->attr.type == ROI_QP_UD)
-		peers_remove_user();
+		flows_remove_user();
 	control_unlock();
 	actor_unref(&qp->progress.actor);
 	return ROI_OK;
@@ -293,7 +289,9 @@ void qp_describe(struct qp *qp, roi_qp_report *report)
 	if (link) {
 		snprintf(report->link, sizeof report->link, "%s", link->ops->name);
 		snprintf(report->peer, sizeof report->peer, "%s", address_text(&link->peer).text);
-		report->path_count = multipath_describe(link->fd, report->paths, sizeof report->paths);
+		if (qp->progress.host->link)
+			report->path_count = multipath_describe(qp->progress.host->link->fd,
+								report->paths, sizeof report->paths);
 	}
 	memcpy(report->cause, qp->cause, sizeof report->cause);
 	qp_unlock(qp);

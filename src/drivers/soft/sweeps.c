@@ -2,8 +2,8 @@
 #include "base/guest/leaving.h"
 #include "drivers/soft/connect/deferral.h"
 #include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/datagram/flow.h"
 #include "drivers/soft/datagram/multicast.h"
-#include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/operations.h"
@@ -11,6 +11,7 @@
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/transmit.h"
+#include "drivers/soft/trunk/trunk.h"
 
 #include <stdio.h>
 
@@ -76,7 +77,7 @@ static void release_traffic(void)
 {
 	partitions_end_wait();
 	qpn_each(end_wait, NULL);
-	peers_each(progress_wake);
+	flows_each(progress_wake);
 	multicast_wake();
 	deferrals_release();
 }
@@ -97,18 +98,18 @@ void partitions_set(roi_device *device, const uint16_t *pkeys, uint32_t count, b
 
 static void leave_dead_interface(struct progress_source *source)
 {
-	static const struct stream_steering away = {
+	static const struct link_steering away = {
 		.leave_because = "its interface is down, or has lost the address"};
 
-	lock_take(&source->lock);
+	progress_lock(source);
 
 	struct link *link = source->link;
 
-	if (link && link->resumable && !port_is_running(&link->local)) {
+	if (link && link->has_failover && !port_is_running(&link->local)) {
 		link->ops->steer(link, &away);
 		progress_rearm(source);
 	}
-	lock_release(&source->lock);
+	progress_unlock(source);
 }
 
 static void check_interface(struct qp *qp, void *unused)
@@ -121,25 +122,36 @@ void leave_dead_interfaces(void)
 {
 	control_lock();
 	qpn_each(check_interface, NULL);
-	peers_each(leave_dead_interface);
+	flows_each(leave_dead_interface);
 	control_unlock();
+}
+
+/* An adapter would have sent its first requests by now. */
+static bool is_about_to_connect(struct qp *qp)
+{
+	const struct link *link = qp->progress.link;
+
+	return send_queue_next(qp) &&
+	       (link ? link->awaits_peer
+		     : qp->connection.state == QP_LINK_DIALLING && !qp->connection.fail_at);
 }
 
 static void send_what_waits(struct qp *qp, void *context)
 {
 	bool *unsent = context;
 
-	if (!lock_try(&qp->progress.lock)) {
+	if (!progress_try_lock(&qp->progress)) {
 		/* A verb that a signal handler has interrupted will never go on. */
-		*unsent |= !lock_is_held_by(&qp->progress.lock, leaving_thread());
+		*unsent |= !lock_is_held_by(qp->progress.lock, leaving_thread());
 		return;
 	}
-	progress_end_lease(&qp->progress);
+	progress_end_lease(qp->progress.host);
 	if (qp->progress.owes_ack)
 		transmit(qp, true);
 	progress_rearm(&qp->progress);
 	*unsent |= qp->progress.link && qp->progress.owes_ack;
-	lock_release(&qp->progress.lock);
+	*unsent |= is_about_to_connect(qp);
+	progress_unlock(&qp->progress);
 }
 
 bool send_what_is_owed(void)
@@ -147,9 +159,10 @@ bool send_what_is_owed(void)
 	if (!control_try_lock())
 		return false;
 
-	bool unsent = linger_has_output() || peers_have_output();
+	bool unsent = linger_has_output() || flows_have_output();
 
 	qpn_each(send_what_waits, &unsent);
+	unsent |= trunks_have_output();
 	control_unlock();
 	return !unsent;
 }

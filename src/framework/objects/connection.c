@@ -8,7 +8,7 @@ enum {
 	ALL_CONNECTION_FLAGS = ROI_CONNECTION_V6_ONLY | ROI_CONNECTION_MANUAL |
 			       ROI_CONNECTION_DATAGRAM | ROI_CONNECTION_SHARE_PORT |
 			       ROI_CONNECTION_IB_SPACE | ROI_CONNECTION_IPOIB_SPACE |
-			       ROI_CONNECTION_ANY_DEVICE,
+			       ROI_CONNECTION_ANY_DEVICE | ROI_CONNECTION_CONFIRM,
 };
 
 static roi_status make_handle(roi_device *device, roi_zone zone, roi_connection **handle)

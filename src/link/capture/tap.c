@@ -153,20 +153,16 @@ static bool write_bundle(const struct link *link, unsigned from, const struct se
 	return true;
 }
 
-static enum link_result tap_send(struct link *link, const struct segment *segment,
-				 const struct iovec *iov, int count, unsigned flags, size_t *taken)
+static enum link_result tap_send(struct link *link, struct segment *segment,
+				 const struct iovec *iov, int count, unsigned flags)
 {
 	struct tap *tap = tap_of(link);
-	bool continues = link->mid_segment;
-	enum link_result result = tap->real->send(link, segment, iov, count, flags, taken);
+	enum link_result result = tap->real->send(link, segment, iov, count, flags);
 
-	if (result != LINK_DONE && !link->mid_segment)
+	if (result != LINK_DONE || (count && write_bundle(link, tap->own, segment, iov->iov_base)))
 		return result;
-	if (!continues && count && write_bundle(link, tap->own, segment, iov->iov_base))
-		return result;
-	if (!continues)
-		begin(&tap->crossings[tap->own], segment);
-	write_part(link, tap->own, iov, *taken);
+	begin(&tap->crossings[tap->own], segment);
+	write_part(link, tap->own, iov, segment->length);
 	return result;
 }
 

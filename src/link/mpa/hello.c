@@ -2,10 +2,8 @@
 #include "link/mpa/mpa.h"
 
 #include "base/log.h"
-#include "base/random.h"
 #include "base/settings.h"
-#include "link/shm/shm.h"
-#include "stream/resume.h"
+#include "stream/tcp.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -27,56 +25,12 @@ static struct peer_text escape(const uint8_t *bytes, size_t length)
 	return escaped;
 }
 
-/* The initiator offers whenever it is asked to, and the responder agrees or says nothing. */
-static struct hello_value offer_resuming(struct mpa_link *mpa, uint8_t *option)
-{
-	const struct mpa_startup *own = mpa_startup_of(mpa);
-	struct resume_terms *terms = &mpa->startup->offer.resume;
-
-	if (!terms->port || own->successor || (!mpa->startup->initiator && !own->peer_resume.port))
-		return (struct hello_value){0};
-	random_fill(terms->id, sizeof terms->id);
-	random_fill(terms->proof, sizeof terms->proof);
-	return (struct hello_value){option, resume_terms_encode(option, terms)};
-}
-
-void mpa_start_resuming(struct mpa_link *mpa)
-{
-	const struct mpa_startup *own = mpa_startup_of(mpa);
-	struct mpa_input *in = &mpa->in;
-	struct resume_agreement agreement = {mpa->startup->offer.resume, own->peer_resume,
-					     mpa->startup->initiator, own->route.zone,
-					     own->route.traffic_class};
-
-	if (own->successor || !agreement.peer.port) {
-		if (!own->successor && mpa->startup->offer.resume.port && !own->loop)
-			log_warn("the connection with %s will not survive a lost path: %s",
-				 address_text(&mpa->link.peer).text,
-				 mpa->link.extended ? "the peer has not asked for failover"
-						    : "standard iWARP has no failover");
-		return;
-	}
-
-	struct stream *stream = resume_wrap(
-		mpa->stream, &agreement, in->bytes ? in->bytes + in->start : NULL, in->end - in->start);
-
-	if (!stream) {
-		startup_abandon(mpa->startup, ROI_NO_RESOURCES, TERM_NONE,
-				"out of memory for failover");
-		return;
-	}
-	mpa_free_input(in);
-	in->drained = false;
-	mpa->stream = stream;
-	mpa->link.peer_identity = stream->peer_identity;
-	mpa->link.resumable = true;
-}
-
 static void queue_hello(struct mpa_link *mpa, struct hello hello)
 {
-	uint8_t resume[RESUME_MAX_OPTION];
+	uint8_t terms[LANE_TERMS_SIZE];
 
-	hello.resume = offer_resuming(mpa, resume);
+	lane_terms_encode(terms, &mpa->startup->offer.lane);
+	hello.lane = (struct hello_value){terms, sizeof terms};
 	/* A hello is one FPDU, even where the transport's segments are tiny. */
 	mpa->out.segment_size = MAX(mpa->out.segment_size, 2 * HELLO_MAX_SIZE);
 	startup_send_hello(mpa->startup, hello);
@@ -89,7 +43,6 @@ static struct hello_value text_value(const char *text)
 
 static void abandon_without_shm(struct mpa_link *mpa, const char *reason)
 {
-	mpa->link.failure.accepted = false;
 	startup_abandon(mpa->startup, ROI_NOT_SUPPORTED, TERM_NONE,
 			"cannot use the shm link with %s: %s", address_text(&mpa->link.peer).text,
 			reason);
@@ -124,9 +77,10 @@ static bool insists_on_shm(struct mpa_link *mpa, const char *reason)
 	return true;
 }
 
-static bool may_use_shm(const struct mpa_link *mpa)
+/* A lane keeps the kind of carrier that it began with. */
+static bool may_use_shm(const struct mpa_link *mpa, const struct lane_terms *call)
 {
-	return mpa->stream->within_host &&
+	return mpa->stream->within_host && call->word <= LANE_ADD &&
 	       (settings()->link == LINK_AUTO || settings()->link == LINK_SHM);
 }
 
@@ -136,7 +90,7 @@ void mpa_send_first_hello(struct mpa_link *mpa)
 	uint8_t option[SHM_OPTION_SIZE];
 	struct hello hello = {0};
 
-	if (may_use_shm(mpa)) {
+	if (may_use_shm(mpa, &mpa->startup->offer.lane)) {
 		if (shm_invite(own->route.zone, option, &own->invitation) == ROI_OK)
 			hello.shm = (struct hello_value){option, sizeof option};
 		else if (insists_on_shm(mpa, error_message()))
@@ -149,24 +103,31 @@ void mpa_send_first_hello(struct mpa_link *mpa)
 }
 
 /* NULL if the invitation was taken up, or else the reason. */
-static const char *take_up_shm(struct mpa_link *mpa, struct hello_value option)
+static const char *take_up_shm(struct mpa_link *mpa)
 {
 	struct mpa_startup *own = mpa_startup_of(mpa);
 
-	if (!option.bytes)
+	if (!own->is_invited)
 		return "the peer did not offer it";
-	if (!may_use_shm(mpa))
+	if (!may_use_shm(mpa, &mpa->link.peer_offer.lane))
 		return "the listening end is set to another link, or is on another host";
-	if (shm_take_up(own->route.zone, option.bytes, option.length, &own->successor) == ROI_OK)
+	if (shm_take_up(own->route.zone, own->shm_option, sizeof own->shm_option, &own->successor) == ROI_OK)
 		return NULL;
 	own->successor = NULL;
 	log_info("staying on TCP: %s", error_message());
 	return error_message();
 }
 
-static void answer_hello(struct mpa_link *mpa, const struct hello *theirs)
+void mpa_answer_hello(struct mpa_link *mpa, bool accept)
 {
-	const char *reason = take_up_shm(mpa, theirs->shm);
+	if (!accept) {
+		queue_hello(mpa, (struct hello){0});
+		startup_abandon(mpa->startup, ROI_REJECTED, TERM_NONE, "turned %s away",
+				startup_peer(mpa->startup).text);
+		return;
+	}
+
+	const char *reason = take_up_shm(mpa);
 	uint8_t option[HELLO_MAX_VALUE] = {reason ? SHM_DECLINED : SHM_TAKEN};
 	size_t length = reason ? strnlen(reason, sizeof option - 1) : 0;
 
@@ -174,8 +135,20 @@ static void answer_hello(struct mpa_link *mpa, const struct hello *theirs)
 		return;
 	if (reason)
 		memcpy(option + 1, reason, length);
-	queue_hello(mpa, (struct hello){.shm = {theirs->shm.bytes ? option : NULL, 1 + length}});
+	queue_hello(mpa, (struct hello){.shm = {mpa_startup_of(mpa)->is_invited ? option : NULL, 1 + length}});
+	tcp_set_traffic_class(mpa->stream->fd, mpa->link.peer_offer.lane.traffic_class);
 	startup_enter(mpa->startup, PHASE_FLUSH);
+}
+
+/* The hello's bytes will be gone when the owner answers. */
+static void take_first_hello(struct mpa_link *mpa, const struct hello *theirs)
+{
+	struct mpa_startup *own = mpa_startup_of(mpa);
+
+	own->is_invited = theirs->shm.bytes;
+	if (own->is_invited)
+		memcpy(own->shm_option, theirs->shm.bytes, MIN(theirs->shm.length, sizeof own->shm_option));
+	startup_enter(mpa->startup, PHASE_ANSWER);
 }
 
 static void take_last_hello(struct mpa_link *mpa, const struct hello *theirs)
@@ -200,21 +173,23 @@ static void take_last_hello(struct mpa_link *mpa, const struct hello *theirs)
 
 void mpa_await_hello(struct mpa_link *mpa)
 {
-	struct mpa_startup *own = mpa_startup_of(mpa);
+	struct lane_terms *terms = &mpa->link.peer_offer.lane;
 	struct hello hello;
 
 	if (!startup_await_hello(mpa->startup, mpa->startup->initiator, &hello))
 		return;
-	if (mpa->startup->offer.resume.port && hello.resume.bytes)
-		resume_terms_decode(hello.resume.bytes, hello.resume.length, &own->peer_resume);
-	if (hello.refusal.bytes) {
-		mpa->link.failure.accepted = false;
+	if (hello.refusal.bytes)
 		startup_abandon(mpa->startup, ROI_NOT_SUPPORTED, TERM_NONE, "%s cannot go on: %s",
-				address_text(&mpa->link.peer).text,
+				startup_peer(mpa->startup).text,
 				escape(hello.refusal.bytes, hello.refusal.length).text);
-	} else if (mpa->startup->initiator) {
+	else if (!lane_terms_decode(hello.lane.bytes, hello.lane.length, terms))
+		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_RDMAP_OPCODE,
+				"%s sent a hello with no terms for a lane", startup_peer(mpa->startup).text);
+	else if (!mpa->startup->initiator)
+		take_first_hello(mpa, &hello);
+	else if (terms->word == LANE_WELCOME)
 		take_last_hello(mpa, &hello);
-	} else {
-		answer_hello(mpa, &hello);
-	}
+	else
+		startup_abandon(mpa->startup, ROI_REJECTED, TERM_NONE, "%s takes no such lane",
+				startup_peer(mpa->startup).text);
 }

@@ -14,7 +14,6 @@
 #include <stdlib.h>
 
 enum {
-	COPIED_PAYLOAD = 120 * 1024,
 	/* Two of these, framed, make one batch. */
 	STANDARD_PAYLOAD = 62 * 1024,
 	PROBES = 2,
@@ -59,11 +58,6 @@ void mpa_publish(struct mpa_link *mpa)
 	link->events = stream ? stream->read_events | (wants_room ? stream->write_events : 0) : 0;
 	link->deadline = earlier_deadline(mpa->timer, stream ? stream->deadline : 0);
 	link->has_input = stream && stream->has_input;
-	if (stream && UNLIKELY(stream->migrations != link->migrations)) {
-		link->migrations = stream->migrations;
-		link->local = stream->local;
-		link->peer = stream->peer;
-	}
 }
 
 void mpa_set_stream(struct mpa_link *mpa, struct stream *stream)
@@ -83,6 +77,7 @@ void mpa_drop_stream(struct mpa_link *mpa, bool discard)
 	mpa->link.peer_identity = NULL;
 	mpa_free_input(&mpa->in);
 	mpa_free_output(&mpa->out);
+	mpa_free_spare(&mpa->out);
 	mpa->in = (struct mpa_input){0};
 	mpa->out = (struct mpa_output){0};
 	mpa_publish(mpa);
@@ -141,8 +136,8 @@ void mpa_become_ready(struct mpa_link *mpa)
 
 	mpa->wide = link->extended;
 	if (mpa->wide) {
-		link->max_payload = mpa->out.flow.crc ? COPIED_PAYLOAD : WIDE_MAX_PAYLOAD;
-		link->max_copied = COPIED_PAYLOAD;
+		link->max_payload = LONGEST_FRAME;
+		link->max_copied = WIDE_MAX_COPIED;
 	} else {
 		link->max_payload = link->max_copied = STANDARD_PAYLOAD;
 		/* siw rounds its depths up, and then uses them. */
@@ -199,14 +194,6 @@ static void mpa_on_event(struct link *link, uint32_t events, uint64_t now)
 	mpa_publish(mpa);
 }
 
-static void mpa_steer(struct link *link, const struct stream_steering *steering)
-{
-	struct mpa_link *mpa = mpa_of(link);
-
-	mpa->stream->ops->steer(mpa->stream, steering);
-	mpa_publish(mpa);
-}
-
 static bool mpa_set_waiting(struct link *link, bool waiting)
 {
 	(void)waiting;
@@ -220,13 +207,13 @@ static bool mpa_check_health(struct link *link, uint64_t now)
 	if (!mpa->stream)
 		return false;
 	mpa->stream->silence_limit_ms = link->silence_limit_ms;
-	mpa->stream->retry_ms = link->retry_ms;
 
 	bool again = mpa->stream->ops->check_health(mpa->stream, now);
 
 	link->silence = mpa->stream->silence;
 	if (!mpa->wide)
 		mpa->out.cuts = 0;
+	mpa_free_spare(&mpa->out);
 	mpa->in.drained = false;
 	mpa_publish(mpa);
 	return again;
@@ -275,7 +262,7 @@ static void mpa_destroy(struct link *link)
 {
 	struct mpa_link *mpa = mpa_of(link);
 
-	mpa_drop_stream(mpa, false);
+	mpa_drop_stream(mpa, mpa->wide && link->is_carrier && link->failure.status);
 	end_startup(mpa);
 	free(mpa);
 }
@@ -293,7 +280,6 @@ static const struct link_ops mpa_ops = {
 	.check_health = mpa_check_health,
 	.finish = mpa_finish,
 	.destroy = mpa_destroy,
-	.steer = mpa_steer,
 };
 
 static struct mpa_link *create(struct stream *stream, bool plain_ddp)

@@ -1,21 +1,26 @@
 /* The link that runs MPA (RFC 5044) on a byte stream.
  *
- * Frames are standard FPDUs until each roi end has sent its hello, and wide frames from then on. */
+ * Frames are standard FPDUs until each roi end has sent its hello. From then on they are wide frames,
+ * and the link is the carrier of a lane. */
 #pragma once
 
+#include "link/shm/shm.h"
 #include "link/startup.h"
 #include "stream/stream.h"
 #include "wire/fpdu.h"
+
+/* A neighbour on the lane waits for one of these at most. */
+enum { LONGEST_FRAME = 256 * 1024 };
 
 /* What only start-up needs. */
 struct mpa_startup {
 	struct startup common;
 	bool loop;
 	bool fell_back;	      /* a more ambitious Request was closed unanswered */
-	bool has_early_hello; /* it has been asked for */
 	uint8_t revision;     /* of our Request */
 	struct stream_route route;
-	struct resume_terms peer_resume; /* with a port if both ends have agreed to resume */
+	bool is_invited; /* to shared memory, by `shm_option` */
+	uint8_t shm_option[SHM_OPTION_SIZE];
 	struct shm_invitation *invitation;
 	struct link *successor; /* the link that takes over from this one */
 	/* The peer's frame. It is kept out of the input buffer, so that a slow stranger costs little.
@@ -56,8 +61,7 @@ struct mpa_input {
 struct mpa_output {
 	uint8_t *bytes; /* only while it holds some; borrowed, unless `capacity` is larger */
 	uint32_t start, end, capacity;
-	/* Of a wide frame that is sent from the caller's memory. */
-	uint32_t payload_left;
+	uint8_t *spare; /* of SPARE_SIZE, kept while long frames keep being cut short */
 
 	bool in_batch; /* something has been sent since the last flush */
 	bool blocked;  /* the stream was full */
@@ -147,9 +151,7 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept);
 bool mpa_misses_shm(struct mpa_link *mpa, bool extended);
 void mpa_send_first_hello(struct mpa_link *mpa);
 void mpa_await_hello(struct mpa_link *mpa);
-
-/* Puts a resuming stream between the link and its stream, if that was agreed. */
-void mpa_start_resuming(struct mpa_link *mpa);
+void mpa_answer_hello(struct mpa_link *mpa, bool accept);
 
 /* receive.c */
 
@@ -166,8 +168,8 @@ void mpa_free_input(struct mpa_input *in);
 
 /* send.c */
 
-enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
-			  int count, unsigned flags, size_t *taken);
+enum link_result mpa_send(struct link *link, struct segment *segment, const struct iovec *iov,
+			  int count, unsigned flags);
 enum link_result mpa_flush(struct link *link);
 
 /* Queues a start-up frame, which must be the first output. */
@@ -176,3 +178,4 @@ void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_
 /* Queues a whole message of the link's own. A failure shows at the next flush. */
 void mpa_queue_message(struct link *link, const struct segment *segment, const struct iovec *payload);
 void mpa_free_output(struct mpa_output *out);
+void mpa_free_spare(struct mpa_output *out);

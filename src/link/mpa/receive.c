@@ -2,7 +2,6 @@
 #include "link/mpa/mpa.h"
 
 #include "base/buffer.h"
-#include "base/words.h"
 #include "stream/cursor.h"
 #include "wire/crc32c.h"
 #include "wire/ddp.h"
@@ -18,6 +17,7 @@ enum {
 };
 
 _Static_assert((int)FPDU_MAX_SIZE <= (int)BUFFER_SIZE, "a standard frame is checked whole");
+_Static_assert(WIDE_HEADER_SIZE + WIDE_MAX_COPIED + CRC32C_SIZE <= BUFFER_SIZE, "and so is a copied one");
 
 static uint32_t buffered(const struct mpa_input *in)
 {
@@ -62,6 +62,7 @@ static COLD enum link_result end_input(struct mpa_link *mpa, ssize_t result)
 	bool between = !buffered(in) && !in->payload_left && !in->trailer_due;
 
 	mpa_set_input(mpa, INPUT_ENDED);
+	mpa->link.was_closed = result != STREAM_FAILED;
 	if (result == STREAM_FAILED)
 		mpa_fail_by_stream(mpa);
 	else
@@ -222,12 +223,12 @@ static enum link_result take_whole(struct mpa_link *mpa, struct arrival *arrival
 	const uint8_t *header = in->bytes + in->start, *payload = header + WIDE_HEADER_SIZE;
 	uint32_t length = arrival->segment.length;
 
-	if (in->flow.crc && length &&
-	    !crc32c_matches(payload + length, crc32c_add(CRC32C_START, payload, length)))
-		return break_input(mpa, TERM_MPA_CRC);
 	in->start += (uint32_t)size;
 	arrival->raw_header = header;
 	arrival->payload = payload;
+	if (in->flow.crc && length &&
+	    !crc32c_matches(payload + length, crc32c_add(CRC32C_START, payload, length)))
+		return LINK_CORRUPT;
 	return LINK_DONE;
 }
 
@@ -248,10 +249,11 @@ static enum link_result receive_wide(struct mpa_link *mpa, struct arrival *arriv
 
 	uint32_t length = arrival->segment.length;
 	size_t size = WIDE_HEADER_SIZE + length + wide_trailer_size(length, in->flow.crc);
+	bool comes_whole = arrival->segment.flags & (SEGMENT_COPIED | SEGMENT_NOTICE);
 
-	if (length >= LARGE_PAYLOAD && !in->flow.crc)
+	if (length >= LARGE_PAYLOAD && !comes_whole)
 		in->narrow_reads = NARROW_READS;
-	if (length > LINK_WHOLE_PAYLOAD && buffered(in) < size)
+	if (length > LINK_WHOLE_PAYLOAD && buffered(in) < size && !comes_whole)
 		return begin_placing(in, arrival);
 	result = require(mpa, size);
 	return result == LINK_DONE ? take_whole(mpa, arrival, size) : result;
@@ -267,24 +269,10 @@ enum link_result mpa_receive(struct link *link, struct arrival *arrival)
 	return mpa->wide ? receive_wide(mpa, arrival) : receive_standard(mpa, arrival);
 }
 
-/* Cuts a length back so that it does not end inside an aligned word. */
-static uint32_t to_whole_words(struct cursor cursor, uint32_t length)
-{
-	struct iovec last = {0};
-
-	for (size_t left = length; left; left -= last.iov_len)
-		last = cursor_next(&cursor, left);
-	return length -
-	       (uint32_t)MIN(((uintptr_t)last.iov_base + last.iov_len) % WORD_SIZE, last.iov_len);
-}
-
 static size_t place_buffered(struct mpa_input *in, struct cursor *cursor, size_t wanted)
 {
 	uint32_t length = (uint32_t)MIN(wanted, buffered(in));
 
-	/* Part of a word waits for the rest, if that will come through the buffer too. */
-	if (length < wanted && in->trailer_due)
-		length = to_whole_words(*cursor, length);
 	if (!length)
 		return 0;
 	if (in->trailer_due)
@@ -303,24 +291,12 @@ static enum link_result place_directly(struct mpa_link *mpa, struct cursor curso
 	size_t got = 0;
 	enum link_result result = read_stream(mpa, iov, cursor_list(cursor, iov, wanted), wanted, &got);
 
+	/* If the memory has changed already, the channel replays, and then takes payloads whole. */
+	if (in->trailer_due)
+		in->crc = cursor_sum(cursor, in->crc, got);
 	in->payload_left -= (uint32_t)got;
 	*placed += got;
 	return result == LINK_DONE && got < wanted ? pause_input(in) : result;
-}
-
-/* The CRC must be of the bytes as they came. Once placed they may change: another connection is free
- * to write to the same memory. */
-static enum link_result place_through_buffer(struct mpa_link *mpa, struct cursor cursor, size_t wanted,
-					     size_t *placed)
-{
-	while (*placed < wanted) {
-		enum link_result result = require(mpa, buffered(&mpa->in) + 1);
-
-		if (result != LINK_DONE)
-			return result;
-		*placed += place_buffered(&mpa->in, &cursor, wanted - *placed);
-	}
-	return LINK_DONE;
 }
 
 static enum link_result check_payload_crc(struct mpa_link *mpa)
@@ -330,11 +306,9 @@ static enum link_result check_payload_crc(struct mpa_link *mpa)
 
 	if (result != LINK_DONE)
 		return result;
-	if (!crc32c_matches(in->bytes + in->start, in->crc))
-		return break_input(mpa, TERM_MPA_CRC);
 	in->start += CRC32C_SIZE;
 	in->trailer_due = false;
-	return LINK_DONE;
+	return crc32c_matches(in->bytes + in->start - CRC32C_SIZE, in->crc) ? LINK_DONE : LINK_CORRUPT;
 }
 
 enum link_result mpa_place(struct link *link, const struct iovec *iov, int count, size_t *placed)
@@ -349,9 +323,7 @@ enum link_result mpa_place(struct link *link, const struct iovec *iov, int count
 	if (UNLIKELY(in->state == INPUT_ENDED))
 		return LINK_BROKEN;
 	*placed = place_buffered(in, &cursor, wanted);
-	if (in->trailer_due)
-		result = place_through_buffer(mpa, cursor, wanted, placed);
-	else if (*placed < wanted)
+	if (*placed < wanted)
 		result = place_directly(mpa, cursor, wanted - *placed, placed);
 	if (result == LINK_DONE && !in->payload_left && in->trailer_due)
 		return check_payload_crc(mpa);

@@ -4,8 +4,6 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "stream/resume.h"
-#include "stream/tcp.h"
 
 static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_offer *offer)
 {
@@ -17,7 +15,7 @@ static struct mpa_frame compose_reply(struct mpa_link *mpa, const struct link_of
 	if (mpa_wants_crc(mpa->stream))
 		reply.flags |= MPA_CRC;
 	if (mpa->link.extended)
-		reply.flags |= MPA_ROI_CONSENT;
+		reply.flags |= MPA_ROI_CONSENT | MPA_ROI_TRUNKS;
 	else if (settings()->markers)
 		reply.flags |= MPA_MARKERS;
 	return reply;
@@ -53,7 +51,10 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 
 	if (startup_phase(mpa->startup) != PHASE_ANSWER)
 		return;
-	if (offer && offer->private_length > room) {
+	if (link->is_carrier) {
+		mpa->startup->offer = *offer;
+		mpa_answer_hello(mpa, accept);
+	} else if (offer && offer->private_length > room) {
 		reject(mpa, NULL);
 		mpa_fail(mpa, ROI_LIMIT, TERM_NONE, "%u bytes of private data; the most is %d",
 			 offer->private_length, room);
@@ -70,80 +71,32 @@ void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 		link->deadline = clock_now();
 }
 
-static void pass_call_on(struct mpa_link *mpa)
-{
-	const struct mpa_frame *call = &mpa_startup_of(mpa)->frame;
-	const char *refusal = resume_take_call(mpa->stream, call->private_data, call->private_length);
-
-	if (refusal) {
-		reject(mpa, NULL);
-		mpa_fail(mpa, ROI_NOT_FOUND, TERM_NONE, "%s", refusal);
-		return;
-	}
-	mpa->stream = NULL;
-	startup_enter(mpa->startup, PHASE_FAILED);
-	mpa_fail(mpa, ROI_OK, TERM_NONE, "it resumes another connection");
-}
-
-static void ask_for_early_hello(struct mpa_link *mpa)
-{
-	struct mpa_startup *own = mpa_startup_of(mpa);
-
-	own->has_early_hello = true;
-	own->frame_length = 0;
-	mpa_queue_frame(mpa, MPA_REPLY,
-			&(struct mpa_frame){.flags = MPA_ROI_CONSENT | MPA_ROI_EARLY,
-					    .revision = own->frame.revision});
-	mpa_flush(&mpa->link);
-}
-
-static bool take_early_hello(struct mpa_link *mpa)
-{
-	struct mpa_startup *own = mpa_startup_of(mpa);
-	struct hello hello;
-
-	if (!hello_decode(own->frame.private_data, own->frame.private_length, &hello)) {
-		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_NONE,
-				"%s offered an early hello, but sent no valid one",
-				startup_peer(mpa->startup).text);
-		return false;
-	}
-	startup_take_hello(mpa->startup, &hello);
-	own->route.traffic_class = hello.end.traffic_class;
-	tcp_set_traffic_class(mpa->stream->fd, hello.end.traffic_class);
-	return true;
-}
-
-/* False if the request is not yet whole, or start-up has failed. */
-static bool take_request(struct mpa_link *mpa)
-{
-	const struct mpa_frame *frame = &mpa_startup_of(mpa)->frame;
-
-	if (mpa_startup_of(mpa)->has_early_hello)
-		return take_early_hello(mpa);
-	startup_take_offer(mpa->startup, frame, frame->flags & MPA_ENHANCED);
-	mpa->link.extended = mpa->startup->extend && (frame->flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
-	if (!mpa->link.extended || !(frame->flags & MPA_ROI_EARLY))
-		return true;
-	ask_for_early_hello(mpa);
-	return false;
-}
-
+/* Between roi ends the Request asks nothing of the program, and is answered at once. The owner is
+ * asked once the hello has come. */
 void mpa_await_request(struct mpa_link *mpa)
 {
-	struct mpa_startup *own = mpa_startup_of(mpa);
+	static const struct link_offer nothing;
+	const struct mpa_frame *frame = &mpa_startup_of(mpa)->frame;
+	struct link *link = &mpa->link;
 	enum frame_state state = mpa_read_frame(mpa, MPA_REQUEST);
 
 	if (state == FRAME_CUT_OFF)
 		mpa_abandon_cut_off(mpa, "before its MPA Request was complete");
-	if (state != FRAME_WHOLE || !take_request(mpa))
+	if (state != FRAME_WHOLE)
 		return;
-	startup_enter(mpa->startup, PHASE_ANSWER);
-	if (mpa->link.extended && (own->frame.flags & MPA_ROI_RESUME)) {
-		pass_call_on(mpa);
-	} else if (mpa_misses_shm(mpa, mpa->link.extended)) {
-		log_warn("%s", mpa->link.failure.cause);
+	startup_take_offer(mpa->startup, frame, frame->flags & MPA_ENHANCED);
+	link->extended = link->is_carrier =
+		mpa->startup->extend && (frame->flags & MPA_ROI_MASK) == MPA_ROI_OFFER;
+	if (link->extended && !(frame->flags & MPA_ROI_TRUNKS)) {
 		reject(mpa, NULL);
+		startup_refuse_first_release(mpa->startup);
+	} else if (mpa_misses_shm(mpa, link->extended)) {
+		log_warn("%s", link->failure.cause);
+		reject(mpa, NULL);
+	} else if (link->extended) {
+		accept_request(mpa, &nothing);
+	} else {
+		startup_enter(mpa->startup, PHASE_ANSWER);
 	}
 }
 

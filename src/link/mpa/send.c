@@ -18,13 +18,22 @@ enum {
 	/* The most that an FPDU adds to its payload: length, header, pad, CRC and its first markers. */
 	FPDU_OVERHEAD = 36,
 	BYTES_PER_MARKER_BYTE = 120,
+	SPARE_SIZE = BUFFER_SIZE + LONGEST_FRAME,
 };
 
 _Static_assert((int)GATHER_LIMIT <= (int)BUFFER_SIZE, "a batch fits a borrowed buffer");
 
+void mpa_free_spare(struct mpa_output *out)
+{
+	free(out->spare);
+	out->spare = NULL;
+}
+
 void mpa_free_output(struct mpa_output *out)
 {
-	if (out->capacity > BUFFER_SIZE)
+	if (out->capacity == SPARE_SIZE && !out->spare)
+		out->spare = out->bytes;
+	else if (out->capacity > BUFFER_SIZE)
 		free(out->bytes);
 	else
 		buffer_return(out->bytes);
@@ -42,7 +51,6 @@ static COLD enum link_result break_output(struct mpa_link *mpa, bool by_stream)
 	mpa_free_output(&mpa->out);
 	mpa_set_output(mpa, OUTPUT_BROKEN);
 	mpa->out.blocked = mpa->out.refused = false;
-	mpa->link.mid_segment = false;
 	mpa_publish(mpa);
 	return LINK_BROKEN;
 }
@@ -122,14 +130,16 @@ enum link_result mpa_flush(struct link *link)
 	return drain(mpa_of(link));
 }
 
-static COLD bool enlarge(struct mpa_output *out, size_t size)
+static bool enlarge(struct mpa_output *out, size_t size)
 {
 	uint32_t pending = out->end - out->start;
-	size_t capacity = pending + size + BUFFER_SIZE;
-	uint8_t *bytes = malloc(capacity);
+	size_t capacity = pending + size <= SPARE_SIZE ? SPARE_SIZE : pending + size + BUFFER_SIZE;
+	uint8_t *bytes = capacity == SPARE_SIZE && out->spare ? out->spare : malloc(capacity);
 
 	if (!bytes)
 		return false;
+	if (bytes == out->spare)
+		out->spare = NULL;
 	if (pending)
 		memcpy(bytes, out->bytes + out->start, pending);
 	mpa_free_output(out);
@@ -239,7 +249,7 @@ static size_t framed_size_bound(const struct mpa_output *out, size_t length)
 
 /* The link cuts a segment into FPDUs itself, since only it knows where the transport's segments end. */
 static enum link_result send_standard(struct mpa_link *mpa, struct segment segment,
-				      struct cursor cursor, unsigned flags, size_t *taken)
+				      struct cursor cursor, unsigned flags)
 {
 	struct mpa_output *out = &mpa->out;
 	size_t length = segment.length;
@@ -258,12 +268,11 @@ static enum link_result send_standard(struct mpa_link *mpa, struct segment segme
 	do
 		append_fpdu(out, &segment, &cursor, may_cut);
 	while (segment.length);
-	*taken = length;
 	return LINK_DONE;
 }
 
 static enum link_result send_copy(struct mpa_link *mpa, const struct segment *segment,
-				  struct cursor cursor, unsigned flags, size_t *taken)
+				  struct cursor cursor, unsigned flags)
 {
 	struct mpa_output *out = &mpa->out;
 	uint32_t length = segment->length;
@@ -281,92 +290,60 @@ static enum link_result send_copy(struct mpa_link *mpa, const struct segment *se
 	if (trailer_size)
 		crc32c_put(payload + length, crc32c_add(CRC32C_START, payload, length));
 	out->end += (uint32_t)size;
-	*taken = length;
 	return LINK_DONE;
 }
 
-/* Queues the header of a frame whose payload stays with the caller. */
-static enum link_result begin_frame(struct mpa_link *mpa, const struct segment *segment, unsigned flags)
+/* Writes the entries behind what has gathered, which `iov` has a first one for. What the stream does
+ * not take is copied: the sender is ahead of the wire then, and no frame is ever left half sent. */
+static enum link_result write_or_keep(struct mpa_link *mpa, struct iovec *iov, int count)
 {
 	struct mpa_output *out = &mpa->out;
-	enum link_result result = LINK_DONE;
+	size_t gathered = out->end - out->start, written;
 
-	if (out->blocked && !(flags & LINK_SEND_FORCE))
-		result = drain(mpa);
-	if (result == LINK_DONE)
-		result = reserve(mpa, WIDE_HEADER_SIZE, flags);
-	if (result != LINK_DONE)
-		return result;
-	wide_encode(out->bytes + out->end, segment, out->flow.crc);
-	out->end += WIDE_HEADER_SIZE;
-	out->payload_left = segment->length;
-	mpa->link.mid_segment = true;
-	return LINK_DONE;
-}
+	iov[0] = (struct iovec){out->bytes + out->start, gathered};
 
-/* Counts off `written` bytes: of what had gathered, then of the payload. Returns the payload's share.
- */
-static size_t account(struct mpa_output *out, size_t written)
-{
-	size_t gathered = MIN(written, out->end - out->start);
-	size_t payload = written - gathered;
+	size_t length = iov_length(iov, count);
 
-	out->start += (uint32_t)gathered;
-	if (out->bytes && out->start == out->end)
+	if (write_stream(mpa, iov, count, length, &written) == LINK_BROKEN)
+		return LINK_BROKEN;
+	out->start += (uint32_t)MIN(written, gathered);
+	if (out->start == out->end)
 		mpa_free_output(out);
-	out->payload_left -= (uint32_t)payload;
-	return payload;
-}
+	if (written == length)
+		return LINK_DONE;
 
-/* One write of what has gathered, and `length` bytes of payload. */
-static enum link_result write_payload(struct mpa_link *mpa, struct cursor cursor, size_t length,
-				      size_t *taken)
-{
-	struct mpa_output *out = &mpa->out;
-	struct iovec iov[LINK_MAX_IOV + 1];
-	int count = 0;
-	size_t written;
-
-	if (out->bytes)
-		iov[count++] = (struct iovec){out->bytes + out->start, out->end - out->start};
-	count += cursor_list(cursor, iov + count, length);
-
-	enum link_result result = write_stream(mpa, iov, count, iov_length(iov, count), &written);
-
-	if (result != LINK_BROKEN)
-		*taken = account(out, written);
-	return result;
-}
-
-static COLD enum link_result keep_payload(struct mpa_link *mpa, struct cursor cursor, size_t length,
-					  size_t *taken)
-{
-	struct mpa_output *out = &mpa->out;
-	size_t rest = length - *taken;
+	size_t skipped = MAX(written, gathered), rest = length - skipped;
+	struct cursor cursor = {iov + 1, 0};
 
 	if (provide(mpa, rest) != LINK_DONE)
 		return LINK_BROKEN;
-	cursor_skip(&cursor, *taken);
+	cursor_skip(&cursor, skipped - gathered);
 	cursor_gather(&cursor, out->bytes + out->end, rest);
 	out->end += (uint32_t)rest;
-	out->payload_left -= (uint32_t)rest;
-	*taken = length;
 	return LINK_DONE;
 }
 
-static enum link_result continue_frame(struct mpa_link *mpa, const struct iovec *iov, int count,
-				       unsigned flags, size_t *taken)
+/* If the program changes the memory meanwhile, the CRC is wrong and the channel replays from copies. */
+static enum link_result send_in_place(struct mpa_link *mpa, const struct segment *segment,
+				      struct cursor cursor)
 {
-	struct cursor cursor = {iov, 0};
-	size_t length = MIN(iov_length(iov, count), mpa->out.payload_left);
-	enum link_result result = write_payload(mpa, cursor, length, taken);
+	struct mpa_output *out = &mpa->out;
+	enum link_result result = out->blocked ? drain(mpa) : LINK_DONE;
 
-	if (result == LINK_AGAIN && flags & LINK_SEND_FORCE && *taken < length)
-		result = keep_payload(mpa, cursor, length, taken);
-	if (result == LINK_BROKEN)
+	if (result != LINK_DONE || (result = reserve(mpa, WIDE_HEADER_SIZE, 0)) != LINK_DONE)
 		return result;
-	mpa->link.mid_segment = mpa->out.payload_left;
-	return mpa->link.mid_segment ? LINK_AGAIN : LINK_DONE;
+	wide_encode(out->bytes + out->end, segment, out->flow.crc);
+	out->end += WIDE_HEADER_SIZE;
+
+	struct iovec iov[LINK_MAX_IOV + 2];
+	uint8_t trailer[CRC32C_SIZE];
+	int count = 1 + cursor_list(cursor, iov + 1, segment->length);
+
+	if (out->flow.crc) {
+		crc32c_put(trailer, cursor_sum(cursor, CRC32C_START, segment->length));
+		iov[count++] = (struct iovec){trailer, sizeof trailer};
+	}
+	return write_or_keep(mpa, iov, count);
 }
 
 /* A medium payload is copied only to share a write: not if it may be alone, nor if it ends the batch
@@ -379,41 +356,27 @@ static bool is_worth_copying(const struct mpa_output *out, uint32_t length)
 	       out->end + WIDE_HEADER_SIZE + length + CRC32C_SIZE <= GATHER_LIMIT;
 }
 
-static inline enum link_result send_segment(struct link *link, const struct segment *segment,
-					    const struct iovec *iov, int count, unsigned flags,
-					    size_t *taken)
+static inline enum link_result send_segment(struct mpa_link *mpa, const struct segment *segment,
+					    struct cursor cursor, unsigned flags)
 {
-	struct mpa_link *mpa = mpa_of(link);
-	struct cursor cursor = {iov, 0};
-
-	*taken = 0;
 	if (UNLIKELY(mpa->out.state == OUTPUT_BROKEN))
 		return LINK_BROKEN;
 	if (!mpa->wide)
-		return send_standard(mpa, *segment, cursor, flags, taken);
-	if (!link->mid_segment) {
-		/* The program may be changing its memory, so only a copy can be summed. */
-		bool copies = flags & LINK_SEND_COPY || mpa->out.flow.crc ||
-			      is_worth_copying(&mpa->out, segment->length);
+		return send_standard(mpa, *segment, cursor, flags);
 
-		mpa->out.in_batch = true;
-		if (copies)
-			return send_copy(mpa, segment, cursor, flags, taken);
+	bool copies = flags || is_worth_copying(&mpa->out, segment->length);
 
-		enum link_result result = begin_frame(mpa, segment, flags);
-
-		if (result != LINK_DONE)
-			return result;
-	}
-	return continue_frame(mpa, iov, count, flags, taken);
+	mpa->out.in_batch = true;
+	return copies ? send_copy(mpa, segment, cursor, flags) : send_in_place(mpa, segment, cursor);
 }
 
-enum link_result mpa_send(struct link *link, const struct segment *segment, const struct iovec *iov,
-			  int count, unsigned flags, size_t *taken)
+enum link_result mpa_send(struct link *link, struct segment *segment, const struct iovec *iov,
+			  int count, unsigned flags)
 {
 	struct mpa_output *out = &mpa_of(link)->out;
-	enum link_result result = send_segment(link, segment, iov, count, flags, taken);
+	enum link_result result = send_segment(mpa_of(link), segment, (struct cursor){iov, 0}, flags);
 
+	(void)count;
 	/* The owner now waits to hear of room, even if a flush gets rid of all that has gathered. */
 	if (UNLIKELY(result == LINK_AGAIN))
 		out->refused |= out->blocked;
@@ -430,7 +393,7 @@ void mpa_queue_frame(struct mpa_link *mpa, enum mpa_kind kind, const struct mpa_
 
 void mpa_queue_message(struct link *link, const struct segment *segment, const struct iovec *payload)
 {
-	size_t taken;
+	struct segment header = *segment;
 
-	mpa_send(link, segment, payload, 1, LINK_SEND_FORCE, &taken);
+	mpa_send(link, &header, payload, 1, LINK_SEND_FORCE);
 }

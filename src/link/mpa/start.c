@@ -103,9 +103,7 @@ static uint8_t request_flags(const struct mpa_link *mpa)
 	return (uint8_t)((mpa_wants_crc(mpa->stream) ? MPA_CRC : 0) |
 			 (settings()->markers ? MPA_MARKERS : 0) |
 			 (mpa_startup_of(mpa)->revision == 2 ? MPA_ENHANCED : 0) |
-			 (mpa->startup->extend ? MPA_ROI_OFFER : 0) |
-			 (mpa->startup->extend && mpa->startup->offer.end.is_given ? MPA_ROI_EARLY
-										   : 0));
+			 (mpa->startup->extend ? MPA_ROI_OFFER | MPA_ROI_TRUNKS : 0));
 }
 
 static void send_request(struct mpa_link *mpa)
@@ -158,14 +156,6 @@ static void fall_back(struct mpa_link *mpa)
 {
 	struct mpa_startup *own = mpa_startup_of(mpa);
 
-	/* A roi listener has dropped it in a crowd of callers, or has gone, which a refusal will show.
-	 */
-	if (own->has_early_hello) {
-		own->has_early_hello = false;
-		own->fell_back = true;
-		redial_after(mpa, CROWDED_PAUSE);
-		return;
-	}
 	if (settings()->link == LINK_SHM || mpa->startup->offer.knows_peer_is_roi ||
 	    (!mpa->startup->extend && own->revision == 1)) {
 		abandon_unanswered(mpa);
@@ -258,7 +248,6 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 {
 	struct link *link = &mpa->link;
 
-	link->extended = mpa->startup->extend && (reply->flags & MPA_ROI_MASK) == MPA_ROI_CONSENT;
 	mpa_set_framing(mpa, request_flags(mpa), reply->flags);
 	if (mpa_misses_shm(mpa, link->extended) || !startup_take_acceptance(mpa->startup))
 		return;
@@ -268,32 +257,6 @@ static void take_acceptance(struct mpa_link *mpa, const struct mpa_frame *reply)
 	else
 		startup_enter(mpa->startup,
 			      mpa->in.rtr_response_due ? PHASE_RTR_RESPONSE : PHASE_FLUSH);
-}
-
-static bool asks_for_early_hello(const struct mpa_link *mpa)
-{
-	const struct mpa_startup *own = mpa_startup_of(mpa);
-
-	return !own->has_early_hello && (request_flags(mpa) & MPA_ROI_EARLY) &&
-	       (own->frame.flags & (MPA_ROI_MASK | MPA_ROI_EARLY)) == (MPA_ROI_CONSENT | MPA_ROI_EARLY);
-}
-
-/* The first Request has no room for it, as any peer would take it for the program's private data. */
-static void send_early_hello(struct mpa_link *mpa)
-{
-	struct mpa_startup *own = mpa_startup_of(mpa);
-	uint8_t body[HELLO_MAX_SIZE];
-	struct mpa_frame again = {
-		.flags = request_flags(mpa),
-		.revision = own->revision,
-		.private_length = (uint16_t)startup_encode_hello(mpa->startup, (struct hello){0}, body),
-		.private_data = body,
-	};
-
-	own->has_early_hello = true;
-	own->frame_length = 0;
-	mpa_queue_frame(mpa, MPA_REQUEST, &again);
-	mpa_flush(&mpa->link);
 }
 
 static void await_reply(struct mpa_link *mpa)
@@ -307,12 +270,12 @@ static void await_reply(struct mpa_link *mpa)
 		mpa_abandon_cut_off(mpa, "before its MPA Reply was complete");
 	if (state != FRAME_WHOLE)
 		return;
-	if (asks_for_early_hello(mpa)) {
-		send_early_hello(mpa);
-		return;
-	}
 	startup_take_offer(mpa->startup, &own->frame, own->frame.flags & MPA_ENHANCED);
-	if (own->frame.flags & MPA_REJECTED)
+	mpa->link.extended = mpa->link.is_carrier =
+		mpa->startup->extend && (own->frame.flags & MPA_ROI_MASK) == MPA_ROI_CONSENT;
+	if (mpa->link.extended && !(own->frame.flags & MPA_ROI_TRUNKS))
+		startup_refuse_first_release(mpa->startup);
+	else if (own->frame.flags & MPA_REJECTED)
 		startup_abandon(mpa->startup, ROI_REJECTED, TERM_NONE, "%s rejected the connection",
 				startup_peer(mpa->startup).text);
 	else
@@ -334,12 +297,10 @@ static void await_rtr_response(struct mpa_link *mpa)
 
 static void await_flush(struct mpa_link *mpa)
 {
-	if (mpa->out.state == OUTPUT_BROKEN) {
+	if (mpa->out.state == OUTPUT_BROKEN)
 		startup_enter(mpa->startup, PHASE_FAILED);
-	} else if (!mpa->out.bytes) {
+	else if (!mpa->out.bytes)
 		startup_enter(mpa->startup, PHASE_READY);
-		mpa_start_resuming(mpa);
-	}
 }
 
 static void (*const steps[PHASE_READY])(struct mpa_link *mpa) = {
@@ -380,10 +341,7 @@ static struct link *hand_over(struct mpa_link *mpa)
 	link->peer = old->peer;
 	link->peer_identity = old->peer_identity ? strdup(old->peer_identity) : NULL;
 	link->peer_offer = old->peer_offer;
-	link->ird = old->ird;
-	link->ord = old->ord;
-	memcpy(link->msns_sent, old->msns_sent, sizeof link->msns_sent);
-	memcpy(link->msns_received, old->msns_received, sizeof link->msns_received);
+	link->is_carrier = true;
 	mpa_startup_of(mpa)->successor = NULL;
 	/* The initiator knows that all has been read, and spares both ends the TIME-WAIT state. */
 	mpa_drop_stream(mpa, mpa->startup->initiator);

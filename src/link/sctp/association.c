@@ -443,7 +443,7 @@ static bool can_share(const struct association *association, const struct sessio
 	       address_same_host(&association->place.local, &session->place.local) &&
 	       association->place.zone == session->place.zone &&
 	       association->place.traffic_class == session->place.traffic_class &&
-	       association->multihomed == (startup->offer.resume.port != 0);
+	       association->multihomed == (startup->offer.paths.port != 0);
 }
 
 roi_status association_join(struct session *session)
@@ -458,14 +458,14 @@ roi_status association_join(struct session *session)
 	if (!association) {
 		struct channel *channel;
 		roi_status status = backend->connect(&session->place, &session->link.peer,
-						     &startup->offer.resume, &channel);
+						     &startup->offer.paths, &channel);
 
 		if (status)
 			return status;
 		if (!(association = create(channel)))
 			return fail(ROI_NO_RESOURCES, "out of memory for an association");
 		association->dialled = true;
-		association->multihomed = startup->offer.resume.port != 0;
+		association->multihomed = startup->offer.paths.port != 0;
 		association->place = session->place;
 	}
 	add_session(association, session, (uint16_t)association->streams_used++);

@@ -66,7 +66,7 @@ struct backend {
 
 	/* From `place->local`, and also from the addresses in `own` if its port is set. */
 	roi_status (*connect)(const struct link_place *place, const union address *peer,
-			      const struct resume_terms *own, struct channel **channel);
+			      const struct paths *own, struct channel **channel);
 	/* Sends it unordered. 0 or an errno; after EAGAIN, association_serve() follows with room. */
 	int (*send)(struct channel *channel, const struct message *message);
 	/* `buffer` has MAX_MESSAGE bytes. */
@@ -83,7 +83,7 @@ struct backend {
 	void (*shrink_packets)(struct channel *channel, uint32_t fragment_size);
 	bool (*is_acknowledged)(struct channel *channel);
 	/* Optional: takes the addresses that a roi peer has listed. */
-	void (*add_paths)(struct channel *channel, const struct resume_terms *peer);
+	void (*add_paths)(struct channel *channel, const struct paths *peer);
 	void (*shutdown)(struct channel *channel);
 	/* Aborts the association if it has not ended. */
 	void (*close)(struct channel *channel);

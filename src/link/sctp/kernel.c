@@ -248,7 +248,7 @@ static void unbind(struct binding *binding)
 	close_socket(socket_of(binding));
 }
 
-static void add_own_addresses(int fd, const union address *first, const struct resume_terms *own)
+static void add_own_addresses(int fd, const union address *first, const struct paths *own)
 {
 	for (size_t i = 0; own->port && i < own->address_count; i++) {
 		roi_gid gid;
@@ -265,7 +265,7 @@ static void add_own_addresses(int fd, const union address *first, const struct r
 }
 
 static roi_status connect_to(const struct link_place *place, const union address *peer,
-			     const struct resume_terms *own, struct channel **channel)
+			     const struct paths *own, struct channel **channel)
 {
 	union address source = place->local;
 	int fd = probe_path(place->zone, &source, peer) ? open_socket(place) : -1;

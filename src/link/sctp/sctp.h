@@ -190,8 +190,8 @@ void segments_measure(struct session *session);
 void segments_take_credit(struct session *session, const struct chunk *chunk);
 void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov);
 enum link_result segments_next(struct session *session, struct arrival *arrival);
-enum link_result segments_send(struct link *link, const struct segment *segment,
-			       const struct iovec *iov, int count, unsigned flags, size_t *taken);
+enum link_result segments_send(struct link *link, struct segment *segment,
+			       const struct iovec *iov, int count, unsigned flags);
 enum link_result segments_flush(struct link *link);
 enum link_result segments_receive(struct link *link, struct arrival *arrival);
 void segments_offer_early(struct link *link, early_placer *place, void *context);

@@ -86,8 +86,8 @@ static enum link_result await_room(struct session *session)
 	return session->association ? LINK_AGAIN : report_trouble(session);
 }
 
-enum link_result segments_send(struct link *link, const struct segment *segment,
-			       const struct iovec *iov, int count, unsigned flags, size_t *taken)
+enum link_result segments_send(struct link *link, struct segment *segment,
+			       const struct iovec *iov, int count, unsigned flags)
 {
 	struct session *session = session_enter(link);
 	bool has_room =
@@ -95,14 +95,11 @@ enum link_result segments_send(struct link *link, const struct segment *segment,
 	enum link_result result = LINK_DONE;
 
 	(void)count;
-	*taken = 0;
 	if (session->association && session->state == SESSION_OPEN &&
-	    (has_room || flags & LINK_SEND_FORCE)) {
+	    (has_room || flags & LINK_SEND_FORCE))
 		segments_put(session, segment, iov);
-		*taken = segment->length;
-	} else {
+	else
 		result = await_room(session);
-	}
 	sctp_unlock();
 	return result;
 }

@@ -80,26 +80,26 @@ static void fit_to_peer(struct session *session, uint32_t size)
 
 static void send_hello(struct session *session)
 {
-	const struct resume_terms *own = &session->startup->offer.resume;
-	uint8_t paths[RESUME_MAX_OPTION];
+	const struct paths *own = &session->startup->offer.paths;
+	uint8_t paths[PATHS_MAX_SIZE];
 	struct hello hello = {.chunk_size = (uint16_t)MIN(chunk_size(session), (uint32_t)UINT16_MAX)};
 
 	if (own->port)
-		hello.resume = (struct hello_value){paths, resume_terms_encode(paths, own)};
+		hello.paths = (struct hello_value){paths, paths_encode(paths, own)};
 	startup_send_hello(session->startup, hello);
 }
 
 static void await_hello(struct session *session)
 {
 	struct startup *startup = session->startup;
-	struct resume_terms paths;
+	struct paths paths;
 	struct hello hello;
 
 	if (!startup_await_hello(startup, !startup->initiator, &hello))
 		return;
-	if (startup->offer.resume.port && hello.resume.bytes && backend->add_paths &&
+	if (startup->offer.paths.port && hello.paths.bytes && backend->add_paths &&
 	    session->association &&
-	    resume_terms_decode(hello.resume.bytes, hello.resume.length, &paths))
+	    paths_decode(hello.paths.bytes, hello.paths.length, &paths))
 		backend->add_paths(session->association->channel, &paths);
 	fit_to_peer(session, hello.chunk_size);
 	if (startup->initiator)

@@ -144,7 +144,7 @@ static int path_of(const struct route *route, const union address *remote)
 	return -1;
 }
 
-void route_add_paths(struct route *route, const struct resume_terms *peer)
+void route_add_paths(struct route *route, const struct paths *peer)
 {
 	const union address *first = &route->paths[0];
 

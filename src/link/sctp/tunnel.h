@@ -40,7 +40,7 @@ struct route {
 	uint64_t unanswered_since;
 
 	/* With failover. The first is the one that the association came up on. */
-	union address paths[1 + RESUME_MAX_ADDRESSES];
+	union address paths[1 + MAX_PATHS];
 	uint8_t path_count, path;
 };
 
@@ -58,7 +58,7 @@ struct route *route_create(struct tunnel *tunnel, const union address *local,
 struct route *route_by_alias(uint16_t alias);
 void route_use(struct route *route, void *user);
 void route_destroy(struct route *route);
-void route_add_paths(struct route *route, const struct resume_terms *peer);
+void route_add_paths(struct route *route, const struct paths *peer);
 
 /* Sends one of usrsctp's packets, which it changes. */
 void tunnel_output(uint8_t *packet, size_t length);

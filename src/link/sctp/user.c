@@ -407,7 +407,7 @@ static struct channel *open_channel(struct tunnel *tunnel, const union address *
 }
 
 static roi_status connect_to(const struct link_place *place, const union address *peer,
-			     const struct resume_terms *own, struct channel **channel)
+			     const struct paths *own, struct channel **channel)
 {
 	struct link_place bound = *place;
 	union address source = place->local;
@@ -533,7 +533,7 @@ static bool is_acknowledged(struct channel *channel)
 	return !status_of(channel).sstat_unackdata;
 }
 
-static void add_paths(struct channel *channel, const struct resume_terms *peer)
+static void add_paths(struct channel *channel, const struct paths *peer)
 {
 	route_add_paths(channel_of(channel)->route, peer);
 }

@@ -203,17 +203,17 @@ void shm_direct_revoke(struct shm_direct *direct, uint32_t stag)
 		lock_release(&direct->lock);
 }
 
-static int index_of(const struct shm_direct *direct, uint32_t stag)
+static int index_of(const struct shm_direct *direct, uint32_t channel, uint32_t stag)
 {
 	for (int i = 0; i < SHM_GRANTS; i++)
-		if (direct->granted[i] == stag)
+		if (direct->granted[i] == stag && (!stag || direct->granted_to[i] == channel))
 			return i;
 	return -1;
 }
 
 static uint32_t rights_of(const struct link_grant *grant)
 {
-	return (grant->readable ? SHM_READABLE : 0U) | (grant->writable ? SHM_WRITABLE : 0U);
+	return (grant->readable ? SHM_READABLE : 0U) | (grant->writable ? SHM_WRITABLE : 0U) | grant->channel << SHM_CHANNEL_SHIFT;
 }
 
 static bool is_published(const struct shm_grant *entry, const struct link_grant *grant)
@@ -237,16 +237,17 @@ static void publish(struct shm_direct *direct, unsigned index, const struct link
 	atomic_store_explicit(&entry->address, (uintptr_t)grant->memory, memory_order_release);
 	atomic_store_explicit(&entry->stag, grant->stag, memory_order_release);
 	direct->granted[index] = grant->stag;
+	direct->granted_to[index] = grant->channel;
 }
 
 static void place_grant(struct shm_direct *direct, const struct link_grant *grant, void *canary)
 {
-	int index = index_of(direct, grant->stag);
+	int index = index_of(direct, grant->channel, grant->stag);
 
 	if (index >= 0 && is_published(&direct->own->grants[index], grant))
 		return;
 	if (index < 0)
-		index = index_of(direct, 0);
+		index = index_of(direct, 0, 0);
 	if (index < 0)
 		index = direct->next_evicted++ % SHM_GRANTS;
 	withdraw(direct, (unsigned)index);
@@ -317,17 +318,17 @@ static bool can_reach(struct shm_direct *direct)
 	return fcntl(direct->socket, F_GETOWN) == direct->pid || give_up(direct, "it has exited");
 }
 
-static struct shm_grant *find_grant(struct shm_lane *lane, uint32_t stag)
+static struct shm_grant *find_grant(struct shm_lane *lane, uint32_t channel, uint32_t stag)
 {
 	for (unsigned i = 0; i < SHM_GRANTS; i++)
-		if (atomic_load_explicit(&lane->grants[i].stag, memory_order_acquire) == stag)
+		if (atomic_load_explicit(&lane->grants[i].stag, memory_order_acquire) == stag && lane->grants[i].rights >> SHM_CHANNEL_SHIFT == channel)
 			return &lane->grants[i];
 	return NULL;
 }
 
 struct copy {
 	bool write;
-	uint32_t stag;
+	uint32_t channel, stag;
 	uint64_t offset;
 	size_t length;
 	int count;
@@ -341,7 +342,12 @@ static uintptr_t resolve(const struct shm_grant *grant, const struct copy *copy)
 {
 	uint64_t start, length;
 
-	if (grant->stag != copy->stag || !(grant->rights & (copy->write ? SHM_WRITABLE : SHM_READABLE)))
+	if (grant->stag != copy->stag)
+		return 0;
+
+	uint32_t rights = grant->rights;
+
+	if (rights >> SHM_CHANNEL_SHIFT != copy->channel || !(rights & (copy->write ? SHM_WRITABLE : SHM_READABLE)))
 		return 0;
 	start = grant->offset;
 	length = grant->length;
@@ -472,7 +478,7 @@ static bool write_in_order(struct shm_direct *direct, const struct shm_grant *gr
 	return carry_out(direct, grant, copy);
 }
 
-bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint64_t offset,
+bool shm_direct_copy(struct shm_direct *direct, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
 		     const struct iovec *iov, int count)
 {
 	const struct shm_grant *grant;
@@ -481,10 +487,11 @@ bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint6
 	if (direct->reach == SHM_REACH_REFUSED || !stag ||
 	    atomic_load_explicit(&direct->peer->state, memory_order_relaxed) == SHM_POLLING)
 		return false;
-	grant = find_grant(direct->peer, stag);
+	grant = find_grant(direct->peer, channel, stag);
 	if (!grant)
 		return false;
 	copy.write = write;
+	copy.channel = channel;
 	copy.stag = stag;
 	copy.offset = offset;
 	gather(&copy, iov, count);

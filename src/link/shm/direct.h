@@ -22,6 +22,7 @@ struct shm_direct {
 	/* As the target. The peer could alter the shared table, so this says what to revoke. */
 	struct lock lock;
 	_Atomic uint32_t granted[SHM_GRANTS];
+	uint32_t granted_to[SHM_GRANTS]; /* channels */
 	uint8_t next_evicted;
 	bool may_grant; /* /proc shows what the peer's threads are doing */
 };
@@ -32,5 +33,5 @@ void shm_direct_check_peer(struct shm_direct *direct);
 /* As in struct link_ops. */
 void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant);
 void shm_direct_revoke(struct shm_direct *direct, uint32_t stag);
-bool shm_direct_copy(struct shm_direct *direct, bool write, uint32_t stag, uint64_t offset,
+bool shm_direct_copy(struct shm_direct *direct, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
 		     const struct iovec *iov, int count);

@@ -12,7 +12,7 @@
 
 enum {
 	/* Raise it with any change here, or to struct segment. Ends that differ stay on TCP. */
-	SHM_LAYOUT_VERSION = 2,
+	SHM_LAYOUT_VERSION = 3,
 
 	SHM_LINE = 64,
 	SHM_APART = 2 * SHM_LINE, /* processors fetch lines in pairs */
@@ -20,7 +20,7 @@ enum {
 	SHM_LANE_HEADER = 1024,
 	SHM_RING_SIZE = SHM_LANE_SIZE - SHM_LANE_HEADER,
 	SHM_MAX_PAYLOAD = 32 * 1024,
-	SHM_GRANTS = 8,
+	SHM_GRANTS = 15,
 };
 
 /* A position counts bytes, with SHM_LANE_SIZE to a lap. A record's stamp is its position plus one of
@@ -43,7 +43,8 @@ enum shm_state {
 	SHM_CLOSED, /* a hint to read the socket */
 };
 
-enum shm_rights { SHM_READABLE = 1 << 0, SHM_WRITABLE = 1 << 1 };
+/* The bits above them are the channel that has them. */
+enum shm_rights { SHM_READABLE = 1 << 0, SHM_WRITABLE = 1 << 1, SHM_CHANNEL_SHIFT = 2 };
 
 struct shm_grant {
 	_Atomic uint32_t stag; /* 0 while the entry is empty or changing */
@@ -82,7 +83,7 @@ struct shm_lane {
 #define SHM_MAPPING_SIZE (2 * sizeof(struct shm_lane))
 
 static_assert(sizeof(struct shm_lane) == SHM_LANE_SIZE, "the lane's header has outgrown its place");
-static_assert(sizeof(struct shm_record) == 48, "the layout has changed, and needs a new version");
+static_assert(sizeof(struct shm_record) == 56, "the layout has changed, and needs a new version");
 
 /* Orders earlier stores before later loads. */
 static inline void shm_fence(void)

@@ -109,6 +109,7 @@ static inline void shm_copy_header(struct segment *to, const volatile struct seg
 		.immediate = from->immediate,
 		.message_length = from->message_length,
 		.target = from->target,
+		.channel = from->channel,
 	};
 }
 

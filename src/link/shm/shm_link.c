@@ -240,8 +240,8 @@ static COLD enum link_result send_backlog(struct shm_link *shm)
 	return LINK_DONE;
 }
 
-static enum link_result shm_send(struct link *link, const struct segment *segment,
-				 const struct iovec *iov, int count, unsigned flags, size_t *taken)
+static enum link_result shm_send(struct link *link, struct segment *segment,
+				 const struct iovec *iov, int count, unsigned flags)
 {
 	struct shm_link *shm = shm_of(link);
 	enum link_result result = UNLIKELY(shm->state != SHM_LINK_OPEN) ? LINK_BROKEN : LINK_DONE;
@@ -254,7 +254,6 @@ static enum link_result shm_send(struct link *link, const struct segment *segmen
 		shm_writer_put(&shm->writer, segment, iov, count);
 	else if (result == LINK_AGAIN && (flags & LINK_SEND_FORCE))
 		result = backlog_append(shm, segment, iov);
-	*taken = result == LINK_DONE ? segment->length : 0;
 	link->next_line = shm_record_at(shm->writer.lane, shm->writer.tail);
 	return result;
 }
@@ -394,13 +393,13 @@ static void shm_revoke(struct link *link, uint32_t stag)
 	shm_direct_revoke(&shm_of(link)->direct, stag);
 }
 
-static bool shm_copy_direct(struct link *link, bool write, uint32_t stag, uint64_t offset,
+static bool shm_copy_direct(struct link *link, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
 			    const struct iovec *iov, int count)
 {
 	struct shm_link *shm = shm_of(link);
 
 	return shm->state == SHM_LINK_OPEN &&
-	       shm_direct_copy(&shm->direct, write, stag, offset, iov, count);
+	       shm_direct_copy(&shm->direct, channel, write, stag, offset, iov, count);
 }
 
 #define RING_OPS                                                                                    \

@@ -160,7 +160,7 @@ static bool v6_only_by_default(void)
 static uint32_t connection_flags(const struct cm_id *id, const union address *local)
 {
 	/* On iWARP the kernel moves the queue pair. On InfiniBand and RoCE librdmacm does. */
-	uint32_t flags = face_is_iwarp() ? 0 : ROI_CONNECTION_MANUAL;
+	uint32_t flags = face_is_iwarp() ? 0 : ROI_CONNECTION_MANUAL | ROI_CONNECTION_CONFIRM;
 
 	if (cm_is_datagram(id))
 		flags |= ROI_CONNECTION_DATAGRAM;

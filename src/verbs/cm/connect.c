@@ -84,15 +84,18 @@ static int accept_request(struct cm_id *id, const struct rdma_ucm_accept *in)
 	return 0;
 }
 
-/* With no parameters it is the asking end's word that its queue pair is ready. The peer needs no such
- * word, since what it sends early is held. */
+/* With no parameters it is the asking end's word that its queue pair is ready, as in rdma_establish().
+ */
 int cm_accept(struct cm_call *call)
 {
 	struct cm_id *id = call->id;
 
 	if (call->in.accept.conn_param.valid)
 		return accept_request(id, &call->in.accept);
-	return id->state == CM_CONNECTED || id->state == CM_ENDED ? 0 : EINVAL;
+	if (id->state != CM_CONNECTED && id->state != CM_ENDED)
+		return EINVAL;
+	roi_connection_accept(id->connection, &ROI_STRUCT(roi_connect_params));
+	return 0;
 }
 
 static int hang_up(struct cm_id *id, const char *verb)

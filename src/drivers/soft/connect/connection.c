@@ -87,8 +87,25 @@ static bool conclude(struct connection *connection, enum connection_state from, 
 /* Raises the disconnect event if it was connected. Any lock may be held. */
 static void connection_ended(struct connection *connection, roi_status status, const char *cause)
 {
+	if (connection->awaits_peer)
+		conclude(connection, CONNECTION_STARTING, ROI_CONNECT_FAILED_EVENT,
+			 status ? status : ROI_REJECTED, cause);
 	conclude(connection, CONNECTION_CONNECTED, ROI_DISCONNECTED_EVENT, status, cause);
 }
+
+/* Raises the event, once. Any lock may be held. */
+static void connection_established(struct connection *connection)
+{
+	lock_take(&connection->lock);
+	if (connection->state == CONNECTION_STARTING) {
+		connection_set_state(connection, CONNECTION_CONNECTED);
+		if (connection->handle)
+			roi_driver_event(connection->handle, ROI_CONNECTED_EVENT, ROI_OK);
+	}
+	lock_release(&connection->lock);
+}
+
+static const struct connection_ops qp_reports = {connection_established, connection_ended};
 
 static void close_own_link(struct connection *connection)
 {
@@ -109,9 +126,13 @@ static void watch_own_link(struct connection *connection, uint32_t events)
 
 	link->ops->on_event(link, events, clock_now());
 	link->ops->flush(link);
-	/* Only a standard peer's probes, which are empty Writes, pass. */
-	while ((result = link->ops->receive(link, &arrival)) == LINK_DONE &&
-	       (arrival.segment.flags & SEGMENT_TAGGED) && !arrival.segment.length) {
+	/* Only the last word of start-up passes, and a standard peer's probes, which are empty Writes.
+	 */
+	while ((result = link->ops->receive(link, &arrival)) == LINK_DONE) {
+		if (arrival.segment.control == CONTROL_ESTABLISHED)
+			connection_established(connection);
+		else if (!(arrival.segment.flags & SEGMENT_TAGGED) || arrival.segment.length)
+			break;
 		/* A flood of them must not keep the control lock. */
 		if (++probes == PROBES_PER_RUN) {
 			actor_kick(&connection->actor);
@@ -250,8 +271,46 @@ static void announce(struct connection *connection, const struct link *link)
 	}
 	connection->info.peer_is_roi = link->extended;
 	connection->handshake = NULL;
-	connection_set_state(connection, CONNECTION_CONNECTED);
-	roi_driver_event(connection->handle, ROI_CONNECTED_EVENT, ROI_OK);
+	connection->awaits_peer = link->awaits_peer;
+	if (!link->awaits_peer)
+		connection_established(connection);
+}
+
+static bool establishes_at_once(const struct connection *connection)
+{
+	return !connection->dialled || !(connection->attr.flags & ROI_CONNECTION_CONFIRM);
+}
+
+static void establish(struct link *link)
+{
+	if (link && link->ops->establish)
+		link->ops->establish(link);
+}
+
+roi_status connection_confirm(struct connection *connection)
+{
+	struct qp *qp = connection->qp;
+
+	if (establishes_at_once(connection) || connection->state < CONNECTION_CONNECTED)
+		return fail(ROI_BAD_STATE, "this is not a request or an answer that awaits acceptance");
+	establish(connection->link);
+	if (qp) {
+		qp_lock(qp);
+		establish(qp->progress.link);
+		qp_unlock(qp);
+	}
+	return ROI_OK;
+}
+
+/* The peer hears the answer first, and so can come to the same verdict. */
+static void refuse_link(struct connection *connection, struct link *link, roi_status status,
+			const char *cause)
+{
+	connection->handshake = NULL;
+	if (!connection->dialled)
+		establish(link);
+	linger(link);
+	connection_fail(connection, status, cause);
 }
 
 /* Each end comes to the same verdict, before any request has moved. A peer that names no key counts as
@@ -272,9 +331,7 @@ static bool refuses_partition(struct connection *connection, struct link *link)
 			     "this end's partition key %#x does not match %#x, that of %s",
 			     connection->pkey, peers, address_text(&link->peer).text);
 	log_error("a connection failed: %s", cause);
-	connection->handshake = NULL;
-	linger(link);
-	connection_fail(connection, ROI_DENIED, cause);
+	refuse_link(connection, link, ROI_DENIED, cause);
 	return true;
 }
 
@@ -287,16 +344,16 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	if (refuses_partition(connection, link))
 		return;
 	if (qp && qp->attr.type == ROI_QP_DDP && link->extended) {
-		connection->handshake = NULL;
-		linger(link);
-		connection_fail(connection, ROI_PROTOCOL_ERROR,
-				"the peer's queue pair speaks RDMAP, and this one plain DDP");
+		refuse_link(connection, link, ROI_PROTOCOL_ERROR,
+			    "the peer's queue pair speaks RDMAP, and this one plain DDP");
 		return;
 	}
 	if (!qp) {
 		announce(connection, link);
 		connection->link = link;
 		link->owner = &connection->actor;
+		if (establishes_at_once(connection))
+			establish(link);
 		actor_kick(&connection->actor);
 		return;
 	}
@@ -306,14 +363,17 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 		qp->params.read_depth = (uint8_t)MIN(link->ord, MAX_READ_DEPTH);
 	else if (link->peer_offer.end.qp_number && qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED)
 		qp->params.peer_qp_number = link->peer_offer.end.qp_number;
-	if (qp->state == ROI_QP_ERROR) {
-		linger(link);
-		connection_ended(connection, ROI_CONNECTION_LOST,
-				 "the queue pair is in the error state");
-	} else {
-		qp_adopt_link(qp, link);
-	}
+
+	bool is_usable = qp->state != ROI_QP_ERROR;
+
+	if (is_usable)
+		qp_adopt_link(qp, link, establishes_at_once(connection));
 	qp_unlock(qp);
+	if (is_usable)
+		return;
+	establish(link);
+	linger(link);
+	connection_ended(connection, ROI_CONNECTION_LOST, "the queue pair is in the error state");
 }
 
 /* A datagram service answers in a rejection. */
@@ -451,12 +511,12 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	/* Its listener, which a resuming peer calls, is in zone 0. */
 	if (!status && !connection->attr.zone)
 		migration_offer(qp, offer);
-	if (!status && offer->resume.port)
+	if (!status && offer->paths.port)
 		status = qpn_take_calls();
 	if (!status) {
 		connection->qp = qp;
 		qp->connection.cm = connection;
-		qp->connection.tell_cm = connection_ended;
+		qp->connection.tell_cm = &qp_reports;
 		qp->connection.by = manual ? CONNECTED_BY_RDMA_CM : CONNECTED_BY_ADDRESS;
 		qp_stop_connecting(qp);
 		if (!manual && qp->state != ROI_QP_ERROR)
@@ -489,7 +549,7 @@ void connection_launch(struct connection *connection, struct dial *dial)
 	if (status) {
 		link_port_close(dial->port);
 		connection_give_up(connection, &dial->peer, status, error_message());
-	} else if (own_ports_are_used()) {
+	} else if (trunks_are_used()) {
 		port_search_start(connection, dial);
 	} else {
 		connection_call(connection, dial);
@@ -518,6 +578,9 @@ static roi_status start_dialling(struct connection *connection, const struct soc
 		dial_encode(dial.offer.private_data, &(struct dial_message){.kind = DIAL_LOOK_UP});
 	dial.place.plain_ddp = connection->qp && connection->qp->attr.type == ROI_QP_DDP;
 	dial.place.any_port_will_do = connection->own_port;
+	dial.offer.port = connection->own_port ? address_port(&dial.place.local) : 0;
+	if (connection->qp)
+		migration_choose_lane(connection->qp, &dial.place);
 	dial.nic = connection->nic;
 	dial.port = connection->port;
 	connection->port = NULL;
@@ -553,6 +616,8 @@ static void hang_up(struct connection *connection)
 	static const char cause[] = "this end has disconnected";
 	struct qp *qp = connection->qp;
 
+	if (connection->awaits_peer)
+		conclude(connection, CONNECTION_STARTING, ROI_DISCONNECTED_EVENT, ROI_OK, cause);
 	if (connection->handshake || connection->deferred || connection->search) {
 		port_search_end(connection, false);
 		if (connection->deferred)

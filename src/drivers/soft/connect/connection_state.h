@@ -45,6 +45,7 @@ struct connection {
 
 	struct lock lock;
 	_Atomic enum connection_state state;
+	atomic_bool awaits_peer; /* it has accepted, and has its link */
 };
 
 struct connection *connection_allocate(const roi_connection_attr *attr);
@@ -70,6 +71,9 @@ void connection_call(struct connection *connection, const struct dial *dial);
 /* Logs why the peer was not reached, and fails. */
 void connection_give_up(struct connection *connection, const union address *peer, roi_status status,
 			const char *cause);
+
+/* The dialling end has had the answer, and its program has accepted that. */
+roi_status connection_confirm(struct connection *connection);
 
 /* Ends an attempt, and raises its event. */
 void connection_fail(struct connection *connection, roi_status status, const char *cause);

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "drivers/soft/device/partition.h"
+#include "drivers/soft/trunk/trunk.h"
 
 #include <stdlib.h>
 
@@ -103,10 +104,12 @@ void deferral_add_listener(struct connection *listener)
 
 bool deferral_is_own_call(const struct link *link)
 {
+	if (channel_is_from_self(link))
+		return true;
 	LIST_EACH(node, &callers) {
 		const struct handshake *call = connection_of(node)->handshake;
 
-		if (call && address_equal(&call->link->local, &link->peer) &&
+		if (call && !link->ops->establish && address_equal(&call->link->local, &link->peer) &&
 		    address_port(&call->link->peer) == address_port(&link->local))
 			return true;
 	}

@@ -4,11 +4,13 @@
 #include "base/fd.h"
 #include "base/log.h"
 #include "base/netlink.h"
+#include "base/random.h"
 #include "base/settings.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/transport/inject.h"
+#include "drivers/soft/trunk/trunk.h"
 #include "link/capture/pcap.h"
 #include "link/capture/tap.h"
 
@@ -29,7 +31,9 @@ enum { ACCEPTS_PER_RUN = 32, DESCRIPTORS_FOR_PROGRAM = 8 };
 
 struct acceptor {
 	struct actor actor;
+	struct list node;
 	struct link_port *port; /* NULL once closed */
+	uint64_t door; /* a secret that callers learn, and by which they then reach it over a trunk */
 	roi_zone zone;
 	int fd;
 	request_handler *handler;
@@ -43,9 +47,17 @@ struct acceptor {
 /* It makes room to accept a connection that can then only be closed. */
 static int spare_fd;
 
+static struct list acceptors; /* the last to be used comes first */
+
 void handshakes_start(void)
 {
 	spare_fd = -1;
+	list_init(&acceptors);
+}
+
+bool trunks_are_used(void)
+{
+	return settings()->profile != PROFILE_IWARP && settings()->link != LINK_SCTP;
 }
 
 static void keep_spare_fd(void)
@@ -169,6 +181,11 @@ static void step(struct handshake *handshake)
 		report_failure(handshake);
 		return;
 	case LINK_STEP_REQUESTED:
+		if (acceptor && handshake->link->is_carrier) {
+			trunk_take_call(end(handshake), acceptor->zone, acceptor->door);
+			actor_unref(&handshake->actor);
+			return;
+		}
 		if (acceptor)
 			acceptor->handler(acceptor->owner, handshake);
 		break;
@@ -204,7 +221,7 @@ static void keep_for_capture(struct handshake *handshake, const struct link_offe
 		*handshake->offer = *offer;
 }
 
-static void set_timeout(struct handshake *handshake, uint32_t timeout_ms)
+void handshake_set_timeout(struct handshake *handshake, uint32_t timeout_ms)
 {
 	handshake->timeout_ms = timeout_ms;
 	handshake->deadline = clock_now() + timeout_ms * MILLISECOND;
@@ -223,7 +240,7 @@ static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms
 	actor_init(&handshake->actor, &ops, control_loop());
 	handshake->link = link;
 	link->owner = &handshake->actor;
-	set_timeout(handshake, timeout_ms);
+	handshake_set_timeout(handshake, timeout_ms);
 	actor_kick(&handshake->actor);
 	return handshake;
 }
@@ -257,10 +274,13 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 	if (!place.zone)
 		place.interface_index = port_binding(
 			dial->port ? link_port_address(dial->port) : &place.local, &dial->peer);
-	status = dial->peer.any.sa_family == AF_UNSPEC
-			 ? link_open_loop(&link)
-			 : link_dial(&place, dial->port, &dial->peer, &dial->offer, dial->patience_ns,
-				     &link);
+	if (dial->peer.any.sa_family == AF_UNSPEC)
+		status = link_open_loop(&link);
+	else if (trunks_are_used() && !place.plain_ddp)
+		status = channel_dial(&place, &dial->peer, &dial->offer, dial->patience_ns, &link);
+	else
+		status = link_dial(&place, dial->port, &dial->peer, &dial->offer, dial->patience_ns,
+				   &link);
 	if (status)
 		return status;
 	*handshake = handshake_create(link, dial->timeout_ms ? dial->timeout_ms
@@ -281,13 +301,13 @@ void handshake_claim(struct handshake *handshake, const struct handshake_ops *op
 	handshake->is_put_off = false;
 	handshake->ops = ops;
 	handshake->owner = owner;
-	set_timeout(handshake, settings()->connect_timeout_ms);
+	handshake_set_timeout(handshake, settings()->connect_timeout_ms);
 }
 
 void handshake_put_off(struct handshake *handshake)
 {
 	if (!handshake->is_put_off)
-		set_timeout(handshake, settings()->connect_timeout_ms);
+		handshake_set_timeout(handshake, settings()->connect_timeout_ms);
 	handshake->is_put_off = true;
 }
 
@@ -295,7 +315,7 @@ void handshake_accept(struct handshake *handshake, const struct link_offer *offe
 {
 	keep_for_capture(handshake, offer);
 	handshake->link->ops->answer(handshake->link, offer, true);
-	set_timeout(handshake, settings()->connect_timeout_ms);
+	handshake_set_timeout(handshake, settings()->connect_timeout_ms);
 	actor_kick(&handshake->actor);
 }
 
@@ -309,13 +329,14 @@ static bool drop_oldest(struct acceptor *acceptor, const char *cause)
 	return oldest != NULL;
 }
 
-static void admit(struct acceptor *acceptor, struct link *link)
+/* Takes over the link. NULL if it was dropped. */
+static struct handshake *admit(struct acceptor *acceptor, struct link *link)
 {
 	if (!acceptor->zone && !port_allows(&link->local)) {
 		log_warn("dropped a connection from %s: the interface or nics setting excludes %s",
 			 address_text(&link->peer).text, address_text(&link->local).text);
 		link->ops->destroy(link);
-		return;
+		return NULL;
 	}
 	if (acceptor->pending_count >= settings()->max_handshakes)
 		drop_oldest(acceptor, "too many handshakes are in progress (see max-handshakes)");
@@ -323,10 +344,44 @@ static void admit(struct acceptor *acceptor, struct link *link)
 	struct handshake *handshake = handshake_create(link, settings()->handshake_timeout_ms);
 
 	if (!handshake)
-		return;
+		return NULL;
 	handshake->acceptor = acceptor;
 	list_append(&acceptor->pending, &handshake->node);
 	acceptor->pending_count++;
+	return handshake;
+}
+
+static struct acceptor *acceptor_behind(uint64_t door)
+{
+	LIST_EACH(node, &acceptors) {
+		if (CONTAINER_OF(node, struct acceptor, node)->door != door)
+			continue;
+		list_remove(node);
+		list_append(acceptors.next, node);
+		return CONTAINER_OF(node, struct acceptor, node);
+	}
+	return NULL;
+}
+
+enum close_reason handshake_take_channel(uint64_t door, struct link *link)
+{
+	struct acceptor *acceptor = acceptor_behind(door);
+
+	if (!acceptor)
+		return CLOSE_NO_DOOR;
+	if (acceptor->is_held || acceptor->pending_count >= settings()->max_handshakes)
+		return CLOSE_BUSY;
+	address_set_port(&link->local, address_port(link_port_address(acceptor->port)));
+
+	struct handshake *handshake = admit(acceptor, link);
+
+	/* Its request is whole, so it need not wait among those that are pending. */
+	if (handshake) {
+		actor_ref(&handshake->actor);
+		step(handshake);
+		actor_unref(&handshake->actor);
+	}
+	return CLOSE_ENDED;
 }
 
 /* With no descriptor free, accepting fails even if nobody calls. Not through libc, which may be a
@@ -440,6 +495,8 @@ roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler 
 		return fail_errno(error, "cannot watch a listener");
 	}
 	keep_spare_fd();
+	random_fill(&made->door, sizeof made->door);
+	list_append(&acceptors, &made->node);
 	*acceptor = made;
 	return ROI_OK;
 }
@@ -454,6 +511,8 @@ void acceptor_move(struct acceptor *acceptor, struct link_port *port)
 	actor_watch(&acceptor->actor, -1, 0);
 	link_port_close(acceptor->port);
 	acceptor->port = port;
+	/* The old port may come to be another listener's. */
+	random_fill(&acceptor->door, sizeof acceptor->door);
 	link_port_listen(port, &acceptor->fd);
 	actor_kick(&acceptor->actor);
 }
@@ -477,6 +536,7 @@ void acceptor_close(struct acceptor *acceptor)
 {
 	while (drop_oldest(acceptor, "the listener has closed"))
 		continue;
+	list_remove(&acceptor->node);
 	actor_stop(&acceptor->actor);
 	link_port_close(acceptor->port);
 	acceptor->port = NULL;

@@ -1,5 +1,5 @@
 /* Links in start-up, and the listeners that accept them. Everything here, callbacks included, runs with
- * the control lock held. */
+ * the control lock held, and but for handshake_dial() with no source's. */
 #pragma once
 
 #include "base/log.h"
@@ -32,6 +32,12 @@ struct handshake {
 
 void handshakes_start(void);
 
+/* Whether connections between roi ends are channels of trunks. */
+bool trunks_are_used(void);
+
+/* As in struct trunk_hooks. */
+enum close_reason handshake_take_channel(uint64_t door, struct link *link);
+
 /* Starts dialling. See link_dial(), which takes over `port`. */
 struct dial {
 	const struct nic *nic; /* NULL if it is for none in particular */
@@ -50,6 +56,9 @@ roi_status handshake_check_interface(const struct dial *dial);
 
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
 			  struct handshake **handshake);
+
+/* From now. */
+void handshake_set_timeout(struct handshake *handshake, uint32_t timeout_ms);
 
 /* Gives a request an owner, and the connect-timeout setting from now. */
 void handshake_claim(struct handshake *handshake, const struct handshake_ops *ops, void *owner);

@@ -36,9 +36,9 @@ static roi_status bind_port(struct connection *connection, const struct sockaddr
 	if (port_is_local(&place.local) && !serves(connection, &place.local))
 		return fail(ROI_ADDRESS_NOT_LOCAL, "the interface or nics setting excludes %s",
 			    address_text(&place.local).text);
-	status = own_ports_are_used() ? own_port_bind(&place, own_port_space(connection->attr.flags),
-						      &connection->own_port)
-				      : link_port_open(&place, &connection->port);
+	status = trunks_are_used() ? own_port_bind(&place, own_port_space(connection->attr.flags),
+						   &connection->own_port)
+				   : link_port_open(&place, &connection->port);
 	if (status)
 		return status;
 	connection->port_was_given = true;
@@ -88,20 +88,6 @@ static bool is_look_up(const struct link *link)
 	       message.kind == DIAL_LOOK_UP;
 }
 
-/* The two ends' own ports, which the link's need not be. It takes the caller's out of the offer. */
-static void take_own_ports(const struct own_port *port, struct link_offer *offer, union address *local,
-			   union address *peer)
-{
-	struct dial_message from;
-
-	address_set_port(local, address_port(&port->place.local));
-	if (!dial_decode(offer->private_data, offer->private_length, &from) || from.kind != DIAL_FROM)
-		return;
-	address_set_port(peer, (uint16_t)from.word);
-	offer->private_length -= DIAL_SIZE;
-	memmove(offer->private_data, offer->private_data + DIAL_SIZE, offer->private_length);
-}
-
 static void turn_away(struct handshake *handshake, const char *reason)
 {
 	log_warn("rejected a connection from %s: %s", address_text(&handshake->link->peer).text,
@@ -125,9 +111,11 @@ static void take_request(void *owner, struct handshake *handshake)
 		handshake_put_off(handshake);
 		return;
 	}
-	/* It changes the offer, so from here on the request cannot be put off. */
+	/* The two ends' own ports need not be the link's. */
 	if (listener->own_port)
-		take_own_ports(listener->own_port, &link->peer_offer, &local, &peer);
+		address_set_port(&local, address_port(&listener->own_port->place.local));
+	if (link->peer_offer.port)
+		address_set_port(&peer, link->peer_offer.port);
 	if (is_look_up(link) != serves_datagrams) {
 		turn_away(handshake, "one end is a datagram service and the other is not");
 		return;
@@ -161,7 +149,7 @@ roi_status connection_listen(roi_connection *handle, uint32_t backlog)
 	struct connection *connection = roi_driver_get(handle);
 	roi_status status = ROI_OK;
 
-	if (own_ports_are_used())
+	if (trunks_are_used())
 		entrances_guard();
 	control_lock();
 	if (connection->own_port && connection->state == CONNECTION_IDLE)
@@ -244,7 +232,9 @@ roi_status connection_accept(roi_connection *handle, const roi_connect_params *p
 {
 	control_lock();
 
-	roi_status status = accept_request(roi_driver_get(handle), params);
+	struct connection *connection = roi_driver_get(handle);
+	roi_status status = connection->dialled ? connection_confirm(connection)
+						: accept_request(connection, params);
 
 	control_unlock();
 	return status;

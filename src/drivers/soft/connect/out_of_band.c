@@ -8,8 +8,10 @@
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
+#include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/trunk/trunk.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -65,8 +67,9 @@ void oob_refuse(struct handshake *handshake, enum dial_refusal refusal)
 {
 	uint8_t answer[DIAL_SIZE];
 
-	log_info("refused a connection from %s: %s", address_text(&handshake->link->peer).text,
-		 dial_refusal_text(refusal));
+	LOG_AT(oob_request_of(handshake).is_tentative ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO,
+	       "refused a connection from %s: %s", address_text(&handshake->link->peer).text,
+	       dial_refusal_text(refusal));
 	dial_encode(answer, &(struct dial_message){.kind = DIAL_REFUSED, .word = refusal});
 	list_remove(&handshake->node);
 	handshake_reject(handshake, answer, sizeof answer);
@@ -93,11 +96,14 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 
 	forget(&qp->connection, handshake);
 	qp_lock(qp);
-	if (can_take_link(qp))
-		qp_adopt_link(qp, link);
-	else
-		linger(link);
+
+	bool takes_it = can_take_link(qp);
+
+	if (takes_it)
+		qp_adopt_link(qp, link, true);
 	qp_unlock(qp);
+	if (!takes_it)
+		linger(link);
 	oob_update(qp);
 }
 
@@ -180,7 +186,10 @@ static bool dials_again(struct qp *qp, const struct link *link)
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
 {
 	struct qp *qp = owner;
-	bool was_dialled = handshake == qp->connection.dialled;
+	/* A tentative dial counts only if a request has waited out its time. */
+	bool counts = handshake == qp->connection.dialled &&
+		      (qp->connection.purpose == DIALLED_FOR_REQUEST ||
+		       (qp->connection.dial_is_awaited && link->failure.status == ROI_TIMEOUT));
 	bool is_unanswered = link->failure.status == ROI_TIMEOUT && !address_port(&link->local);
 	char cause[CAUSE_SIZE];
 
@@ -188,7 +197,7 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 		 is_unanswered ? "; a firewall must let its port-range through" : "");
 	forget(&qp->connection, handshake);
 	qp_lock(qp);
-	if (was_dialled && !dials_again(qp, link))
+	if (counts && !dials_again(qp, link))
 		note_failed_dial(qp, link->failure.status, cause);
 	qp_unlock(qp);
 	oob_update(qp);
@@ -196,7 +205,23 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 
 static const struct handshake_ops handshake_ops = {.ready = on_ready, .failed = on_failed};
 
-static roi_status dial_peer(struct qp *qp)
+static bool waits_for_program(const struct qp *qp)
+{
+	return !migration_has_alternate(qp) || qp->connection.path_answers;
+}
+
+static uint32_t dial_timeout_ms(const struct qp *qp)
+{
+	return waits_for_program(qp) ? qp_silence_limit_ms(qp, settings()->connect_timeout_ms)
+				     : FIRST_PATH_MS;
+}
+
+static bool is_own_peer(const struct qp *qp)
+{
+	return qp->params.peer_qp_number == qp->number && is_this_host(&qp->params.route.gid);
+}
+
+static roi_status dial_peer(struct qp *qp, enum dial_purpose purpose)
 {
 	const roi_qp_params *params = &qp->params;
 	struct dial_message message = {
@@ -205,6 +230,7 @@ static roi_status dial_peer(struct qp *qp)
 		.target = params->peer_qp_number,
 		.source = qp->number,
 		.word = params->send_psn,
+		.is_tentative = purpose != DIALLED_FOR_REQUEST,
 	};
 	struct dial dial;
 	roi_status status = qpn_listener_port(message.target)
@@ -215,13 +241,17 @@ static roi_status dial_peer(struct qp *qp)
 	if (status)
 		return status;
 	dial.place.traffic_class = params->route.traffic_class;
-	dial.waits_for_program = !migration_has_alternate(qp) || qp->connection.path_answers;
-	dial.timeout_ms = dial.waits_for_program
-				  ? qp_silence_limit_ms(qp, settings()->connect_timeout_ms)
-				  : FIRST_PATH_MS;
+	dial.place.wants_only_trunk = purpose == DIALLED_FOR_TRUNK;
+	dial.waits_for_program = waits_for_program(qp);
+	dial.timeout_ms = dial_timeout_ms(qp);
+	migration_choose_lane(qp, &dial.place);
 	migration_offer(qp, &dial.offer);
-	if (message.target == qp->number && is_this_host(&params->route.gid))
+	if (is_own_peer(qp))
 		dial.peer = (union address){0};
+	else if (dial.place.wants_only_trunk && trunk_leads_to(&dial.place, &dial.peer))
+		return ROI_OK;
+	qp->connection.purpose = (uint8_t)purpose;
+	qp->connection.dial_is_awaited = purpose == DIALLED_FOR_REQUEST;
 	return handshake_dial(&dial, &handshake_ops, qp, &qp->connection.dialled);
 }
 
@@ -238,9 +268,24 @@ static void start_dialling(struct qp *qp)
 	if (awaits_policy(qp, is_this_host(&qp->params.route.gid)))
 		qp_await_policy(qp);
 	else
-		status = dial_peer(qp);
+		status = dial_peer(qp, DIALLED_FOR_REQUEST);
 	if (status)
 		note_failed_dial(qp, status, error_message());
+}
+
+/* So that the first request finds its way made: the trunk at RTR, and the channel at RTS, once the
+ * queue pair's PSN and paths are known. Of two ends the later to be ready succeeds, and a failure is no
+ * news. */
+static void dial_ahead(struct qp *qp)
+{
+	enum dial_purpose purpose = qp->state == ROI_QP_RTR ? DIALLED_FOR_TRUNK : DIALLED_FOR_CHANNEL;
+
+	if (qp->connection.tried_ahead >= purpose || !kind_to_dial[qp->attr.type] ||
+	    !trunks_are_used() || injecting || partitions_are_awaited() || is_own_peer(qp) ||
+	    qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED || qp->connection.has_met_peer)
+		return;
+	qp->connection.tried_ahead = (uint8_t)purpose;
+	dial_peer(qp, purpose);
 }
 
 struct dial_message oob_request_of(const struct handshake *handshake)
@@ -274,7 +319,8 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
 	if (qp->state < ROI_QP_RTR)
-		return settings()->timeouts == TIMEOUTS_EXACT ? DIAL_NOT_READY : 0;
+		return settings()->timeouts == TIMEOUTS_EXACT || message.is_tentative ? DIAL_NOT_READY
+										      : 0;
 	if (qp->connection.by != CONNECTED_OUT_OF_BAND || message.source != qp->params.peer_qp_number ||
 	    !names_peer(qp, &handshake->link->peer))
 		return DIAL_WRONG_PEER;
@@ -306,21 +352,46 @@ static void update_parked(struct qp *qp, struct handshake *handshake)
 {
 	struct link_offer offer = {.ird = MAX_READ_DEPTH, .ord = MAX_READ_DEPTH, .has_depths = true};
 	struct qp_connection *connection = &qp->connection;
-	enum dial_refusal refusal = objection(qp, handshake);
 
-	if (refusal) {
-		oob_refuse(handshake, refusal);
-	} else if (can_take_link(qp) && !connection->accepted &&
-		   !awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
-		   !(connection->dialled && own_call_stands(qp, handshake->link))) {
-		cancel(&connection->dialled);
-		list_remove(&handshake->node);
-		connection->accepted = handshake;
-		if (!leads_to(&qp->params.route, &handshake->link->peer))
-			migration_fall_back(qp);
+	qp_lock(qp);
+
+	enum dial_refusal refusal = objection(qp, handshake);
+	bool is_rival = connection->dialled && connection->purpose != DIALLED_FOR_TRUNK;
+	bool accepts = !refusal && can_take_link(qp) && !connection->accepted &&
+		       !awaits_policy(qp, port_is_local(&handshake->link->peer)) &&
+		       !(is_rival && own_call_stands(qp, handshake->link));
+
+	if (accepts && !leads_to(&qp->params.route, &handshake->link->peer))
+		migration_fall_back(qp);
+	if (accepts)
 		migration_offer(qp, &offer);
-		handshake_accept(handshake, &offer);
+	qp_unlock(qp);
+	if (refusal)
+		oob_refuse(handshake, refusal);
+	if (!accepts)
+		return;
+	cancel(&connection->dialled);
+	list_remove(&handshake->node);
+	connection->accepted = handshake;
+	handshake_accept(handshake, &offer);
+}
+
+/* With the queue pair's lock held. */
+static void update_dial(struct qp *qp)
+{
+	struct qp_connection *connection = &qp->connection;
+	bool is_wanted = connection->state == QP_LINK_DIALLING;
+
+	if (connection->dialled && is_wanted && !connection->dial_is_awaited) {
+		connection->dial_is_awaited = true;
+		handshake_set_timeout(connection->dialled, dial_timeout_ms(qp));
 	}
+	if (connection->dialled || connection->accepted)
+		return;
+	if (is_wanted)
+		start_dialling(qp);
+	else
+		dial_ahead(qp);
 }
 
 void oob_update(struct qp *qp)
@@ -328,17 +399,19 @@ void oob_update(struct qp *qp)
 	struct qp_connection *connection = &qp->connection;
 
 	assert(control_is_mine());
+	LIST_EACH(node, &connection->parked)
+		update_parked(qp, CONTAINER_OF(node, struct handshake, node));
 	qp_lock(qp);
-	if (!can_take_link(qp)) {
+
+	bool takes_link = can_take_link(qp);
+
+	if (takes_link)
+		update_dial(qp);
+	qp_unlock(qp);
+	if (!takes_link) {
 		cancel(&connection->dialled);
 		cancel(&connection->accepted);
 	}
-	LIST_EACH(node, &connection->parked)
-		update_parked(qp, CONTAINER_OF(node, struct handshake, node));
-	if (connection->state == QP_LINK_DIALLING && can_take_link(qp) && !connection->dialled &&
-	    !connection->accepted)
-		start_dialling(qp);
-	qp_unlock(qp);
 }
 
 void oob_cancel(struct qp *qp)

@@ -278,11 +278,6 @@ static roi_status bind_given(struct own_port *port)
 	return error ? fail_to_bind(port, error) : ROI_OK;
 }
 
-bool own_ports_are_used(void)
-{
-	return settings()->profile != PROFILE_IWARP && settings()->link != LINK_SCTP;
-}
-
 uint8_t own_port_space(uint32_t flags)
 {
 	if (flags & ROI_CONNECTION_IB_SPACE)

@@ -1,6 +1,8 @@
 /* Ports of roi's own, in each port space. Abstract Unix names make them unique in a network namespace,
  * and the kernel frees those when the process ends. A name is only ever tested for being there, so
- * nothing here waits for another process. docs/wire.md lists the names. */
+ * nothing here waits for another process. docs/wire.md lists the names.
+ *
+ * They go with trunks. Otherwise a connection's port is the link's own: TCP's on iWARP, and SCTP's. */
 #pragma once
 
 #include "link/link.h"
@@ -18,9 +20,6 @@ struct own_port {
 	bool is_whole; /* chosen by us, and held on every address by one name */
 	struct port_names claim, directions;
 };
-
-/* Otherwise a connection's port is the link's own: TCP's on iWARP, and SCTP's. */
-bool own_ports_are_used(void);
 
 /* Of a connection with these flags. */
 uint8_t own_port_space(uint32_t flags);

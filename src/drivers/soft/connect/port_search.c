@@ -11,7 +11,6 @@
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/port.h"
 #include "stream/tcp.h"
-#include "wire/dial.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -70,19 +69,6 @@ void port_search_end(struct connection *connection, bool has_connected)
 	actor_unref(&search->actor);
 }
 
-/* The call may have to come from another TCP port, so a peer known to be roi is told the true one. */
-static void name_source_port(struct dial *dial)
-{
-	struct link_offer *offer = &dial->offer;
-	struct dial_message from = {.kind = DIAL_FROM, .word = address_port(&dial->place.local)};
-
-	if (!from.word || offer->private_length + DIAL_SIZE > ROI_MAX_PRIVATE_DATA)
-		return;
-	memmove(offer->private_data + DIAL_SIZE, offer->private_data, offer->private_length);
-	dial_encode(offer->private_data, &from);
-	offer->private_length += DIAL_SIZE;
-}
-
 static void call_listener(struct port_search *search, uint16_t tcp_port)
 {
 	struct connection *connection = search->connection;
@@ -99,7 +85,7 @@ static void call_listener(struct port_search *search, uint16_t tcp_port)
 		handshake_cancel(connection->handshake);
 	connection->handshake = NULL;
 	address_set_port(&dial.peer, tcp_port);
-	name_source_port(&dial);
+	dial.offer.knows_peer_is_roi = true;
 	connection_call(connection, &dial);
 }
 

@@ -14,7 +14,7 @@ struct block {
 	struct link_port *bound; /* until it listens */
 	struct acceptor *acceptor;
 	uint16_t port;
-	uint32_t used;
+	uint32_t used, holds;
 	uint32_t cursor; /* numbers are reused as late as possible */
 	struct qp *qps[BLOCK_QPS];
 };
@@ -195,6 +195,13 @@ static void remove_block(struct block *block)
 	free(block);
 }
 
+/* The newest stays, for a program that makes and destroys one queue pair after another. */
+static void remove_if_unused(struct block *block)
+{
+	if (!block->used && !block->holds && &block->node != blocks.prev)
+		remove_block(block);
+}
+
 void qpn_release(const struct qp *qp)
 {
 	struct block *block = by_port[qpn_listener_port(qp->number)];
@@ -202,15 +209,33 @@ void qpn_release(const struct qp *qp)
 	lock_take(&table_lock);
 	block->qps[qp->number % BLOCK_QPS] = NULL;
 	lock_release(&table_lock);
-	/* The newest stays, for a program that makes and destroys one queue pair after another. */
-	if (!--block->used && &block->node != blocks.prev)
-		remove_block(block);
+	block->used--;
+	remove_if_unused(block);
+}
+
+uint16_t qpn_hold_port(bool may_start)
+{
+	struct block *block = LIST_FIRST_OF(&blocks, struct block, node);
+
+	if (!takes_calls && !may_start)
+		return 0;
+	if ((!block && (!may_start || add_block(&block))) || !block || qpn_take_calls())
+		return 0;
+	block->holds++;
+	return block->port;
+}
+
+void qpn_release_port(uint16_t port)
+{
+	by_port[port]->holds--;
+	remove_if_unused(by_port[port]);
 }
 
 void qpn_trim(void)
 {
 	LIST_EACH(node, &blocks)
-		if (!CONTAINER_OF(node, struct block, node)->used)
+		if (!CONTAINER_OF(node, struct block, node)->used &&
+		    !CONTAINER_OF(node, struct block, node)->holds)
 			remove_block(CONTAINER_OF(node, struct block, node));
 }
 

@@ -7,7 +7,7 @@
 /* `take_request` serves the listeners. */
 void qpn_start(request_handler *take_request);
 
-/* These seven are called with the control lock held. */
+/* These nine are called with the control lock held. */
 
 /* Gives `count` queue pairs, a power of two, consecutive numbers. */
 roi_status qpn_assign(struct qp *const *qps, uint32_t count);
@@ -15,6 +15,10 @@ void qpn_release(const struct qp *qp);
 
 /* The ports are only reserved until a peer may need to call one. This has them all listen, for good. */
 roi_status qpn_take_calls(void);
+
+/* As in struct trunk_hooks. */
+uint16_t qpn_hold_port(bool may_start);
+void qpn_release_port(uint16_t port);
 
 /* Whether some process of this host has the number's port, listening or not. */
 bool qpn_is_held_here(uint32_t qp_number);

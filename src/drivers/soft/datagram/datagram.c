@@ -2,8 +2,8 @@
 
 #include "base/gid.h"
 #include "drivers/soft/connect/qp_number.h"
+#include "drivers/soft/datagram/flow.h"
 #include "drivers/soft/datagram/multicast.h"
-#include "drivers/soft/datagram/peer.h"
 #include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/transport/inject.h"
@@ -55,19 +55,19 @@ void address_handle_destroy(roi_ah *handle)
 	free(roi_driver_get(handle));
 }
 
-static enum peer_result route(struct qp *qp, const struct destination *to,
+static enum flow_result route(struct qp *qp, const struct destination *to,
 			      const struct datagram *datagram, const uint8_t *payload,
 			      bool awaits_policy)
 {
 	if (!to->is_multicast && to->is_this_host && qpn_is_ours(to->qp_number)) {
 		datagram_deliver(
 			&(struct delivery){datagram, payload, &to->source, &to->gid, NULL, NULL});
-		return PEER_TAKEN;
+		return FLOW_TAKEN;
 	}
 	if (UNLIKELY(awaits_policy))
-		return PEER_AWAITS_POLICY;
+		return FLOW_AWAITS_POLICY;
 	return to->is_multicast ? multicast_send(qp->nic, to, datagram, payload)
-				: peer_send(qp, to, datagram, payload);
+				: flow_send(qp, to, datagram, payload);
 }
 
 static bool gather(struct qp *qp, const struct request *request, uint8_t *payload)
@@ -115,13 +115,13 @@ static bool send_one(struct qp *qp, struct request *request)
 	if (!payload && !gather(qp, request, gathered))
 		return true;
 
-	enum peer_result result = route(qp, to, &datagram, payload ? payload : gathered, awaits_policy);
+	enum flow_result result = route(qp, to, &datagram, payload ? payload : gathered, awaits_policy);
 
-	if (result == PEER_AWAITS_POLICY)
+	if (result == FLOW_AWAITS_POLICY) {
 		qp_await_policy(qp);
-	if (result == PEER_CONNECTING || result == PEER_AWAITS_POLICY)
 		pending_copy(qp);
-	if (result != PEER_TAKEN && result != PEER_LOST)
+	}
+	if (result != FLOW_TAKEN && result != FLOW_LOST)
 		return false;
 	request->done = true;
 	qp->sq.sent++;
@@ -134,7 +134,7 @@ void datagram_transmit(struct qp *qp)
 
 	while ((request = send_queue_next(qp)) && send_one(qp, request))
 		continue;
-	peer_flush(qp);
+	flow_flush(qp);
 	if (!request)
 		pending_drop(qp);
 
@@ -209,7 +209,7 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 		if (datagram->is_by_lid)
 			completion.flags &= ~(uint32_t)ROI_WC_NETWORK_HEADER;
 	}
-	lock_take(qp->receive_lock);
+	qp_lock_receiving(qp);
 
 	const char *cause = objection(qp, datagram);
 
@@ -230,7 +230,7 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 		if (delivery->on_queue)
 			delivery->on_queue(delivery->context, qp->receive_cq);
 	}
-	lock_release(qp->receive_lock);
+	qp_unlock_receiving(qp);
 }
 
 /* One flow always goes to the same member of a range. */

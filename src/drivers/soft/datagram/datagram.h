@@ -8,7 +8,7 @@
 
 /* What only a datagram queue pair has. */
 struct datagram_qp {
-	struct peer *peer; /* of its latest datagram */
+	struct flow *flow; /* of its latest datagram */
 	struct pending_list pending;
 	bool has_lid;
 	/* Where a datagram is put together: too much for the caller's stack. */

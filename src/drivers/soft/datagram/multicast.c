@@ -449,7 +449,7 @@ static int send_packet(const struct nic *nic, const struct destination *to, cons
 	return 0;
 }
 
-enum peer_result multicast_send(const struct nic *nic, const struct destination *to,
+enum flow_result multicast_send(const struct nic *nic, const struct destination *to,
 				const struct datagram *datagram, const uint8_t *payload)
 {
 	uint8_t *packet = sender.packet;
@@ -472,5 +472,5 @@ enum peer_result multicast_send(const struct nic *nic, const struct destination 
 	lock_release(&sender.lock);
 	if (error && error != EAGAIN)
 		log_warn("a multicast datagram was dropped: %s", strerror(error));
-	return !error ? PEER_TAKEN : error == EAGAIN ? PEER_LATER : PEER_LOST;
+	return !error ? FLOW_TAKEN : error == EAGAIN ? FLOW_LATER : FLOW_LOST;
 }

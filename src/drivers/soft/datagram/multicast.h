@@ -1,7 +1,7 @@
 /* Multicast datagrams, as UDP packets to IP multicast groups, under the multicast-rate setting. */
 #pragma once
 
-#include "drivers/soft/datagram/peer.h"
+#include "drivers/soft/datagram/flow.h"
 
 void multicast_start(void);
 
@@ -19,5 +19,5 @@ bool gid_is_multicast(const roi_gid *gid);
 roi_status multicast_attach(roi_qp *handle, const roi_gid *gid);
 roi_status multicast_detach(roi_qp *handle, const roi_gid *gid);
 
-enum peer_result multicast_send(const struct nic *nic, const struct destination *to,
+enum flow_result multicast_send(const struct nic *nic, const struct destination *to,
 				const struct datagram *datagram, const uint8_t *payload);

@@ -1,8 +1,8 @@
-/* Copies of the datagrams that wait for a connection to be made.
+/* Copies of the datagrams that wait for the partition policy.
  *
  * An adapter reads a datagram within microseconds of its post, and programs have come to count on that:
- * UCX reuses the buffer of its first message to a peer on hearing from that peer, completed or not. A
- * connection takes far longer, so meanwhile the payloads are kept as they were posted. */
+ * UCX reuses the buffer of its first message to a peer on hearing from that peer, completed or not. The
+ * policy takes far longer, so meanwhile the payloads are kept as they were posted. */
 #pragma once
 
 #include <stdint.h>

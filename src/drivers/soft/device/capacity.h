@@ -18,7 +18,7 @@ enum {
 	MAX_QP_RANGE_LOG2 = 8,
 	MAX_MULTICAST_GROUPS = 256,
 	MAX_GROUP_MEMBERS = 64,
-	MAX_DATAGRAM_PEERS = 8192,
+	MAX_DATAGRAM_FLOWS = 8192,
 	DDP_QUEUES = 4,
 	/* Keys that can be allocated without sleeping, between calls that may sleep. */
 };

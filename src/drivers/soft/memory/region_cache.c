@@ -38,7 +38,7 @@ static struct cache_entry *enter(struct region_cache *cache, struct key *key)
 {
 	struct cache_entry *entry = entry_of(cache, NULL);
 
-	assert(lock_is_mine(&cache->source->lock) && key->pins);
+	assert(progress_is_mine(cache->source) && key->pins);
 	if (!entry)
 		entry = &cache->entries[cache->next++ % CACHED_REGIONS];
 	release(entry);
@@ -119,9 +119,9 @@ static struct region_cache *first_cache_with(struct key *key)
 void region_caches_forget(struct key *key)
 {
 	for (struct region_cache *cache; (cache = first_cache_with(key));) {
-		lock_take(&cache->source->lock);
+		progress_lock(cache->source);
 		release(entry_of(cache, key));
-		lock_release(&cache->source->lock);
+		progress_unlock(cache->source);
 		actor_unref(&cache->source->actor);
 	}
 }

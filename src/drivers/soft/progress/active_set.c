@@ -58,12 +58,12 @@ static void evict(struct cq *cq, unsigned index)
 {
 	struct progress_source *source = cq->active.entries[index].source;
 
-	lock_take(&source->lock);
+	progress_lock(source);
 	progress_end_lease(source);
 	for (size_t i = 0; i < CQS_PER_SOURCE; i++)
 		if (source->active_in[i] == cq)
 			source->active_in[i] = NULL;
-	lock_release(&source->lock);
+	progress_unlock(source);
 	actor_unref(&source->actor);
 	cq->active.entries[index] = cq->active.entries[--cq->active.count];
 	cq->active.claimed--;
@@ -94,12 +94,13 @@ static void sweep(struct cq *cq)
 
 static inline void poll_source(struct active_set *active, struct progress_source *source)
 {
-	if (!lock_try(&source->lock))
+	if (!progress_try_lock(source))
 		return;
 
 	enum progress_owner owner = progress_owner(source);
 
-	if (LIKELY(owner != OWNER_NONE)) {
+	/* It may have become a guest since it was offered. */
+	if (LIKELY(owner != OWNER_NONE && !progress_is_guest(source))) {
 		if (UNLIKELY(owner != OWNER_POLLER) &&
 		    (owner == OWNER_POSTER || active->polls_since_arming >= POLLS_BEFORE_LEASE))
 			progress_lease(source, active->lease_timer, OWNER_POLLER);
@@ -108,7 +109,7 @@ static inline void poll_source(struct active_set *active, struct progress_source
 		/* Again, since a poll that moves bulk can outlast a tick of the lease. */
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 	}
-	lock_release(&source->lock);
+	progress_unlock(source);
 }
 
 static void poll_ready_sockets(struct active_set *active, struct progress_source **sources,
@@ -194,9 +195,9 @@ void active_set_end_leases(struct cq *cq)
 
 		if (!progress_is_leased(source))
 			continue;
-		lock_take(&source->lock);
+		progress_lock(source);
 		progress_end_lease(source);
-		lock_release(&source->lock);
+		progress_unlock(source);
 	}
 }
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 static struct list xrc_queues;
+static atomic_uint serials;
 
 void cqs_start(void)
 {
@@ -108,6 +109,7 @@ roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr
 		return status;
 	}
 	cq->handle = handle;
+	cq->serial = ++serials % UINT32_MAX + 1;
 	cq->nic = roi_driver_get(device);
 	cq->poll_lock.may_bias = cq->fill_lock.may_bias = true;
 	cq->timestamps = attr->flags & ROI_CQ_TIMESTAMPS;
@@ -152,9 +154,10 @@ static roi_status move_to_vector(struct cq *cq, uint32_t handler_id)
 	LIST_EACH(node, &cq->served) {
 		struct progress_source *source = CONTAINER_OF(node, struct progress_source, on_vector);
 
-		lock_take(&source->lock);
+		progress_lock(source);
 		actor_move(&source->actor, loop);
-		lock_release(&source->lock);
+		actor_move(&source->host->actor, loop);
+		progress_unlock(source);
 	}
 	control_unlock();
 	return ROI_OK;

@@ -14,6 +14,7 @@ struct cq {
 	struct lock fill_lock;
 	_Atomic uint32_t head, tail;
 	uint32_t mask, entries;
+	uint32_t serial; /* never 0; its queue pairs share a lane by it */
 	roi_completion *ring;
 	bool timestamps;
 	atomic_bool overrun;
@@ -91,9 +92,9 @@ static inline bool cq_polls(const struct cq *cq, const struct progress_source *s
 	return false;
 }
 
-/* Has the queue's polls move the source, if there is room. With the source's lock held. */
+/* Has the queue's polls move the source's host, if there is room. With the source's lock held. */
 static inline void cq_activate(struct cq *cq, struct progress_source *source)
 {
-	if (!cq_polls(cq, source))
-		active_set_offer(cq, source);
+	if (!cq_polls(cq, source->host))
+		active_set_offer(cq, source->host);
 }

@@ -2,6 +2,7 @@
 
 #include "base/settings.h"
 #include "drivers/soft/progress/cq.h"
+#include "drivers/soft/progress/guest.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -35,7 +36,7 @@ static void set_owner(struct progress_source *source, enum progress_owner to)
 		[OWNER_NONE] = {"none", 0},
 	};
 
-	assert(lock_is_mine(&source->lock));
+	assert(progress_is_mine(source));
 	state_change(owners, "owner of", source->number, source->owner, to);
 	source->owner = to;
 }
@@ -144,7 +145,7 @@ static inline bool has_left_work(const volatile struct progress_source *source)
 }
 
 /* Carrying one out may bring another to light. */
-COLD static void carry_out_failure(struct progress_source *source)
+void progress_carry_out_failure(struct progress_source *source)
 {
 	while (source->has_failure) {
 		source->has_failure = false;
@@ -152,18 +153,20 @@ COLD static void carry_out_failure(struct progress_source *source)
 	}
 }
 
-static uint64_t health_check_period(void)
+static uint64_t health_check_period(const struct progress_source *source)
 {
-	bool times_silences = settings()->timeouts == TIMEOUTS_EXACT || settings_want_checks();
-
-	return times_silences ? SHORTEST_SILENCE : HEALTH_CHECK_PERIOD;
+	return source->times_silences ? SHORTEST_SILENCE : HEALTH_CHECK_PERIOD;
 }
 
 void progress_rearm(struct progress_source *source)
 {
-	assert(lock_is_mine(&source->lock));
+	assert(progress_is_mine(source));
 	if (UNLIKELY(source->has_failure))
-		carry_out_failure(source);
+		progress_carry_out_failure(source);
+	if (progress_is_guest(source)) {
+		guest_settle(source);
+		source = source->host;
+	}
 
 	struct link *link = source->link;
 	bool leased = progress_is_leased(source);
@@ -172,7 +175,7 @@ void progress_rearm(struct progress_source *source)
 		if (!leased || source->link_waiting)
 			watch_link(source, !leased && !source->spin_until);
 		if (UNLIKELY(!source->check_at) && source->activity != source->checked_activity) {
-			source->check_at = clock_now() + health_check_period();
+			source->check_at = clock_now() + health_check_period(source);
 			actor_wake_by(&source->actor, source->check_at);
 		}
 		if (UNLIKELY(link->deadline))
@@ -184,6 +187,18 @@ void progress_rearm(struct progress_source *source)
 		atomic_store_explicit(&source->has_work, true, memory_order_relaxed);
 	if (UNLIKELY(source->wants_control) || (!leased && source->unfinished))
 		actor_kick(&source->actor);
+}
+
+void progress_move(struct progress_source *source)
+{
+	struct progress_source *host = source->host;
+
+	if (host != source)
+		guest_enlist(source);
+	host->has_work = true;
+	progress_poll(host);
+	/* The guest may have left it meanwhile. */
+	progress_rearm(host);
 }
 
 void progress_wake(struct progress_source *source)
@@ -243,6 +258,7 @@ void progress_poll_in_post(struct progress_source *source)
 	atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 	atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
 	source->ops->poll(source, source->output == OUTPUT_BLOCKED || source->owes_ack);
+	progress_rearm(source);
 }
 
 static void drop_lease(struct progress_source *source)
@@ -326,25 +342,30 @@ static void check_health(struct progress_source *source, uint64_t now)
 		     activity != source->checked_activity;
 
 	source->checked_activity = activity;
-	source->check_at = again ? now + health_check_period() : 0;
+	source->check_at = again ? now + health_check_period(source) : 0;
 }
 
 static void progress_run(struct actor *actor, uint32_t events)
 {
 	struct progress_source *source = CONTAINER_OF(actor, struct progress_source, actor);
 
-	lock_take(&source->lock);
+	progress_lock(source);
 	if (source->owner == OWNER_NONE) {
-		lock_release(&source->lock);
+		progress_unlock(source);
 		return;
 	}
 
 	uint64_t now = clock_now();
+	struct progress_source *host = source->host;
 
-	if (source->link)
+	if (host != source) {
+		guest_enlist(source);
+		host->has_work = true;
+	} else if (source->link) {
 		pass_events(source, events, now);
-	check_health(source, now);
-	poll_on_thread(source, now);
+		check_health(source, now);
+	}
+	poll_on_thread(host, now);
 	if (source->has_failure)
 		progress_rearm(source);
 	actor_wake_by(actor, earlier_deadline(source->ops->on_timer(source, now), source->check_at));
@@ -353,9 +374,11 @@ static void progress_run(struct actor *actor, uint32_t events)
 
 	source->wants_control = false;
 	progress_rearm(source);
-	if (source->spin_until)
-		actor_kick(actor);
-	lock_release(&source->lock);
+	if (host != source->host)
+		progress_rearm(host);
+	if (host->spin_until)
+		actor_kick(&host->actor);
+	progress_unlock(source);
 	if (wants_control)
 		source->ops->control(source);
 }
@@ -364,6 +387,7 @@ static void progress_free(struct actor *actor)
 {
 	struct progress_source *source = CONTAINER_OF(actor, struct progress_source, actor);
 
+	guest_drop_lock(source);
 	source->ops->free(source);
 }
 
@@ -373,7 +397,10 @@ void progress_init(struct progress_source *source, const struct progress_ops *op
 	static const struct actor_ops actor_ops = {.run = progress_run, .free = progress_free};
 
 	source->ops = ops;
-	source->lock.may_bias = true;
+	source->host = source;
+	source->lock = &source->own_lock;
+	source->own_lock.may_bias = true;
+	source->times_silences = settings()->timeouts == TIMEOUTS_EXACT || settings_want_checks();
 	source->poll_fd = -1;
 	actor_init(&source->actor, &actor_ops, loop);
 }
@@ -387,6 +414,11 @@ void progress_close(struct progress_source *source)
 
 void progress_attach(struct progress_source *source, struct link *link)
 {
+	if (link->host) {
+		drop_lease(source);
+		guest_join(source, link->host);
+		link->guest = source;
+	}
 	source->link = link;
 	link->owner = &source->actor;
 	source->link_waiting = true;
@@ -399,6 +431,8 @@ struct link *progress_detach(struct progress_source *source)
 {
 	struct link *link = source->link;
 
+	if (progress_is_guest(source))
+		guest_leave(source);
 	drop_lease(source);
 	actor_watch(&source->actor, -1, 0);
 	source->link = NULL;

@@ -1,9 +1,11 @@
-/* A progress source is something with traffic to move: a queue pair, or a connection that carries
- * datagrams.
+/* A progress source is something with traffic to move: a lane, a queue pair, or a flow of datagrams.
  *
  * Its vector's thread serves it, unless a polling thread holds its lease. A lease keeps the thread from
  * waking for every packet, lets posts gather and acknowledgements wait for a ride, and ends one to two
- * milliseconds after the last poll. */
+ * milliseconds after the last poll.
+ *
+ * A source whose link is a channel is the guest of that channel's lane (guest.h). It takes the lane's
+ * lock for its own, so that sending and receiving need only the one, and the lane moves its traffic. */
 #pragma once
 
 #include "base/lock.h"
@@ -14,7 +16,7 @@
 #include <pthread.h>
 
 /* The most completion queues whose polls can move one source. */
-enum { CQS_PER_SOURCE = 4 };
+enum { CQS_PER_SOURCE = 16 };
 
 struct cq;
 struct lease_timer;
@@ -51,11 +53,12 @@ enum output_state {
 };
 
 struct progress_source {
-	struct lock lock;
+	_Atomic(struct lock *) lock; /* `own_lock`, or that of the last lane that hosted it */
+	struct progress_source *host; /* itself, or its lane */
 	struct link *link; /* or NULL */
 	const struct progress_ops *ops;
 
-	/* Pollers read these without the lock. */
+	/* Pollers read these without the lock. A guest's are unused, but for OWNER_NONE. */
 	_Atomic enum progress_owner owner;
 	atomic_bool polled;	   /* since the lease timer last looked */
 	atomic_bool polled_lately; /* since its leaseholder last had nothing to do */
@@ -70,6 +73,13 @@ struct progress_source {
 	bool owes_ack;	   /* an acknowledgement waits for a ride */
 	bool input_paused; /* nothing can be taken now */
 	bool has_failure, wants_control;
+	bool is_in_blocked; /* of its host's two lists */
+	struct list in_host; /* while it waits for its turn */
+
+	/* From here to `checked_activity`, only a host's count. */
+	bool was_quiet; /* the last poll found nothing */
+	bool has_posted; /* a guest has, since the last poll */
+	bool times_silences; /* so its link's health is checked often */
 	unsigned served;   /* Writes, Reads and atomics carried out for the peer */
 	unsigned segments; /* of data that came in; a long one counts as several */
 
@@ -87,7 +97,48 @@ struct progress_source {
 	uint32_t number;       /* for traces: the queue pair's */
 	struct list on_vector; /* in its completion queue's list, under the control lock */
 	struct actor actor;
+	struct lock own_lock;
 };
+
+ALWAYS_INLINE void progress_lock(struct progress_source *source)
+{
+	for (;;) {
+		struct lock *lock = atomic_load_explicit(&source->lock, memory_order_acquire);
+
+		lock_take(lock);
+		if (LIKELY(lock == atomic_load_explicit(&source->lock, memory_order_relaxed)))
+			return;
+		lock_release(lock);
+	}
+}
+
+ALWAYS_INLINE bool progress_try_lock(struct progress_source *source)
+{
+	struct lock *lock = atomic_load_explicit(&source->lock, memory_order_acquire);
+
+	if (!lock_try(lock))
+		return false;
+	if (LIKELY(lock == atomic_load_explicit(&source->lock, memory_order_relaxed)))
+		return true;
+	lock_release(lock);
+	return false;
+}
+
+ALWAYS_INLINE void progress_unlock(struct progress_source *source)
+{
+	lock_release(atomic_load_explicit(&source->lock, memory_order_relaxed));
+}
+
+/* For assertions. */
+static inline bool progress_is_mine(const struct progress_source *source)
+{
+	return lock_is_mine(source->lock);
+}
+
+static inline bool progress_is_guest(const struct progress_source *source)
+{
+	return source->host != source;
+}
 
 void progress_init(struct progress_source *source, const struct progress_ops *ops,
 		   struct roi_loop *loop);
@@ -118,6 +169,7 @@ void lease_timers_start(void);
 /* Ends its leases and timers for good. The caller still drops its reference. */
 void progress_close(struct progress_source *source);
 
+/* With the control lock held too. Attaching a channel exchanges the lock that is held for its lane's. */
 void progress_attach(struct progress_source *source, struct link *link);
 struct link *progress_detach(struct progress_source *source);
 
@@ -131,27 +183,34 @@ static inline void progress_set_output(struct progress_source *source, enum outp
 	source->output = to;
 }
 
+/* For a source that is no guest. */
 static inline void progress_poll(struct progress_source *source)
 {
 	bool has_work = atomic_load_explicit(&source->has_work, memory_order_relaxed);
 
-	assert(lock_is_mine(&source->lock));
+	assert(progress_is_mine(source));
 	/* This may swallow a wake, whose kick still brings the thread. */
 	atomic_store_explicit(&source->has_work, false, memory_order_relaxed);
-	source->unfinished = false;
+	source->unfinished = source->has_posted = false;
 	source->ops->poll(source, has_work || !progress_is_leased(source) || source->on_thread);
 }
+
+/* Polls any source, by way of its host, with work to do. */
+void progress_move(struct progress_source *source);
 
 /* Carries out a failure that was recorded, and makes sure that someone will do what is left. Every use
  * of the link ends with it. */
 void progress_rearm(struct progress_source *source);
 
+/* The first half of that. */
+void progress_carry_out_failure(struct progress_source *source) COLD;
+
 /* Notes traffic, which keeps it in the active sets and has the link's health checked. */
 static inline void progress_note_traffic(struct progress_source *source)
 {
-	unsigned activity = atomic_load_explicit(&source->activity, memory_order_relaxed);
+	atomic_uint *activity = &source->host->activity;
 
-	atomic_store_explicit(&source->activity, activity + 1, memory_order_relaxed);
+	atomic_store_explicit(activity, atomic_load_explicit(activity, memory_order_relaxed) + 1, memory_order_relaxed);
 }
 
 /* Gives the lease to the caller, as OWNER_POSTER or OWNER_POLLER, unless the thread is needed. */

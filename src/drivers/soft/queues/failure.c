@@ -40,7 +40,7 @@ void qp_report_loss(struct qp *qp)
 
 static void record(struct qp *qp, roi_wc_status send_status, roi_status end_status, bool is_lost_link)
 {
-	assert(lock_is_mine(&qp->progress.lock));
+	assert(progress_is_mine(&qp->progress));
 	if (qp_has_failed(qp))
 		return;
 	qp->progress.has_failure = true;
@@ -133,7 +133,7 @@ void qp_reject(struct qp *qp, enum term_code term, roi_wc_status receive_status,
 				 &(roi_completion){.status = receive_status, .opcode = ROI_OP_RECEIVE});
 	else
 		qp->failure.event = event_of((uint16_t)term);
-	if (!qp_uses_acks(qp) || !ring_count(&qp->responses)) {
+	if (!qp_uses_acks(qp) || !qp_owes_response(qp)) {
 		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 		return;
 	}

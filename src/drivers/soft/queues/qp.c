@@ -14,7 +14,7 @@ static const struct state qp_states[] = {
 };
 
 /* The end of a link leads from any of these to the first, and the peer may say RNR at any time. */
-#define ANY_TIME (TO(REQUESTER_SENDING) | TO(REQUESTER_TOLD_RNR))
+#define ANY_TIME (TO(REQUESTER_SENDING) | TO(REQUESTER_TOLD_RNR) | TO(REQUESTER_INTERRUPTED))
 
 static const struct state requester_states[] = {
 	[REQUESTER_SENDING] = {"sending", ANY_TIME | TO(REQUESTER_REPLAYING)},
@@ -22,6 +22,14 @@ static const struct state requester_states[] = {
 	[REQUESTER_REWINDING] = {"rewinding", ANY_TIME | TO(REQUESTER_REPLAYING)},
 	[REQUESTER_RNR_WAIT] = {"RNR wait", ANY_TIME | TO(REQUESTER_REPLAYING)},
 	[REQUESTER_REPLAYING] = {"replaying", ANY_TIME},
+	[REQUESTER_INTERRUPTED] = {"interrupted", TO(REQUESTER_SENDING)},
+};
+
+static const struct state resumptions[] = {
+	[RESUMED] = {"resumed", TO(RESUME_ANSWER_DUE) | TO(RESUME_DUE)},
+	[RESUME_ANSWER_DUE] = {"answer due", TO(RESUMED) | TO(RESUME_DUE)},
+	[RESUME_DUE] = {"due", TO(RESUME_ANSWER_DUE) | TO(RESUME_AWAITED)},
+	[RESUME_AWAITED] = {"awaited", TO(RESUMED) | TO(RESUME_DUE)},
 };
 
 #define READY_OR_TERMINATING (TO(RESPONDER_READY) | TO(RESPONDER_TERMINATING))
@@ -51,18 +59,18 @@ static const struct state link_states[] = {
 
 void qp_lock(struct qp *qp)
 {
-	lock_take(&qp->progress.lock);
+	progress_lock(&qp->progress);
 	assert(!qp->progress.has_failure);
-	if (qp->receive_lock != &qp->progress.lock)
-		lock_take(qp->receive_lock);
+	if (qp->attr.type == ROI_QP_UD)
+		lock_take(&qp->datagram_lock);
 }
 
 void qp_unlock(struct qp *qp)
 {
-	if (qp->receive_lock != &qp->progress.lock)
-		lock_release(qp->receive_lock);
+	if (qp->attr.type == ROI_QP_UD)
+		lock_release(&qp->datagram_lock);
 	progress_rearm(&qp->progress);
-	lock_release(&qp->progress.lock);
+	progress_unlock(&qp->progress);
 }
 
 const char *qp_state_name(roi_qp_state state)
@@ -73,7 +81,7 @@ const char *qp_state_name(roi_qp_state state)
 static void change(const struct qp *qp, const struct state *machine, const char *what, unsigned from,
 		   unsigned to)
 {
-	assert(lock_is_mine(&qp->progress.lock));
+	assert(progress_is_mine(&qp->progress));
 	state_change(machine, what, qp->number, from, to);
 }
 
@@ -93,6 +101,12 @@ void qp_set_responder(struct qp *qp, enum responder_state to)
 {
 	change(qp, responder_states, "responder of", qp->in.state, to);
 	qp->in.state = to;
+}
+
+void qp_set_resumption(struct qp *qp, enum resumption to)
+{
+	change(qp, resumptions, "resumption of", qp->in.resumption, to);
+	qp->in.resumption = (uint8_t)to;
 }
 
 void qp_set_link_state(struct qp *qp, enum link_state to)

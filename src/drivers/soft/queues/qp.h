@@ -24,7 +24,17 @@ enum requester_state {
 	REQUESTER_TOLD_RNR,  /* it goes back once the segment in progress has ended, and then waits */
 	REQUESTER_REWINDING, /* the same, but the responder is ready already */
 	REQUESTER_RNR_WAIT,
-	REQUESTER_REPLAYING, /* its next segment is marked, as the one at which discarding stops */
+	REQUESTER_REPLAYING,   /* its next segment is marked, as the one at which discarding stops */
+	REQUESTER_INTERRUPTED, /* until the two ends have resumed */
+};
+
+/* After an interruption each end says how far it has got. See transport/replay.h. */
+enum resumption {
+	RESUMED,
+	RESUME_ANSWER_DUE, /* it has heard, and has yet to say */
+	/* In these two, what arrives is discarded. */
+	RESUME_DUE,
+	RESUME_AWAITED,
 };
 
 /* In all but the first two, requests are discarded. */
@@ -48,12 +58,12 @@ struct outbound {
 	uint32_t msn[DDP_QUEUES];
 	/* A Read's sink is this plus its sequence: valid once, and only for that Read. */
 	uint32_t sink_stag;
+	uint32_t response; /* the next to send; earlier ones are kept until the peer is known to have
+			      them */
 	uint32_t response_offset;
-
-	/* The latest segment, which the link may have taken in part. */
-	uint32_t segment_left;
-	bool segment_is_response;
-	bool abandoned; /* its memory has gone */
+	uint32_t resumed_offsets; /* how far into a request and a response the peer last said that it
+				     was */
+	bool segment_is_response; /* the latest one */
 
 	/* Toward a standard peer: a Write has gone, and its Immediate Data follows. */
 	bool immediate_is_next;
@@ -86,12 +96,18 @@ struct ack {
 struct inbound {
 	enum responder_state state;
 	enum sink sink;
+	uint8_t resumption;    /* enum resumption */
+	bool is_deaf;	       /* it is not ready to receive, and its link cannot be paused */
+	bool found_corruption; /* since it last resumed */
+	uint8_t setbacks; /* interruptions since `progress_mark` last changed, at `progressed_at` */
+	uint32_t progress_mark;
+	uint64_t progressed_at;
 	struct arrival arrival;
-	bool was_quiet; /* the last poll found nothing */
 	uint32_t placed;
 	uint8_t ending[WORD_SIZE]; /* a message's last bytes, kept until its payload is proven */
 
 	uint32_t executed; /* requests */
+	uint32_t answered; /* responses that have come whole */
 	struct ack ack;
 	uint32_t msn[DDP_QUEUES];
 	uint32_t write_length; /* so far, of the message in progress */
@@ -100,7 +116,7 @@ struct inbound {
 	uint32_t response_length;
 	uint64_t deadline; /* for RESPONDER_TERMINATING, or for paused input */
 
-	/* From here on it outlives the link, and is guarded by `receive_lock`. */
+	/* From here on it outlives the link, and is guarded by qp_lock_receiving(). */
 	atomic_bool receive_posted; /* since the responder lacked one */
 	bool has_receive;
 	uint8_t receive_queue;
@@ -147,6 +163,17 @@ enum link_state {
 			*/
 };
 
+/* The first two are tentative. */
+enum dial_purpose { DIALLED_FOR_TRUNK = 1, DIALLED_FOR_CHANNEL, DIALLED_FOR_REQUEST };
+
+/* What a queue pair tells its roi_connection, with any lock held. */
+struct connection;
+
+struct connection_ops {
+	void (*established)(struct connection *cm);
+	void (*ended)(struct connection *cm, roi_status status, const char *cause);
+};
+
 /* How it gets a link. See transport/qp_connection.h. */
 struct qp_connection {
 	enum link_state state;
@@ -156,6 +183,7 @@ struct qp_connection {
 	bool path_answers; /* so dialling need not hurry on to the alternate */
 	struct migration migration;
 	uint64_t wanted_at; /* since when a request has waited for a link, or 0 */
+	uint64_t idle_at;   /* the last time in an outage at which no request waited */
 	uint64_t redial_at;
 	uint64_t fail_at; /* pending sends fail then */
 	char trouble[CAUSE_SIZE];
@@ -163,11 +191,14 @@ struct qp_connection {
 	/* Changed only with both the control lock and the queue pair's. */
 	enum connected_by by;
 	struct connection *cm;
-	void (*tell_cm)(struct connection *cm, roi_status status, const char *cause);
+	const struct connection_ops *tell_cm;
 
 	/* Under the control lock alone. */
 	struct handshake *dialled, *accepted;
-	struct list parked; /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
+	uint8_t purpose,
+		tried_ahead;  /* enum dial_purpose: of `dialled`, and the last that was tentative */
+	bool dial_is_awaited; /* by a request */
+	struct list parked;   /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
 };
 
 /* See failure.h. */
@@ -199,9 +230,8 @@ struct qp {
 	struct ring responses;
 	struct counters counters;
 
-	/* The source's lock, but for a datagram queue pair `datagram_lock`: its receiving side is
-	 * reached from many connections. A change of state takes both. */
-	struct lock *receive_lock;
+	/* It guards a datagram queue pair's receiving side, which is reached from many lanes. A change
+	 * of state takes it too. */
 	struct lock datagram_lock;
 	uint32_t receive_queue_count;
 	struct ring receives[DDP_QUEUES];
@@ -211,7 +241,7 @@ struct qp {
 	struct nic *nic;
 	roi_qp_params params;
 	bool announced;		/* ROI_QP_ESTABLISHED_EVENT has been raised */
-	bool warned_of_length;	/* under `receive_lock` */
+	bool warned_of_length;	/* under qp_lock_receiving() */
 	atomic_bool overflowed; /* a completion of its own was lost */
 	struct failure failure;
 	struct region_cache regions;
@@ -229,11 +259,28 @@ struct qp {
 void qp_lock(struct qp *qp);
 void qp_unlock(struct qp *qp);
 
+ALWAYS_INLINE void qp_lock_receiving(struct qp *qp)
+{
+	if (qp->attr.type == ROI_QP_UD)
+		lock_take(&qp->datagram_lock);
+	else
+		progress_lock(&qp->progress);
+}
+
+ALWAYS_INLINE void qp_unlock_receiving(struct qp *qp)
+{
+	if (qp->attr.type == ROI_QP_UD)
+		lock_release(&qp->datagram_lock);
+	else
+		progress_unlock(&qp->progress);
+}
+
 const char *qp_state_name(roi_qp_state state);
 
 void qp_set_state(struct qp *qp, roi_qp_state to);
 void qp_set_requester(struct qp *qp, enum requester_state to);
 void qp_set_responder(struct qp *qp, enum responder_state to);
+void qp_set_resumption(struct qp *qp, enum resumption to);
 
 /* Nothing but a reset leads out of QP_LINK_SPENT. */
 void qp_set_link_state(struct qp *qp, enum link_state to);
@@ -261,6 +308,17 @@ static inline bool qp_uses_acks(const struct qp *qp)
 static inline bool qp_has_pending_send(const struct qp *qp)
 {
 	return qp->sq.completed != qp->sq.ring.end;
+}
+
+static inline bool qp_owes_response(const struct qp *qp)
+{
+	return qp->out.response != qp->responses.end;
+}
+
+/* The queue whose vector serves it, or NULL. */
+static inline struct cq *qp_home(const struct qp *qp)
+{
+	return qp->receive_cq ? qp->receive_cq : qp->send_cq;
 }
 
 static inline bool qp_must_rewind(const struct qp *qp)

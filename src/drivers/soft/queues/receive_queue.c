@@ -80,7 +80,7 @@ NEVER_INLINE roi_status post_any(struct qp *qp, const roi_receive *requests, uin
 		qp->in.receive_posted = true;
 		progress_wake(&qp->progress);
 	}
-	lock_release(qp->receive_lock);
+	qp_unlock_receiving(qp);
 	*posted = taken;
 	return status;
 }
@@ -90,7 +90,7 @@ roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t co
 	struct qp *qp = roi_driver_get(handle);
 	struct ring *queue = qp->receives;
 
-	lock_take(qp->receive_lock);
+	qp_lock_receiving(qp);
 	/* A queue pair with no queue of its own has one that is always full. */
 	if (UNLIKELY(count != 1 || requests->sge_count != 1 || requests->queue ||
 		     !qp->attr.receive_sge || ring_is_full(queue) || qp_lacks_receive(qp) ||
@@ -98,7 +98,7 @@ roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t co
 		return post_any(qp, requests, count, posted);
 	receive_enqueue(queue, 1, requests);
 	*posted = 1;
-	lock_release(qp->receive_lock);
+	qp_unlock_receiving(qp);
 	return ROI_OK;
 }
 

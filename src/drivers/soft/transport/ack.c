@@ -6,7 +6,7 @@ enum { LAZY_POLLS = 16 };
 /* Each record in a ring costs its reader a cache miss. The thread sends one when it stops looking. */
 static bool can_wait_for_stream(const struct qp *qp)
 {
-	return qp->progress.link->in_memory && qp->progress.spin_until && !qp->in.ack.is_urgent;
+	return qp->progress.link->in_memory && qp->progress.host->spin_until && !qp->in.ack.is_urgent;
 }
 
 bool ack_can_wait(struct qp *qp)
@@ -15,7 +15,7 @@ bool ack_can_wait(struct qp *qp)
 	struct ack *ack = &qp->in.ack;
 
 	/* The poller's next poll sends it, or else the end of the lease. */
-	if (source->on_thread ? can_wait_for_stream(qp) : progress_is_leased(source))
+	if (source->host->on_thread ? can_wait_for_stream(qp) : progress_is_leased(source->host))
 		return true;
 	if (source->link->in_memory || ack->ride.by || !ride_begin(&ack->ride, clock_now()))
 		return false;
@@ -28,7 +28,7 @@ bool ack_is_overdue(struct qp *qp)
 	const struct progress_source *source = &qp->progress;
 	struct ack *ack = &qp->in.ack;
 
-	if (!source->on_thread)
-		return !progress_is_leased(source) || ack->is_urgent || ++ack->age > LAZY_POLLS;
+	if (!source->host->on_thread)
+		return !progress_is_leased(source->host) || ack->is_urgent || ++ack->age > LAZY_POLLS;
 	return ack->ride.by ? ride_is_missed(&ack->ride, clock_now()) : !can_wait_for_stream(qp);
 }

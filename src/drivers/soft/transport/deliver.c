@@ -4,6 +4,8 @@
 #include "drivers/soft/transport/fast_receive.h"
 #include "drivers/soft/transport/out_of_order.h"
 #include "drivers/soft/transport/placement.h"
+#include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/replay.h"
 #include "drivers/soft/transport/requester.h"
 #include "drivers/soft/transport/transmit.h"
 #include "wire/bundle.h"
@@ -91,6 +93,12 @@ static void take_control(struct qp *qp, const struct segment *segment)
 {
 	if (segment->control == CONTROL_GOODBYE)
 		qp_lose_link(qp, ROI_OK, "the peer has disconnected");
+	else if (segment->control == CONTROL_ESTABLISHED && qp->progress.link->host)
+		qp_note_established(qp);
+	else if (segment->control == CONTROL_RESUME && qp->progress.link->host && qp_uses_acks(qp))
+		replay_take_word(qp, segment);
+	else if (qp->in.resumption)
+		return;
 	else if (segment->control == CONTROL_NOT_READY && qp_uses_acks(qp))
 		requester_take_rnr(qp, segment);
 	else if (segment->control == CONTROL_READY)
@@ -142,7 +150,9 @@ static inline enum sink admit(struct qp *qp, const struct segment *segment)
 	if (UNLIKELY(qp->attr.type == ROI_QP_DDP))
 		return segment->flags & SEGMENT_TAGGED ? responder_admit_write(qp, segment)
 						       : responder_admit_send(qp, segment);
-	if (!check_form(qp, segment, form) || (form->is_request && is_discarded(qp, segment)))
+	if (!check_form(qp, segment, form) ||
+	    (UNLIKELY(qp->in.resumption || qp->in.is_deaf) && replay_discards(qp, segment)) ||
+	    (form->is_request && is_discarded(qp, segment)))
 		return SINK_DISCARD;
 	if (form->size)
 		return take_fixed(qp, segment, form) ? SINK_DISCARD : SINK_UNDECIDED;
@@ -258,7 +268,7 @@ NEVER_INLINE void unbundle(struct qp *qp)
 				  "the peer sent a bundle that ends inside a request");
 			return;
 		}
-		qp->progress.segments++;
+		qp->progress.host->segments++;
 		if (LIKELY(is_open && fast_receive(qp, &segment, payload)))
 			continue;
 		arrival->segment = segment;
@@ -285,7 +295,7 @@ static inline enum link_result take_new(struct qp *qp)
 	}
 	in->placed = 0;
 	/* A lone Write that woke the thread goes the long way, where it earns a grant. */
-	if (in->arrival.payload && (!source->on_thread || source->spin_until) &&
+	if (in->arrival.payload && (!source->host->on_thread || source->host->spin_until) &&
 	    fast_receive_is_open(qp) && fast_receive(qp, segment, in->arrival.payload))
 		return LINK_DONE;
 	if (is_bundle(segment) && source->link->in_memory) {
@@ -309,8 +319,8 @@ static inline bool should_look_up(const struct qp *qp, bool was_quiet)
 	const struct progress_source *source = &qp->progress;
 
 	return source->link->in_memory &&
-	       (source->on_thread ? source->spin_until && qp->in.ack.is_urgent
-				  : progress_is_leased(source) && was_quiet);
+	       (source->host->on_thread ? source->host->spin_until && qp->in.ack.is_urgent
+				  : progress_is_leased(source->host) && was_quiet);
 }
 
 /* `result` is the link's first, unless a segment was in progress. */
@@ -318,11 +328,11 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 {
 	struct progress_source *source = &qp->progress;
 	struct inbound *in = &qp->in;
-	int64_t budget = source->on_thread ? THREAD_BUDGET : POLLER_BUDGET;
+	int64_t budget = source->host->on_thread ? THREAD_BUDGET : POLLER_BUDGET;
 	uint32_t placed = in->sink ? in->placed : 0;
-	bool moved = false, was_quiet = in->was_quiet;
+	bool moved = false, was_quiet = source->host->was_quiet;
 
-	in->was_quiet = false;
+	source->host->was_quiet = false;
 	for (; result == LINK_DONE; result = receive(qp)) {
 		const struct segment *segment = &in->arrival.segment;
 
@@ -331,10 +341,10 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 			break;
 		moved = true;
 		if (segment->queue != QUEUE_CONTROL || is_bundle(segment))
-			source->segments += 1 + segment->length / BYTES_OF_A_BURST;
+			source->host->segments += 1 + segment->length / BYTES_OF_A_BURST;
 		/* A Read is answered before later Writes can change what it asked for, if there is
 		 * room. */
-		if (ring_count(&qp->responses)) {
+		if (qp_owes_response(qp)) {
 			uint64_t served = qp->counters.bytes_served;
 
 			transmit_responses(qp);
@@ -342,19 +352,24 @@ NEVER_INLINE bool take_segments(struct qp *qp, enum link_result result)
 		}
 		budget -= SEGMENT_COST + segment->length;
 		if (budget <= 0 || qp_has_failed(qp) || should_look_up(qp, was_quiet)) {
-			source->unfinished = budget <= 0 || source->on_thread;
+			source->unfinished = budget <= 0 || source->host->on_thread;
 			return true;
 		}
 	}
 	if (UNLIKELY(result == LINK_BROKEN) && !qp_has_failed(qp))
 		qp_take_link_failure(qp);
+	if (UNLIKELY(result > LINK_BROKEN) && !qp_has_failed(qp)) {
+		replay_interrupt(qp, result);
+		source->unfinished = true;
+		return true;
+	}
 	if (UNLIKELY(source->link->has_early) && !qp_has_failed(qp))
 		place_out_of_order(qp);
 	if (in->sink && in->placed != placed) {
-		source->segments += 1 + in->arrival.segment.length / BYTES_OF_A_BURST;
+		source->host->segments += 1 + in->arrival.segment.length / BYTES_OF_A_BURST;
 		return true;
 	}
-	in->was_quiet = !moved;
+	source->host->was_quiet = !moved && !progress_is_guest(source);
 	return moved;
 }
 
@@ -364,6 +379,7 @@ bool deliver(struct qp *qp)
 
 	if (result != LINK_AGAIN || UNLIKELY(qp->progress.link->has_early))
 		return take_segments(qp, result);
-	qp->in.was_quiet = true;
+	/* A lane sees to that itself. */
+	qp->progress.was_quiet = true;
 	return false;
 }

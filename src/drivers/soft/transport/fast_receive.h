@@ -10,7 +10,7 @@ static inline bool fast_receive_is_open(const struct qp *qp)
 {
 	return qp->progress.link->extended && qp->attr.type <= ROI_QP_UC &&
 	       qp->in.state == RESPONDER_READY && !qp->in.write_length && !qp->in.has_receive &&
-	       (qp_state(qp) != ROI_QP_RTR || qp->announced);
+	       !qp->in.resumption && !qp->in.is_deaf && (qp_state(qp) != ROI_QP_RTR || qp->announced);
 }
 
 ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segment,
@@ -26,7 +26,7 @@ ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segme
 		return false;
 	words_copy_with_ending(memory, payload, sge.length);
 	region_cache_finish(&qp->regions);
-	qp->progress.served++;
+	qp->progress.host->served++;
 	finish_write(qp, segment, sge.length);
 	return true;
 }

@@ -10,7 +10,7 @@ static inline bool can_start(const struct qp *qp)
 {
 	const struct outbound *out = &qp->out;
 
-	return qp->progress.link->extended && !qp->progress.link->mid_segment && !out->offset &&
+	return qp->progress.link->extended && !out->offset &&
 	       !out->window && out->state == REQUESTER_SENDING &&
 	       qp->in.state != RESPONDER_TERMINATING && !qp->sq.halted && qp_state(qp) == ROI_QP_RTS;
 }

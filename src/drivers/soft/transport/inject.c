@@ -95,8 +95,8 @@ void inject_break(struct qp *qp)
 	static const char cause[] = "the fault setting has broken the connection";
 	struct link *link = qp->progress.link;
 
-	if (link->resumable) {
-		link->ops->steer(link, &(struct stream_steering){.leave_because = cause});
+	if (link->has_failover) {
+		link->ops->steer(link, &(struct link_steering){.leave_because = cause});
 		return;
 	}
 	progress_set_output(&qp->progress, OUTPUT_BROKEN);
@@ -232,7 +232,7 @@ bool inject_fate(struct qp *qp, struct request *request)
 		request->injection &= (uint8_t)~INJECTED_BREAK;
 		/* Failing the request closes the link once those before it have completed, so the same
 		 * requests succeed every time. */
-		if (qp->progress.link && qp->progress.link->resumable)
+		if (qp->progress.link && qp->progress.link->has_failover)
 			inject_break(qp);
 		else
 			request->status = ROI_WC_RETRY_EXCEEDED_ERR;

@@ -12,7 +12,7 @@ bool migration_has_alternate(const struct qp *qp)
 	return !gid_is_zero(&qp->params.alternate_route.gid);
 }
 
-static bool is_listed(const struct resume_terms *terms, const roi_gid *gid)
+static bool is_listed(const struct paths *terms, const roi_gid *gid)
 {
 	for (size_t i = 0; i < terms->address_count; i++)
 		if (memcmp(terms->addresses[i], gid, sizeof *gid) == 0)
@@ -20,11 +20,11 @@ static bool is_listed(const struct resume_terms *terms, const roi_gid *gid)
 	return false;
 }
 
-static void list_addresses(struct resume_terms *terms, const struct nic *nic, sa_family_t family)
+static void list_addresses(struct paths *terms, const struct nic *nic, sa_family_t family)
 {
 	union address address;
 
-	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < RESUME_MAX_ADDRESSES;
+	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < MAX_PATHS;
 	     index++) {
 		if (!port_source(nic, index, &address, NULL) || address.any.sa_family != family ||
 		    address_is_loopback(&address) || address_is_link_local(&address))
@@ -38,7 +38,7 @@ static void list_addresses(struct resume_terms *terms, const struct nic *nic, sa
 }
 
 /* Otherwise it would show only in an outage. Every connection would say the same. */
-static void warn_of_uncertified(const struct resume_terms *terms)
+static void warn_of_uncertified(const struct paths *terms)
 {
 	static atomic_bool warned;
 
@@ -62,12 +62,18 @@ static void warn_of_uncertified(const struct resume_terms *terms)
  * has a place before any has two. */
 static void offer_at(uint32_t number, struct link_offer *offer)
 {
-	offer->resume.port = qpn_listener_port(number);
+	offer->paths.port = qpn_listener_port(number);
 	EACH_NIC(nic)
-		list_addresses(&offer->resume, nic, AF_INET);
+		list_addresses(&offer->paths, nic, AF_INET);
 	EACH_NIC(nic)
-		list_addresses(&offer->resume, nic, AF_INET6);
-	warn_of_uncertified(&offer->resume);
+		list_addresses(&offer->paths, nic, AF_INET6);
+	warn_of_uncertified(&offer->paths);
+}
+
+void migration_choose_lane(const struct qp *qp, struct link_place *place)
+{
+	place->affinity = qp_home(qp) ? qp_home(qp)->serial : 0;
+	place->wants_own_lane = migration_has_alternate(qp);
 }
 
 void migration_offer(const struct qp *qp, struct link_offer *offer)
@@ -82,10 +88,10 @@ void migration_offer_for_datagrams(uint32_t number, struct link_offer *offer)
 		offer_at(number, offer);
 }
 
-static struct stream_steering alternate_of(const struct qp *qp)
+static struct link_steering alternate_of(const struct qp *qp)
 {
 	const roi_route *route = &qp->params.alternate_route;
-	struct stream_steering steering = {0};
+	struct link_steering steering = {0};
 
 	if (migration_has_alternate(qp)) {
 		steering.peer = address_from_gid(&route->gid, 0);
@@ -98,7 +104,7 @@ static struct stream_steering alternate_of(const struct qp *qp)
 
 static void steer(struct qp *qp, const char *leave_because)
 {
-	struct stream_steering steering = alternate_of(qp);
+	struct link_steering steering = alternate_of(qp);
 	struct migration *migration = &qp->connection.migration;
 	struct link *link = qp->progress.link;
 
@@ -118,7 +124,7 @@ void migration_arm(struct qp *qp)
 	}
 	if (!link || !migration_has_alternate(qp) || qp->params.migration == ROI_MIGRATED)
 		return;
-	if (link->resumable) {
+	if (link->has_failover) {
 		steer(qp, NULL);
 		qp->params.migration = ROI_MIGRATION_ARMED;
 	} else if (!link->in_memory) {
@@ -135,7 +141,7 @@ void migration_change(struct qp *qp, roi_migration before)
 	if (qp->params.migration != ROI_MIGRATED) {
 		qp->params.migration = ROI_MIGRATION_REARM;
 		migration_arm(qp);
-	} else if (before == ROI_MIGRATION_ARMED && qp->progress.link && qp->progress.link->resumable) {
+	} else if (before == ROI_MIGRATION_ARMED && qp->progress.link && qp->progress.link->has_failover) {
 		qp->params.migration = before;
 		steer(qp, "the program asked to migrate");
 	}
@@ -159,7 +165,7 @@ void migration_fall_back(struct qp *qp)
 static bool is_on_alternate(const struct qp *qp)
 {
 	const struct link *link = qp->progress.link;
-	struct stream_steering alternate = alternate_of(qp);
+	struct link_steering alternate = alternate_of(qp);
 	union address old_peer = address_from_gid(&qp->connection.migration.peer, 0);
 
 	return address_same_host(&link->peer, &alternate.peer) &&

@@ -25,3 +25,6 @@ void migration_fall_back(struct qp *qp);
 
 /* Tells the program if the link has moved. */
 void migration_notice(struct qp *qp);
+
+/* Says what lane the queue pair's channel should take. */
+void migration_choose_lane(const struct qp *qp, struct link_place *place);

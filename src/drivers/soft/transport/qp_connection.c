@@ -41,8 +41,13 @@ void qp_limit_silence(struct qp *qp)
 
 	if (!link)
 		return;
-	link->silence_limit_ms = qp_silence_limit_ms(qp, settings()->peer_timeout_ms);
-	link->retry_ms = has_retries(qp) ? in_ms(qp_retries(qp).time) : 0;
+	link->silence_limit_ms =
+		link->has_failover && link->host
+			? MAX(settings()->failover_timeout_ms, has_retries(qp) ? in_ms(qp_retries(qp).time) : 0)
+			: qp_silence_limit_ms(qp, settings()->peer_timeout_ms);
+	/* A lane's connection bears as much as its most patient channel. */
+	if (link->host && link->host->link)
+		link->host->link->silence_limit_ms = MAX(link->host->link->silence_limit_ms, link->silence_limit_ms);
 	progress_note_traffic(&qp->progress);
 }
 
@@ -58,7 +63,7 @@ static void check_wait(struct qp *qp, uint64_t waited, const char *awaited)
 	checker->overdue(qp->handle, awaited);
 }
 
-void qp_adopt_link(struct qp *qp, struct link *link)
+void qp_adopt_link(struct qp *qp, struct link *link, bool establishes)
 {
 	/* RFC 5041, 4.3: each queue's MSN starts at 1. */
 	for (size_t queue = 0; queue < DDP_QUEUES; queue++) {
@@ -69,6 +74,12 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 	/* Some adapters give STag 0 a meaning, so the count starts far from it. */
 	qp->out.sink_stag = qp->out.sink_stag / 2 + 1;
 	progress_attach(&qp->progress, link);
+	link->is_unreliable = !qp_is_reliable(qp);
+	if (link->is_unreliable && link->host)
+		link->max_payload = link->max_copied;
+	link->affinity = qp_home(qp) ? qp_home(qp)->serial : 0;
+	if (establishes && link->ops->establish)
+		link->ops->establish(link);
 	qp->connection.has_met_peer = true;
 	qp_set_link_state(qp, QP_LINK_CONNECTED);
 	if (checker && qp->connection.wanted_at)
@@ -83,7 +94,13 @@ void qp_adopt_link(struct qp *qp, struct link *link)
 		 link->extended ? "" : ", in standard iWARP",
 		 link->peer_identity ? ", and TLS has proved it to be " : "",
 		 link->peer_identity ? link->peer_identity : "");
-	progress_poll(&qp->progress);
+	progress_move(&qp->progress);
+}
+
+void qp_note_established(struct qp *qp)
+{
+	if (qp->connection.cm)
+		qp->connection.tell_cm->established(qp->connection.cm);
 }
 
 static void fail_at(struct qp *qp, uint64_t deadline)
@@ -188,7 +205,7 @@ void qp_end_connection(struct qp *qp, roi_status status, const char *cause)
 	if (!connection->trouble[0])
 		stack_format(connection->trouble, sizeof connection->trouble, "%s", cause);
 	if (connection->cm)
-		connection->tell_cm(connection->cm, status, cause);
+		connection->tell_cm->ended(connection->cm, status, cause);
 }
 
 /* An unreliable connection's requests complete although nobody got them. */
@@ -204,12 +221,27 @@ static void drop_pending(struct qp *qp)
 	send_queue_retire(qp);
 }
 
+/* A lane outlasts an outage, and each request on it waits only as long as its queue pair would. */
+static void check_outage(struct qp *qp, uint64_t now)
+{
+	struct link *link = qp->progress.link;
+
+	if (!qp_has_pending_send(qp)) {
+		qp->connection.idle_at = now;
+	} else if (MIN(link->silence, now - qp->connection.idle_at) >= link->silence_limit_ms * MILLISECOND) {
+		link->outwaited = true;
+		qp_lose_link(qp, ROI_CONNECTION_LOST, link->has_failover ? "no path to its host was found" : "its host has stopped answering");
+	}
+}
+
 uint64_t qp_connection_on_timer(struct qp *qp, uint64_t now)
 {
 	struct qp_connection *connection = &qp->connection;
 
 	if (UNLIKELY(checker) && qp->progress.link)
 		check_wait(qp, qp->progress.link->silence, "a silent host (see timeout and retry_cnt)");
+	if (progress_is_guest(&qp->progress) && qp->progress.link->silence)
+		check_outage(qp, now);
 	if (has_passed(connection->fail_at, now) && !qp_has_failed(qp)) {
 		qp_stop_connecting(qp);
 		if (qp_is_reliable(qp)) {

@@ -3,8 +3,12 @@
 
 #include "drivers/soft/queues/qp.h"
 
-/* Starts using a link that is ready. */
-void qp_adopt_link(struct qp *qp, struct link *link);
+/* Starts using a link that is ready, and tells the peer so if it `establishes`. With the control lock
+ * held too. */
+void qp_adopt_link(struct qp *qp, struct link *link, bool establishes);
+
+/* The peer has told this end. */
+void qp_note_established(struct qp *qp);
 
 /* A request waits and there is no link: dials, or waits for the connection, or starts to give up. */
 void qp_need_link(struct qp *qp);

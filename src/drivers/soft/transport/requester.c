@@ -22,7 +22,7 @@ struct request *requester_choose(struct qp *qp)
 	struct request *request = send_queue_next(qp);
 	const struct outbound *out = &qp->out;
 
-	if (!request || UNLIKELY(qp_awaits_receive(qp) || qp->in.state == RESPONDER_TERMINATING))
+	if (!request || UNLIKELY(qp_awaits_receive(qp) || out->state == REQUESTER_INTERRUPTED || qp->in.state == RESPONDER_TERMINATING))
 		return NULL;
 	if (UNLIKELY(out->window) && out->sequence - out->acked >= out->window)
 		return NULL;
@@ -50,8 +50,7 @@ COLD static enum step refuse_memory(struct qp *qp, const struct request *request
 
 	spans_explain(cause, sizeof cause, &list);
 	send_queue_halt(qp, ROI_WC_LOCAL_PROTECTION_ERR, cause);
-	/* With half a segment on the link, earlier requests cannot be waited for. */
-	return qp->progress.link->mid_segment ? STEP_REFUSED : STEP_FINISHED;
+	return STEP_FINISHED;
 }
 
 static enum step run_local(struct qp *qp, struct request *request)
@@ -70,7 +69,7 @@ static enum step run_local(struct qp *qp, struct request *request)
 static bool is_lone(const struct qp *qp, const struct request *request)
 {
 	if (qp->sq.completed != qp->sq.sent || qp->sq.sent + 1 != qp->sq.ring.end || qp->out.offset ||
-	    qp->progress.link->mid_segment || qp->out.state != REQUESTER_SENDING)
+	    qp->out.state != REQUESTER_SENDING)
 		return false;
 	if (!request->length || request->length > MAX_DIRECT_COPY ||
 	    (request->flags & ROI_SEND_IMMEDIATE))
@@ -95,7 +94,7 @@ static bool copy_directly(struct qp *qp, struct request *request)
 		count = spans.count;
 	request->done =
 		!spans.indirect &&
-		link->ops->copy_direct(link, request->opcode == ROI_OP_WRITE, request->remote_key,
+		link->ops->copy_direct(link, 0, request->opcode == ROI_OP_WRITE, request->remote_key,
 				       request->remote_address, spans.iov, count);
 	spans_unpin(&spans);
 	if (!request->done)
@@ -113,7 +112,7 @@ static uint8_t replay_flag(const struct qp *qp)
 }
 
 /* RFC 7306, 6.3. */
-static enum step send_immediate_data(struct qp *qp, const struct request *request, unsigned flags)
+static enum step send_immediate_data(struct qp *qp, const struct request *request)
 {
 	enum rdmap_opcode opcode =
 		request->flags & ROI_SEND_SOLICITED ? RDMAP_IMMEDIATE_SOLICITED : RDMAP_IMMEDIATE;
@@ -122,19 +121,19 @@ static enum step send_immediate_data(struct qp *qp, const struct request *reques
 	uint8_t body[RDMAP_IMMEDIATE_SIZE];
 
 	put_be64(body, request->immediate);
-	if (!segmenter_send_whole(qp, header, body, sizeof body, flags))
+	if (!segmenter_send_whole(qp, header, body, sizeof body, 0))
 		return STEP_BLOCKED;
 	qp->out.msn[QUEUE_SEND]++;
 	qp->out.immediate_is_next = false;
 	return STEP_FINISHED;
 }
 
-static inline enum step send_data(struct qp *qp, const struct request *request, unsigned flags)
+static inline enum step send_data(struct qp *qp, const struct request *request)
 {
 	struct message message = {.bytes = NULL};
 
 	if (UNLIKELY(qp->out.immediate_is_next))
-		return send_immediate_data(qp, request, flags);
+		return send_immediate_data(qp, request);
 	data_header(&message.header, qp, request, request_queue(qp, request),
 		    qp->progress.link->extended);
 	message.header.flags |= replay_flag(qp);
@@ -149,7 +148,7 @@ static inline enum step send_data(struct qp *qp, const struct request *request, 
 	else
 		message.list = request_buffers(qp, request);
 
-	enum step step = segmenter_send(qp, &message, &qp->out.offset, flags);
+	enum step step = segmenter_send(qp, &message, &qp->out.offset);
 
 	if (UNLIKELY(request->flags & ROI_SEND_IMMEDIATE) && step == STEP_FINISHED &&
 	    !qp->progress.link->extended) {
@@ -160,7 +159,7 @@ static inline enum step send_data(struct qp *qp, const struct request *request, 
 }
 
 /* RFC 5040, 5.2.1, and RFC 7306, 5.2.1. */
-static enum step send_read_or_atomic(struct qp *qp, const struct request *request, unsigned flags)
+static enum step send_read_or_atomic(struct qp *qp, const struct request *request)
 {
 	static const uint8_t operations[] = {
 		[ROI_OP_FETCH_ADD] = ATOMIC_FETCH_ADD,
@@ -193,8 +192,9 @@ static enum step send_read_or_atomic(struct qp *qp, const struct request *reques
 	request_header(&header, qp, request, is_read ? RDMAP_READ_REQUEST : RDMAP_ATOMIC_REQUEST,
 		       QUEUE_READ, qp->progress.link->extended);
 	header.flags |= replay_flag(qp);
+	header.immediate = qp->in.answered;
 	if (!segmenter_send_whole(qp, header, body,
-				  is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, flags))
+				  is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, 0))
 		return STEP_BLOCKED;
 	qp->out.reads++;
 	return STEP_FINISHED;
@@ -238,7 +238,7 @@ static inline bool is_done_at_once(struct qp *qp, struct request *request)
 	       qp->attr.type == ROI_QP_RC && is_lone(qp, request) && copy_directly(qp, request);
 }
 
-enum step requester_step(struct qp *qp, struct request *request, unsigned flags)
+enum step requester_step(struct qp *qp, struct request *request)
 {
 	struct outbound *out = &qp->out;
 
@@ -246,17 +246,16 @@ enum step requester_step(struct qp *qp, struct request *request, unsigned flags)
 		return STEP_FINISHED;
 	if (UNLIKELY(request_is_local(request)))
 		return run_local(qp, request);
-	if (!out->offset && !qp->progress.link->mid_segment && !out->immediate_is_next &&
+	if (!out->offset && !out->immediate_is_next &&
 	    is_done_at_once(qp, request))
 		return STEP_FINISHED;
 
-	enum step step = request_has_response(request) ? send_read_or_atomic(qp, request, flags)
-						       : send_data(qp, request, flags);
+	enum step step = request_has_response(request) ? send_read_or_atomic(qp, request)
+						       : send_data(qp, request);
 
 	if (UNLIKELY(step == STEP_REFUSED))
 		return refuse_memory(qp, request);
-	if (UNLIKELY(out->state == REQUESTER_REPLAYING) &&
-	    (step != STEP_BLOCKED || qp->progress.link->mid_segment))
+	if (UNLIKELY(out->state == REQUESTER_REPLAYING) && step != STEP_BLOCKED)
 		qp_set_requester(qp, REQUESTER_SENDING);
 	if (step != STEP_FINISHED)
 		return step;
@@ -265,7 +264,7 @@ enum step requester_step(struct qp *qp, struct request *request, unsigned flags)
 	return STEP_FINISHED;
 }
 
-void requester_rewind(struct qp *qp)
+void requester_go_back(struct qp *qp)
 {
 	struct outbound *out = &qp->out;
 
@@ -282,8 +281,13 @@ void requester_rewind(struct qp *qp)
 			out->msn[queue]--;
 	}
 	out->offset = 0;
+}
+
+void requester_rewind(struct qp *qp)
+{
+	requester_go_back(qp);
 	qp_set_requester(qp, qp_awaits_receive(qp) ? REQUESTER_RNR_WAIT : REQUESTER_REPLAYING);
-	out->window = FIRST_WINDOW;
+	qp->out.window = FIRST_WINDOW;
 }
 
 void requester_take_ack(struct qp *qp, uint32_t ack)
@@ -309,7 +313,7 @@ void requester_take_rnr(struct qp *qp, const struct segment *segment)
 	unsigned retries = qp->connection.by == CONNECTED_BY_RDMA_CM ? link->peer_offer.rnr_retry
 								     : qp->params.rnr_retry;
 
-	if (out->acked == out->sequence && !out->offset && !link->mid_segment && !qp->sq.halted) {
+	if (out->acked == out->sequence && !out->offset && !qp->sq.halted) {
 		qp_reject_response(qp, TERM_RDMAP_STREAM,
 				   "the peer turned down a request that was not sent");
 		return;
@@ -355,6 +359,7 @@ static void finish(struct qp *qp, struct request *request)
 		qp->out.acked = request->sequence + 1;
 	request->done = true;
 	qp->out.reads--;
+	qp->in.answered++;
 	qp->in.response_length = 0;
 	send_queue_retire(qp);
 }

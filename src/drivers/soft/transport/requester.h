@@ -13,10 +13,13 @@ static inline struct request *requester_next(struct qp *qp)
 }
 
 /* Does one step of that request: a segment, a direct copy or a local operation. */
-enum step requester_step(struct qp *qp, struct request *request, unsigned flags);
+enum step requester_step(struct qp *qp, struct request *request);
 
 /* Goes back to the first request that the peer has not carried out. Between segments. */
 void requester_rewind(struct qp *qp);
+
+/* Only the going back, to the first request that is not acknowledged. */
+void requester_go_back(struct qp *qp);
 
 /* The rest take what has come. Any of them may fail the queue pair. */
 void requester_take_ack(struct qp *qp, uint32_t ack);

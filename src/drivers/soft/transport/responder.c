@@ -67,7 +67,7 @@ static inline bool check_access(struct qp *qp, const struct access *access)
 		return false;
 	}
 	/* The program was not polling, so next time the peer need not wait for the thread. */
-	if (qp->progress.on_thread && qp->progress.link->ops->grant && qp->attr.type == ROI_QP_RC)
+	if (qp->progress.host->on_thread && qp->progress.link->ops->grant && qp->attr.type == ROI_QP_RC)
 		region_cache_grant(&qp->regions, key, qp->params.access);
 	key_unpin(key);
 	return true;
@@ -208,7 +208,7 @@ enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 	if ((segment->flags & SEGMENT_IMMEDIATE) && UNLIKELY(!need_receive(qp, QUEUE_SEND)))
 		return lack_receive(qp);
 	/* Placing checks a Write of one segment. Only a lone one that woke the thread earns a grant. */
-	if (access.length == segment->length && (!qp->progress.on_thread || qp->progress.spin_until))
+	if (access.length == segment->length && (!qp->progress.host->on_thread || qp->progress.host->spin_until))
 		return SINK_WRITE;
 	return check_access(qp, &access) ? SINK_WRITE : SINK_DISCARD;
 }
@@ -254,7 +254,7 @@ void responder_placed_write(struct qp *qp, const struct segment *segment)
 
 	in->write_length += segment->length;
 	if (!(segment->flags & SEGMENT_IMMEDIATE))
-		qp->progress.served++;
+		qp->progress.host->served++;
 	if (!(segment->flags & SEGMENT_LAST))
 		return;
 	finish_write(qp, segment, in->write_length);
@@ -323,6 +323,10 @@ static bool make_room_for_response(struct qp *qp)
 			 : link->ird	? round_up_power_of_two(link->ird)
 					: 0;
 
+	/* The request says how many responses its sender has. Only a channel may need the others again. */
+	uint32_t answered = (uint32_t)qp->in.arrival.segment.immediate;
+
+	ring->first = link->host && answered - ring->first < qp->out.response - ring->first ? answered : qp->out.response;
 	if (ring_count(ring) >= depth) {
 		qp_reject(qp, TERM_RDMAP_STREAM, ROI_WC_FLUSHED,
 			  "the peer has more than the agreed %u Reads and atomics in flight", depth);
@@ -341,7 +345,7 @@ static void queue_response(struct qp *qp, const struct segment *segment, struct 
 	response.pd = qp->scope.pd;
 	response.msn = qp->in.msn[QUEUE_READ]++;
 	*(struct response *)ring_at(&qp->responses, qp->responses.end++) = response;
-	qp->progress.served++;
+	qp->progress.host->served++;
 	count_request(qp, segment, 0);
 }
 
@@ -461,7 +465,7 @@ void responder_take_atomic(struct qp *qp, const struct segment *segment, const u
 		run_atomic(qp, segment, &request, &access);
 }
 
-static enum step send_atomic_response(struct qp *qp, const struct response *response, unsigned flags)
+static enum step send_atomic_response(struct qp *qp, const struct response *response)
 {
 	struct segment header = {
 		.ulp = RDMAP_VERSION_1 | RDMAP_ATOMIC_RESPONSE,
@@ -471,7 +475,7 @@ static enum step send_atomic_response(struct qp *qp, const struct response *resp
 	uint8_t body[RDMAP_ATOMIC_RESPONSE_SIZE];
 
 	atomic_response_encode(body, &response->atomic);
-	if (!segmenter_send_whole(qp, header, body, sizeof body, flags))
+	if (!segmenter_send_whole(qp, header, body, sizeof body, 0))
 		return STEP_BLOCKED;
 	qp->out.msn[QUEUE_ATOMIC_RESPONSE]++;
 	return STEP_FINISHED;
@@ -508,7 +512,7 @@ COLD static void abandon_read(struct qp *qp, const struct response *response,
 }
 
 /* RFC 5040, 5.2.2. The memory is read as the response goes, so its key is checked again. */
-static enum step send_read_response(struct qp *qp, const struct response *response, unsigned flags)
+static enum step send_read_response(struct qp *qp, const struct response *response)
 {
 	const struct read_request *read = &response->read;
 	struct key_scope scope = {response->pd, qp->scope.qp_serial};
@@ -521,7 +525,7 @@ static enum step send_read_response(struct qp *qp, const struct response *respon
 			   .message_length = read->length},
 		.list = {&source, 1, ROI_ACCESS_REMOTE_READ, &scope},
 	};
-	enum step step = segmenter_send(qp, &message, &qp->out.response_offset, flags);
+	enum step step = segmenter_send(qp, &message, &qp->out.response_offset);
 
 	if (UNLIKELY(step == STEP_REFUSED))
 		abandon_read(qp, response, &message.list);
@@ -530,18 +534,18 @@ static enum step send_read_response(struct qp *qp, const struct response *respon
 	return step;
 }
 
-enum step responder_step(struct qp *qp, unsigned flags)
+enum step responder_step(struct qp *qp)
 {
-	const struct response *response = ring_at(&qp->responses, qp->responses.first);
+	const struct response *response = ring_at(&qp->responses, qp->out.response);
 	uint32_t sent_before = qp->out.response_offset;
-	enum step step = response->is_atomic ? send_atomic_response(qp, response, flags)
-					     : send_read_response(qp, response, flags);
+	enum step step = response->is_atomic ? send_atomic_response(qp, response)
+					     : send_read_response(qp, response);
 
 	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) &&
 	    (step == STEP_FINISHED || qp->out.response_offset != sent_before))
 		qp_put_off_terminate(qp);
 	if (step == STEP_FINISHED) {
-		qp->responses.first++;
+		qp->out.response++;
 		qp->out.response_offset = 0;
 	}
 	return step;

@@ -22,7 +22,7 @@ void responder_take_read(struct qp *qp, const struct segment *segment, const uin
 void responder_take_atomic(struct qp *qp, const struct segment *segment, const uint8_t *body);
 
 /* Sends a segment of the oldest response. */
-enum step responder_step(struct qp *qp, unsigned flags);
+enum step responder_step(struct qp *qp);
 
 /* Steps that fast_receive.h shares. */
 

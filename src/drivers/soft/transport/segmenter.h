@@ -17,9 +17,8 @@ struct message {
 	struct buffer_list list;
 };
 
-/* Sends the next segment, or the rest of one, of a message of which `*offset` bytes have gone. `flags`
- * are enum link_send_flags. */
-enum step segmenter_send(struct qp *qp, struct message *message, uint32_t *offset, unsigned flags);
+/* Sends the next segment of a message of which `*offset` bytes have gone. */
+enum step segmenter_send(struct qp *qp, struct message *message, uint32_t *offset);
 
 /* Sends a message as one short segment, whose header lacks only the length and the last flag. */
 bool segmenter_send_short(struct qp *qp, struct segment *header, const void *bytes, uint32_t length);

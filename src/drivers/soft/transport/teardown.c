@@ -3,6 +3,7 @@
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/requester.h"
 #include "drivers/soft/transport/transmit.h"
 
 static void close_link(struct qp *qp)
@@ -11,6 +12,7 @@ static void close_link(struct qp *qp)
 	receive_stop_waiting(qp);
 	linger(progress_detach(&qp->progress));
 	ring_free(&qp->responses);
+	qp->out.response = 0;
 	qp_clear_inbound(qp);
 	qp_set_link_state(qp, QP_LINK_UNWANTED);
 }
@@ -44,21 +46,28 @@ static void flush_everything(struct qp *qp, roi_wc_status status)
 
 static void enter_error(struct qp *qp, roi_wc_status status)
 {
-	bool has_own_lock = qp->receive_lock != &qp->progress.lock;
+	bool has_own_lock = qp->attr.type == ROI_QP_UD;
 
 	say_last_words(qp, false);
 	if (has_own_lock)
-		lock_take(qp->receive_lock);
+		lock_take(&qp->datagram_lock);
 	flush_everything(qp, status);
 	if (has_own_lock)
-		lock_release(qp->receive_lock);
+		lock_release(&qp->datagram_lock);
 }
 
 /* Requests that went with the link fail soon. With none, another link can take up where it ended. */
 static void drop_link(struct qp *qp)
 {
 	struct outbound *out = &qp->out;
-	bool partly_sent = out->offset || out->immediate_is_next || qp->progress.link->mid_segment;
+
+	/* A channel may be opened before it is needed. If the peer left it unused, as by a reset, an
+	 * adapter's retries would reach what it has become since. */
+	if (progress_is_guest(&qp->progress) && !qp->connection.is_cut_off && qp_is_reliable(qp) && !out->acked &&
+	    !qp->in.executed && qp->connection.by == CONNECTED_OUT_OF_BAND && !qp_awaits_receive(qp))
+		requester_go_back(qp);
+
+	bool partly_sent = out->offset || out->immediate_is_next;
 	bool outwaited = qp->progress.link->outwaited;
 
 	if (!qp_is_reliable(qp))
@@ -116,7 +125,7 @@ void qp_tear_down(struct progress_source *source)
 
 void qp_shut_down(struct qp *qp)
 {
-	assert(lock_is_mine(&qp->progress.lock) && !qp_has_failed(qp));
+	assert(progress_is_mine(&qp->progress) && !qp_has_failed(qp));
 	say_last_words(qp, true);
 	flush_everything(qp, ROI_WC_FLUSHED);
 	qp_end_connection(qp, ROI_OK, "this end has disconnected");

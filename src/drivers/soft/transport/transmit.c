@@ -1,14 +1,16 @@
 #include "drivers/soft/transport/transmit.h"
 
+#include "drivers/soft/progress/guest.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/ack.h"
 #include "drivers/soft/transport/fast_send.h"
 #include "drivers/soft/transport/qp_connection.h"
+#include "drivers/soft/transport/replay.h"
 #include "drivers/soft/transport/requester.h"
 #include "drivers/soft/transport/responder.h"
 
-/* One call's share, so that a long message does not keep the lock, or the thread, to itself. */
-enum { STEP_COST = 4096, BUDGET = 4 << 20 };
+/* One call's share, so that a long message does not keep the lock, the lane or the thread to itself. */
+enum { STEP_COST = 4096, BUDGET = 4 << 20, BUDGET_AMONG_OTHERS = 1 << 20 };
 
 enum { BULK_LENGTH = 32 << 10, BULK_DEPTH = 2 };
 
@@ -42,20 +44,13 @@ COLD static enum step send_rnr(struct qp *qp)
 	return STEP_FINISHED;
 }
 
-static enum step continue_segment(struct qp *qp, unsigned flags)
-{
-	if (qp->out.segment_is_response)
-		return responder_step(qp, flags);
-	return requester_step(qp, send_queue_at(&qp->sq, qp->sq.sent), flags);
-}
-
 /* Responses and requests take turns: by the segment between roi ends, and by the message toward others,
  * since they may not take two tagged messages at once. */
 static inline bool response_is_next(struct qp *qp, const struct request *request)
 {
 	const struct outbound *out = &qp->out;
 
-	if (!ring_count(&qp->responses))
+	if (!qp_owes_response(qp))
 		return false;
 	if (!request || qp->progress.link->extended || (!out->offset && !out->response_offset))
 		return !request || !out->segment_is_response;
@@ -71,8 +66,10 @@ static inline bool may_copy_directly(const struct qp *qp, const struct request *
 /* False if there is nothing to do. */
 static inline bool take_step(struct qp *qp, enum step *step)
 {
-	if (UNLIKELY(qp->progress.link->mid_segment)) {
-		*step = continue_segment(qp, 0);
+	if (UNLIKELY(qp->in.resumption)) {
+		if (!replay_owes_word(qp))
+			return false;
+		*step = replay_send_word(qp);
 		return true;
 	}
 	if (UNLIKELY(qp_must_rewind(qp)))
@@ -86,11 +83,11 @@ static inline bool take_step(struct qp *qp, enum step *step)
 
 	qp->out.segment_is_response = response_is_next(qp, request);
 	if (qp->out.segment_is_response)
-		*step = responder_step(qp, 0);
+		*step = responder_step(qp);
 	else if (request && !may_copy_directly(qp, request) && fast_send(qp))
 		*step = STEP_FINISHED;
 	else if (request)
-		*step = requester_step(qp, request, 0);
+		*step = requester_step(qp, request);
 	return qp->out.segment_is_response || request;
 }
 
@@ -99,7 +96,7 @@ static inline bool fill_link(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
 	enum step step = STEP_FINISHED;
-	int64_t budget = BUDGET;
+	int64_t budget = progress_is_guest(source) && host_of(source)->guests > 1 ? BUDGET_AMONG_OTHERS : BUDGET;
 
 	while (step != STEP_BLOCKED && take_step(qp, &step)) {
 		if (UNLIKELY(step == STEP_REFUSED)) {
@@ -136,7 +133,7 @@ static void transmit_unlinked(struct qp *qp)
 
 	while (!qp->out.reads && (request = requester_next(qp)) &&
 	       (request_is_local(request) || request->status || (request->injection & INJECTED_DROP))) {
-		requester_step(qp, request, 0);
+		requester_step(qp, request);
 		send_queue_retire(qp);
 	}
 	if (send_queue_next(qp))
@@ -152,7 +149,7 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 
 		if (qp_has_failed(qp))
 			return;
-		if (acknowledge && ack_is_owed(qp) && !source->link->mid_segment)
+		if (acknowledge && ack_is_owed(qp))
 			has_room &= send_control(qp, CONTROL_ACK, 0, 0);
 		if (qp->out.unflushed && !(gather && has_room))
 			has_room &= flush_link(qp);
@@ -162,7 +159,7 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 	}
 	source->owes_ack = ack_is_owed(qp) && source->output != OUTPUT_BROKEN;
 	send_queue_retire(qp);
-	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) && !ring_count(&qp->responses))
+	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) && !qp_owes_response(qp))
 		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 	/* Completing may have let an invalidation start. */
 	if (source->output < OUTPUT_BLOCKED && requester_next(qp))
@@ -187,15 +184,17 @@ void transmit_deferred(struct qp *qp)
 	/* The fast path stops at a region that is not cached. */
 	while ((request = requester_next(qp)) && request->opcode <= ROI_OP_WRITE &&
 	       request->length <= BUNDLED_LENGTH &&
-	       (fast_send(qp) || requester_step(qp, request, 0) == STEP_FINISHED))
+	       (fast_send(qp) || requester_step(qp, request) == STEP_FINISHED))
 		continue;
 }
 
 static inline void send_posted(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
-	bool gather = progress_owner(source) == OWNER_POLLER && qp->out.acked != qp->out.sequence;
+	bool gather = progress_owner(source->host) == OWNER_POLLER &&
+		      (qp->out.acked != qp->out.sequence || source->host->has_posted);
 
+	source->host->has_posted = progress_is_guest(source);
 	/* First, so that the rest is done while the requests travel. */
 	if (LIKELY(source->output < OUTPUT_BLOCKED && !qp_lacks_receive(qp) &&
 		   !may_copy_directly(qp, send_queue_at(&qp->sq, qp->sq.sent))))
@@ -224,9 +223,9 @@ NEVER_INLINE void send_bulk(struct qp *qp)
 	bool streams = clock_now() - qp->out.bulk_posted_at < BULK_GAP;
 
 	send_posted(qp);
-	if (streams && cq_polls(qp->send_cq, source) &&
-	    (!qp->receive_cq || cq_polls(qp->receive_cq, source)))
-		progress_poll_in_post(source);
+	if (streams && cq_polls(qp->send_cq, source->host) &&
+	    (!qp->receive_cq || cq_polls(qp->receive_cq, source->host)))
+		progress_poll_in_post(source->host);
 	qp->out.bulk_posted_at = clock_now();
 }
 
@@ -242,11 +241,11 @@ void transmit_posted(struct qp *qp)
 
 void transmit_responses(struct qp *qp)
 {
-	if (qp->progress.link->mid_segment || qp->out.offset || qp->progress.output >= OUTPUT_BLOCKED)
+	if (qp->in.resumption || qp->out.offset || qp->progress.output >= OUTPUT_BLOCKED)
 		return;
 	qp->out.segment_is_response = true;
 
-	enum step step = responder_step(qp, 0);
+	enum step step = responder_step(qp);
 
 	if (step == STEP_BLOCKED)
 		progress_set_output(&qp->progress, OUTPUT_BLOCKED);
@@ -256,7 +255,7 @@ void transmit_responses(struct qp *qp)
 
 bool transmit_is_due(struct qp *qp)
 {
-	return qp->out.unflushed || qp_must_rewind(qp) || ring_count(&qp->responses) || owes_rnr(qp) ||
+	return qp->out.unflushed || qp_must_rewind(qp) || qp_owes_response(qp) || replay_owes_word(qp) || owes_rnr(qp) ||
 	       qp->in.state == RESPONDER_TERMINATING || requester_next(qp);
 }
 
@@ -277,9 +276,7 @@ void transmit_last_words(struct qp *qp, bool goodbye)
 	if (qp->progress.output == OUTPUT_BROKEN)
 		return;
 	transmit_deferred(qp);
-	if (link->mid_segment && !qp->out.abandoned)
-		continue_segment(qp, LINK_SEND_FORCE);
-	if (link->mid_segment || qp->attr.type == ROI_QP_DDP)
+	if (qp->attr.type == ROI_QP_DDP)
 		return;
 	if (qp->failure.terminate.term != TERM_NONE)
 		send_terminate(qp);

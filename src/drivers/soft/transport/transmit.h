@@ -21,13 +21,13 @@ static inline bool transmit_defer(struct qp *qp, const struct request *last)
 	/* The program's next posts may depend on a signalled one's completion. */
 	if ((last->flags & (ROI_SEND_SIGNALED | ROI_SEND_FENCE | ROI_SEND_INVALIDATE)) ||
 	    qp->out.sequence - qp->out.acked < STREAM_DEPTH || qp->sq.ring.end - qp->sq.sent >= BURST ||
-	    last->length - 1 >= BUNDLED_LENGTH || progress_owner(source) != OWNER_POLLER ||
+	    last->length - 1 >= BUNDLED_LENGTH || progress_owner(source->host) != OWNER_POLLER ||
 	    !source->link->in_memory || qp->out.window || source->output >= OUTPUT_BLOCKED)
 		return false;
 	if (UNLIKELY(source->output == OUTPUT_IDLE)) {
 		progress_set_output(source, OUTPUT_GATHERING);
 		qp->out.unflushed = true;
-		atomic_store_explicit(&source->has_work, true, memory_order_relaxed);
+		progress_rearm(source);
 	}
 	return true;
 }
@@ -41,6 +41,6 @@ void transmit_responses(struct qp *qp);
 /* Whether anything but an acknowledgement waits to be sent. */
 bool transmit_is_due(struct qp *qp);
 
-/* Ends the link's output: the segment in progress, and then the Terminate, or else what is owed and
+/* Ends the link's output: the Terminate, or else what is owed and
  * perhaps a goodbye. It leaves the link fit only for closing. */
 void transmit_last_words(struct qp *qp, bool goodbye);

@@ -5,7 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { DIAL_SIZE = 20 };
+/* A tentative dial has one more word: the PSN that the dialling end expects. */
+enum { DIAL_SIZE = 20, TENTATIVE_DIAL_SIZE = 24 };
 
 enum dial_kind {
 	DIAL_RC = 1,

@@ -139,10 +139,10 @@ static void the_passive_side_may_send_first(void **state)
 	assert_ok(rdma_connect(pair.client.id, NULL));
 	end_take_request(&pair.server, &pair.listener);
 	assert_ok(rdma_accept(pair.server.id, NULL));
-	expect(&pair.server, RDMA_CM_EVENT_ESTABLISHED);
 	/* The client has not taken its event, so on RoCE its queue pair is not yet ready. */
 	post_text(&pair.server, "first");
 	expect(&pair.client, RDMA_CM_EVENT_ESTABLISHED);
+	expect(&pair.server, RDMA_CM_EVENT_ESTABLISHED);
 	assert_int_equal(next_completion(&pair.client).status, IBV_WC_SUCCESS);
 	assert_string_equal(pair.client.buffer, "first");
 	assert_int_equal(next_completion(&pair.server).status, IBV_WC_SUCCESS);

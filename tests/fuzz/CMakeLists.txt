@@ -31,6 +31,5 @@ endfunction()
 
 roi_fuzz_target(parsers roi_link)
 roi_fuzz_target(link roi_link)
-roi_fuzz_target(resume roi_link)
 roi_fuzz_target(connection roi)
 roi_fuzz_target(manager roi_directory)

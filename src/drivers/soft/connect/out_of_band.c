@@ -12,6 +12,7 @@
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/trunk/trunk.h"
+#include "wire/bytes.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -241,6 +242,10 @@ static roi_status dial_peer(struct qp *qp, enum dial_purpose purpose)
 	if (status)
 		return status;
 	dial.place.traffic_class = params->route.traffic_class;
+	if (message.is_tentative) {
+		put_be32(dial.offer.private_data + DIAL_SIZE, params->receive_psn);
+		dial.offer.private_length = TENTATIVE_DIAL_SIZE;
+	}
 	dial.place.wants_only_trunk = purpose == DIALLED_FOR_TRUNK;
 	dial.waits_for_program = waits_for_program(qp);
 	dial.timeout_ms = dial_timeout_ms(qp);
@@ -318,9 +323,14 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 
 	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
+	/* Either end may be the first to send, so a channel made ahead must suit both. */
+	if (message.is_tentative && qp->state < ROI_QP_RTS)
+		return DIAL_NOT_READY;
+	if (message.is_tentative &&
+	    get_be32(handshake->link->peer_offer.private_data + DIAL_SIZE) != qp->params.send_psn)
+		return DIAL_WRONG_PSN;
 	if (qp->state < ROI_QP_RTR)
-		return settings()->timeouts == TIMEOUTS_EXACT || message.is_tentative ? DIAL_NOT_READY
-										      : 0;
+		return settings()->timeouts == TIMEOUTS_EXACT ? DIAL_NOT_READY : 0;
 	if (qp->connection.by != CONNECTED_OUT_OF_BAND || message.source != qp->params.peer_qp_number ||
 	    !names_peer(qp, &handshake->link->peer))
 		return DIAL_WRONG_PEER;

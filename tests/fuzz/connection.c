@@ -1,4 +1,5 @@
-/* A whole connection through the real engine, whose peer is a loopback socket that sends the input.
+/* A whole standard connection through the real engine, whose peer is a loopback socket that sends the
+ * input.
  *
  * The input is a byte of options and the frames that follow start-up. Keys are random, so the words
  * KEY0 to KEY2 in it stand for those of the three regions. Whatever comes, the connection must end,
@@ -16,16 +17,13 @@
 	((call) == ROI_OK ? (void)0 : (fprintf(stderr, "%s: %s\n", #call, roi_last_error()), abort()))
 
 enum options {
-	EXTENDED = 1,
 	RECEIVES = 2,
 	SENDS = 4,
 	READS = 8,
 	ATOMICS = 16,
 	MARKERS = 32,
 	PAD = 64,
-	BY_NUMBER = 128
 };
-enum { DIAL_SIZE = 20, PEER_NUMBER = 0x100, QKEY = 7 };
 enum { REMOTE_RIGHTS = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_REMOTE_ATOMIC };
 enum region { OPEN, READ_ONLY, FOREIGN, REGIONS };
 enum { REGION_SIZE = 40000, REGION_IOVA = 0x1000, PADDING = 40000, PATIENCE_MS = 20000, DEPTH = 8 };
@@ -100,8 +98,6 @@ static void set_up(void)
 	for (size_t at = 0; at < REGION_SIZE; at += sizeof secret)
 		memcpy(memory[FOREIGN] + at, secret, sizeof secret);
 	start_listening();
-	/* So that the listener behind queue pair numbers lasts from one input to the next. */
-	create_qp(ROI_QP_RC);
 }
 
 /* Passes over the queue pair's own events. */
@@ -120,38 +116,33 @@ static void put(int fd, const void *bytes, size_t length)
 	REQUIRE(send(fd, bytes, length, MSG_NOSIGNAL) == (ssize_t)length);
 }
 
-static int dial(uint16_t port, uint8_t options, const uint8_t *private_data, uint8_t length)
+static int dial(uint16_t port, uint8_t options)
 {
 	struct sockaddr_in address = {.sin_family = AF_INET,
 				      .sin_port = htons(port),
 				      .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-	uint8_t request[24 + DIAL_SIZE] = "MPA ID Req Frame\x10\x02\x00\x04\x80\x04\x80\x04";
+	uint8_t request[24] = "MPA ID Req Frame\x10\x02\x00\x04\x80\x04\x80\x04";
 	int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
 
-	request[16] |= (options & EXTENDED ? 0x01 : 0) | (options & MARKERS ? 0x80 : 0);
-	request[19] += length;
-	memcpy(request + 24, private_data, length);
+	request[16] |= options & MARKERS ? 0x80 : 0;
 	REQUIRE(fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
 	setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
 	/* Closing leaves nothing behind, so that a long run does not use up the ports. */
 	setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
-	put(fd, request, 24 + length);
+	put(fd, request, sizeof request);
 	return fd;
 }
 
-/* Takes the Reply and, unless that rejects, sends an empty Write and perhaps a hello. */
-static bool greet(int fd, uint8_t options)
+/* Takes the Reply and, unless that rejects, sends an empty Write. */
+static bool greet(int fd)
 {
 	static const uint8_t empty_write[20] = "\x00\x0e\xc1\x40";
-	static const uint8_t hello[36] = "\x00\x1e\x41\x4f\0\0\0\0\0\0\0\4\0\0\0\1\0\0\0\0roi!\0\1";
 	uint8_t reply[24];
 
 	REQUIRE(poll(&(struct pollfd){fd, POLLIN, 0}, 1, PATIENCE_MS) == 1);
 	if (recv(fd, reply, sizeof reply, MSG_WAITALL) != sizeof reply || reply[16] & 0x20)
 		return false;
 	put(fd, empty_write, sizeof empty_write);
-	if (options & EXTENDED)
-		put(fd, hello, sizeof hello);
 	return true;
 }
 
@@ -205,7 +196,7 @@ static void substitute(uint8_t *bytes, size_t size, const char *word, uint32_t v
 }
 
 /* The STag that the engine's first Read Request names for its response, or 0 if none has come yet. */
-static uint32_t peek_at_sink(int fd, uint8_t options)
+static uint32_t peek_at_sink(int fd)
 {
 	static const uint8_t opening[] = {0x41, 0x41, 0, 0, 0, 0, 0, 0, 0, 1};
 	uint8_t bytes[1024] = {0};
@@ -214,7 +205,7 @@ static uint32_t peek_at_sink(int fd, uint8_t options)
 	uint32_t stag = 0;
 
 	if (header)
-		memcpy(&stag, header + (options & EXTENDED ? 48 : 18), sizeof stag);
+		memcpy(&stag, header + 18, sizeof stag);
 	return ntohl(stag);
 }
 
@@ -266,17 +257,17 @@ static void expect_memory_intact(void)
 
 static void play_connection(uint8_t options, uint8_t *bytes, size_t size)
 {
-	int fd = dial(listening_port, options, bytes, 0);
+	int fd = dial(listening_port, options);
 	roi_connection *connection = await_connection_event().connection;
 	roi_qp *qp = create_qp(ROI_QP_RC);
 
 	OK(roi_connection_accept(connection, &ROI_STRUCT(roi_connect_params, .qp = qp)));
-	REQUIRE(greet(fd, options));
+	REQUIRE(greet(fd));
 	REQUIRE(await_connection_event().code == ROI_CONNECTED_EVENT);
 
 	unsigned pending = (options & RECEIVES ? post_receives(qp, 0) : 0) | post_sends(qp, options);
 
-	substitute(bytes, size, "SINK", peek_at_sink(fd, options));
+	substitute(bytes, size, "SINK", peek_at_sink(fd));
 	converse(fd, bytes, size);
 	REQUIRE(await_connection_event().code == ROI_DISCONNECTED_EVENT);
 	expect_completions(pending);
@@ -285,50 +276,9 @@ static void play_connection(uint8_t options, uint8_t *bytes, size_t size)
 	close(fd);
 }
 
-/* It is never given anything to send, so it never dials. */
-static roi_qp *create_ready_to_receive(void)
-{
-	roi_qp *qp = create_qp(ROI_QP_RC);
-	roi_qp_params params =
-		ROI_STRUCT(roi_qp_params, .state = ROI_QP_INIT, .access = REMOTE_RIGHTS,
-			   .path_mtu = 4096, .peer_qp_number = PEER_NUMBER, .peer_read_depth = 4);
-
-	OK(roi_qp_modify(qp, &params,
-			 ROI_QP_SET_STATE | ROI_QP_SET_ACCESS | ROI_QP_SET_PKEY_INDEX |
-				 ROI_QP_SET_PORT));
-	params.state = ROI_QP_RTR;
-	OK(roi_qp_modify(qp, &params,
-			 ROI_QP_SET_STATE | ROI_QP_SET_ROUTE | ROI_QP_SET_PATH_MTU |
-				 ROI_QP_SET_PEER_QP_NUMBER | ROI_QP_SET_RECEIVE_PSN |
-				 ROI_QP_SET_PEER_READ_DEPTH | ROI_QP_SET_MIN_RNR_TIMER));
-	return qp;
-}
-
-static void play_by_number(uint8_t options, uint8_t *bytes, size_t size)
-{
-	roi_qp *qps[] = {create_ready_to_receive(), create_qp(ROI_QP_UD)};
-
-	OK(roi_qp_start_datagrams(qps[1], QKEY));
-	substitute(bytes, size, "QPN0", roi_qp_number(qps[0]));
-	substitute(bytes, size, "QPN1", roi_qp_number(qps[1]));
-
-	unsigned pending = options & RECEIVES ? post_receives(qps[0], 0) | post_receives(qps[1], 4) : 0;
-	int fd = dial(roi_qp_number(qps[0]) >> 8, options, bytes, DIAL_SIZE);
-
-	if (greet(fd, options))
-		converse(fd, bytes + DIAL_SIZE, size - DIAL_SIZE);
-	close(fd);
-	for (int i = 0; i < 2; i++)
-		OK(roi_qp_modify(qps[i], &ROI_STRUCT(roi_qp_params, .state = ROI_QP_ERROR),
-				 ROI_QP_SET_STATE));
-	expect_completions(pending);
-	for (int i = 0; i < 2; i++)
-		OK(roi_qp_destroy(qps[i]));
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-	if (!size || (data[0] & BY_NUMBER && size <= DIAL_SIZE))
+	if (!size)
 		return 0;
 	if (!client)
 		set_up();
@@ -341,10 +291,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	for (int i = 0; i < REGIONS; i++)
 		substitute(bytes, size - 1, (char[]){'K', 'E', 'Y', '0' + i},
 			   roi_mr_remote_key(regions[i]));
-	if (data[0] & BY_NUMBER)
-		play_by_number(data[0], bytes, length);
-	else
-		play_connection(data[0], bytes, length);
+	play_connection(data[0], bytes, length);
 	expect_memory_intact();
 	free(bytes);
 	return 0;

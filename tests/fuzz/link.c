@@ -20,7 +20,8 @@ enum options {
 /* With PAD, so many zeros follow, to complete frames that are longer than any input. */
 enum { PADDING = 70000, MOST_SEGMENTS = 200 };
 
-static const struct link_offer offer = {.ird = 4, .ord = 4, .private_length = 5};
+static const struct link_offer offer = {
+	.ird = 4, .ord = 4, .private_length = 5, .lane.word = LANE_WELCOME};
 
 struct run {
 	struct channel in, out;
@@ -55,13 +56,13 @@ static bool start(struct run *run)
 	}
 }
 
-static bool take_payload(struct run *run, const struct arrival *arrival, uint8_t *sink)
+static enum link_result take_payload(struct run *run, const struct arrival *arrival, uint8_t *sink)
 {
 	size_t length = arrival->segment.length, placed;
 
 	if (arrival->payload) {
 		memcpy(sink, arrival->payload, length);
-		return true;
+		return LINK_DONE;
 	}
 	REQUIRE(length > LINK_WHOLE_PAYLOAD);
 	for (size_t done = 0;; done += placed, feed(run)) {
@@ -69,7 +70,7 @@ static bool take_payload(struct run *run, const struct arrival *arrival, uint8_t
 		enum link_result result = run->link->ops->place(run->link, &rest, 1, &placed);
 
 		if (result != LINK_AGAIN)
-			return result == LINK_DONE;
+			return result;
 	}
 }
 
@@ -80,20 +81,22 @@ static bool echo(struct run *run)
 	struct link *link = run->link;
 	struct arrival arrival;
 	enum link_result result;
-	size_t taken;
 
 	while ((result = link->ops->receive(link, &arrival)) == LINK_AGAIN)
 		feed(run);
-	if (result == LINK_BROKEN || !take_payload(run, &arrival, sink))
-		return false;
+	if (result == LINK_DONE)
+		result = take_payload(run, &arrival, sink);
+	note(run, &result, sizeof result);
+	if (result != LINK_DONE)
+		return result == LINK_CORRUPT;
 
 	struct iovec payload = {sink, arrival.segment.length};
 
-	note(run, &arrival.segment, sizeof arrival.segment);
+	note(run, &arrival.segment, SEGMENT_FIELDS);
 	note(run, arrival.raw_header, DDP_TAGGED_HEADER);
 	note(run, sink, payload.iov_len);
 	if (payload.iov_len <= link->max_payload)
-		REQUIRE(link->ops->send(link, &arrival.segment, &payload, 1, 0, &taken) == LINK_DONE);
+		REQUIRE(link->ops->send(link, &arrival.segment, &payload, 1, 0) == LINK_DONE);
 	return true;
 }
 

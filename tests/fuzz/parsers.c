@@ -10,7 +10,7 @@
 #include "wire/hello.h"
 #include "wire/mpa.h"
 #include "wire/port_query.h"
-#include "wire/resume.h"
+#include "wire/trunk.h"
 #include "wire/wide.h"
 
 static void parse_start_up(const uint8_t *data, size_t size, enum mpa_kind kind)
@@ -75,7 +75,7 @@ static void parse_ddp(const uint8_t *data, size_t size)
 		return;
 	REQUIRE(ddp_encode(header, &segment) + segment.length == size);
 	REQUIRE(ddp_decode(header, size, &again) == TERM_NONE);
-	REQUIRE(memcmp(&segment, &again, sizeof segment) == 0);
+	REQUIRE(memcmp(&segment, &again, SEGMENT_FIELDS) == 0);
 }
 
 static void parse_wide(const uint8_t *data, size_t size)
@@ -89,7 +89,7 @@ static void parse_wide(const uint8_t *data, size_t size)
 	REQUIRE(segment.length <= WIDE_MAX_PAYLOAD);
 	wide_encode(header, &segment, true);
 	REQUIRE(wide_decode(header, true, &again) == TERM_NONE);
-	REQUIRE(memcmp(&segment, &again, sizeof segment) == 0);
+	REQUIRE(memcmp(&segment, &again, SEGMENT_FIELDS) == 0);
 }
 
 static void parse_terminate(const uint8_t *data, size_t size)
@@ -144,6 +144,8 @@ static void parse_hello(const uint8_t *data, size_t size)
 		return;
 	REQUIRE(hello.version && hello.rnr_retry <= HELLO_RNR_FOREVER);
 	REQUIRE(lies_within(hello.shm, data, size) && lies_within(hello.refusal, data, size));
+	REQUIRE(lies_within(hello.paths, data, size) && lies_within(hello.lane, data, size));
+	REQUIRE(lies_within(hello.private_data, data, size));
 }
 
 static void parse_dial(const uint8_t *data, size_t size)
@@ -176,17 +178,33 @@ static void parse_multicast(const uint8_t *data, size_t size)
 	REQUIRE(memcmp(once, twice, sizeof once) == 0);
 }
 
-static void parse_resume_terms(const uint8_t *data, size_t size)
+static void parse_paths(const uint8_t *data, size_t size)
 {
-	struct resume_terms terms = {0}, again = {0};
-	uint8_t bytes[RESUME_MAX_OPTION], twice[RESUME_MAX_OPTION];
+	struct paths paths;
+	uint8_t bytes[PATHS_MAX_SIZE];
 
-	if (!resume_terms_decode(data, size, &terms))
+	if (!paths_decode(data, size, &paths))
 		return;
-	REQUIRE(terms.address_count <= RESUME_MAX_ADDRESSES);
-	REQUIRE(resume_terms_decode(bytes, resume_terms_encode(bytes, &terms), &again));
-	REQUIRE(memcmp(bytes, twice, resume_terms_encode(twice, &again)) == 0);
-	REQUIRE(again.address_count == terms.address_count);
+	REQUIRE(paths.port && paths.address_count <= MAX_PATHS);
+
+	size_t length = paths_encode(bytes, &paths);
+
+	REQUIRE(length == MIN(size, sizeof bytes) && memcmp(bytes, data, length) == 0);
+}
+
+static void parse_lane_terms(const uint8_t *data, size_t size)
+{
+	struct lane_terms terms;
+	uint8_t once[LANE_TERMS_SIZE], twice[LANE_TERMS_SIZE];
+
+	if (!lane_terms_decode(data, size, &terms))
+		return;
+	REQUIRE(terms.word && size >= sizeof once);
+	lane_terms_encode(once, &terms);
+	REQUIRE(lane_terms_decode(once, sizeof once, &terms));
+	lane_terms_encode(twice, &terms);
+	REQUIRE(memcmp(once, twice, sizeof once) == 0);
+	REQUIRE(memcmp(terms.proof, data + sizeof once - PROOF_SIZE, PROOF_SIZE) == 0);
 }
 
 static void parse_port_query(const uint8_t *data, size_t size)
@@ -204,9 +222,9 @@ static void parse_port_query(const uint8_t *data, size_t size)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	static void (*const parsers[])(const uint8_t *, size_t) = {
-		parse_request, parse_reply,	parse_fpdu,	    parse_ddp,
-		parse_wide,    parse_terminate, parse_rdmap,	    parse_hello,
-		parse_dial,    parse_multicast, parse_resume_terms, parse_port_query,
+		parse_request,	 parse_reply,	   parse_fpdu,	     parse_ddp,	 parse_wide,
+		parse_terminate, parse_rdmap,	   parse_hello,	     parse_dial, parse_multicast,
+		parse_paths,	 parse_port_query, parse_lane_terms,
 	};
 
 	if (size && data[0] < COUNT_OF(parsers))

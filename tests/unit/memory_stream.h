@@ -16,7 +16,6 @@ struct channel {
 	size_t writes, reads;		/* calls */
 	size_t buffered_from; /* if not 0, a read that stops here leaves the rest above the kernel */
 	bool ended, reset;
-	bool silent; /* the host that should take these bytes does not answer */
 	/* Sees each write that the stream took whole. */
 	void (*observe)(const uint8_t *bytes, size_t length);
 };
@@ -113,12 +112,6 @@ static inline bool memory_delivered(struct stream *stream)
 	return memory_of(stream)->out->read == memory_of(stream)->out->written;
 }
 
-static inline bool memory_is_silent(struct stream *stream, uint32_t ms)
-{
-	(void)ms;
-	return memory_of(stream)->out->silent;
-}
-
 static inline int memory_shut(struct stream *stream)
 {
 	memory_of(stream)->out->ended = true;
@@ -142,7 +135,6 @@ static inline struct stream *memory_stream_create(struct channel *in, struct cha
 					      .check_health = memory_review,
 					      .segment_size = memory_segment_size,
 					      .delivered = memory_delivered,
-					      .is_silent = memory_is_silent,
 					      .shut = memory_shut,
 					      .close = memory_close};
 	struct memory_stream *memory = malloc(sizeof *memory);

@@ -3,7 +3,7 @@
 
 #include "wire/wide.h"
 
-enum { MOST = WIDE_MAX_PAYLOAD };
+enum { MOST = LONGEST_FRAME };
 
 struct framing {
 	enum profile profile;
@@ -17,7 +17,7 @@ static const struct framing framings[] = {
 	{PROFILE_IWARP, TRISTATE_ON, true},
 };
 
-static uint8_t source[MOST + 256], sink[MOST];
+static uint8_t source[MOST + 256], lent[MOST], sink[MOST];
 
 /* Message n has `lengths[n]` bytes of `source`, from a place that depends on n. Odd ones are tagged. */
 struct transfer {
@@ -25,8 +25,8 @@ struct transfer {
 	uint64_t seed;
 	const uint32_t *lengths;
 	uint32_t count;
-	uint32_t sent, sent_bytes;	   /* whole messages, and bytes of the next */
-	uint32_t received, received_bytes; /* the same */
+	uint32_t sent;
+	uint32_t received, received_bytes; /* whole messages, and bytes of the next */
 	uint32_t unplaced;
 	bool placing, last;
 };
@@ -58,27 +58,23 @@ static bool send_more(struct transfer *transfer)
 		.flags = SEGMENT_LAST | (number & 1), .length = length, .stag = number};
 	unsigned flags = draw(&transfer->seed) % 16 ? 0 : LINK_SEND_FORCE;
 	struct iovec iov[LINK_MAX_IOV];
-	int count = scatter(&transfer->seed, source + number % 256 + transfer->sent_bytes,
-			    length - transfer->sent_bytes, iov);
-	size_t taken;
+	int count = scatter(&transfer->seed, memcpy(lent, source + number % 256, length), length, iov);
 
-	if (!link->mid_segment && length <= link->max_copied && draw(&transfer->seed) % 4 == 0)
+	if (length <= link->max_copied && draw(&transfer->seed) % 4 == 0)
 		flags |= LINK_SEND_COPY;
 
-	enum link_result result = link->ops->send(link, &segment, iov, count, flags, &taken);
+	enum link_result result = link->ops->send(link, &segment, iov, count, flags);
 
-	transfer->sent_bytes += taken;
+	/* The link keeps no pointer, however little of the frame the stream took. */
+	memset(lent, 0, length);
 	if (result == LINK_AGAIN) {
 		assert_false(flags & LINK_SEND_FORCE);
 		assert_true(link->events & EPOLLOUT);
-		assert_true(link->mid_segment ? !(flags & LINK_SEND_COPY) : !transfer->sent_bytes);
 		return false;
 	}
 	assert_int_equal(result, LINK_DONE);
 	assert_true(mpa_of(link)->out.end <= mpa_of(link)->out.capacity);
-	assert_int_equal(transfer->sent_bytes, length);
 	transfer->sent++;
-	transfer->sent_bytes = 0;
 	return true;
 }
 
@@ -107,13 +103,6 @@ static enum link_result take_header(struct transfer *transfer)
 	return LINK_DONE;
 }
 
-static bool cuts_a_word(const struct iovec *iov, size_t placed)
-{
-	for (; placed && placed >= iov->iov_len; iov++)
-		placed -= iov->iov_len;
-	return placed && ((uintptr_t)iov->iov_base + placed) % sizeof(uint64_t);
-}
-
 static enum link_result take_payload(struct transfer *transfer)
 {
 	struct link *link = transfer->pair.responder;
@@ -124,7 +113,6 @@ static enum link_result take_payload(struct transfer *transfer)
 	enum link_result result = link->ops->place(link, iov, count, &placed);
 
 	assert_true(result != LINK_DONE || placed == length);
-	assert_false(mpa_of(link)->in.flow.crc && cuts_a_word(iov, placed));
 	transfer->received_bytes += placed;
 	transfer->unplaced -= placed;
 	transfer->placing = result != LINK_DONE || transfer->unplaced;
@@ -164,7 +152,7 @@ static enum link_result receive_all_that_came(struct transfer *transfer)
 	while (result == LINK_DONE ||
 	       (result == LINK_AGAIN &&
 		(channel->read < MIN(channel->written, channel->read_limit) || channel->ended)));
-	assert_true(result == LINK_BROKEN || !link->ops->set_waiting(link, true));
+	assert_true(result != LINK_AGAIN || !link->ops->set_waiting(link, true));
 	return result;
 }
 
@@ -251,20 +239,81 @@ static void a_corrupted_message_is_never_delivered(void **state)
 
 		connect_with(&transfer.pair, framings[i & 1 ? 1 : 4], 1448);
 		send_all_that_fits(&transfer);
-		channel->bytes[i < 400 ? channel->read + i / 2
-				       : channel->written - 1 - (i - 400) / 2] ^= 0x10;
+
+		size_t at = i < 400 ? i / 2 : channel->written - channel->read - 1 - (i - 400) / 2;
+		size_t second = WIDE_HEADER_SIZE + lengths[0] + CRC32C_SIZE;
+		bool is_in_wide_payload = i & 1 && (at < second ? at : at - second) >= WIDE_HEADER_SIZE;
+
+		channel->bytes[channel->read + at] ^= 0x10;
 		channel->read_limit = channel->read + 20000;
-		receive_all_that_came(&transfer);
+
+		enum link_result result = receive_all_that_came(&transfer);
+
 		channel->read_limit = SIZE_MAX;
-		assert_int_equal(receive_all_that_came(&transfer), LINK_BROKEN);
+		if (result == LINK_AGAIN)
+			result = receive_all_that_came(&transfer);
 		assert_true(transfer.received < 2);
-		assert_int_equal(transfer.pair.responder->failure.term, TERM_MPA_CRC);
+		assert_int_equal(result, is_in_wide_payload ? LINK_CORRUPT : LINK_BROKEN);
+		assert_true(is_in_wide_payload ||
+			    transfer.pair.responder->failure.term == TERM_MPA_CRC);
 		/* The link can still carry a Terminate. */
 		assert_int_equal(send_bytes(transfer.pair.responder, "", 0, LINK_SEND_FORCE),
 				 LINK_DONE);
 		assert_int_equal(transfer.pair.responder->ops->flush(transfer.pair.responder),
 				 LINK_DONE);
 		pair_free(&transfer.pair);
+	}
+}
+
+static void a_lane_goes_on_after_a_corrupt_payload(void **state)
+{
+	static const uint32_t lengths[] = {1, LINK_WHOLE_PAYLOAD, 50000, MOST};
+
+	(void)state;
+	for (size_t i = 0; i < 2 * COUNT_OF(lengths); i++) {
+		uint32_t both[] = {lengths[i / 2], 30000};
+		struct transfer transfer = {.seed = i, .lengths = both, .count = 2};
+		struct channel *channel = &transfer.pair.forth;
+
+		connect_with(&transfer.pair, framings[1], 1448);
+		send_all_that_fits(&transfer);
+		channel->bytes[channel->read + WIDE_HEADER_SIZE] ^= 1;
+		if (i & 1) {
+			channel->read_limit = channel->read + WIDE_HEADER_SIZE;
+			assert_int_equal(receive_all_that_came(&transfer), LINK_AGAIN);
+			channel->read_limit = SIZE_MAX;
+		}
+		assert_int_equal(receive_all_that_came(&transfer), LINK_CORRUPT);
+		transfer.received = 1;
+		transfer.received_bytes = 0;
+		transfer.placing = false;
+		assert_int_equal(receive_all_that_came(&transfer), LINK_AGAIN);
+		expect_idle(&transfer);
+		pair_free(&transfer.pair);
+	}
+}
+
+static void copies_and_notices_are_given_only_whole(void **state)
+{
+	static const uint8_t flags[] = {SEGMENT_COPIED, SEGMENT_NOTICE};
+
+	(void)state;
+	for (size_t i = 0; i < 2 * COUNT_OF(flags); i++) {
+		struct segment segment = {.flags = flags[i / 2], .length = WIDE_MAX_COPIED};
+		struct arrival arrival;
+		struct pair pair;
+
+		connect_with(&pair, framings[i & 1], 1448);
+		pair.initiator->ops->send(pair.initiator, &segment,
+					  &(struct iovec){source, segment.length}, 1, LINK_SEND_COPY);
+		assert_int_equal(pair.initiator->ops->flush(pair.initiator), LINK_DONE);
+		pair.forth.read_limit = pair.forth.written - 1;
+		assert_int_equal(receive(pair.responder, &arrival), LINK_AGAIN);
+		pair.forth.read_limit = SIZE_MAX;
+		assert_int_equal(receive(pair.responder, &arrival), LINK_DONE);
+		assert_non_null(arrival.payload);
+		assert_memory_equal(arrival.payload, source, segment.length);
+		pair_free(&pair);
 	}
 }
 
@@ -286,6 +335,7 @@ static void only_an_end_between_frames_is_orderly(void **state)
 		assert_int_equal(transfer.received, !lost);
 		assert_int_equal(transfer.pair.responder->failure.status,
 				 lost ? ROI_CONNECTION_LOST : ROI_OK);
+		assert_true(transfer.pair.responder->was_closed);
 		pair_free(&transfer.pair);
 	}
 }
@@ -370,8 +420,7 @@ static void messages_share_system_calls(void **state)
 	expect_calls(framings[0], 1000, 8, 1, 1);
 	expect_calls(framings[0], 7, 16384, 2, 1);
 	expect_calls(framings[0], 8, MOST, 8, 9);
-	/* A payload with a CRC is read a buffer at a time. */
-	expect_calls(framings[1], 8, MOST / 4, 8, 17);
+	expect_calls(framings[1], 8, MOST, 8, 9);
 	expect_calls(framings[3], 2, 62 * 1024, 1, 1);
 	expect_calls(framings[3], 12, 4096, 1, 1);
 }
@@ -436,6 +485,8 @@ int main(void)
 		cmocka_unit_test(the_stream_may_stop_at_every_offset),
 		cmocka_unit_test(any_sizes_and_pauses_deliver_the_same_bytes),
 		cmocka_unit_test(a_corrupted_message_is_never_delivered),
+		cmocka_unit_test(a_lane_goes_on_after_a_corrupt_payload),
+		cmocka_unit_test(copies_and_notices_are_given_only_whole),
 		cmocka_unit_test(only_an_end_between_frames_is_orderly),
 		cmocka_unit_test(input_outlives_a_failed_write),
 		cmocka_unit_test(no_standard_frame_crosses_a_tcp_segment),

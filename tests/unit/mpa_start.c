@@ -8,11 +8,17 @@
 	"00000001 0000000000000000 00000000 00000001 0000000000000000 00000000 "
 #define EMPTY_RESPONSE "000ec142 00000001 00000000 00000000 00000000 "
 #define TERMINATE(term) "00164147 00000000 00000002 00000001 00000000 " term "0000 00000000 "
-#define HELLO(version, rnr_retry)                       \
-	"0023414f 00000000 00000004 00000001 00000000 " \
-	"726f6921" version "0000 00000000 0001 0001" rnr_retry "000000 00000000 "
+#define ZEROS_20 "00000000 00000000 00000000 00000000 00000000 "
+#define HELLO(version, word)                                           \
+	"0067414f 00000000 00000004 00000001 00000000 "                \
+	"726f6921" version "0000 00000000 0001 0001 00 0008 0040" word \
+	"000000" ZEROS_20 ZEROS_20 ZEROS_20 "000000 00000000 "
+#define BARE_HELLO(version) \
+	"001e414f 00000000 00000004 00000001 00000000 726f6921" version "0000 00000000 00000000 "
+#define ROI_REQUEST REQUEST_KEY "1902 0004 8002 8002"
+#define ROI_REPLY REPLY_KEY "1a02 0004 8008 8004"
 
-static const struct link_offer offer = {.ird = 4, .ord = 8, .rnr_retry = 5};
+static const struct link_offer offer = {.ird = 4, .ord = 8, .lane.word = LANE_FIRST};
 static struct pair pair;
 
 static void feed(struct channel *channel, const char *text)
@@ -84,7 +90,7 @@ static void the_request_follows_the_settings(void **state)
 	(void)state;
 	expect_request(REQUEST_KEY "1002 0004 c004 c008");
 	configure(PROFILE_ROCE, TRISTATE_AUTO);
-	expect_request(REQUEST_KEY "5102 0004 c004 c008");
+	expect_request(REQUEST_KEY "5902 0004 c004 c008");
 	configure(PROFILE_IWARP, TRISTATE_ON)->markers = true;
 	expect_request(REQUEST_KEY "d002 0004 c004 c008");
 	configure(PROFILE_IWARP, TRISTATE_OFF)->mpa_revision = 1;
@@ -149,6 +155,8 @@ static void an_echo_of_our_flag_is_not_consent(void **state)
 	assert_int_equal(dial_and_get(REPLY_KEY "1102 0004 8008 8004"), LINK_STEP_READY);
 	assert_false(pair.initiator->extended);
 	expect_output(&pair.forth, EMPTY_WRITE);
+	assert_int_equal(dial_and_get(REPLY_KEY "1902 0004 8008 8004"), LINK_STEP_READY);
+	assert_false(pair.initiator->extended || pair.initiator->is_carrier);
 }
 
 static void a_silent_responder_is_probed_twice(void **state)
@@ -285,37 +293,83 @@ static void bad_openings_fail_with_their_cause(void **state)
 	expect_failure(&pair.responder, ROI_CONNECTION_LOST, "Read depth too small");
 }
 
+static enum link_step take_call(const char *request, const char *then)
+{
+	start_over();
+	respond(&pair, 1448);
+	feed(&pair.forth, request);
+	step(&pair.responder);
+	feed(&pair.forth, then);
+	return step(&pair.responder);
+}
+
 static void roi_ends_exchange_hellos(void **state)
 {
 	(void)state;
 	configure(PROFILE_ROCE, TRISTATE_OFF);
-	assert_int_equal(dial_and_get(REPLY_KEY "1202 0004 8008 8004"), LINK_STEP_PENDING);
-	expect_output(&pair.forth, EMPTY_WRITE HELLO("0001", "05"));
-	feed(&pair.back, HELLO("0001", "03"));
+	assert_int_equal(dial_and_get(ROI_REPLY), LINK_STEP_PENDING);
+	expect_output(&pair.forth, EMPTY_WRITE HELLO("0002", "01"));
+	feed(&pair.back, HELLO("0002", "10"));
 	assert_int_equal(step(&pair.initiator), LINK_STEP_READY);
-	assert_true(pair.initiator->extended);
-	assert_int_equal(pair.initiator->peer_offer.rnr_retry, 3);
+	assert_true(pair.initiator->extended && pair.initiator->is_carrier);
 
 	/* A later release is answered in this one's version. */
-	accept_request(REQUEST_KEY "1102 0004 8002 8002", &offer);
-	feed(&pair.forth, EMPTY_WRITE HELLO("0002", "03"));
+	assert_int_equal(take_call(ROI_REQUEST, EMPTY_WRITE HELLO("0003", "04")), LINK_STEP_REQUESTED);
+	expect_output(&pair.back, REPLY_KEY "1a02 0004 8000 8000");
+	assert_int_equal(pair.responder->peer_offer.lane.word, LANE_RESUME);
+	pair.responder->ops->answer(pair.responder, &welcome, true);
 	assert_int_equal(step(&pair.responder), LINK_STEP_READY);
-	expect_output(&pair.back, REPLY_KEY "1202 0004 8004 8002" HELLO("0001", "05"));
+	expect_output(&pair.back, HELLO("0002", "10"));
 
-	dial_and_get(REPLY_KEY "1202 0004 8008 8004" EMPTY_SEND);
+	dial_and_get(ROI_REPLY EMPTY_SEND);
 	expect_failure(&pair.initiator, ROI_PROTOCOL_ERROR, "no valid hello");
-	dial_and_get(REPLY_KEY "1202 0004 8008 8004");
+	dial_and_get(ROI_REPLY BARE_HELLO("0002"));
+	expect_failure(&pair.initiator, ROI_PROTOCOL_ERROR, "no terms for a lane");
+	take_call(ROI_REQUEST, EMPTY_WRITE HELLO("0002", "00"));
+	expect_failure(&pair.responder, ROI_PROTOCOL_ERROR, "no terms for a lane");
+	dial_and_get(ROI_REPLY);
 	pair.back.ended = true;
 	expect_failure(&pair.initiator, ROI_CONNECTION_LOST, "closed the connection");
-	assert_true(pair.initiator->failure.accepted);
+}
+
+static void a_call_that_is_turned_away_hears_why(void **state)
+{
+	struct link_offer twin = {.lane = {.word = LANE_TWIN, .name = 77}};
+
+	(void)state;
+	configure(PROFILE_ROCE, TRISTATE_OFF);
+	initiate(&pair, 1448, &offer);
+	respond(&pair, 1448);
+	do
+		assert_int_equal(step(&pair.initiator), LINK_STEP_PENDING);
+	while (step(&pair.responder) == LINK_STEP_PENDING);
+	pair.responder->ops->answer(pair.responder, &twin, false);
+	pair.responder->ops->finish(pair.responder);
+	expect_failure(&pair.initiator, ROI_REJECTED, "takes no such lane");
+	assert_int_equal(pair.initiator->peer_offer.lane.word, LANE_TWIN);
+	assert_int_equal(pair.initiator->peer_offer.lane.name, 77);
+}
+
+static void the_first_release_is_refused_by_name(void **state)
+{
+	(void)state;
+	configure(PROFILE_ROCE, TRISTATE_OFF);
+	dial_and_get(REPLY_KEY "1202 0004 8008 8004");
+	expect_failure(&pair.initiator, ROI_PROTOCOL_ERROR, "roi 0.1.0, with version 1");
+	dial_and_get(ROI_REPLY BARE_HELLO("0001"));
+	expect_failure(&pair.initiator, ROI_PROTOCOL_ERROR, "roi 0.1.0, with version 1");
+	take_call(REQUEST_KEY "1102 0004 8002 8002", "");
+	expect_failure(&pair.responder, ROI_PROTOCOL_ERROR, "roi 0.1.0, with version 1");
+	pair.responder->ops->finish(pair.responder);
+	assert_true(pair.back.written > 16 && pair.back.bytes[16] & MPA_REJECTED);
 }
 
 static void a_peers_words_are_escaped(void **state)
 {
 	(void)state;
 	configure(PROFILE_ROCE, TRISTATE_OFF);
-	dial_and_get(REPLY_KEY "1202 0004 8008 8004 0026414f 00000000 00000004 00000001 00000000"
-			       "726f6921 0001 0000 00000000 0003 0004 611b0a62 00000000");
+	dial_and_get(ROI_REPLY "0026414f 00000000 00000004 00000001 00000000"
+			       "726f6921 0002 0000 00000000 0003 0004 611b0a62 00000000");
 	expect_failure(&pair.initiator, ROI_NOT_SUPPORTED, "a\\x1b\\x0ab");
 }
 
@@ -328,10 +382,15 @@ static void trickle(struct channel *channel)
 
 static void start_up_survives_moving_a_byte_at_a_time(void **state)
 {
-	struct link_offer full = {.ird = 3, .ord = 3, .private_length = 508};
+	struct link_offer full = {.ird = 3, .ord = 3, .private_length = 508, .lane.word = LANE_FIRST};
 
 	(void)state;
 	draw_bytes(&(uint64_t){1}, full.private_data, full.private_length);
+	draw_bytes(&(uint64_t){2}, full.lane.proof, PROOF_SIZE);
+
+	struct link_offer answer = full;
+
+	answer.lane.word = LANE_WELCOME;
 	for (int variant = 0; variant < 8; variant++) {
 		struct settings *chosen =
 			configure(variant & 1 ? PROFILE_IWARP : PROFILE_ROCE, TRISTATE_ON);
@@ -349,12 +408,19 @@ static void start_up_survives_moving_a_byte_at_a_time(void **state)
 			theirs = step(&pair.responder);
 			assert_true(ours != LINK_STEP_FAILED && theirs != LINK_STEP_FAILED);
 			if (theirs == LINK_STEP_REQUESTED)
-				pair.responder->ops->answer(pair.responder, &full, true);
+				pair.responder->ops->answer(pair.responder, &answer, true);
 		} while (ours != LINK_STEP_READY || theirs != LINK_STEP_READY);
-		assert_memory_equal(pair.initiator->peer_offer.private_data, full.private_data, 508);
-		assert_memory_equal(pair.responder->peer_offer.private_data, full.private_data, 508);
-		assert_int_equal(pair.initiator->extended, !(variant & 1));
-		assert_int_equal(pair.responder->extended, !(variant & 1));
+		for (int end = 0; end < 2; end++) {
+			const struct link *link = end ? pair.initiator : pair.responder;
+
+			assert_int_equal(link->is_carrier, !(variant & 1));
+			if (link->is_carrier)
+				assert_memory_equal(link->peer_offer.lane.proof, full.lane.proof,
+						    PROOF_SIZE);
+			else
+				assert_memory_equal(link->peer_offer.private_data, full.private_data,
+						    508);
+		}
 	}
 }
 
@@ -375,6 +441,8 @@ int main(void)
 		TEST(without_rtr_the_responder_waits_a_while_to_speak),
 		TEST(bad_openings_fail_with_their_cause),
 		TEST(roi_ends_exchange_hellos),
+		TEST(a_call_that_is_turned_away_hears_why),
+		TEST(the_first_release_is_refused_by_name),
 		TEST(a_peers_words_are_escaped),
 		TEST(start_up_survives_moving_a_byte_at_a_time),
 	};

@@ -60,16 +60,21 @@ static inline enum link_step step(struct link **link)
 	return (*link)->ops->handshake(link);
 }
 
+/* Each has what a standard peer needs, and what roi does. */
+static const struct link_offer first_call = {.ird = 4, .ord = 4, .lane.word = LANE_FIRST},
+			       welcome = {.ird = 4, .ord = 4, .lane.word = LANE_WELCOME};
+
 static inline void pair_connect(struct pair *pair, uint32_t segment_size)
 {
-	static const struct link_offer offer = {.ird = 4, .ord = 4};
-
 	pair_init(pair);
-	initiate(pair, segment_size, &offer);
+	initiate(pair, segment_size, &first_call);
 	respond(pair, segment_size);
 	assert_int_equal(step(&pair->initiator), LINK_STEP_PENDING);
+	/* Between roi ends the owner is asked only once the hello has come. */
+	if (step(&pair->responder) == LINK_STEP_PENDING)
+		assert_int_equal(step(&pair->initiator), LINK_STEP_PENDING);
 	assert_int_equal(step(&pair->responder), LINK_STEP_REQUESTED);
-	pair->responder->ops->answer(pair->responder, &offer, true);
+	pair->responder->ops->answer(pair->responder, &welcome, true);
 	step(&pair->initiator);
 	assert_int_equal(step(&pair->responder), LINK_STEP_READY);
 	assert_int_equal(step(&pair->initiator), LINK_STEP_READY);
@@ -87,10 +92,8 @@ static inline enum link_result send_bytes(struct link *link, const void *bytes, 
 					  unsigned flags)
 {
 	struct segment segment = {.ulp = 0x43, .flags = SEGMENT_LAST, .msn = 1, .length = length};
-	size_t taken;
 
-	return link->ops->send(link, &segment, &(struct iovec){(void *)bytes, length}, 1, flags,
-			       &taken);
+	return link->ops->send(link, &segment, &(struct iovec){(void *)bytes, length}, 1, flags);
 }
 
 #endif

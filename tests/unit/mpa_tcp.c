@@ -6,8 +6,6 @@
 
 enum { PATIENCE_MS = 20000 };
 
-static const struct link_offer offer = {.ird = 4, .ord = 4};
-
 static struct link_place loopback(uint16_t port)
 {
 	return (struct link_place){.local.v4 = {.sin_family = AF_INET,
@@ -33,7 +31,7 @@ static struct link *dial(uint16_t port, struct link_port *from, uint64_t patienc
 	union address peer = loopback(port).local;
 	struct link *link;
 
-	assert_int_equal(link_dial(&(struct link_place){0}, from, &peer, &offer, patience, &link),
+	assert_int_equal(link_dial(&(struct link_place){0}, from, &peer, &first_call, patience, &link),
 			 ROI_OK);
 	return link;
 }
@@ -70,7 +68,7 @@ static enum link_step settle(struct link **link)
 }
 
 /* Runs both ends until the dialling one's request has come. */
-static struct link *take_request(struct link_port *port, struct link **dialler)
+static struct link *take_call(struct link_port *port, struct link **dialler)
 {
 	struct link *link = NULL;
 	int listener;
@@ -86,7 +84,7 @@ static struct link *take_request(struct link_port *port, struct link **dialler)
 
 static void complete(struct link **dialler, struct link **taker)
 {
-	(*taker)->ops->answer(*taker, &offer, true);
+	(*taker)->ops->answer(*taker, &welcome, true);
 	for (;;) {
 		bool dialling = step(dialler) == LINK_STEP_PENDING,
 		     taking = step(taker) == LINK_STEP_PENDING;
@@ -136,7 +134,7 @@ static void a_bound_port_is_reserved_and_a_listener_restarts_at_once(void **stat
 		assert_int_equal(link_port_open(&shared, &other), ROI_ADDRESS_IN_USE);
 
 		struct link *dialler = dial(number_of(port), NULL, SECOND);
-		struct link *taker = take_request(port, &dialler);
+		struct link *taker = take_call(port, &dialler);
 
 		complete(&dialler, &taker);
 		assert_int_equal(link_port_open(&shared, &other), ROI_ADDRESS_IN_USE);
@@ -167,7 +165,7 @@ static void a_refusal_is_retried_only_while_patience_lasts(void **state)
 	while (step(&dialler) == LINK_STEP_PENDING && dialler->fd >= 0)
 		await(dialler, NULL, -1);
 
-	struct link *taker = take_request(port, &dialler);
+	struct link *taker = take_call(port, &dialler);
 
 	complete(&dialler, &taker);
 	assert_int_equal(address_port(&taker->peer), source);
@@ -177,17 +175,39 @@ static void a_refusal_is_retried_only_while_patience_lasts(void **state)
 	link_port_close(port);
 }
 
+/* Takes a call's Request, and closes without a word. */
+static struct mpa_frame ignore_request(int listener, struct link **dialler)
+{
+	uint8_t bytes[MPA_MAX_FRAME];
+	struct mpa_frame request;
+	size_t size;
+	ssize_t got = -1;
+	int fd = -1;
+
+	for (;; await(*dialler, NULL, fd < 0 ? listener : fd)) {
+		assert_int_equal(step(dialler), LINK_STEP_PENDING);
+		fd = fd < 0 ? accept4(listener, NULL, NULL, SOCK_NONBLOCK) : fd;
+		if (fd >= 0 && (got = read(fd, bytes, sizeof bytes)) > 0)
+			break;
+	}
+	close(fd);
+	assert_int_equal(mpa_decode(bytes, (size_t)got, MPA_REQUEST, &request, &size), MPA_WHOLE);
+	return request;
+}
+
 static void an_unanswered_request_is_tried_again_more_plainly(void **state)
 {
 	struct link_port *port = open_port(loopback(0));
-	struct link *dialler = dial(number_of(port), open_port(loopback(0)), SECOND), *taker;
+	struct link *dialler = dial(number_of(port), open_port(loopback(0)), SECOND);
+	int listener;
 
 	(void)state;
+	assert_int_equal(link_port_listen(port, &listener), ROI_OK);
 	for (int attempt = 0; attempt < 3; attempt++) {
-		taker = take_request(port, &dialler);
-		assert_int_equal(taker->extended, attempt == 0);
-		assert_int_equal(taker->peer_offer.has_depths, attempt < 2);
-		taker->ops->destroy(taker);
+		struct mpa_frame request = ignore_request(listener, &dialler);
+
+		assert_int_equal(request.flags & MPA_ROI_MASK, attempt == 0 ? MPA_ROI_OFFER : 0);
+		assert_int_equal(request.revision, attempt < 2 ? 2 : 1);
 	}
 	assert_int_equal(settle(&dialler), LINK_STEP_FAILED);
 	assert_non_null(strstr(dialler->failure.cause, "without answering"));
@@ -205,7 +225,7 @@ static void an_ipv6_wildcard_takes_ipv4_peers(void **state)
 		skip(); /* the kernel has no IPv6 */
 
 	struct link *dialler = dial(number_of(port), open_port(place), SECOND);
-	struct link *taker = take_request(port, &dialler);
+	struct link *taker = take_call(port, &dialler);
 
 	assert_int_equal(taker->peer.any.sa_family, AF_INET);
 	destroy_both(dialler, taker);
@@ -216,8 +236,7 @@ static void finishing_loses_nothing(void **state)
 {
 	static uint8_t block[8000];
 	struct link_port *port = open_port(loopback(0));
-	struct link *sender = dial(number_of(port), NULL, SECOND),
-		    *receiver = take_request(port, &sender);
+	struct link *sender = dial(number_of(port), NULL, SECOND), *receiver = take_call(port, &sender);
 	struct arrival arrival;
 	enum link_result result;
 	unsigned pending = 0;
@@ -266,20 +285,19 @@ static void expect_link(enum link_choice dialling, enum link_choice taking, cons
 {
 	struct settings *chosen = configure(PROFILE_ROCE, TRISTATE_AUTO);
 	struct link_port *port = open_port(loopback(0));
-	struct link *dialler = dial(number_of(port), NULL, SECOND),
-		    *taker = take_request(port, &dialler);
 
-	taker->ops->answer(taker, &offer, true);
 	chosen->link = dialling;
-	await(dialler, NULL, -1);
-	assert_int_equal(step(&dialler), LINK_STEP_PENDING);
+
+	struct link *dialler = dial(number_of(port), NULL, SECOND), *taker = take_call(port, &dialler);
+
 	chosen->link = taking;
+	taker->ops->answer(taker, &welcome, true);
 	settle(&taker);
 	chosen->link = dialling;
 	if (settle(&dialler) == LINK_STEP_READY) {
 		assert_string_equal(dialler->ops->name, outcome);
 		assert_string_equal(taker->ops->name, outcome);
-		assert_true(taker->ird == 4 && address_port(&dialler->peer) == number_of(port));
+		assert_true(taker->is_carrier && address_port(&dialler->peer) == number_of(port));
 		expect_to_carry(dialler, taker);
 	} else {
 		assert_int_equal(dialler->failure.status, ROI_NOT_SUPPORTED);

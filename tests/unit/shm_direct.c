@@ -9,7 +9,7 @@
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-enum { STAG = 0x1234, BASE = 0x7000, SIZE = 64 * 1024, MARGIN = 64 };
+enum { CHANNEL = 6, STAG = 0x1234, BASE = 0x7000, SIZE = 64 * 1024, MARGIN = 64 };
 
 /* A child of fork() has it at the same address. */
 static struct {
@@ -18,8 +18,8 @@ static struct {
 
 static void grant(struct link *link, uint32_t stag, bool readable, bool writable)
 {
-	link->ops->grant(link,
-			 &(struct link_grant){stag, readable, writable, BASE, SIZE, memory.region});
+	link->ops->grant(link, &(struct link_grant){CHANNEL, stag, readable, writable, BASE, SIZE,
+						    memory.region});
 }
 
 static bool copy(struct link *link, bool write, uint32_t stag, uint64_t offset, void *bytes,
@@ -28,7 +28,7 @@ static bool copy(struct link *link, bool write, uint32_t stag, uint64_t offset, 
 	struct iovec iov[] = {
 		{bytes, length / 2}, {(char *)bytes + length / 2, length - length / 2}, {NULL, 0}};
 
-	return link->ops->copy_direct(link, write, stag, offset, iov, 3);
+	return link->ops->copy_direct(link, CHANNEL, write, stag, offset, iov, 3);
 }
 
 static bool write_word(struct link *link, uint32_t stag)
@@ -115,6 +115,33 @@ static void only_what_is_granted_is_copied(void **state)
 	assert_true(is_zero(&memory, sizeof(memory)));
 	pair->target->ops->set_waiting(pair->target, true);
 	assert_true(write_word(pair->requester, STAG));
+}
+
+static bool write_word_on(struct link *link, uint32_t channel)
+{
+	return link->ops->copy_direct(link, channel, true, STAG, BASE, &(struct iovec){"written", 8},
+				      1);
+}
+
+static void a_grant_is_for_one_channel(void **state)
+{
+	struct pair *pair = *state;
+	struct link_grant neighbours = {CHANNEL + 1, STAG, true, false, BASE, SIZE, memory.region};
+
+	grant(pair->target, STAG, true, true);
+	assert_false(write_word_on(pair->requester, 0));
+	assert_false(write_word_on(pair->requester, CHANNEL + 1));
+	pair->target->ops->grant(pair->target, &neighbours);
+	assert_false(write_word_on(pair->requester, CHANNEL + 1));
+	assert_true(is_zero(&memory, sizeof(memory)));
+	assert_true(write_word_on(pair->requester, CHANNEL));
+
+	neighbours.writable = true;
+	pair->target->ops->grant(pair->target, &neighbours);
+	assert_true(write_word_on(pair->requester, CHANNEL + 1));
+	pair->target->ops->revoke(pair->target, STAG);
+	assert_false(write_word_on(pair->requester, CHANNEL));
+	assert_false(write_word_on(pair->requester, CHANNEL + 1));
 }
 
 static void grants_are_evicted_and_revoked(void **state)
@@ -346,6 +373,7 @@ int main(void)
 	const struct CMUnitTest tests[] = {
 		PAIR_TEST(bytes_move_both_ways),
 		PAIR_TEST(only_what_is_granted_is_copied),
+		PAIR_TEST(a_grant_is_for_one_channel),
 		PAIR_TEST(grants_are_evicted_and_revoked),
 		PAIR_TEST(a_missing_canary_stops_the_copy),
 		PAIR_TEST(a_process_that_fails_the_challenge_is_never_written),

@@ -59,9 +59,8 @@ static inline enum link_result send_numbered(struct link *link, uint32_t number,
 	struct segment segment = {.msn = number, .length = length};
 	struct iovec iov[] = {{pattern(number), length / 3},
 			      {pattern(number) + length / 3, length - length / 3}};
-	size_t taken;
 
-	return link->ops->send(link, &segment, iov, 2, flags, &taken);
+	return link->ops->send(link, &segment, iov, 2, flags);
 }
 
 static inline bool is_numbered(const struct arrival *arrival, uint32_t number)

@@ -111,14 +111,12 @@ static void a_closed_window_is_not_death_until_probes_go_unanswered(void **state
 /* Linux answers at most one window probe in 500 ms, and so skips the second. */
 static void a_skipped_window_probe_is_not_silence(void **state)
 {
-	unsigned silent = 0;
-
 	(void)state;
 	for (int ms = 0; ms < 1300; ms += REVIEW_MS) {
 		while (write_block())
 			continue;
-		silent = near->ops->is_silent(near, 100) ? silent + REVIEW_MS : 0;
-		assert_true(silent < 300);
+		near->ops->check_health(near, clock_now());
+		assert_true(near->silence < 400 * MILLISECOND);
 		poll(NULL, 0, REVIEW_MS);
 	}
 }

@@ -5,8 +5,10 @@
 #include "wire/bytes.h"
 #include "wire/ddp.h"
 #include "wire/fpdu.h"
+#include "wire/hello.h"
 #include "wire/mpa.h"
 #include "wire/port_query.h"
+#include "wire/trunk.h"
 #include "wire/wide.h"
 
 /* RFC 5044's framing, a byte at a time and with a bitwise CRC. */
@@ -145,13 +147,15 @@ static void wide_headers_carry_every_field(void **state)
 		uint8_t bytes[WIDE_HEADER_SIZE];
 
 		draw_bytes(&seed, (uint8_t *)&segment, sizeof segment);
-		segment.flags &= 2 * SEGMENT_REPLAY - 1;
-		segment.length %= WIDE_MAX_PAYLOAD + 1;
+		segment.length %=
+			1 + (segment.flags & (SEGMENT_COPIED | SEGMENT_NOTICE) ? WIDE_MAX_COPIED
+									       : WIDE_MAX_PAYLOAD);
 		if (segment.flags & SEGMENT_TAGGED)
 			segment.queue = 0;
 		wide_encode(bytes, &segment, i & 1);
 		assert_int_equal(wide_decode(bytes, i & 1, &decoded), TERM_NONE);
-		assert_memory_equal(&decoded, &segment, sizeof segment);
+		assert_memory_equal(&decoded, &segment, offsetof(struct segment, channel));
+		assert_int_equal(decoded.channel, segment.channel);
 	}
 }
 
@@ -295,6 +299,94 @@ static void a_port_query_is_taken_only_whole(void **state)
 	}
 }
 
+static void lane_terms_are_taken_only_whole_and_may_grow(void **state)
+{
+	uint8_t bytes[LANE_TERMS_SIZE + 8];
+	uint64_t seed = 6;
+
+	(void)state;
+	for (int round = 0; round < 5000; round++) {
+		struct lane_terms sent, got;
+		size_t length = sizeof bytes - draw_length(&seed, sizeof bytes);
+
+		draw_bytes(&seed, (uint8_t *)&sent, sizeof sent);
+		draw_bytes(&seed, bytes, sizeof bytes);
+		lane_terms_encode(bytes, &sent);
+
+		bool is_taken = lane_terms_decode(bytes, length, &got);
+
+		assert_int_equal(is_taken, sent.word && length >= LANE_TERMS_SIZE);
+		if (!is_taken)
+			continue;
+		assert_int_equal(got.flags, sent.flags & (LANE_FAILOVER | LANE_PRIVATE));
+		assert_true(got.word == sent.word && got.traffic_class == sent.traffic_class &&
+			    got.port == sent.port);
+		assert_true(got.lane == sent.lane && got.epoch == sent.epoch &&
+			    got.received == sent.received);
+		assert_true(got.token == sent.token && got.door == sent.door && got.name == sent.name);
+		assert_memory_equal(got.proof, sent.proof, PROOF_SIZE);
+	}
+}
+
+static void paths_are_whole_addresses_of_which_the_first_are_kept(void **state)
+{
+	uint8_t bytes[2 * PATHS_MAX_SIZE], again[PATHS_MAX_SIZE];
+	uint64_t seed = 7;
+
+	(void)state;
+	for (size_t length = 0; length <= sizeof bytes; length++) {
+		struct paths paths;
+		size_t kept = length < PATHS_MAX_SIZE ? length : PATHS_MAX_SIZE;
+
+		draw_bytes(&seed, bytes, sizeof bytes);
+		bytes[1] |= 1;
+		assert_int_equal(paths_decode(bytes, length, &paths), length % 16 == 2);
+		if (length % 16 != 2)
+			continue;
+		assert_int_equal(paths_encode(again, &paths), kept);
+		assert_memory_equal(again, bytes, kept);
+		put_be16(bytes, 0);
+		assert_false(paths_decode(bytes, length, &paths));
+	}
+}
+
+static void expect_same_value(struct hello_value got, struct hello_value sent)
+{
+	assert_non_null(got.bytes);
+	assert_int_equal(got.length, sent.length);
+	assert_memory_equal(got.bytes, sent.bytes, sent.length);
+}
+
+static void a_channels_hello_fits_and_carries_every_field(void **state)
+{
+	uint8_t values[MPA_MAX_PRIVATE_DATA + 1], bytes[HELLO_MAX_SIZE];
+	uint64_t seed = 8;
+
+	(void)state;
+	draw_bytes(&seed, values, sizeof values);
+	for (int round = 0; round < 2000; round++) {
+		struct hello got, sent = {.version = HELLO_VERSION};
+
+		sent.ird = draw_length(&seed, UINT16_MAX);
+		sent.ord = draw_length(&seed, UINT16_MAX);
+		sent.port = draw_length(&seed, UINT16_MAX);
+		sent.pkey = draw_length(&seed, UINT16_MAX);
+		sent.end =
+			(struct hello_end){true, round % 8, round % 256, draw_length(&seed, 0xffffff)};
+		sent.paths = (struct hello_value){values, draw_length(&seed, PATHS_MAX_SIZE)};
+		sent.private_data =
+			(struct hello_value){values + 1, draw_length(&seed, MPA_MAX_PRIVATE_DATA)};
+		assert_true(hello_decode(bytes, hello_encode(bytes, &sent), &got));
+		assert_true(got.ird == sent.ird && got.ord == sent.ord && got.port == sent.port &&
+			    got.pkey == sent.pkey);
+		assert_true(got.end.qp_number == sent.end.qp_number &&
+			    got.end.retry_count == sent.end.retry_count &&
+			    got.end.traffic_class == sent.end.traffic_class);
+		expect_same_value(got.paths, sent.paths);
+		expect_same_value(got.private_data, sent.private_data);
+	}
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -306,6 +398,9 @@ int main(void)
 		cmocka_unit_test(a_cut_terminate_keeps_its_whole_parts),
 		cmocka_unit_test(a_cut_bundle_gives_its_whole_requests),
 		cmocka_unit_test(a_port_query_is_taken_only_whole),
+		cmocka_unit_test(lane_terms_are_taken_only_whole_and_may_grow),
+		cmocka_unit_test(paths_are_whole_addresses_of_which_the_first_are_kept),
+		cmocka_unit_test(a_channels_hello_fits_and_carries_every_field),
 		cmocka_unit_test(masked_addition_drops_each_fields_carry),
 	};
 

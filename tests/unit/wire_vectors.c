@@ -3,12 +3,17 @@
 #include "seeded.h"
 
 #include "wire/ddp.h"
+#include "wire/dial.h"
 #include "wire/fpdu.h"
 #include "wire/hello.h"
 #include "wire/mpa.h"
+#include "wire/trunk.h"
 #include "wire/wide.h"
 
 #define ZEROS_24 "00000000 00000000 00000000 00000000 00000000 00000000 "
+
+/* All but the padding. */
+enum { SEGMENT_FIELDS = offsetof(struct segment, channel) + sizeof(uint32_t) };
 
 static const uint8_t zeros[24];
 
@@ -28,7 +33,7 @@ static void check_fpdu(struct fpdu_flow flow, struct segment segment, const void
 	assert_int_equal(fpdu_measure(&receiver, frame, size), size);
 	assert_int_equal(fpdu_open(&receiver, frame, size, &length), TERM_NONE);
 	assert_int_equal(ddp_decode(frame + FPDU_ULPDU_AT, length, &decoded), TERM_NONE);
-	assert_memory_equal(&decoded, &segment, sizeof segment);
+	assert_memory_equal(&decoded, &segment, SEGMENT_FIELDS);
 	assert_memory_equal(frame + FPDU_ULPDU_AT + header, payload, segment.length);
 }
 
@@ -221,11 +226,11 @@ static bool judge_hello(const char *text, struct hello *hello)
 
 static void a_hello_can_grow(void **state)
 {
-	struct hello hello = {.version = 1, .rnr_retry = 7};
+	struct hello hello = {.version = HELLO_VERSION, .rnr_retry = 7};
 	uint8_t bytes[HELLO_MAX_SIZE];
 
 	(void)state;
-	assert_hex(bytes, hello_encode(bytes, &hello), "726f6921 0001 0000 00000000 0001 0001 07");
+	assert_hex(bytes, hello_encode(bytes, &hello), "726f6921 0002 0000 00000000 0001 0001 07");
 	assert_true(judge_hello("726f6921 0009 ffff 80000000 7777 0002 abcd 0001 0002 03ee", &hello));
 	assert_true(hello.version == 9 && hello.rnr_retry == 3 && !hello.shm.bytes);
 	assert_false(judge_hello("726f6922 0001 0000 00000000", &hello));
@@ -244,17 +249,83 @@ static void the_wide_header_is_as_documented(void **state)
 				  .tagged_offset = 0x1000,
 				  .ack = 5,
 				  .message_length = 3,
-				  .immediate = 0x2a};
+				  .immediate = 0x2a,
+				  .channel = 6};
 	uint8_t bytes[WIDE_HEADER_SIZE];
 
 	(void)state;
 	wide_encode(bytes, &segment, false);
 	assert_hex(bytes, sizeof bytes,
 		   "c140 00000100 0000000000001000 00000000 14 00 00000003 00000005 00000003"
-		   "000000000000002a 00000000 00000000");
+		   "000000000000002a 00000000 00000006 00000000 00000000");
 	segment.length = WIDE_MAX_PAYLOAD + 1;
 	wide_encode(bytes, &segment, true);
 	assert_int_equal(wide_decode(bytes, true, &segment), TERM_DDP_LOCAL);
+}
+
+static void what_must_come_whole_is_shorter(void **state)
+{
+	uint8_t bytes[WIDE_HEADER_SIZE];
+
+	(void)state;
+	for (int i = 0; i < 4; i++) {
+		struct segment segment = {.flags = i & 2 ? SEGMENT_NOTICE : SEGMENT_COPIED,
+					  .length = WIDE_MAX_COPIED + i % 2};
+
+		wide_encode(bytes, &segment, true);
+		assert_int_equal(bytes[18], i & 2 ? 0x80 : 0x40);
+		assert_int_equal(wide_decode(bytes, true, &segment),
+				 i % 2 ? TERM_DDP_LOCAL : TERM_NONE);
+	}
+}
+
+static void lane_terms_and_paths_are_as_documented(void **state)
+{
+	struct lane_terms terms = {.word = LANE_RESUME,
+				   .flags = LANE_FAILOVER,
+				   .traffic_class = 0x68,
+				   .port = 0x1234,
+				   .lane = 2,
+				   .epoch = 3,
+				   .received = 4,
+				   .token = 5,
+				   .door = 6,
+				   .name = 7,
+				   .proof = {0xaa, [PROOF_SIZE - 1] = 0xbb}};
+	struct paths paths = {0x1234, 1, {{[10] = 0xff, 0xff, 192, 0, 2, 1}}};
+	uint8_t bytes[PATHS_MAX_SIZE];
+
+	(void)state;
+	lane_terms_encode(bytes, &terms);
+	assert_hex(bytes, LANE_TERMS_SIZE,
+		   "04 01 68 00 1234 0000 00000002 00000003 00000004 00000000 0000000000000005"
+		   "0000000000000006 0000000000000007 aa000000 00000000 00000000 000000bb");
+	assert_hex(bytes, paths_encode(bytes, &paths), "1234 00000000 00000000 0000ffff c0000201");
+}
+
+static void a_channels_hello_is_as_documented(void **state)
+{
+	struct hello hello = {.version = HELLO_VERSION,
+			      .rnr_retry = 7,
+			      .ird = 1,
+			      .ord = 2,
+			      .port = 0x1234,
+			      .private_data = {(const uint8_t *)"hi", 2}};
+	struct dial_message dial = {.kind = DIAL_FOUND,
+				    .pkey = 0xffff,
+				    .target = 1,
+				    .source = 2,
+				    .word = 3,
+				    .is_tentative = true};
+	uint8_t bytes[HELLO_MAX_SIZE];
+
+	(void)state;
+	assert_hex(bytes, hello_encode(bytes, &hello),
+		   "726f6921 0002 0000 00000000 0001 0001 07 000c 0002 6869"
+		   "0009 0002 0001 000a 0002 0002 000b 0002 1234");
+	assert_false(judge_hello("726f6921 0002 0000 00000000 0009 0001 01", &hello));
+	dial_encode(bytes, &dial);
+	assert_hex(bytes, DIAL_SIZE, "89726f69 01 86 ffff 00000001 00000002 00000003");
 }
 
 int main(void)
@@ -272,6 +343,9 @@ int main(void)
 		cmocka_unit_test(bad_segments_are_named),
 		cmocka_unit_test(a_hello_can_grow),
 		cmocka_unit_test(the_wide_header_is_as_documented),
+		cmocka_unit_test(what_must_come_whole_is_shorter),
+		cmocka_unit_test(lane_terms_and_paths_are_as_documented),
+		cmocka_unit_test(a_channels_hello_is_as_documented),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -314,7 +314,9 @@ static void a_connection_that_ends_at_once_is_still_reported_in_order(void **sta
 	assert_ok(rdma_connect(pair.client.id, NULL));
 	end_take_request(&pair.server, &pair.listener);
 	assert_ok(rdma_accept(pair.server.id, NULL));
-	expect(&pair.server, RDMA_CM_EVENT_ESTABLISHED);
+	/* On RoCE it is established only once the client has taken its event. */
+	if (is_iwarp() || is_sctp())
+		expect(&pair.server, RDMA_CM_EVENT_ESTABLISHED);
 	assert_ok(rdma_disconnect(pair.server.id));
 	expect(&pair.server, RDMA_CM_EVENT_DISCONNECTED);
 	end_close(&pair.server);

@@ -14,25 +14,22 @@ static struct ibv_qp_attr query(const struct end *end)
 	return attr;
 }
 
-/* A descriptor of this process that is connected over the family, or -1. IPv6 listeners take IPv4. */
-static int connected_socket(int family)
+/* Shuts down this process's connections over the family, and counts them. IPv6 listeners take IPv4. */
+static int cut_connections(int family)
 {
+	int count = 0;
+
 	for (int fd = 0; fd < MOST_DESCRIPTORS; fd++) {
 		struct sockaddr_in6 peer = {0};
 		socklen_t length = sizeof(peer);
-		if (getpeername(fd, (struct sockaddr *)&peer, &length) == 0 &&
-		    peer.sin6_family == family &&
-		    (family == AF_INET || !IN6_IS_ADDR_V4MAPPED(&peer.sin6_addr)))
-			return fd;
+		if (getpeername(fd, (struct sockaddr *)&peer, &length) != 0 ||
+		    (peer.sin6_family != AF_INET && peer.sin6_family != AF_INET6))
+			continue;
+		bool is_ipv6 = peer.sin6_family == AF_INET6 && !IN6_IS_ADDR_V4MAPPED(&peer.sin6_addr);
+		if (is_ipv6 == (family == AF_INET6))
+			count += shutdown(fd, SHUT_RDWR) == 0;
 	}
-	return -1;
-}
-
-/* The device closes in its own time what it has left, and a slow end may yet try the old path. */
-static void await_no_connection(int family)
-{
-	for (uint64_t start = now_ms(); connected_socket(family) >= 0;)
-		check(patient(start), "a connection of family %d stayed", family);
+	return count;
 }
 
 static void arm_both(const char *address)
@@ -44,7 +41,7 @@ static void arm_both(const char *address)
 	assert_int_equal(query(b).path_mig_state, IBV_MIG_ARMED);
 }
 
-static void both_migrate_to(const char *address, int family)
+static void both_migrate_to(const char *address)
 {
 	union ibv_gid gid = gid_of(address);
 	struct ibv_qp *told[2];
@@ -65,8 +62,6 @@ static void both_migrate_to(const char *address, int family)
 		assert_int_equal(attr.path_mig_state, IBV_MIG_MIGRATED);
 		assert_memory_equal(&attr.ah_attr.grh.dgid, &gid, sizeof(gid));
 	}
-	await_no_connection(family == AF_INET ? AF_INET6 : AF_INET);
-	assert_true(connected_socket(family) >= 0);
 	no_event();
 }
 
@@ -74,7 +69,6 @@ static void pair_with_ipv6(void)
 {
 	if (gid_index("::1") < 0)
 		skip_because("loopback has no IPv6 address");
-	await_no_connection(AF_INET);
 	pair(.size = LONG);
 }
 
@@ -84,10 +78,16 @@ TEST(either_end_forces_a_migration_and_rearms)
 	assert_true(limits().device_cap_flags & IBV_DEVICE_AUTO_PATH_MIG);
 	arm_both("::1");
 	force_migration(a);
-	both_migrate_to("::1", AF_INET6);
+	both_migrate_to("::1");
 	arm_both("127.0.0.1");
 	force_migration(b);
-	both_migrate_to("127.0.0.1", AF_INET);
+	both_migrate_to("127.0.0.1");
+	/* The first path has really been left: cutting what is there is no loss. */
+	arm_both("::1");
+	cut_connections(AF_INET6);
+	carries(a);
+	assert_int_equal(query(a).path_mig_state, IBV_MIG_ARMED);
+	no_event();
 }
 
 TEST(lost_path_migrates_in_the_middle_of_a_write)
@@ -95,10 +95,10 @@ TEST(lost_path_migrates_in_the_middle_of_a_write)
 	pair_with_ipv6();
 	arm_both("::1");
 	post(a, IBV_WR_RDMA_WRITE, .length = LONG);
-	assert_int_equal(shutdown(connected_socket(AF_INET), SHUT_RDWR), 0);
+	assert_true(cut_connections(AF_INET) > 0);
 	done(a, 0);
 	landed(b, 0, a, 0, LONG);
-	both_migrate_to("::1", AF_INET6);
+	both_migrate_to("::1");
 }
 
 TEST(alternate_at_one_end_alone_is_an_error_event)

@@ -76,6 +76,14 @@ void oob_refuse(struct handshake *handshake, enum dial_refusal refusal)
 	handshake_reject(handshake, answer, sizeof answer);
 }
 
+static struct dial_message request_in(const struct link *link)
+{
+	struct dial_message message = {0};
+
+	dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &message);
+	return message;
+}
+
 static bool can_take_link(const struct qp *qp)
 {
 	return qp->state >= ROI_QP_RTR && qp->state != ROI_QP_ERROR && !qp->progress.link &&
@@ -94,14 +102,19 @@ static void forget(struct qp_connection *connection, struct handshake *handshake
 static void on_ready(void *owner, struct handshake *handshake, struct link *link)
 {
 	struct qp *qp = owner;
+	bool is_ahead = handshake == qp->connection.dialled
+				? qp->connection.purpose != DIALLED_FOR_REQUEST
+				: request_in(link).is_tentative;
 
 	forget(&qp->connection, handshake);
 	qp_lock(qp);
 
-	bool takes_it = can_take_link(qp);
+	bool takes_it = can_take_link(qp) && !(is_ahead && migration_has_alternate(qp));
 
-	if (takes_it)
+	if (takes_it) {
+		qp->connection.is_ahead = is_ahead;
 		qp_adopt_link(qp, link, true);
+	}
 	qp_unlock(qp);
 	if (!takes_it)
 		linger(link);
@@ -287,7 +300,8 @@ static void dial_ahead(struct qp *qp)
 
 	if (qp->connection.tried_ahead >= purpose || !kind_to_dial[qp->attr.type] ||
 	    !trunks_are_used() || injecting || partitions_are_awaited() || is_own_peer(qp) ||
-	    qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED || qp->connection.has_met_peer)
+	    qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED || qp->connection.has_met_peer ||
+	    migration_has_alternate(qp))
 		return;
 	qp->connection.tried_ahead = (uint8_t)purpose;
 	dial_peer(qp, purpose);
@@ -295,11 +309,7 @@ static void dial_ahead(struct qp *qp)
 
 struct dial_message oob_request_of(const struct handshake *handshake)
 {
-	const struct link_offer *offer = &handshake->link->peer_offer;
-	struct dial_message message = {0};
-
-	dial_decode(offer->private_data, offer->private_length, &message);
-	return message;
+	return request_in(handshake->link);
 }
 
 static bool leads_to(const roi_route *route, const union address *peer)
@@ -324,7 +334,7 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
 	/* Either end may be the first to send, so a channel made ahead must suit both. */
-	if (message.is_tentative && qp->state < ROI_QP_RTS)
+	if (message.is_tentative && (qp->state < ROI_QP_RTS || migration_has_alternate(qp)))
 		return DIAL_NOT_READY;
 	if (message.is_tentative &&
 	    get_be32(handshake->link->peer_offer.private_data + DIAL_SIZE) != qp->params.send_psn)

@@ -178,6 +178,7 @@ struct connection_ops {
 struct qp_connection {
 	enum link_state state;
 	bool has_met_peer;
+	bool is_ahead;	   /* its link was made before any request needed one */
 	bool is_cut_off;   /* the last link broke, and its peer may be well */
 	bool was_overdue;  /* and the checker has been told */
 	bool path_answers; /* so dialling need not hurry on to the alternate */

@@ -3,6 +3,7 @@
 #include "base/gid.h"
 #include "base/settings.h"
 #include "drivers/soft/device/port.h"
+#include "drivers/soft/queues/failure.h"
 #include "stream/tls.h"
 
 #include <string.h>
@@ -24,8 +25,7 @@ static void list_addresses(struct paths *terms, const struct nic *nic, sa_family
 {
 	union address address;
 
-	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < MAX_PATHS;
-	     index++) {
+	for (uint32_t index = 0; index < PORT_GIDS && terms->address_count < MAX_PATHS; index++) {
 		if (!port_source(nic, index, &address, NULL) || address.any.sa_family != family ||
 		    address_is_loopback(&address) || address_is_link_local(&address))
 			continue;
@@ -124,7 +124,12 @@ void migration_arm(struct qp *qp)
 	}
 	if (!link || !migration_has_alternate(qp) || qp->params.migration == ROI_MIGRATED)
 		return;
-	if (link->has_failover) {
+	/* A channel that was opened ahead knows nothing of the alternate, so the first request opens
+	 * another. */
+	if (qp->connection.is_ahead && !qp->out.sequence && !qp->out.offset && !qp->in.executed &&
+	    !link->in_memory) {
+		qp_lose_link(qp, ROI_OK, "an alternate path has been loaded");
+	} else if (link->has_failover) {
 		steer(qp, NULL);
 		qp->params.migration = ROI_MIGRATION_ARMED;
 	} else if (!link->in_memory) {
@@ -141,7 +146,8 @@ void migration_change(struct qp *qp, roi_migration before)
 	if (qp->params.migration != ROI_MIGRATED) {
 		qp->params.migration = ROI_MIGRATION_REARM;
 		migration_arm(qp);
-	} else if (before == ROI_MIGRATION_ARMED && qp->progress.link && qp->progress.link->has_failover) {
+	} else if (before == ROI_MIGRATION_ARMED && qp->progress.link &&
+		   qp->progress.link->has_failover) {
 		qp->params.migration = before;
 		steer(qp, "the program asked to migrate");
 	}

@@ -1,8 +1,8 @@
 /* Writes, fetch-and-adds, Reads and Sends in both directions, each checked, until the client gets
  * SIGTERM. It asks for failover, prints each change of path, and ends with its longest pause.
  *
- *   mixed           serves on port 7472
- *   mixed HOST      connects there */
+ *   mixed [--no-failover]           serves on port 7472
+ *   mixed [--no-failover] HOST      connects there */
 #include <err.h>
 #include <inttypes.h>
 #include <roi/roi.h>
@@ -198,7 +198,7 @@ static double run_rounds(void)
 	return longest;
 }
 
-static roi_device *set_up(void)
+static roi_device *set_up(uint32_t qp_flags)
 {
 	uint32_t access = ROI_ACCESS_LOCAL_WRITE | ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ |
 			  ROI_ACCESS_REMOTE_ATOMIC;
@@ -210,7 +210,7 @@ static roi_device *set_up(void)
 	OK(roi_pd_create(device, &pd));
 	OK(roi_cq_create(device, &ROI_STRUCT(roi_cq_attr, .entries = STEPS * WINDOW + RECEIVES), &cq));
 	OK(roi_qp_create(pd,
-			 &ROI_STRUCT(roi_qp_attr, .flags = ROI_QP_FAILOVER, .send_cq = cq,
+			 &ROI_STRUCT(roi_qp_attr, .flags = qp_flags, .send_cq = cq,
 				     .receive_cq = cq, .send_requests = STEPS * WINDOW,
 				     .receive_requests = RECEIVES, .send_sge = 1, .receive_sge = 1),
 			 &qp));
@@ -248,13 +248,16 @@ static void stop(int signal)
 
 int main(int argc, char **argv)
 {
-	if (argc > 2)
-		errx(2, "usage: mixed [HOST]");
+	bool fails_over = argc < 2 || strcmp(argv[1], "--no-failover") != 0;
+	const char *host = argv[1 + !fails_over];
+
+	if (argc > 2 + !fails_over)
+		errx(2, "usage: mixed [--no-failover] [HOST]");
 	setlinebuf(stdout);
-	if (argv[1])
+	if (host)
 		signal(SIGTERM, stop);
 
-	roi_connection *connection = meet(set_up(), argv[1]);
+	roi_connection *connection = meet(set_up(fails_over ? ROI_QP_FAILOVER : 0), host);
 
 	for (uint64_t number = 0; number < RECEIVES; number++)
 		post_receive(number);
@@ -265,7 +268,7 @@ int main(int argc, char **argv)
 	post_note(true);
 	while (!peer_has_ended)
 		take_completion();
-	if (argv[1])
+	if (host)
 		OK(roi_connection_disconnect(connection));
 	while (!disconnected)
 		take_events(ROI_FOREVER);

@@ -1,4 +1,4 @@
-"""A relay that cuts a resuming connection at an exact byte."""
+"""A relay that cuts or damages a lane at an exact byte."""
 
 import contextlib
 import select
@@ -6,7 +6,7 @@ import socket
 import struct
 import threading
 
-CALL_SIZE, SWITCH_SIZE = 40, 20
+from iwarp import flip
 
 
 def reset(end):
@@ -19,23 +19,30 @@ class Cutter:
 
     After arm(), it lets so many more bytes through from the sender and then resets both ends. With
     `late` it resets only the sender, and gives the receiver the rest once the next path is in use.
+    With `flips` it changes one bit of the next byte instead.
     """
 
     def __init__(self, sockets, routes):
         self.cuts = self.late_bytes = 0
         self._sockets, self._routes = sockets, routes
-        self._other, self._address, self._passed = {}, {}, {}
+        self._other, self._address = {}, {}
         self._sender = self._held = None
-        self._allowances, self._late = [], False
+        self._allowances, self._late, self._flips = [], False, False
         self._lock = threading.Lock()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
-    def arm(self, sender, *allowances, late=False):
+    def arm(self, sender, *allowances, late=False, flips=False):
         """Each allowance counts from the cut before it."""
         with self._lock:
-            self._sender, self._allowances, self._late = sender, list(allowances), late
+            self._sender, self._allowances = sender, list(allowances)
+            self._late, self._flips = late, flips
+
+    @property
+    def connections(self):
+        with self._lock:
+            return len(self._other) // 2
 
     def _serve(self):
         while not self._stopping:
@@ -55,7 +62,6 @@ class Cutter:
             return
         self._other |= {near: far, far: near}
         self._address |= {near: address, far: self._routes[listener][0]}
-        self._passed |= {near: 0, far: 0}
 
     def _part(self, source):
         sink = self._other.pop(source)
@@ -68,13 +74,16 @@ class Cutter:
             data = source.recv(65536)
             if not data:
                 raise ConnectionError
-            self._release_late_bytes(source)
+            self._release_late_bytes(source, data)
             if self._allowances and self._address[source] == self._sender:
-                if len(data) > self._allowances[0]:
+                if len(data) <= self._allowances[0]:
+                    self._allowances[0] -= len(data)
+                elif self._flips:
+                    self.cuts += 1
+                    data = flip(data, self._allowances.pop(0), 1 << self.cuts % 8)
+                else:
                     return self._cut(source, data, self._allowances.pop(0))
-                self._allowances[0] -= len(data)
             self._other[source].sendall(data)
-            self._passed[source] += len(data)
         except OSError:
             if source in self._other:
                 reset(self._part(source))
@@ -89,9 +98,9 @@ class Cutter:
         else:
             reset(sink)
 
-    def _release_late_bytes(self, source):
-        """The receiver's answer to the call shows that it has said where to go on from."""
-        if self._held and self._address[source] != self._sender and not self._passed[source]:
+    def _release_late_bytes(self, source, data):
+        """The receiver's hello shows that it has turned to the next path."""
+        if self._held and self._address[source] != self._sender and b"roi!" in data:
             (sink, rest), self._held = self._held, None
             self.late_bytes += len(rest)
             with contextlib.suppress(OSError), sink:

@@ -19,10 +19,14 @@ class Lab(ExitStack):
         self._host, self._program, self._profile = host, program, profile
         self._peers = ExitStack()
 
+    def passer_by(self, **settings):
+        """A target for a `with` block."""
+        settings = {"profile": self._profile, "link": "tcp", "crc": "on"} | settings
+        return closing(Target.start(self._host, self._program, **settings))
+
     def target(self, **settings):
         """Starts a target that listens on its `port`. Its memory is checked when the test ends."""
-        settings = {"profile": self._profile, "link": "tcp", "crc": "on"} | settings
-        target = self.enter_context(closing(Target.start(self._host, self._program, **settings)))
+        target = self.enter_context(self.passer_by(**settings))
         target.port = target.listen(LOOPBACK)
         self.callback(target.check_memory)
         return target

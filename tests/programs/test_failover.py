@@ -1,7 +1,6 @@
-"""Connections that outlive their path. `--cuts 1000` runs the random cuts at full length."""
+"""Connections that outlive their path. `--cuts 1000` runs all cuts, where CI runs a sample."""
 
 import itertools
-import os
 import random
 import re
 import signal
@@ -11,13 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from cutter import CALL_SIZE, SWITCH_SIZE, Cutter
+from cutter import Cutter
 from hosts import CUTS, Rails, address_on, allow_multipath, rail_of, shape, unshape
+from iwarp import Peer
 from sockets import Sockets
 from target import Buffer, Done, Op, Status, Target, connect, exchange, noise
+from trunk_wire import HEADER_SIZE, Lane, Terms, Word
 
 PORT, MIXED_PORT, CLIENT_PORT, SERVER_PORT = 7174, 7472, 40000, 41000
-SEEDS = 4
+SEEDS, ALL_CUTS = 4, 1000
+# A caller's Request, RTR and hello. The answer is shorter.
+START_UP_SIZE = 24 + 20 + 112
 # At this rate a stock program needs over 15 s, and so is still running when its path is cut.
 CRAWL = "1mbit"
 
@@ -25,7 +28,7 @@ CRAWL = "1mbit"
 @pytest.fixture
 def start(keep, stage):
     return lambda host, **settings: keep(
-        Target.start(host, stage.add("tests/target"), **{"failover": "on"} | settings))
+        Target.start(host, stage.add("tests/target"), **settings))
 
 
 @pytest.fixture
@@ -42,7 +45,7 @@ class Workload:
         self.region, self.counter = far.target.region(24), far.target.region(bytes(8))
         self.inbox = far.target.buffer(24)
 
-    def run_round(self):
+    def post_round(self):
         near, far, data = self.near, self.far, noise(24, self.rounds)
         near.target.call("store", self.source.offset, data)
         far.receive(self.inbox)
@@ -52,6 +55,9 @@ class Workload:
         near.post(Op.READ, self.sink, self.region.key, self.region.address)
         near.post(Op.SEND, self.source)
         near.post(Op.FETCH_ADD, second, self.counter.key, self.counter.address, atomic=[1])
+
+    def check_round(self):
+        near, far, data = self.near, self.far, noise(24, self.rounds)
         assert [near.poll().status for _ in range(5)] == [Done.OK] * 5
         arrived = far.poll()
         assert (arrived.status, arrived.length) == (Done.OK, len(data))
@@ -62,15 +68,22 @@ class Workload:
         for end, buffers in (near, [self.source, self.sink]), (far, [self.region, self.inbox]):
             for buffer in buffers:
                 end.target.expect(buffer, data)
-        for end in near, far:
-            end.target.check_memory(512)
-            assert end.is_idle()
+        assert near.is_idle() and far.is_idle()
         self.rounds += 1
+
+
+def run_round(works):
+    for work in works:
+        work.post_round()
+    for work in works:
+        work.check_round()
+    for end in works[0].near, works[0].far:
+        end.target.check_memory(512 * len(works))
 
 
 @pytest.fixture
 def relayed(network, keep, start):
-    """Two ends that can reach each other only through a Cutter."""
+    """Workloads between two ends that can reach each other only through a Cutter."""
     near_host, middle, far_host = (network.add_host() for _ in range(3))
     for host, other in (near_host, far_host), (far_host, near_host):
         host.ip(f"route add unreachable {other.address}", f"route add unreachable {other.address6}")
@@ -78,44 +91,87 @@ def relayed(network, keep, start):
     cutter = keep(Cutter(sockets, {
         sockets.listen(middle.address, port): (host.address, port)
         for host, port in [(far_host, PORT), (far_host, SERVER_PORT), (near_host, CLIENT_PORT)]}))
-    client = start(near_host, port_range=f"{CLIENT_PORT}-{CLIENT_PORT}")
-    server = start(far_host, port_range=f"{SERVER_PORT}-{SERVER_PORT}")
-    server.listen(far_host.address, PORT)
-    work = Workload(*connect(client, server, middle.address, PORT))
-    return work, cutter, {"requests": near_host.address, "responses": far_host.address}
+
+    def join(direction, channels=1, **settings):
+        client = start(near_host, port_range=f"{CLIENT_PORT}-{CLIENT_PORT}", **settings)
+        server = start(far_host, port_range=f"{SERVER_PORT}-{SERVER_PORT}", **settings)
+        server.listen(far_host.address, PORT)
+        works = [Workload(*connect(client, server, middle.address, PORT)) for _ in range(channels)]
+        assert cutter.connections == settings.get("lanes", channels)
+        return works, cutter, (near_host if direction == "requests" else far_host).address
+    return join
 
 
-@pytest.mark.parametrize("late", [False, True], ids=["reset", "late-bytes"])
-@pytest.mark.parametrize("direction", ["requests", "responses"])
-def test_a_cut_at_every_byte(relayed, direction, late):
-    work, cutter, senders = relayed
-    for offset in itertools.count():
-        cutter.arm(senders[direction], offset, late=late)
-        work.run_round()
-        if cutter.cuts == offset:  # the round is shorter than that
+@pytest.fixture
+def stride(pytestconfig):
+    """Between the offsets of a sample. It has no factor in common with a header's size."""
+    return 1 if pytestconfig.getoption("cuts") >= ALL_CUTS else 11
+
+
+def harm_each_offset(works, cutter, sender, stride=1, **how):
+    for offset in itertools.count(0, stride):
+        before = cutter.cuts
+        cutter.arm(sender, offset, **how)
+        run_round(works)
+        if cutter.cuts == before:  # the round is shorter than that
             break
     cutter.arm(None)
-    assert offset > 100 and bool(cutter.late_bytes) == late
+    assert offset > 3 * HEADER_SIZE * len(works)
 
 
-@pytest.mark.parametrize("direction", ["requests", "responses"])
-def test_a_second_cut_at_every_byte_of_the_switch(relayed, direction):
-    work, cutter, senders = relayed
-    offsets = range(CALL_SIZE + SWITCH_SIZE + 16)
+DIRECTIONS = pytest.mark.parametrize("direction", ["requests", "responses"])
+
+
+@DIRECTIONS
+def test_a_cut_at_every_byte(relayed, direction):
+    harm_each_offset(*relayed(direction))
+
+
+@pytest.mark.parametrize("settings", [{"lanes": 1}, {}], ids=["one lane", "a lane each"])
+@DIRECTIONS
+def test_cuts_among_several_channels(relayed, stride, direction, settings):
+    harm_each_offset(*relayed(direction, channels=2, **settings), stride)
+
+
+@DIRECTIONS
+def test_late_bytes_on_the_old_path_change_nothing(relayed, stride, direction):
+    works, cutter, sender = relayed(direction, failover="on")
+    harm_each_offset(works, cutter, sender, stride, late=True)
+    assert cutter.late_bytes
+
+
+@pytest.mark.parametrize("failover", ["off", "on"])
+@DIRECTIONS
+def test_a_second_cut_while_the_lane_resumes(relayed, stride, direction, failover):
+    works, cutter, sender = relayed(direction, failover=failover)
+    offsets = range(0, START_UP_SIZE + HEADER_SIZE + 16, stride)
     for offset in offsets:
-        cutter.arm(senders[direction], 30, offset)
-        work.run_round()
+        cutter.arm(sender, 30, offset)
+        run_round(works)
     cutter.arm(None)
     assert cutter.cuts == 2 * len(offsets)
+
+
+@DIRECTIONS
+def test_a_flipped_bit_is_repaired(relayed, stride, direction):
+    harm_each_offset(*relayed(direction, channels=2, lanes=1), stride, flips=True)
+
+
+def test_a_path_that_damages_every_header_ends_the_connection(relayed):
+    (work,), cutter, sender = relayed("requests", peer_timeout_ms=300)
+    cutter.arm(sender, 0, *[START_UP_SIZE] * 100000, flips=True)
+    assert work.near.run(Op.WRITE) == Done.RETRY_EXCEEDED
+    assert work.near.wait_ended() == Status.CONNECTION_LOST
+    assert "keeps breaking" in work.near.describe().cause
 
 
 class Load:
     """bench/mixed.c between two hosts. It checks all that it moves."""
 
-    def __init__(self, stage, server, client, name=None):
+    def __init__(self, stage, server, client, *options):
         program = stage.add("bench/mixed")
-        self.server = server.serve(program, port=MIXED_PORT, roi=False)
-        self.client = client.start(program, name or server.address, roi=False)
+        self.server = server.serve(program, *options, port=MIXED_PORT, roi=False)
+        self.client = client.start(program, *options, server.address, roi=False)
         self.client.wait_for_output("running")
 
     @property
@@ -145,6 +201,33 @@ def test_random_cuts_under_load(rails, stage, pytestconfig, seed):
         time.sleep(chance.uniform(0, 0.03))
         load.survive(rails.cut(chance.choice(CUTS), chance.choice(hosts), load.rail))
     load.finish()
+
+
+def test_random_resets_under_load_with_default_settings(rails, stage, pytestconfig):
+    server, client = hosts = rails.add_host(), rails.add_host()
+    client.env["ROI_LOG"] = "info"
+    load, chance = Load(stage, server, client, "--no-failover"), random.Random(1)
+    for count in range(pytestconfig.getoption("cuts")):
+        time.sleep(chance.uniform(0, 0.03))
+        with rails.cut("reset", chance.choice(hosts), 0):
+            load.client.wait_until(lambda: load.client.output.count("goes on with") > count, "resume")
+    assert "migration" not in load.finish()
+
+
+@pytest.mark.parametrize("how", CUTS)
+def test_an_idle_queue_pair_notices_no_outage(rails, start, how):
+    """It outlasts the peer timeout and the review that enforces it, which comes once a second."""
+    hosts = rails.add_host(), rails.add_host()
+    client, server = (start(host, peer_timeout_ms=1000) for host in hosts)
+    near, far = client.queue_pair(), server.queue_pair()
+    near.ready(hosts[1].address, far.number)
+    far.ready(hosts[0].address, near.number)
+    exchange(near, far, 100)
+    with rails.cut(how, hosts[1], 0):
+        time.sleep(0 if how == "reset" else 2.5)
+    for ends in (near, far), (far, near):
+        exchange(*ends, 100)
+        assert ends[0].target.call("event", 0) is None
 
 
 def test_a_reset_keeps_the_path_and_a_dead_link_changes_it(rails, stage):
@@ -196,7 +279,7 @@ def test_rping_across_a_cut(rails, need, how):
     pinging.wait_for_output("is connected")
     with rails.cut(how, client, 0):
         unshape(client)
-        assert "the connection goes on" in pinging.finish()
+        assert "goes on with" in pinging.finish()
         serving.finish()
 
 
@@ -211,12 +294,12 @@ def test_datagrams_across_a_cut(rails, need):
     pinging.wait_until(lambda: re.search(r"data_segs_in:\d{3}", client.admin("ss", "-ti")), "start")
     with rails.cut("link-down", client, 0):
         unshape(client)
-        assert "the connection goes on" in pinging.finish()
+        assert "goes on with" in pinging.finish()
         serving.finish()
 
 
 def connected(start, server_host, client_host, **settings):
-    client, server = start(client_host, **settings), start(server_host, **settings)
+    client, server = (start(host, failover="on", **settings) for host in (client_host, server_host))
     return connect(client, server, server_host.address, server.listen(server_host.address))
 
 
@@ -232,7 +315,7 @@ def test_with_every_path_gone_requests_fail_and_flush(rails, start):
         assert time.monotonic() - began > 0.7
     assert statuses[:2] == [Done.FLUSHED] * 2 and statuses[2] not in (Done.OK, Done.FLUSHED)
     assert near.wait_ended() == Status.CONNECTION_LOST
-    assert "no path to the peer was found within 700 ms" in near.describe().cause
+    assert "no path to its host was found" in near.describe().cause
 
 
 def test_a_dead_peer_is_not_waited_for(rails, stage):
@@ -242,15 +325,14 @@ def test_a_dead_peer_is_not_waited_for(rails, stage):
     assert "the peer's process has ended" in load.client.output
 
 
-def test_a_wrong_token_is_refused(rails, keep, start):
+def test_a_wrong_name_is_refused(rails, keep, start):
     server, client = rails.add_host(), rails.add_host()
     ends = connected(start, server, client, port_range=f"{SERVER_PORT}-{SERVER_PORT}")
     sockets = keep(Sockets(client))
-    for call in bytes(20), os.urandom(20), b"short":
-        with sockets.connect(server.address, SERVER_PORT) as caller:
-            caller.sendall(b"MPA ID Req Frame" + struct.pack("!BBH", 0x05, 1, len(call)) + call)
-            reply = caller.makefile("rb").read()
-        assert reply[:16] == b"MPA ID Rep Frame" and reply[16] & 0x20 and len(reply) == 20
+    for terms in Terms(Word.RESUME, epoch=1), Terms(Word.RESUME, epoch=1, name=0, proof=bytes(16)):
+        caller = Lane(keep(Peer(sockets.connect(server.address, SERVER_PORT))), terms)
+        assert caller.answer.word == Word.UNKNOWN
+        caller.peer.expect_end()
     exchange(*ends, 5000)
 
 

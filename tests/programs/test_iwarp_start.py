@@ -1,12 +1,13 @@
 """MPA's start-up with a standard peer, from both sides."""
 
 import contextlib
+import re
 from dataclasses import replace
 
 import pytest
 
 from iwarp import (CRC, ENHANCED, MARKERS, READ_BODY, READ_REQUEST, READ_RESPONSE, REJECTED, REPLY,
-                   REQUEST, ROI_OFFER, SEND, UNSTATED, WRITE, Segment, Start)
+                   REQUEST, ROI_CONSENT, ROI_OFFER, ROI_TRUNKS, SEND, UNSTATED, WRITE, Segment, Start)
 from target import Done, Event, Op, Status, noise
 
 RTR_FORMS = pytest.mark.parametrize("form", [SEND, WRITE, READ_REQUEST], ids=["Send", "Write", "Read"])
@@ -138,14 +139,35 @@ def test_the_initiator_terminates_what_it_cannot_meet(lab, reply, code):
 
 def test_the_request_keeps_to_the_profile(lab, profile):
     _, _, _, request = dial(lab, lab.target(), ird=4, ord=2)
-    assert request.flags == ENHANCED | CRC | (ROI_OFFER if profile == "roce" else 0)
+    assert request.flags == ENHANCED | CRC | (ROI_OFFER | ROI_TRUNKS if profile == "roce" else 0)
     assert (request.revision, request.ird, request.ord) == (2, 4, 2)
 
 
 def test_the_strict_profile_does_not_take_up_rois_offer(lab):
-    peer, end, reply = lab.ask(lab.target(profile="iwarp"), Start(ENHANCED | CRC | ROI_OFFER))
+    request = Start(ENHANCED | CRC | ROI_OFFER | ROI_TRUNKS)
+    peer, end, reply = lab.ask(lab.target(profile="iwarp"), request)
     assert reply.flags == ENHANCED | CRC
     check_traffic(peer, end)
+
+
+BOTH_VERSIONS = r"runs roi 0\.1\.0, with version 1 of the wire, .* with version 2: upgrade"
+
+
+def test_a_caller_of_the_first_release_is_refused(lab, capfd):
+    target = lab.target(profile="roce")
+    peer = lab.peer(target.port)
+    peer.request(Start(ENHANCED | CRC | ROI_OFFER))
+    assert peer.read_reply().flags & REJECTED
+    peer.expect_end()
+    assert re.search(BOTH_VERSIONS, capfd.readouterr().err)
+    assert not target.event(Event.REQUEST, wait_ms=0)
+
+
+def test_a_listener_of_the_first_release_is_refused(lab):
+    end, _, peer, request = dial(lab, lab.target(profile="roce"))
+    peer.reply(Start(ENHANCED | CRC | ROI_CONSENT, peer_to_peer=True, rtr={WRITE}), request)
+    assert end.wait_ended() == Status.PROTOCOL_ERROR
+    assert re.search(BOTH_VERSIONS, end.describe().cause)
 
 
 def test_echoed_flags_do_not_pass_for_consent(lab):

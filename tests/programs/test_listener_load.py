@@ -11,14 +11,16 @@ import time
 
 import pytest
 
-from iwarp import CRC, ENHANCED, REJECTED, REQUEST, ROI_OFFER, TERMINATE, WRITE, Segment, Start
+from iwarp import ENHANCED, REJECTED, REQUEST, TERMINATE, WRITE, Segment, Start
 from lab import LOOPBACK
-from sockets import TIMEOUT, Sockets
+from sockets import Sockets
 from target import Done, Event, Op, Status, Target, connect, eventually, exchange, noise
+from trunk_wire import Close, Control, Lane, Option, options_of
 
 CONNECTIONS, WAVES = 5000, 5
 MAX_HANDSHAKES = BACKLOG = 1024
 MEGABYTE = 1 << 20
+NOWHERE = 0x21  # a queue pair number that names no port, so nothing is dialled for it
 NO_QUEUE_PAIR, WRONG_PEER, WRONG_PSN, BUSY = 1, 3, 4, 6
 
 
@@ -73,8 +75,12 @@ class Crowd:
             connection.close()
 
 
-def besiege(lab, server, port, serve_a_good_client):
+def besiege(lab, server, port, serve):
     """The crowd stays connected to the end: the listener has to shed it by itself."""
+    def serve_a_good_client():
+        with lab.passer_by() as client:  # an earlier one would have its trunk already
+            serve(client)
+
     serve_a_good_client()
     descriptors, memory = server.descriptors(), server.resident_bytes()
     crowd = lab.keep(Crowd(lab, port))
@@ -99,9 +105,9 @@ def besiege(lab, server, port, serve_a_good_client):
 
 
 def test_a_programs_listener(lab, descriptors):
-    server, client = lab.target(handshake_timeout_ms=1500, vectors=1), lab.target()
+    server = lab.target(handshake_timeout_ms=1500, vectors=1)
 
-    def serve():
+    def serve(client):
         ends = connect(client, server, LOOPBACK, server.port)
         exchange(*ends, 1000)
         for end in ends:
@@ -119,7 +125,7 @@ def connect_by_hand(client, server):
 
 def open_to_calls(server):
     """A queue pair that is not ready, in a process that listens since another is."""
-    server.queue_pair().ready(LOOPBACK, 0x654321)
+    server.queue_pair().ready(LOOPBACK, NOWHERE)
     return server.queue_pair()
 
 
@@ -148,10 +154,10 @@ def test_a_request_waits_for_a_process_that_has_named_no_peer_yet(network, stage
 
 
 def test_the_listener_behind_queue_pair_numbers(lab, descriptors):
-    server, client = lab.target(handshake_timeout_ms=1500, vectors=1), lab.target()
+    server = lab.target(handshake_timeout_ms=1500, vectors=1)
     port = open_to_calls(server).number >> 8
 
-    def serve():
+    def serve(client):
         ends = connect_by_hand(client, server)
         assert ends[1].number >> 8 == port
         exchange(*ends, 1000)
@@ -161,17 +167,18 @@ def test_the_listener_behind_queue_pair_numbers(lab, descriptors):
     besiege(lab, server, port, serve)
 
 
-def call(lab, target_number, source_number, psn):
-    """A peer that asks for a queue pair, with the dial message of docs/wire.md."""
-    message = struct.pack(">4sBBHIII", b"\x89roi", 1, 1, 0xFFFF, target_number, source_number, psn)
-    peer = lab.peer(target_number >> 8)
-    peer.request(Start(ENHANCED | CRC | ROI_OFFER, private_data=message))
-    return peer
+def call(lane, target_number, source_number, psn):
+    """A channel that asks for a queue pair, with the dial message of docs/wire.md."""
+    return lane.open(struct.pack(">4sBBHIII", b"\x89roi", 1, 1, 0xFFFF, target_number, source_number,
+                                 psn))
 
 
-def refusal(peer):
-    reply = peer.read_reply()
-    return reply.private_data[-1] if reply.flags & REJECTED else None
+def refusal(channel):
+    answer = channel.receive()
+    if answer.control == Control.ACCEPT:
+        return None
+    assert (answer.control, answer.immediate) == (Control.CLOSE, Close.REJECTED)
+    return options_of(answer.segment.payload)[Option.PRIVATE_DATA][-1]
 
 
 def test_a_queue_pair_takes_only_the_peer_that_it_names(lab):
@@ -179,28 +186,31 @@ def test_a_queue_pair_takes_only_the_peer_that_it_names(lab):
     named, elsewhere = server.queue_pair(), server.queue_pair()
     named.ready(LOOPBACK, 0x123456)
     elsewhere.ready("192.0.2.99", 0x123456)
-    assert refusal(call(lab, named.number ^ 0x80, 0x123456, 0)) == NO_QUEUE_PAIR
-    assert refusal(call(lab, elsewhere.number, 0x123456, 0)) == WRONG_PEER
-    assert refusal(call(lab, named.number, 0x123457, 0)) == WRONG_PEER
-    assert refusal(call(lab, named.number, 0x123456, 1)) == WRONG_PSN
-    assert refusal(call(lab, named.number, 0x123456, 0)) is None
+    lane = Lane(lab.peer(named.number >> 8))
+    assert refusal(call(lane, named.number ^ 0x80, 0x123456, 0)) == NO_QUEUE_PAIR
+    assert refusal(call(lane, elsewhere.number, 0x123456, 0)) == WRONG_PEER
+    assert refusal(call(lane, named.number, 0x123457, 0)) == WRONG_PEER
+    assert refusal(call(lane, named.number, 0x123456, 1)) == WRONG_PSN
+    assert refusal(call(lane, named.number, 0x123456, 0)) is None
 
 
 def test_calls_that_wait_for_a_queue_pair_are_bounded(lab):
     server = lab.target()
     number = open_to_calls(server).number
-    callers = {peer.socket: peer for peer in (call(lab, number, 0x123456, 0) for _ in range(50))}
-    while len(callers) > 4:
-        answered = select.select(callers, [], [], TIMEOUT)[0]
-        assert refusal(callers.pop(answered[0])) == BUSY
+    lanes = [Lane(lab.peer(number >> 8)) for _ in range(2)]
+    for lane in lanes:
+        callers = [call(lane, number, 0x123456, 0) for _ in range(25)]
+        assert [refusal(caller) for caller in callers[:-4]] == [BUSY] * 21
 
 
 def test_a_stranger_is_not_given_a_queue_pair(lab):
     server, client = lab.target(), lab.target()
     near, far = connect_by_hand(client, server)
+    lane = Lane(lab.peer(far.number >> 8))
     for private_data in b"", noise(16), noise(508):
+        assert lane.open(private_data).expect(Control.CLOSE).immediate == Close.REJECTED
         stranger = lab.peer(far.number >> 8)
-        stranger.request(Start(ENHANCED | CRC | ROI_OFFER, private_data=private_data))
+        stranger.request(Start(private_data=private_data))
         assert stranger.read_reply().flags & REJECTED
         stranger.expect_end()
     exchange(near, far, 1000)
@@ -231,8 +241,10 @@ def test_a_listener_outlives_running_out_of_descriptors(lab):
 
 def test_a_call_to_a_process_with_no_descriptors_fails_soon(lab, capfd):
     server, client = lab.target(), lab.target()
-    near, _ = connect_by_hand(client, server)
+    near, far = client.queue_pair(), open_to_calls(server)
     server.limit_descriptors(server.descriptors())
+    far.ready(LOOPBACK, near.number)
+    near.ready(LOOPBACK, far.number)
     began = time.monotonic()
     assert near.run(Op.WRITE) != Done.OK
     assert time.monotonic() - began < 10
@@ -242,9 +254,11 @@ def test_a_call_to_a_process_with_no_descriptors_fails_soon(lab, capfd):
 
 def test_the_last_descriptor_serves_a_caller(lab):
     server, client = lab.target(), lab.target()
-    ends = connect_by_hand(client, server)
+    near, far = client.queue_pair(), open_to_calls(server)
     server.limit_descriptors(server.descriptors() + 1)
-    exchange(*ends, 1000)
+    far.ready(LOOPBACK, near.number)
+    near.ready(LOOPBACK, far.number)
+    exchange(near, far, 1000)
 
 
 def test_requests_that_have_ended_unanswered_are_bounded(lab, descriptors):

@@ -16,16 +16,15 @@ from pathlib import Path
 import pytest
 
 from certificates import Certificates, commands_on_page
-from iwarp import ENHANCED, REJECTED, REPLY, ROI_OFFER, WRITE, Peer, Segment, Start, flip
+from iwarp import WRITE, Peer, flip
 from managers import Manager
 from paths import Relay, Tap
 from sockets import Sockets
 from target import Done, Event, Op, Status, Target, connect, eventually, exchange, noise
 from test_capture import READ_REQUEST, READ_RESPONSE, SEND, messages  # noqa: F401 (fixture)
-from test_wide_frames import CONTROL_QUEUE, EXTENSION, HELLO
+from trunk_wire import Lane, Word
 
 PORT, PERFTEST_PORT = 7174, 18515
-ROI_RESUME = 0x04
 STDERR = 2
 SOURCES = Path(__file__).with_name("sources")
 
@@ -443,32 +442,21 @@ def test_failover_says_that_an_address_is_not_certified(hosts, start, logged):
     logged("no path to the peer was found")
 
 
-def test_only_the_same_identity_resumes(hosts, start, keep, certificates, logged):
+@pytest.mark.parametrize("word, lane", [(Word.RESUME, 0), (Word.ADD, 2)], ids=["resume", "add"])
+def test_only_the_same_identity_joins_a_trunk(hosts, start, keep, certificates, word, lane):
     a, b = hosts
-    sockets, server = keep(Sockets(b)), start(a, "a", failover="on", log="info")
+    sockets, server = keep(Sockets(b)), start(a, "a")
+    port = server.listen(a.address)
 
-    def call(name, port, request):
-        peer = keep(Peer(certificates.wrap(sockets.connect(a.address, port), name)))
-        peer.request(request)
-        return peer
+    def call(name, terms=None):
+        return Lane(keep(Peer(certificates.wrap(sockets.connect(a.address, port), name))), terms)
 
-    request = Start(ENHANCED | ROI_OFFER, peer_to_peer=True, rtr={WRITE})
-    peer = call("b", server.listen(a.address), request)
-    end = server.next_request()
-    end.accept()
-    peer.read_reply()
-    terms = struct.pack(">HHH", 4, 26, PORT) + bytes(24)
-    peer.send(Segment(WRITE), Segment(EXTENSION, HELLO + terms, queue=CONTROL_QUEUE, msn=1))
-    options = peer.receive().payload[len(HELLO):]
-    while options[:2] != terms[:2]:
-        options = options[4 + int.from_bytes(options[2:4], "big"):]
-    port, token, proof = struct.unpack_from(">H16s8s", options, 4)
-    end.wait_connected()
-
-    resume = Start(ROI_OFFER | ROI_RESUME, 1, private_data=token + struct.pack(">I", 1))
-    assert call("twin", port, resume).read_start(REPLY).flags & REJECTED
-    logged("a connection that another identity made")
-    assert call("b", port, resume).read(20).endswith(proof)
+    first = call("b")
+    first.connect(server)
+    terms = first.terms_to(word, lane=lane)
+    refused, admitted = call("twin", terms).answer, call("b", terms).answer
+    assert (refused.word, refused.proof) == (Word.UNKNOWN, bytes(16))
+    assert (admitted.word, admitted.proof) == (Word.WELCOME, first.answer.proof)
 
 
 # The manager.

@@ -1,19 +1,17 @@
 """A scripted peer that claims to be roi, and then sends bad hellos and bad wide frames."""
 
+import contextlib
 import random
+import socket
 import struct
 
 import pytest
 
-from iwarp import (CRC, ENHANCED, READ_RESPONSE, ROI_CONSENT, ROI_OFFER, SEND, TERMINATE, WRITE,
-                   Segment, Start, crc32c, flip, terminate)
-from target import GUARD, Done, Op, Status, noise
+from iwarp import READ_RESPONSE, SEND, WRITE, Segment, crc32c, flip
+from target import GUARD, Done, Event, Op, Status, noise
+from trunk_wire import (HEADER, HEADER_SIZE, HELLO, Control, Flag, Lane, Option, Terms, Word, greet,
+                        option)
 
-EXTENSION, CONTROL_QUEUE, ACK = 0xF, 4, 1
-HELLO = b"roi!" + struct.pack(">HHI", 1, 0, 0)
-# The DDP header, flags, control message, length, ack, message length, immediate data and target.
-HEADER = struct.Struct(">18sBBIIIQI")
-HEADER_SIZE = HEADER.size + 4
 SMALL, LARGE = 100, 100000
 
 
@@ -22,115 +20,164 @@ def profile():
     return "roce"
 
 
-def greet(lab, target, hello=HELLO):
-    request = Start(ENHANCED | CRC | ROI_OFFER, peer_to_peer=True, rtr={WRITE})
-    peer, end, reply = lab.ask(target, request)
-    assert reply.flags == ENHANCED | CRC | ROI_CONSENT
-    peer.send(Segment(WRITE), Segment(EXTENSION, hello, queue=CONTROL_QUEUE, msn=1))
-    return peer, end
-
-
 def connect(lab, target, hello=HELLO):
-    peer, end = greet(lab, target, hello)
-    assert peer.receive().payload.startswith(HELLO)
-    end.wait_connected()
+    channel, end = Lane(lab.peer(target.port), hello=hello).connect(target)
     assert end.describe().peer_is_roi
-    return peer, end
-
-
-def wide(segment, control=0, ack=0, length=None, message_length=None):
-    payload = segment.payload
-    header = HEADER.pack(segment.header, 0, control, len(payload) if length is None else length, ack,
-                         len(payload) if message_length is None else message_length, 0, 0)
-    return header + crc32c(header) + (payload + crc32c(payload) if payload else b"")
-
-
-def receive(peer):
-    """The next frame's segment, and its acknowledgement."""
-    header = peer.read(HEADER.size)
-    assert peer.read(4) == crc32c(header)
-    ddp, _, _, length, ack, *_ = HEADER.unpack(header)
-    segment = Segment.decode(ddp)
-    segment.payload = peer.read(length)
-    assert not length or peer.read(4) == crc32c(segment.payload)
-    return segment, ack
-
-
-def expect_terminate(peer, *error):
-    while (segment := receive(peer)[0]).opcode == EXTENSION:
-        pass
-    assert segment.opcode == TERMINATE
-    assert segment.payload.hex() == terminate(*error).payload.hex()
-    peer.expect_end()
+    return channel, end
 
 
 def test_sound_frames_are_placed_and_acknowledged(lab):
     target = lab.target()
     peer, end = connect(lab, target)
     region, inbox = target.region(LARGE), end.receive(SMALL)
-    peer.socket.sendall(wide(Segment(WRITE, noise(LARGE), region.key, region.address)) +
-                        wide(peer.untagged(SEND, noise(SMALL))))
-    while receive(peer)[1] != 2:
-        pass
+    peer.send(Segment(WRITE, noise(LARGE), region.key, region.address),
+              peer.untagged(SEND, noise(SMALL)))
+    peer.wait_for_ack(2)
     assert end.poll().length == SMALL
     target.expect(region, noise(LARGE))
     target.expect(inbox, noise(SMALL))
 
 
 def test_a_later_release_with_unknown_options_is_served(lab):
-    connect(lab, lab.target(), b"roi!" + struct.pack(">HHIHH3s", 9, 0, 2**32 - 1, 999, 3, b"new"))
+    connect(lab, lab.target(), b"roi!" + struct.pack(">HHI", 9, 0, 2**32 - 1) + option(999, b"new"))
 
 
-@pytest.mark.parametrize("hello", [b"", b"roi?" + HELLO[4:], HELLO + b"\0\1\0\2x", HELLO + bytes(2000)],
-                         ids=["empty", "wrong magic", "option cut short", "too long"])
-def test_a_bad_hello_ends_the_start_up(lab, hello):
-    peer, end = greet(lab, lab.target(), hello)
-    peer.expect_terminate(0x0206)
-    assert end.wait_ended() == Status.PROTOCOL_ERROR
+SOUND = HELLO + bytes(Terms())
+BAD_HELLOS = {"empty": b"", "wrong magic": b"roi?" + SOUND[4:], "no terms": HELLO,
+              "option cut short": SOUND + b"\0\1\0\2x", "too long": SOUND + bytes(2000),
+              "terms cut short": HELLO + option(Option.LANE, bytes([Word.FIRST]) + bytes(62))}
 
 
-def test_a_peers_words_stay_text(lab):
-    _, end = greet(lab, lab.target(), HELLO + struct.pack(">HH", 3, 8) + b"\x1b[2J\n%s\xff")
-    end.wait_ended()
-    cause = end.describe().cause
-    assert "[2J" in cause and "%s" in cause and cause.isprintable()
+@pytest.mark.parametrize("name", BAD_HELLOS)
+def test_a_bad_hello_ends_the_start_up(lab, name):
+    target = lab.target()
+    greet(lab.peer(target.port), BAD_HELLOS[name]).expect_terminate(0x0206)
+    assert not target.event(Event.REQUEST, wait_ms=0)
+
+
+@pytest.mark.parametrize("name", ["empty", "wrong magic", "option cut short", "too long"])
+def test_a_bad_hello_for_a_channel_ends_the_lane(lab, name):
+    target = lab.target()
+    peer, end = connect(lab, target)
+    opening = peer.lane.opening()
+    opening.segment.payload = BAD_HELLOS[name]
+    peer.lane.send(opening)
+    assert end.wait_ended() == Status.PROTOCOL_ERROR and "no valid hello" in end.describe().cause
+    assert not target.event(Event.REQUEST, wait_ms=0)
+
+
+def test_a_peers_words_stay_text(lab, capfd):
+    target = lab.target(log="info")
+    greet(lab.peer(target.port), HELLO + option(Option.REFUSAL, b"\x1b[2J\n%s\xff")).expect_end()
+    line, = (line for line in capfd.readouterr().err.splitlines() if "[2J" in line)
+    assert "%s" in line and line.isprintable()
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_a_corrupted_header_places_nothing(lab, size):
+    """Nobody can say whose frame it was, so the lane's connection is reset, to be resumed."""
     target = lab.target(log="off")
-    region = target.region(size + 256)
-    frame = wide(Segment(WRITE, noise(size), region.key, region.address))
+    region, frame = target.region(size + 256), None
     for index in range(HEADER_SIZE):
         peer, _ = connect(lab, target)
-        peer.socket.sendall(flip(frame, index))
-        expect_terminate(peer, 0x2002)
+        frame = frame or peer.frame(Segment(WRITE, noise(size), region.key, region.address))
+        with pytest.raises(ConnectionError):
+            peer.socket.sendall(flip(frame, index))
+            while peer.socket.recv(256):
+                pass
+
+
+def start_message(peer, end, opcode, size):
+    """Gives the message's one segment, the `ack` that goes with it, and the memory that it fills."""
+    region = end.target.region(size)
+    if opcode == READ_RESPONSE:
+        end.post(Op.READ, region, 5, 0)
+        sink = struct.unpack_from(">IQ", peer.receive().segment.payload)
+        return Segment(opcode, noise(size), *sink), 1, region
+    if opcode == SEND:
+        end.receive(region)
+        return peer.untagged(SEND, noise(size)), 0, region
+    return Segment(WRITE, noise(size), region.key, region.address), 0, region
+
+
+OPCODES = pytest.mark.parametrize("opcode", [WRITE, SEND, READ_RESPONSE],
+                                  ids=["Write", "Send", "Read Response"])
 
 
 @pytest.mark.parametrize("index", [HEADER_SIZE, -5, -1], ids=["first byte", "last byte", "CRC"])
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-@pytest.mark.parametrize("opcode", [WRITE, SEND, READ_RESPONSE], ids=["Write", "Send", "Read Response"])
+@OPCODES
 def test_a_corrupted_payload_is_never_delivered(lab, opcode, size, index):
     """A large one is placed as it comes, all but the last byte, on which programs spin."""
     target = lab.target()
     peer, end = connect(lab, target)
-    region = target.region(size)
-    segment = Segment(WRITE, noise(size), region.key, region.address)
-    if opcode == READ_RESPONSE:
-        end.post(Op.READ, region, 5, 0)
-        segment = Segment(opcode, noise(size), *struct.unpack_from(">IQ", receive(peer)[0].payload))
-    else:
-        end.receive(region)
-    if opcode == SEND:
-        segment = peer.untagged(SEND, noise(size))
-    frame = flip(wide(segment, ack=int(opcode == READ_RESPONSE)), index)
+    segment, ack, region = start_message(peer, end, opcode, size)
+    sound = peer.frame(segment, ack=ack)
+    frame = flip(sound, index)
     peer.socket.sendall(frame[:-1])
     assert end.is_idle()
     peer.socket.sendall(frame[-1:])
-    expect_terminate(peer, 0x2002)
-    assert end.poll().status != Done.OK
-    if size == LARGE:
-        target.expect(region, target.content(region)[:-1])
+    word = peer.expect(Control.RESUME)
+    assert (word.ack, word.segment.offset, word.segment.msn, word.segment.stag) == (0, 0, 0, 0)
+    assert word.immediate == 1 and end.is_idle()
+    assert target.content(region).endswith(GUARD * (size if size == SMALL else 1))
+
+    peer.say(Control.RESUME, ack=ack)
+    peer.socket.sendall(sound)
+    if opcode == WRITE:
+        peer.wait_for_ack(1)
+    else:
+        assert end.poll().status == Done.OK
+    target.expect(region, noise(size))
+
+
+@OPCODES
+def test_a_payload_that_is_corrupted_each_time_ends_its_connection_alone(lab, opcode):
+    target = lab.target()
+    peer, end = connect(lab, target)
+    neighbour, _ = peer.lane.connect(target)
+    segment, ack, _ = start_message(peer, end, opcode, SMALL)
+    frame = flip(peer.frame(segment, ack=ack), HEADER_SIZE)
+    peer.say(Control.ACK, ack=ack)  # which would count as progress, if it came later
+    for _ in range(7):
+        peer.socket.sendall(frame)
+        peer.expect(Control.RESUME)
+        peer.say(Control.RESUME, ack=ack)
+    peer.socket.sendall(frame)
+    peer.expect_terminate(0x2002)
+    assert end.wait_ended() != Status.OK and "CRC is wrong each time" in end.describe().cause
+    assert opcode == WRITE or end.poll().status != Done.OK
+    neighbour.send(Segment(WRITE))
+    neighbour.wait_for_ack(1)
+
+
+def test_a_copied_payload_is_proven_before_any_is_placed(lab):
+    peer, end = connect(lab, lab.target())
+    segment, _, _ = start_message(peer, end, WRITE, LARGE)
+    peer.socket.sendall(flip(peer.frame(segment, flags=Flag.COPIED), -1))
+    peer.expect(Control.RESUME)
+
+
+def test_what_the_peer_found_corrupted_is_sent_again_from_a_copy(lab):
+    peer, end = connect(lab, lab.target())
+    end.post(Op.SEND, end.target.buffer(noise(SMALL)))
+    first = peer.receive()
+    peer.say(Control.RESUME, immediate=1)
+    peer.expect(Control.RESUME)
+    second = peer.receive()
+    assert second.segment == first.segment and second.flags & ~first.flags & Flag.COPIED
+    peer.say(Control.ACK, ack=1)
+    assert end.poll().status == Done.OK
+
+
+@pytest.mark.parametrize("claim", [{"offset": SMALL}, {"ack": 1, "offset": 1}, {"ack": 2}, {"msn": 1},
+                                   {"stag": 1}], ids=str)
+def test_resuming_from_a_place_that_was_not_reached_ends_the_connection(lab, claim):
+    peer, end = connect(lab, lab.target())
+    end.post(Op.SEND, end.target.buffer(noise(SMALL)))
+    peer.receive()
+    peer.say(Control.RESUME, **claim)
+    assert end.wait_ended() == Status.PROTOCOL_ERROR
 
 
 def test_a_message_is_checked_whole_before_any_is_placed(lab):
@@ -138,8 +185,8 @@ def test_a_message_is_checked_whole_before_any_is_placed(lab):
     peer, _ = connect(lab, target)
     region = target.region(2 * SMALL - 1)
     first = Segment(WRITE, noise(SMALL), region.key, region.address, last=False)
-    peer.socket.sendall(wide(first, message_length=2 * SMALL))
-    expect_terminate(peer, 0x1101, first)
+    peer.send(first, message_length=2 * SMALL)
+    peer.expect_terminate(0x1101, first)
 
 
 @pytest.mark.parametrize("opcode", [WRITE, SEND], ids=["Write", "Send"])
@@ -149,37 +196,46 @@ def test_a_message_length_that_lies_does_not_lift_the_bounds(lab, opcode):
     region = end.receive(target.region(SMALL))
     segment = peer.untagged(SEND, noise(SMALL + 1)) if opcode == SEND else Segment(
         WRITE, noise(SMALL + 1), region.key, region.address)
-    peer.socket.sendall(wide(segment, message_length=1))
+    peer.send(segment, message_length=1)
     assert end.wait_ended() != Status.OK
 
 
-def test_a_frame_past_the_limit_is_refused_by_its_header(lab):
-    target = lab.target()
-    peer, end = connect(lab, target)
-    peer.socket.sendall(wide(Segment(WRITE), length=2**20 + 1))
-    assert receive(peer)[0].payload[:2] == b"\x10\x00"
-    assert end.wait_ended() == Status.PROTOCOL_ERROR
+@pytest.mark.parametrize("flags, most", [(0, 1 << 20), (Flag.COPIED, 120 << 10),
+                                         (Flag.NOTICE, 120 << 10)])
+def test_a_frame_past_the_limit_is_refused_by_its_header(lab, flags, most):
+    peer, end = connect(lab, lab.target())
+    peer.send(Segment(WRITE), flags=flags, length=most + 1)
+    assert end.wait_ended() == Status.PROTOCOL_ERROR and "bad frame" in end.describe().cause
+    peer.lane.wait_for_reset()
 
 
-def test_a_key_revoked_in_the_middle_of_a_frame_places_no_more(lab):
+@pytest.mark.parametrize("what", ["key", "queue pair"])
+def test_what_is_destroyed_in_the_middle_of_a_frame_takes_no_more(lab, what):
     target = lab.target()
     peer, end = connect(lab, target)
-    region = target.region(LARGE)
-    frame = wide(Segment(WRITE, bytes(LARGE), region.key, region.address))
+    neighbour, _ = peer.lane.connect(target)
+    region, beside = target.region(LARGE), target.region(SMALL)
+    frame = peer.frame(Segment(WRITE, bytes(LARGE), region.key, region.address))
     peer.socket.sendall(frame[:HEADER_SIZE + 1000])
     while target.content(region)[999:1000] == GUARD:
         assert end.is_idle()
-    target.deregister(region)
+    if what == "key":
+        target.deregister(region)
+    else:
+        end.destroy()
     peer.socket.sendall(frame[HEADER_SIZE + 1000:])
-    assert end.wait_ended() != Status.OK
+    neighbour.send(Segment(WRITE, noise(SMALL), beside.key, beside.address))
+    neighbour.wait_for_ack(1)
+    assert what != "key" or end.wait_ended() != Status.OK
     target.expect(region, bytes(1000))
+    target.expect(beside, noise(SMALL))
 
 
 def test_an_acknowledgement_of_what_was_never_sent_completes_nothing(lab):
     peer, end = connect(lab, lab.target())
     end.post(Op.SEND)
-    receive(peer)
-    peer.socket.sendall(wide(Segment(EXTENSION, queue=CONTROL_QUEUE), ACK, ack=2))
+    peer.receive()
+    peer.say(Control.ACK, ack=2)
     assert end.poll().status != Done.OK
 
 
@@ -187,9 +243,9 @@ def test_an_acknowledgement_does_not_stand_in_for_a_read_response(lab):
     target = lab.target()
     peer, end = connect(lab, target)
     end.post(Op.READ, target.buffer(8), 5, 0)
-    receive(peer)
-    peer.socket.sendall(wide(Segment(EXTENSION, queue=CONTROL_QUEUE), ACK, ack=1))
-    peer.close()
+    peer.receive()
+    peer.say(Control.ACK, ack=1)
+    peer.say(Control.CLOSE)
     assert end.poll().status != Done.OK
 
 
@@ -200,15 +256,17 @@ def test_random_headers_with_good_crcs_stay_inside_what_was_granted(lab):
     for _ in range(200):
         peer, end = connect(lab, target)
         end.receive(inbox)
-        sound = wide(chance.choice([Segment(WRITE, noise(SMALL), region.key, region.address),
-                                    peer.untagged(SEND, noise(SMALL)),
-                                    peer.read_request(region.key, region.address, SMALL)]))
+        sound = peer.frame(chance.choice([Segment(WRITE, noise(SMALL), region.key, region.address),
+                                          peer.untagged(SEND, noise(SMALL)),
+                                          peer.read_request(region.key, region.address, SMALL)]))
         header = sound[:HEADER.size]
         for _ in range(chance.randint(1, 3)):
             header = flip(header, chance.randrange(HEADER.size), 1 << chance.randrange(8))
         peer.socket.sendall(header + crc32c(header) + sound[HEADER_SIZE:])
-        peer.close()
+        with contextlib.suppress(OSError):  # it may have been reset
+            peer.socket.shutdown(socket.SHUT_WR)
         end.wait_ended()
         end.destroy()
+        peer.socket.close()
     for buffer in region, inbox:
         target.expect(buffer, target.content(buffer))

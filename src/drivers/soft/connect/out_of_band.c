@@ -405,6 +405,7 @@ static void update_dial(struct qp *qp)
 	if (connection->dialled && is_wanted && !connection->dial_is_awaited) {
 		connection->dial_is_awaited = true;
 		handshake_set_timeout(connection->dialled, dial_timeout_ms(qp));
+		actor_kick(&connection->dialled->actor);
 	}
 	if (connection->dialled || connection->accepted)
 		return;

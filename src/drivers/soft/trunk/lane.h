@@ -100,6 +100,7 @@ struct lane {
 	struct link_steering alternate;
 	struct link *left; /* kept open at first, so that the peer does not search as well */
 	enum lane_loss loss;
+	bool was_closed; /* in good order, by the peer or a proxy */
 	uint64_t lost_at, silent_at_loss, told_at, told_silence;
 	struct link_failure failure;
 	uint32_t patience_ms; /* of its most patient channel, when that was last asked */

@@ -54,6 +54,7 @@ void lane_lose(struct lane *lane, enum lane_loss loss, const char *why)
 	log_info("the connection with %s has lost its path: %s", address_text(&lane->peer).text, why);
 	stack_format(lane->failure.cause, sizeof lane->failure.cause, "%s", why);
 	lane->loss = loss;
+	lane->was_closed = carrier_of(lane)->was_closed;
 	lane->lost_at = clock_now();
 	lane->silent_at_loss = carrier_of(lane)->silence;
 	lane_set_state(lane, LANE_LOST);

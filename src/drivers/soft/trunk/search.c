@@ -4,6 +4,7 @@
 #include "drivers/soft/trunk/search.h"
 
 #include "base/settings.h"
+#include "base/stack.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/trunk/call.h"
 #include "drivers/soft/trunk/trunks.h"
@@ -294,6 +295,16 @@ static void note_patience(struct channel *channel)
 		lane->patience_ms = MAX(lane->patience_ms, channel->link.silence_limit_ms);
 }
 
+/* After a reset, what was on its way is lost, and no request need wait to find that out. */
+static void end_as_abandoned(struct lane *lane)
+{
+	char cause[CAUSE_SIZE];
+
+	stack_format(cause, sizeof cause, "%.120s, and the peer's process has ended or has let go of it",
+		     lane->failure.cause);
+	lane_end(lane, lane->was_closed ? ROI_OK : ROI_CONNECTION_LOST, cause);
+}
+
 /* With the lane's lock held. It returns when to judge again, or 0 if it has ended the lane. */
 static uint64_t judge(struct search *search, uint64_t now)
 {
@@ -307,7 +318,7 @@ static uint64_t judge(struct search *search, uint64_t now)
 		return search->round ? 0 : now + LONGEST_CALL_TIME;
 	}
 	if (search->refused_rounds == REFUSED_ROUNDS || (waits_in_vain && now >= search->lost_at + TIME_TO_CALL_AGAIN)) {
-		lane_end(lane, ROI_OK, "the peer's process has ended, or has let go of the connection");
+		end_as_abandoned(lane);
 		return 0;
 	}
 

@@ -214,17 +214,17 @@ def test_random_resets_under_load_with_default_settings(rails, stage, pytestconf
     assert "migration" not in load.finish()
 
 
-@pytest.mark.parametrize("how", CUTS)
-def test_an_idle_queue_pair_notices_no_outage(rails, start, how):
-    """It outlasts the peer timeout and the review that enforces it, which comes once a second."""
+@pytest.mark.parametrize("seconds", [0, 1.5])
+def test_an_idle_queue_pair_notices_no_outage(rails, start, seconds):
+    """Both hosts forget the connection. After a second, the end that was called forgets the lane."""
     hosts = rails.add_host(), rails.add_host()
-    client, server = (start(host, peer_timeout_ms=1000) for host in hosts)
-    near, far = client.queue_pair(), server.queue_pair()
+    near, far = (start(host).queue_pair() for host in hosts)
     near.ready(hosts[1].address, far.number)
     far.ready(hosts[0].address, near.number)
     exchange(near, far, 100)
-    with rails.cut(how, hosts[1], 0):
-        time.sleep(0 if how == "reset" else 2.5)
+    with rails.cut("black-hole", hosts[1], 0):
+        with rails.cut("reset", hosts[0], 0), rails.cut("reset", hosts[1], 0):
+            time.sleep(seconds)
     for ends in (near, far), (far, near):
         exchange(*ends, 100)
         assert ends[0].target.call("event", 0) is None

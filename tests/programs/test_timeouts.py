@@ -89,8 +89,8 @@ def test_exact_timeouts_fail_at_the_adapters_time(by_hand, outage):
 
 
 def test_exact_timeouts_do_not_wait_for_a_host_to_connect(by_hand, outage):
-    near, _ = by_hand(SHORT, timeouts="exact")
     with outage():
+        near, _ = by_hand(SHORT, timeouts="exact")
         assert near.run(Op.WRITE) == Done.RETRY_EXCEEDED
 
 
@@ -116,9 +116,11 @@ def test_a_peer_that_has_gone_is_tried_for_the_adapters_time(by_hand):
     assert time.monotonic() - began > 2.1
 
 
-def test_the_first_request_waits_for_a_stopped_peer(by_hand):
-    near, far = by_hand(SHORT, connect_timeout_ms=1000)
+def test_the_first_request_waits_for_a_stopped_peer(hosts, start):
+    near, far = (start(host, connect_timeout_ms=1000).queue_pair() for host in hosts)
+    far.ready(hosts[0].address, near.number, SHORT)
     with far.target.stopped():
+        near.ready(hosts[1].address, far.number, SHORT)
         near.post(Op.WRITE)
         time.sleep(2)
         assert near.is_idle()
@@ -178,7 +180,7 @@ def test_the_checker_finds_an_outage(by_hand, outage, capfd):
 
 
 def test_multipath_notices_a_silent_host_when_idle(hosts, start, outage):
-    client, server = (start(host, multipath="on", peer_timeout_ms=2000) for host in hosts)
+    client, server = (start(host, multipath="on", peer_timeout_ms=1000) for host in hosts)
     ends = connect(client, server, hosts[1].address, server.listen(hosts[1].address))
     with outage():
         for end in ends:

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from certificates import Certificates, commands_on_page
+from cutter import Cutter
 from iwarp import WRITE, Peer, flip
 from managers import Manager
 from paths import Relay, Tap
@@ -395,7 +396,8 @@ class Flipper(Relay):
             sink.shutdown(socket.SHUT_WR)
 
 
-def test_a_flipped_bit_places_nothing_and_ends_the_connection(relayed):
+def test_a_flipped_bit_places_nothing(relayed):
+    """This relay takes no second connection, so nothing can be sent again."""
     near, far = relayed(Flipper)
     region = far.target.region(8000)
     assert near.run(Op.WRITE, near.target.buffer(noise(8000)), region.key, region.address) != Done.OK
@@ -403,6 +405,19 @@ def test_a_flipped_bit_places_nothing_and_ends_the_connection(relayed):
         assert end.wait_ended() == Status.CONNECTION_LOST
         assert "changed on the way" in end.describe().cause
     far.target.check_memory()
+
+
+def test_a_flipped_bit_is_repaired(network, keep, start):
+    far_host, middle, near_host = (network.add_host() for _ in range(3))
+    sockets = keep(Sockets(middle))
+    cutter = keep(Cutter(sockets, {sockets.listen(middle.address, PORT): (far_host.address, PORT)}))
+    client = start(near_host, "b", tls_names="a.example.com")
+    server = start(far_host, "a", tls_names="b.example.com")
+    ends = connect(client, server, middle.address, server.listen(far_host.address, PORT))
+    for sender in near_host, far_host:
+        cutter.arm(sender.address, 4000, flips=True)
+        exchange(*ends, 8000)
+    assert cutter.cuts == 2
 
 
 def test_no_key_shows_on_the_wire(hosts, start, keep):
@@ -427,7 +442,7 @@ def test_failover_to_another_address(hosts, start, logged):
     exchange(near, far, 20000)
     a.ip(f"address delete {a.address}/24 dev eth0")
     exchange(near, far, 50000)
-    logged(f"goes on from [{a.address6}]")
+    logged(f"goes on with [{a.address6}]")
     assert near.describe().identity == b"a.example.com"
 
 
@@ -439,7 +454,7 @@ def test_failover_says_that_an_address_is_not_certified(hosts, start, logged):
     logged(f"failover cannot use {a.address6}, which tls-cert does not hold")
     a.ip(f"address delete {a.address}/24 dev eth0")
     logged(f"failover cannot use the path to [{b.address6}]")
-    logged("no path to the peer was found")
+    logged("was found within 400 ms")
 
 
 @pytest.mark.parametrize("word, lane", [(Word.RESUME, 0), (Word.ADD, 2)], ids=["resume", "add"])
@@ -480,9 +495,9 @@ def test_the_manager(hosts, stage, certificates, start):
 def test_the_first_request_waits_for_a_stopped_peer(hosts, start):
     near, far = (start(host, name, connect_timeout_ms=1000).queue_pair()
                  for host, name in zip(hosts, "ab"))
-    near.ready(hosts[1].address, far.number, 12)
     far.ready(hosts[0].address, near.number, 12)
     with far.target.stopped():
+        near.ready(hosts[1].address, far.number, 12)
         near.post(Op.WRITE)
         time.sleep(2)
         assert near.is_idle()

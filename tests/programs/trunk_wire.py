@@ -109,8 +109,9 @@ class Lane:
 
     def terms_to(self, word, **changes):
         """For another call on the trunk that this one began."""
-        return replace(self.terms, **{"word": word, "name": self.answer.name, "epoch": 1,
-                                      "received": self.notices} | changes)
+        terms = replace(self.terms, word=word, name=self.answer.name, epoch=1,
+                        received=0 if word == Word.ADD else self.notices)
+        return replace(terms, **changes)
 
     def send(self, *frames):
         self.socket.sendall(b"".join(frame.encode(self.peer.crc) for frame in frames))

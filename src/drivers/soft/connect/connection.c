@@ -105,7 +105,16 @@ static void connection_established(struct connection *connection)
 	lock_release(&connection->lock);
 }
 
-static const struct connection_ops qp_reports = {connection_established, connection_ended};
+/* If the peer has yet to answer the acceptance, that is no failure. */
+static void connection_hung_up(struct connection *connection)
+{
+	if (connection->awaits_peer)
+		conclude(connection, CONNECTION_STARTING, ROI_DISCONNECTED_EVENT, ROI_OK,
+			 "this end has disconnected");
+}
+
+static const struct connection_ops qp_reports = {connection_established, connection_hung_up,
+						 connection_ended};
 
 static void close_own_link(struct connection *connection)
 {
@@ -616,8 +625,7 @@ static void hang_up(struct connection *connection)
 	static const char cause[] = "this end has disconnected";
 	struct qp *qp = connection->qp;
 
-	if (connection->awaits_peer)
-		conclude(connection, CONNECTION_STARTING, ROI_DISCONNECTED_EVENT, ROI_OK, cause);
+	connection_hung_up(connection);
 	if (connection->handshake || connection->deferred || connection->search) {
 		port_search_end(connection, false);
 		if (connection->deferred)

@@ -196,6 +196,13 @@ static void step(struct handshake *handshake)
 		await(handshake);
 }
 
+void handshake_hurry(struct handshake *handshake)
+{
+	actor_ref(&handshake->actor);
+	step(handshake);
+	actor_unref(&handshake->actor);
+}
+
 static void handshake_run(struct actor *actor, uint32_t events)
 {
 	struct handshake *handshake = CONTAINER_OF(actor, struct handshake, actor);
@@ -376,11 +383,8 @@ enum close_reason handshake_take_channel(uint64_t door, struct link *link)
 	struct handshake *handshake = admit(acceptor, link);
 
 	/* Its request is whole, so it need not wait among those that are pending. */
-	if (handshake) {
-		actor_ref(&handshake->actor);
-		step(handshake);
-		actor_unref(&handshake->actor);
-	}
+	if (handshake)
+		handshake_hurry(handshake);
 	return CLOSE_ENDED;
 }
 

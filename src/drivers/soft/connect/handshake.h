@@ -66,6 +66,9 @@ void handshake_claim(struct handshake *handshake, const struct handshake_ops *op
 /* Accepts a claimed request. The result comes later, never during this call. */
 void handshake_accept(struct handshake *handshake, const struct link_offer *offer);
 
+/* Takes the next step now, which spares a thread's wake-up. The result may come during this call. */
+void handshake_hurry(struct handshake *handshake);
+
 /* These two end the handshake with no callback. */
 void handshake_reject(struct handshake *handshake, const void *private_data, size_t length);
 void handshake_cancel(struct handshake *handshake);

@@ -225,6 +225,9 @@ static roi_status accept_request(struct connection *request, const roi_connect_p
 	request->info.read_depth = (uint8_t)MIN(offer.ord, request->info.read_depth);
 	request->info.peer_read_depth = (uint8_t)offer.ird;
 	handshake_accept(request->handshake, &offer);
+	/* The answer must be on its way before the program can disconnect. */
+	if (request->handshake->link->ops->establish)
+		handshake_hurry(request->handshake);
 	return ROI_OK;
 }
 

@@ -171,6 +171,7 @@ struct connection;
 
 struct connection_ops {
 	void (*established)(struct connection *cm);
+	void (*hung_up)(struct connection *cm); /* by this end; `ended` follows */
 	void (*ended)(struct connection *cm, roi_status status, const char *cause);
 };
 

@@ -63,8 +63,9 @@ static void drop_link(struct qp *qp)
 
 	/* A channel may be opened before it is needed. If the peer left it unused, as by a reset, an
 	 * adapter's retries would reach what it has become since. */
-	if (progress_is_guest(&qp->progress) && !qp->connection.is_cut_off && qp_is_reliable(qp) && !out->acked &&
-	    !qp->in.executed && qp->connection.by == CONNECTED_OUT_OF_BAND && !qp_awaits_receive(qp))
+	if (progress_is_guest(&qp->progress) && !qp->connection.is_cut_off && qp_is_reliable(qp) &&
+	    !out->acked && !qp->in.executed && qp->connection.by == CONNECTED_OUT_OF_BAND &&
+	    !qp_awaits_receive(qp))
 		requester_go_back(qp);
 
 	bool partly_sent = out->offset || out->immediate_is_next;
@@ -128,5 +129,7 @@ void qp_shut_down(struct qp *qp)
 	assert(progress_is_mine(&qp->progress) && !qp_has_failed(qp));
 	say_last_words(qp, true);
 	flush_everything(qp, ROI_WC_FLUSHED);
+	if (qp->connection.cm)
+		qp->connection.tell_cm->hung_up(qp->connection.cm);
 	qp_end_connection(qp, ROI_OK, "this end has disconnected");
 }

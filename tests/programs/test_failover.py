@@ -18,7 +18,7 @@ from target import Buffer, Done, Op, Status, Target, connect, exchange, noise
 from trunk_wire import HEADER_SIZE, Lane, Terms, Word
 
 PORT, MIXED_PORT, CLIENT_PORT, SERVER_PORT = 7174, 7472, 40000, 41000
-SEEDS, ALL_CUTS = 4, 1000
+SEEDS, ALL_CUTS, PEER_TIMEOUT_MS = 4, 1000, 10000
 # A caller's Request, RTR and hello. The answer is shorter.
 START_UP_SIZE = 24 + 20 + 112
 # At this rate a stock program needs over 15 s, and so is still running when its path is cut.
@@ -200,7 +200,8 @@ def test_random_cuts_under_load(rails, stage, pytestconfig, seed):
     for _ in range(pytestconfig.getoption("cuts") // SEEDS):
         time.sleep(chance.uniform(0, 0.03))
         load.survive(rails.cut(chance.choice(CUTS), chance.choice(hosts), load.rail))
-    load.finish()
+    # `make bench` holds each kind to its own time. Without failover a black hole would take this long.
+    assert float(re.search(r"pause_ms (.*)", load.finish())[1]) < PEER_TIMEOUT_MS
 
 
 def test_random_resets_under_load_with_default_settings(rails, stage, pytestconfig):

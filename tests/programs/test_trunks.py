@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from iwarp import READ_RESPONSE, SEND, WRITE, Segment, flip
+from iwarp import ENHANCED, READ_RESPONSE, ROI_CONSENT, ROI_TRUNKS, SEND, WRITE, Segment, Start, flip
 from lab import LOOPBACK
 from target import Done, Event, Op, Status, connect, exchange, noise
 from test_listener_load import descriptors  # noqa: F401 (fixture)
-from trunk_wire import Channel, Close, Control, Lane, Terms, Word, control
+from trunk_wire import (CONTROL_QUEUE, EXTENSION, HELLO, Channel, Close, Control, Lane, Terms, Word,
+                        control, read_terms)
 
 SIZE, LARGE = 100, 100000
 MEGABYTE = 1 << 20
@@ -184,6 +185,27 @@ def test_a_listener_is_reached_only_by_its_own_door(lab, target, lane):
     assert not target.event(Event.REQUEST, wait_ms=0)
     lane.open(door=second.door)
     target.next_request()
+
+
+@pytest.mark.parametrize("first", ["calls", "is called"])
+def test_a_peer_that_passes_on_terms_gets_no_channel_meant_for_another(lab, target, first):
+    """It tells each of two processes what the other said, so that they seem to have a trunk."""
+    client = lab.target(crc="off", lanes=1)
+    if first == "calls":
+        heard = dial(lab, client)
+        heard.connect(client)
+        told = dial(lab, target, replace(heard.answer, word=Word.FIRST, port=0))
+    else:
+        listener, place = lab.listener()
+        client.dial(*place)
+        peer, request = lab.answer(listener)
+        peer.reply(Start(ENHANCED | ROI_CONSENT | ROI_TRUNKS, peer_to_peer=True, rtr={WRITE}), request)
+        assert peer.receive().opcode == WRITE
+        told = dial(lab, target, read_terms(peer))
+        peer.send(Segment(EXTENSION, HELLO + bytes(told.answer), queue=CONTROL_QUEUE, msn=1))
+        peer.read(1)
+    told.connect(target)
+    exchange(*connect(client, target, LOOPBACK, target.port), SIZE)
 
 
 @pytest.mark.parametrize("word, number", [(Word.ADD, 2), (Word.RESUME, 0), (Word.POKE, 0)],

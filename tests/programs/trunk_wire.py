@@ -97,13 +97,17 @@ def greet(peer, hello, crc=CRC):
     return peer
 
 
+def read_terms(peer):
+    return Terms(*TERMS.unpack(options_of(peer.receive().payload)[Option.LANE]))
+
+
 class Lane:
     """A call on `peer`'s connection, with its `answer`. After a welcome it is the lane's maker."""
 
     def __init__(self, peer, terms=None, hello=HELLO, crc=CRC):
         self.peer, self.socket, self.terms = peer, peer.socket, terms or Terms()
         greet(peer, hello + bytes(self.terms), crc)
-        self.answer = Terms(*TERMS.unpack(options_of(peer.receive().payload)[Option.LANE]))
+        self.answer = read_terms(peer)
         self.door, self.notices, self._last_number = self.answer.door, 0, 0
         self._kept = collections.defaultdict(collections.deque)
 

@@ -54,7 +54,7 @@ static void take_first(struct link *carrier, roi_zone zone, uint64_t door)
 	struct trunk *trunk = call->word == LANE_FIRST ? trunk_twin_by_token(carrier, zone, call->token) : NULL;
 
 	if (trunk) {
-		turn_away(carrier, (struct lane_terms){.word = LANE_TWIN, .name = trunk->peers.name, .door = door});
+		turn_away(carrier, trunk_describe_to_twin(trunk, door));
 		return;
 	}
 

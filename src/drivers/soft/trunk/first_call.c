@@ -111,7 +111,7 @@ static bool found_twin(const struct first_call *call, const struct link *link)
 {
 	const struct lane_terms *answer = &link->peer_offer.lane;
 	struct trunk *trunk = link->is_carrier && answer->word == LANE_TWIN
-				      ? trunk_twin_by_name(link, call->place.zone, answer->name)
+				      ? trunk_twin_by_answer(link, call->place.zone)
 				      : NULL;
 
 	return trunk && route_add(&call->place, &call->peer, trunk, answer->door);

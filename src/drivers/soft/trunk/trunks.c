@@ -184,11 +184,30 @@ static bool is_twin(const struct trunk *trunk, const struct link *carrier, roi_z
 	       !strcmp(trunk->identity, identity_of(carrier));
 }
 
-struct trunk *trunk_twin_by_name(const struct link *carrier, roi_zone zone, uint64_t name)
+static uint16_t first_called_port(const struct trunk *trunk)
 {
-	struct trunk *trunk = trunk_named(name);
+	return address_port(trunk->is_maker ? &trunk->peer : &trunk->local);
+}
 
-	return trunk && is_twin(trunk, carrier, zone) ? trunk : NULL;
+struct lane_terms trunk_describe_to_twin(const struct trunk *trunk, uint64_t door)
+{
+	return (struct lane_terms){.word = LANE_TWIN,
+				   .port = first_called_port(trunk),
+				   .lane = trunk->is_maker,
+				   .door = door,
+				   .name = trunk->peers.name};
+}
+
+/* A third process of the host could have a trunk with each end, and pass on their tokens and names. But
+ * the two would then disagree on who called, or at which port. */
+struct trunk *trunk_twin_by_answer(const struct link *carrier, roi_zone zone)
+{
+	const struct lane_terms *answer = &carrier->peer_offer.lane;
+	struct trunk *trunk = trunk_named(answer->name);
+	bool is_same = trunk && is_twin(trunk, carrier, zone) && answer->lane == !trunk->is_maker &&
+		       answer->port == first_called_port(trunk);
+
+	return is_same ? trunk : NULL;
 }
 
 struct trunk *trunk_twin_by_token(const struct link *carrier, roi_zone zone, uint64_t token)

@@ -43,8 +43,11 @@ void trunk_drop_if_bare(struct trunk *trunk);
 
 /* Each gives NULL if there is none. The last two look only among those with the carrier's ends. */
 struct trunk *trunk_named(uint64_t name);
-struct trunk *trunk_twin_by_name(const struct link *carrier, roi_zone zone, uint64_t name);
+struct trunk *trunk_twin_by_answer(const struct link *carrier, roi_zone zone);
 struct trunk *trunk_twin_by_token(const struct link *carrier, roi_zone zone, uint64_t token);
+
+/* The answer to a first call from the trunk's peer. */
+struct lane_terms trunk_describe_to_twin(const struct trunk *trunk, uint64_t door);
 
 /* Whether the carrier's peer has shown the trunk's secret, and under TLS the same identity. */
 bool trunk_is_proven(const struct trunk *trunk, const struct link *carrier);

@@ -9,8 +9,8 @@
 #include "base/loop.h"
 #include "stream/stream.h"
 #include "wire/hello.h"
-#include "wire/trunk.h"
 #include "wire/terminate.h"
+#include "wire/trunk.h"
 
 #include <sys/uio.h>
 
@@ -31,7 +31,7 @@ struct link_offer {
 	/* A peer's is known at LINK_STEP_READY. On a channel, all of these come with the request. */
 	struct hello_end end;
 	struct paths paths;
-	uint16_t port; /* on a channel, the caller's own if it has one */
+	uint16_t port;		/* on a channel, the caller's own if it has one */
 	struct lane_terms lane; /* between two roi ends on MPA, all that counts */
 	bool knows_peer_is_roi; /* so a request that is closed unanswered is not made again plainly */
 	uint16_t private_length;
@@ -66,7 +66,7 @@ enum link_result {
 	LINK_AGAIN,  /* nothing more can be done now */
 	LINK_BROKEN, /* see `failure` */
 	/* From `receive` and `place`, and only on a lane and its channels, which go on afterwards. */
-	LINK_CORRUPT, /* the payload's CRC is wrong; the header is right, and the segment is over */
+	LINK_CORRUPT,	  /* the payload's CRC is wrong; the header is right, and the segment is over */
 	LINK_INTERRUPTED, /* what was on its way in either direction may be lost */
 };
 
@@ -77,6 +77,12 @@ struct link_failure {
 	enum term_code term;
 	bool accepted; /* in start-up: the peer had accepted before it left */
 	char cause[CAUSE_SIZE];
+};
+
+/* What a link's `peer_offer` and `failure` point to. A channel has these only during start-up. */
+struct link_notes {
+	struct link_offer peer_offer;
+	struct link_failure failure;
 };
 
 /* A segment whose header the link has proven. It is valid until the next `receive`. */
@@ -142,8 +148,8 @@ struct link_ops {
 
 	/* Queues a whole segment, or with LINK_AGAIN none of it. It may stay in the link until `flush`.
 	 * After LINK_BROKEN here or from `flush`, `receive` still gives what had arrived. */
-	enum link_result (*send)(struct link *link, struct segment *segment,
-				 const struct iovec *iov, int count, unsigned flags);
+	enum link_result (*send)(struct link *link, struct segment *segment, const struct iovec *iov,
+				 int count, unsigned flags);
 	/* LINK_DONE when the transport has all that was queued. */
 	enum link_result (*flush)(struct link *link);
 
@@ -176,8 +182,8 @@ struct link_ops {
 	void (*revoke)(struct link *link, uint32_t stag);
 	/* Does a whole Write or Read if the peer has granted it and is not polling; else does nothing.
 	 */
-	bool (*copy_direct)(struct link *link, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
-			    const struct iovec *iov, int count);
+	bool (*copy_direct)(struct link *link, uint32_t channel, bool write, uint32_t stag,
+			    uint64_t offset, const struct iovec *iov, int count);
 };
 
 struct link {
@@ -187,12 +193,12 @@ struct link {
 	struct actor *owner;
 	/* Set by the owner, as in struct stream. It takes effect at the next `check_health`. */
 	uint32_t silence_limit_ms;
-	/* Of a channel: its lane, and what has been attached to it. From then on the lane's lock is held
-	 * for every call, and before then no source's is. See drivers/soft/progress/progress.h. */
+	/* Of a channel: its lane, and what has been attached to it. From then on the lane's lock is
+	 * held for every call, and before then no source's is. See drivers/soft/progress/progress.h. */
 	struct progress_source *host, *guest;
-	uint32_t affinity; /* set by the guest, as in struct link_place */
+	uint32_t affinity;     /* set by the guest, as in struct link_place */
 	uint32_t copied_bytes; /* set by the guest: so many more payloads' bytes go as SEGMENT_COPIED */
-	bool is_unreliable; /* set by the guest: it cannot replay, so the lane keeps copies */
+	bool is_unreliable;    /* set by the guest: it cannot replay, so the lane keeps copies */
 
 	/* What the owner should wait for; any call may change them. */
 	int fd;		   /* or -1 */
@@ -203,10 +209,11 @@ struct link {
 	union address local, peer;
 	uint16_t lane; /* tells apart links that share those addresses; the same at both ends */
 	const char *peer_identity; /* proven by TLS, or NULL */
-	/* From LINK_STEP_REQUESTED; for the dialling end, from the answer. */
-	struct link_offer peer_offer;
-	bool extended; /* both ends are roi, and all of struct segment travels */
-	bool is_carrier; /* and on MPA, so it is for a lane, and its offers hold only `lane` */
+	/* From LINK_STEP_REQUESTED; for the dialling end, from the answer. A channel's lasts until
+	 * `establish`. */
+	struct link_offer *peer_offer;
+	bool extended;	  /* both ends are roi, and all of struct segment travels */
+	bool is_carrier;  /* and on MPA, so it is for a lane, and its offers hold only `lane` */
 	bool awaits_peer; /* a channel that was accepted, until CONTROL_ESTABLISHED comes */
 
 	/* From LINK_STEP_READY. */
@@ -223,11 +230,18 @@ struct link {
 
 	uint64_t silence; /* as in struct stream */
 
-	bool has_early; /* after LINK_AGAIN from `receive` */
+	bool has_early;	 /* after LINK_AGAIN from `receive` */
 	bool was_closed; /* by the peer and in good order, though perhaps within a segment */
-	bool outwaited; /* it broke only after the limits that its owner set */
-	struct link_failure failure;
+	bool outwaited;	 /* it broke only after the limits that its owner set */
+	struct link_failure *failure;
 };
+
+static inline void link_use_notes(struct link *link, struct link_notes *notes)
+{
+	link->peer_offer = &notes->peer_offer;
+	link->failure = &notes->failure;
+	link->failure->term = TERM_NONE;
+}
 
 /* Where and how to dial or listen. */
 struct link_place {
@@ -239,9 +253,9 @@ struct link_place {
 	bool plain_ddp;	       /* no RDMAP above: no extension, and no ready-to-receive message */
 	uint8_t traffic_class;
 	/* Of a channel. */
-	uint32_t affinity;  /* those with the same share a lane, and others do so only if they must */
+	uint32_t affinity;   /* those with the same share a lane, and others do so only if they must */
 	bool wants_own_lane; /* since it chooses its path */
-	bool wants_only_trunk; /* it fails with ROI_OK once there is one */
+	bool wants_only_trunk;	  /* it fails with ROI_OK once there is one */
 	uint32_t interface_index; /* to dial through, or 0 for the route's */
 };
 

@@ -21,7 +21,8 @@ enum { MARK_STAG = 0x726f6921 /* "roi!" */ };
 static const struct state phases[] = {
 	[PHASE_DIAL] = {"dial", TO(PHASE_OPEN) | TO(PHASE_FAILED)},
 	[PHASE_OPEN] = {"open", TO(PHASE_DIAL) | TO(PHASE_REQUEST) | TO(PHASE_REPLY) | TO_END},
-	[PHASE_REQUEST] = {"await Request", TO(PHASE_ANSWER) | TO(PHASE_RTR) | TO(PHASE_HELLO) | TO(PHASE_FAILED)},
+	[PHASE_REQUEST] = {"await Request",
+			   TO(PHASE_ANSWER) | TO(PHASE_RTR) | TO(PHASE_HELLO) | TO(PHASE_FAILED)},
 	[PHASE_ANSWER] = {"await answer", TO(PHASE_RTR) | TO(PHASE_HELLO) | TO_END},
 	[PHASE_REPLY] = {"await Reply",
 			 TO(PHASE_DIAL) | TO(PHASE_RTR_RESPONSE) | TO(PHASE_HELLO) | TO_END},
@@ -42,7 +43,6 @@ void startup_init(struct startup *startup, const struct startup_ops *ops, struct
 {
 	*startup = (struct startup){.ops = ops, .link = link, .plain_ddp = plain_ddp};
 	startup->extend = !plain_ddp && settings()->profile != PROFILE_IWARP;
-	link->failure.term = TERM_NONE;
 }
 
 void startup_initiate(struct startup *startup, const struct link_offer *offer, uint64_t patience_ns)
@@ -114,7 +114,7 @@ void startup_abandon(struct startup *startup, roi_status status, enum term_code 
 		     const char *format, ...)
 {
 	struct link *link = startup->link;
-	struct link_failure failure = {status, TERM_NONE, link->failure.accepted, ""};
+	struct link_failure failure = {status, TERM_NONE, link->failure->accepted, ""};
 	uint8_t body[TERMINATE_MAX_SIZE];
 	size_t length = terminate_encode(body, &(struct terminate){.term = (uint16_t)term});
 
@@ -123,13 +123,13 @@ void startup_abandon(struct startup *startup, roi_status status, enum term_code 
 		send_message(startup, first_on(QUEUE_TERMINATE, length), RDMAP_TERMINATE, body);
 	if (startup->ops->flush)
 		startup->ops->flush(link);
-	link->failure = failure;
+	*link->failure = failure;
 	startup_enter(startup, PHASE_FAILED);
 }
 
 void startup_abandon_broken(struct startup *startup)
 {
-	const struct link_failure *failure = &startup->link->failure;
+	const struct link_failure *failure = startup->link->failure;
 
 	startup_abandon(startup, failure->status ? failure->status : ROI_CONNECTION_LOST, failure->term,
 			"during start-up with %s, %s", startup_peer(startup).text, failure->cause);
@@ -241,7 +241,7 @@ struct mpa_frame startup_compose_request(const struct startup *startup)
 
 void startup_take_offer(struct startup *startup, const struct mpa_frame *frame, bool enhanced)
 {
-	struct link_offer *offer = &startup->link->peer_offer;
+	struct link_offer *offer = startup->link->peer_offer;
 
 	startup->peer_to_peer = frame->peer_to_peer;
 	startup->rtr = frame->rtr;
@@ -255,7 +255,7 @@ void startup_take_offer(struct startup *startup, const struct mpa_frame *frame, 
 
 struct mpa_frame startup_compose_reply(struct startup *startup, const struct link_offer *ours)
 {
-	const struct link_offer *request = &startup->link->peer_offer;
+	const struct link_offer *request = startup->link->peer_offer;
 	uint8_t rtr = startup->peer_to_peer ? choose_rtr(startup) : 0;
 	struct mpa_frame reply = {
 		.peer_to_peer = startup->peer_to_peer,
@@ -280,7 +280,7 @@ struct mpa_frame startup_compose_reply(struct startup *startup, const struct lin
 bool startup_take_acceptance(struct startup *startup)
 {
 	struct link *link = startup->link;
-	const struct link_offer *ours = &startup->offer, *theirs = &link->peer_offer;
+	const struct link_offer *ours = &startup->offer, *theirs = link->peer_offer;
 	uint16_t wanted = theirs->has_depths && theirs->ord != MPA_DEPTH_UNSTATED ? theirs->ord : 0;
 	bool wants_rtr = startup->peer_to_peer && !startup->plain_ddp;
 
@@ -295,7 +295,7 @@ bool startup_take_acceptance(struct startup *startup)
 				"%s takes no form of ready-to-receive message",
 				startup_peer(startup).text);
 	} else {
-		link->failure.accepted = true;
+		link->failure->accepted = true;
 		startup->rtr = wants_rtr ? choose_rtr(startup) : 0;
 		send_rtr(startup);
 	}
@@ -306,10 +306,12 @@ bool startup_take_acceptance(struct startup *startup)
 
 void startup_refuse_first_release(struct startup *startup)
 {
-	startup->link->failure.accepted = false;
-	startup_abandon(startup, ROI_PROTOCOL_ERROR, TERM_NONE,
-			"%s runs roi 0.1.0, with version 1 of the wire, and this is roi %s, with version %d: "
-			"upgrade all hosts together", startup_peer(startup).text, ROI_VERSION, HELLO_VERSION);
+	startup->link->failure->accepted = false;
+	startup_abandon(
+		startup, ROI_PROTOCOL_ERROR, TERM_NONE,
+		"%s runs roi 0.1.0, with version 1 of the wire, and this is roi %s, with version %d: "
+		"upgrade all hosts together",
+		startup_peer(startup).text, ROI_VERSION, HELLO_VERSION);
 }
 
 void startup_send_hello(struct startup *startup, struct hello hello)
@@ -317,7 +319,8 @@ void startup_send_hello(struct startup *startup, struct hello hello)
 	uint8_t body[HELLO_MAX_SIZE];
 
 	offer_to_hello(&startup->offer, &hello);
-	send_message(startup, first_on(QUEUE_CONTROL, hello_encode(body, &hello)), RDMAP_EXTENSION, body);
+	send_message(startup, first_on(QUEUE_CONTROL, hello_encode(body, &hello)), RDMAP_EXTENSION,
+		     body);
 }
 
 bool startup_is_hello(const struct segment *segment)
@@ -344,6 +347,6 @@ bool startup_await_hello(struct startup *startup, bool has_sent_own, struct hell
 		startup_refuse_first_release(startup);
 		return false;
 	}
-	offer_from_hello(&startup->link->peer_offer, hello);
+	offer_from_hello(startup->link->peer_offer, hello);
 	return true;
 }

@@ -127,7 +127,7 @@ static uint32_t play(uint8_t options, size_t stride, const uint8_t *data, size_t
 	if (start(&run))
 		for (int i = 0; i < MOST_SEGMENTS && echo(&run); i++)
 			continue;
-	note(&run, run.link->failure.cause, strlen(run.link->failure.cause));
+	note(&run, run.link->failure->cause, strlen(run.link->failure->cause));
 	run.in.read_limit = SIZE_MAX;
 	REQUIRE(run.link->ops->finish(run.link) == LINK_DONE);
 	run.link->ops->destroy(run.link);

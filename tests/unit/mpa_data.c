@@ -255,7 +255,7 @@ static void a_corrupted_message_is_never_delivered(void **state)
 		assert_true(transfer.received < 2);
 		assert_int_equal(result, is_in_wide_payload ? LINK_CORRUPT : LINK_BROKEN);
 		assert_true(is_in_wide_payload ||
-			    transfer.pair.responder->failure.term == TERM_MPA_CRC);
+			    transfer.pair.responder->failure->term == TERM_MPA_CRC);
 		/* The link can still carry a Terminate. */
 		assert_int_equal(send_bytes(transfer.pair.responder, "", 0, LINK_SEND_FORCE),
 				 LINK_DONE);
@@ -333,7 +333,7 @@ static void only_an_end_between_frames_is_orderly(void **state)
 		transfer.pair.forth.ended = true;
 		assert_int_equal(receive_all_that_came(&transfer), LINK_BROKEN);
 		assert_int_equal(transfer.received, !lost);
-		assert_int_equal(transfer.pair.responder->failure.status,
+		assert_int_equal(transfer.pair.responder->failure->status,
 				 lost ? ROI_CONNECTION_LOST : ROI_OK);
 		assert_true(transfer.pair.responder->was_closed);
 		pair_free(&transfer.pair);
@@ -351,7 +351,7 @@ static void input_outlives_a_failed_write(void **state)
 	pair.initiator->ops->flush(pair.initiator);
 	pair.back.reset = true;
 	assert_int_equal(send_bytes(pair.responder, source, 100000, 0), LINK_BROKEN);
-	assert_int_equal(pair.responder->failure.status, ROI_CONNECTION_LOST);
+	assert_int_equal(pair.responder->failure->status, ROI_CONNECTION_LOST);
 	assert_int_equal(receive(pair.responder, &arrival), LINK_DONE);
 	assert_memory_equal(arrival.payload, "last", 4);
 	pair_free(&pair);

@@ -142,7 +142,7 @@ static void the_initiator_adopts_the_responders_depths(void **state)
 	assert_int_equal(dial_and_get(REPLY_KEY "1002 0004 bfff bfff"), LINK_STEP_READY);
 	assert_true(pair.initiator->ird == 4 && pair.initiator->ord == 8);
 	assert_int_equal(dial_and_get(REPLY_KEY "0001 0000"), LINK_STEP_READY);
-	assert_true(pair.initiator->ord == 8 && !pair.initiator->peer_offer.has_depths);
+	assert_true(pair.initiator->ord == 8 && !pair.initiator->peer_offer->has_depths);
 	expect_output(&pair.forth, "");
 	assert_int_equal(dial_and_get(REPLY_KEY "1002 0004 8002 8081"), LINK_STEP_FAILED);
 	expect_output(&pair.forth, TERMINATE("2006"));
@@ -185,9 +185,9 @@ static void a_rejection_carries_private_data(void **state)
 	pair.responder->ops->answer(pair.responder, &refusal, false);
 	assert_int_equal(pair.responder->ops->finish(pair.responder), LINK_AGAIN);
 	assert_int_equal(step(&pair.initiator), LINK_STEP_FAILED);
-	assert_int_equal(pair.initiator->failure.status, ROI_REJECTED);
-	assert_int_equal(pair.initiator->peer_offer.private_length, 2);
-	assert_memory_equal(pair.initiator->peer_offer.private_data, "no", 2);
+	assert_int_equal(pair.initiator->failure->status, ROI_REJECTED);
+	assert_int_equal(pair.initiator->peer_offer->private_length, 2);
+	assert_memory_equal(pair.initiator->peer_offer->private_data, "no", 2);
 	assert_int_equal(pair.initiator->ops->finish(pair.initiator), LINK_DONE);
 	assert_int_equal(pair.responder->ops->finish(pair.responder), LINK_DONE);
 }
@@ -227,7 +227,7 @@ static void the_responder_answers_in_kind(void **state)
 	accept_request(REQUEST_KEY "4f01 0002 6869", &offer);
 	expect_output(&pair.back, REPLY_KEY "4001 0000");
 	assert_true(mpa_of(pair.responder)->out.flow.crc);
-	assert_memory_equal(pair.responder->peer_offer.private_data, "hi", 2);
+	assert_memory_equal(pair.responder->peer_offer->private_data, "hi", 2);
 	accept_request(REQUEST_KEY "1102 0004 3fff 3fff", &offer);
 	expect_output(&pair.back, REPLY_KEY "1002 0004 3fff 3fff");
 	assert_true(pair.responder->ird == 4 && pair.responder->ord == 8 && !pair.responder->extended);
@@ -264,8 +264,8 @@ static void without_rtr_the_responder_waits_a_while_to_speak(void **state)
 static void expect_failure(struct link **link, roi_status status, const char *words)
 {
 	assert_int_equal(step(link), LINK_STEP_FAILED);
-	assert_int_equal((*link)->failure.status, status);
-	assert_non_null(strstr((*link)->failure.cause, words));
+	assert_int_equal((*link)->failure->status, status);
+	assert_non_null(strstr((*link)->failure->cause, words));
 }
 
 static void expect_refusal(const char *input, bool then_close, roi_status status, const char *words)
@@ -316,7 +316,7 @@ static void roi_ends_exchange_hellos(void **state)
 	/* A later release is answered in this one's version. */
 	assert_int_equal(take_call(ROI_REQUEST, EMPTY_WRITE HELLO("0003", "04")), LINK_STEP_REQUESTED);
 	expect_output(&pair.back, REPLY_KEY "1a02 0004 8000 8000");
-	assert_int_equal(pair.responder->peer_offer.lane.word, LANE_RESUME);
+	assert_int_equal(pair.responder->peer_offer->lane.word, LANE_RESUME);
 	pair.responder->ops->answer(pair.responder, &welcome, true);
 	assert_int_equal(step(&pair.responder), LINK_STEP_READY);
 	expect_output(&pair.back, HELLO("0002", "10"));
@@ -346,8 +346,8 @@ static void a_call_that_is_turned_away_hears_why(void **state)
 	pair.responder->ops->answer(pair.responder, &twin, false);
 	pair.responder->ops->finish(pair.responder);
 	expect_failure(&pair.initiator, ROI_REJECTED, "takes no such lane");
-	assert_int_equal(pair.initiator->peer_offer.lane.word, LANE_TWIN);
-	assert_int_equal(pair.initiator->peer_offer.lane.name, 77);
+	assert_int_equal(pair.initiator->peer_offer->lane.word, LANE_TWIN);
+	assert_int_equal(pair.initiator->peer_offer->lane.name, 77);
 }
 
 static void the_first_release_is_refused_by_name(void **state)
@@ -415,10 +415,10 @@ static void start_up_survives_moving_a_byte_at_a_time(void **state)
 
 			assert_int_equal(link->is_carrier, !(variant & 1));
 			if (link->is_carrier)
-				assert_memory_equal(link->peer_offer.lane.proof, full.lane.proof,
+				assert_memory_equal(link->peer_offer->lane.proof, full.lane.proof,
 						    PROOF_SIZE);
 			else
-				assert_memory_equal(link->peer_offer.private_data, full.private_data,
+				assert_memory_equal(link->peer_offer->private_data, full.private_data,
 						    508);
 		}
 	}

@@ -157,7 +157,7 @@ static void a_refusal_is_retried_only_while_patience_lasts(void **state)
 
 	(void)state;
 	assert_int_equal(settle(&dialler), LINK_STEP_FAILED);
-	assert_int_equal(dialler->failure.status, ROI_REFUSED);
+	assert_int_equal(dialler->failure->status, ROI_REFUSED);
 	assert_true(clock_now() - start >= 20 * MILLISECOND);
 	dialler->ops->destroy(dialler);
 
@@ -210,7 +210,7 @@ static void an_unanswered_request_is_tried_again_more_plainly(void **state)
 		assert_int_equal(request.revision, attempt < 2 ? 2 : 1);
 	}
 	assert_int_equal(settle(&dialler), LINK_STEP_FAILED);
-	assert_non_null(strstr(dialler->failure.cause, "without answering"));
+	assert_non_null(strstr(dialler->failure->cause, "without answering"));
 	dialler->ops->destroy(dialler);
 	link_port_close(port);
 }
@@ -258,7 +258,7 @@ static void finishing_loses_nothing(void **state)
 			await(sender, receiver, -1);
 	}
 	assert_int_equal(pending, 0);
-	assert_int_equal(receiver->failure.status, ROI_OK);
+	assert_int_equal(receiver->failure->status, ROI_OK);
 	if (sender)
 		sender->ops->destroy(sender);
 	/* Nor does writing to a closed peer raise SIGPIPE. */
@@ -300,8 +300,8 @@ static void expect_link(enum link_choice dialling, enum link_choice taking, cons
 		assert_true(taker->is_carrier && address_port(&dialler->peer) == number_of(port));
 		expect_to_carry(dialler, taker);
 	} else {
-		assert_int_equal(dialler->failure.status, ROI_NOT_SUPPORTED);
-		assert_non_null(strstr(dialler->failure.cause, outcome));
+		assert_int_equal(dialler->failure->status, ROI_NOT_SUPPORTED);
+		assert_non_null(strstr(dialler->failure->cause, outcome));
 	}
 	destroy_both(dialler, taker);
 	link_port_close(port);

@@ -126,7 +126,7 @@ static void last_words_follow_a_full_ring(void **state)
 	assert_int_equal(send_numbered(pair->b, 0, 8, 0), LINK_BROKEN);
 	assert_int_equal(drain(pair->b, &number), LINK_BROKEN);
 	assert_int_equal(number, sent);
-	assert_int_equal(pair->b->failure.status, ROI_OK);
+	assert_int_equal(pair->b->failure->status, ROI_OK);
 }
 
 static void two_full_ends_can_both_finish(void **state)
@@ -148,7 +148,7 @@ static void forced_segments_have_a_limit(void **state)
 	for (uint32_t i = 0; i < 100 && result == LINK_DONE; i++)
 		result = send_numbered(pair->a, i, SHM_MAX_PAYLOAD, LINK_SEND_FORCE);
 	assert_int_equal(result, LINK_BROKEN);
-	assert_int_equal(pair->a->failure.status, ROI_NO_RESOURCES);
+	assert_int_equal(pair->a->failure->status, ROI_NO_RESOURCES);
 }
 
 static size_t resident_pages(void)
@@ -190,7 +190,7 @@ static void an_erased_record_ends_both_ends(void **state)
 	assert_int_equal(drain(pair->b, &number), LINK_AGAIN);
 	pair->a->ops->check_health(pair->a, 0);
 	assert_int_equal(drain(pair->a, &number), LINK_BROKEN);
-	assert_int_equal(pair->a->failure.status, ROI_PROTOCOL_ERROR);
+	assert_int_equal(pair->a->failure->status, ROI_PROTOCOL_ERROR);
 	assert_true(await(pair->b));
 	assert_int_equal(drain(pair->b, &number), LINK_BROKEN);
 }
@@ -263,8 +263,8 @@ static void scribbling_gives_an_error(void **state)
 			scribble(lanes, &seed);
 			assert_true(steps++ < 100000);
 		}
-		assert_true(pair.a->failure.status == ROI_PROTOCOL_ERROR ||
-			    pair.b->failure.status == ROI_PROTOCOL_ERROR);
+		assert_true(pair.a->failure->status == ROI_PROTOCOL_ERROR ||
+			    pair.b->failure->status == ROI_PROTOCOL_ERROR);
 		destroy(&pair.a);
 		destroy(&pair.b);
 	}

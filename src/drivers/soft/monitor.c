@@ -9,6 +9,7 @@
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/operations.h"
+#include "drivers/soft/queues/failure.h"
 #include "drivers/soft/report.h"
 
 #include <errno.h>
@@ -76,7 +77,7 @@ static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 		snprintf(report->peer, sizeof report->peer, "%s", address_text(&peer).text);
 	}
 	if (!link && !report->cause[0])
-		snprintf(report->cause, sizeof report->cause, "%s", qp->connection.trouble);
+		snprintf(report->cause, sizeof report->cause, "%s", qp_trouble(qp));
 }
 
 static uint32_t receives_in(struct srq *srq)
@@ -91,15 +92,15 @@ static uint32_t receives_in(struct srq *srq)
 
 static void describe_shared_receives(const struct qp *qp, struct monitor_qp *entry)
 {
-	entry->shares_receives = qp->xrcd || qp->srq;
-	if (!qp->xrcd) {
+	entry->shares_receives = qp_xrcd(qp) || qp->srq;
+	if (!qp_xrcd(qp)) {
 		entry->shared_receives = qp->srq ? receives_in(qp->srq) : 0;
 		return;
 	}
-	lock_take(&qp->xrcd->lock);
-	LIST_EACH(node, &qp->xrcd->srqs)
+	lock_take(&qp_xrcd(qp)->lock);
+	LIST_EACH(node, &qp_xrcd(qp)->srqs)
 		entry->shared_receives += receives_in(CONTAINER_OF(node, struct srq, in_xrcd));
-	lock_release(&qp->xrcd->lock);
+	lock_release(&qp_xrcd(qp)->lock);
 }
 
 static void describe(struct qp *qp, struct monitor_qp *entry)

@@ -9,6 +9,7 @@
 #include "drivers/soft/device/lid.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/operations.h"
+#include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/teardown.h"
@@ -193,7 +194,7 @@ static roi_status resize(struct qp *qp, const roi_qp_params *params)
 	roi_status status = ring_resize(&qp->sq.ring, params->send_requests);
 
 	for (uint32_t i = 0; !status && i < qp->receive_queue_count; i++)
-		status = ring_resize(&qp->receives[i], params->receive_requests);
+		status = ring_resize(qp_receives(qp, i), params->receive_requests);
 	if (status && qp->sq.ring.capacity != old_sends)
 		ring_resize(&qp->sq.ring, old_sends);
 	return status;
@@ -226,7 +227,7 @@ void qp_reset(struct qp *qp)
 	qp_set_state(qp, ROI_QP_ERROR);
 	qp_shut_down(qp);
 	connection_release_qp(qp);
-	if (qp->datagram) {
+	if (qp->attr.type == ROI_QP_UD) {
 		flow_forget(qp);
 		pending_drop(qp);
 	}
@@ -238,12 +239,11 @@ void qp_reset(struct qp *qp)
 	qp_stop_connecting(qp);
 	qp_clear_outbound(qp);
 	qp->params = (roi_qp_params){0};
-	qp->failure = (struct failure){.terminate.term = TERM_NONE};
+	qp_forget_failure(qp);
 	qp->overflowed = false;
 	qp->announced = connection->path_answers = connection->has_met_peer = false;
 	connection->tried_ahead = 0;
 	connection->was_overdue = connection->is_cut_off = false;
-	qp->cause[0] = connection->trouble[0] = '\0';
 	connection->by = CONNECTED_OUT_OF_BAND;
 	connection->migration = (struct migration){0};
 }
@@ -351,7 +351,7 @@ roi_status qp_query(roi_qp *handle, roi_qp_params *params)
 	params->size = sizeof *params;
 	params->state = params->current_state = qp->state;
 	params->send_requests = qp->sq.ring.capacity;
-	params->receive_requests = qp->receives[0].capacity;
+	params->receive_requests = qp->receive_queue_count ? qp->receives.capacity : 0;
 	qp_unlock(qp);
 	return ROI_OK;
 }

@@ -95,8 +95,8 @@ static void qp_control(struct progress_source *source)
 static void free_queues(struct qp *qp)
 {
 	ring_free(&qp->sq.ring);
-	for (size_t i = 0; i < DDP_QUEUES; i++)
-		ring_free(&qp->receives[i]);
+	for (uint32_t i = 0; i < qp->receive_queue_count; i++)
+		ring_free(qp_receives(qp, i));
 }
 
 static void qp_free(struct progress_source *source)
@@ -104,7 +104,8 @@ static void qp_free(struct progress_source *source)
 	struct qp *qp = CONTAINER_OF(source, struct qp, progress);
 
 	free_queues(qp);
-	free(qp->datagram);
+	free(qp->of_type);
+	free(qp->notes);
 	free(qp);
 }
 
@@ -124,44 +125,70 @@ static void *driver_data(const void *handle)
 	return handle ? roi_driver_get(handle) : NULL;
 }
 
-static roi_status create_queues(struct qp *qp)
+static size_t size_of_type(roi_qp_type type)
 {
-	const roi_qp_attr *attr = &qp->attr;
+	if (type == ROI_QP_DDP)
+		return (DDP_QUEUES - 1) * sizeof(struct ring);
+	if (type == ROI_QP_XRC_RECEIVE)
+		return sizeof(struct xrc_member);
+	return type == ROI_QP_UD ? sizeof(struct datagram_qp) : 0;
+}
+
+static roi_status create_queues(struct qp *qp, const roi_qp_attr *attr)
+{
 	bool receives = !attr->srq && attr->type != ROI_QP_XRC_SEND && attr->type != ROI_QP_XRC_RECEIVE;
+	size_t size = size_of_type(attr->type);
+
+	if (size && !(qp->of_type = calloc(1, size)))
+		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
+	if (attr->type == ROI_QP_UD)
+		qp->datagram->has_lid = lids_are_used();
+	if (attr->type == ROI_QP_XRC_RECEIVE)
+		*qp->xrc = (struct xrc_member){.xrcd = driver_data(attr->xrcd), .qp = qp};
+
 	roi_status status = send_queue_create(&qp->sq, attr);
 
 	qp->receive_queue_count = !receives ? 0 : attr->type == ROI_QP_DDP ? DDP_QUEUES : 1;
 	for (uint32_t i = 0; !status && i < qp->receive_queue_count; i++)
-		status = receive_queue_create(&qp->receives[i], attr->receive_requests,
+		status = receive_queue_create(qp_receives(qp, i), attr->receive_requests,
 					      attr->receive_sge);
-	if (!status && attr->type == ROI_QP_UD && !(qp->datagram = calloc(1, sizeof *qp->datagram)))
-		return fail(ROI_NO_RESOURCES, "no memory for a queue pair's datagrams");
-	if (qp->datagram)
-		qp->datagram->has_lid = lids_are_used();
 	return status;
+}
+
+/* The most scatter entries of a receive that it may take. */
+static uint32_t longest_receive(const roi_qp_attr *attr)
+{
+	const struct srq *srq = driver_data(attr->srq);
+
+	return attr->type == ROI_QP_XRC_RECEIVE ? MAX_SGE : srq ? srq->max_sge : attr->receive_sge;
 }
 
 static roi_status allocate(roi_qp *handle, struct nic *nic, roi_pd *pd, const roi_qp_attr *attr,
 			   struct qp **made)
 {
-	struct qp *qp = calloc(1, sizeof *qp);
+	struct qp *qp = calloc(1, sizeof *qp + MAX(longest_receive(attr), 1U) * sizeof(roi_sge));
 
 	if (!qp)
 		return fail(ROI_NO_RESOURCES, "no memory for a queue pair");
 	qp->handle = handle;
 	qp->nic = nic;
-	qp->attr = *attr;
+	qp->attr = (struct qp_traits){.context = attr->context,
+				      .type = (uint8_t)attr->type,
+				      .flags = (uint8_t)attr->flags,
+				      .send_sge = (uint8_t)attr->send_sge,
+				      .receive_sge = (uint8_t)attr->receive_sge,
+				      .inline_size = (uint16_t)attr->inline_size,
+				      .has_srq = attr->srq};
 	qp->scope = (struct key_scope){pd, ++serials};
-	qp->regions.source = &qp->progress;
+	region_cache_init(&qp->regions, &qp->progress);
 	qp->send_cq = driver_data(attr->send_cq);
 	qp->receive_cq = driver_data(attr->receive_cq);
 	qp->srq = driver_data(attr->srq);
-	qp->xrcd = attr->type == ROI_QP_XRC_RECEIVE ? driver_data(attr->xrcd) : NULL;
-	qp->failure.terminate.term = TERM_NONE;
+	qp->failure.term = TERM_NONE;
 	list_init(&qp->connection.parked);
 
 	struct roi_loop *loop = qp_home(qp) ? qp_home(qp)->actor.loop : vector_loop_of(1);
-	roi_status status = loop ? create_queues(qp) : ROI_NO_RESOURCES;
+	roi_status status = loop ? create_queues(qp, attr) : ROI_NO_RESOURCES;
 
 	if (status) {
 		qp_free(&qp->progress);
@@ -178,8 +205,8 @@ static void enrol(struct qp *qp)
 	qp->progress.number = qp->number;
 	if (qp_home(qp))
 		list_append(&qp_home(qp)->served, &qp->progress.on_vector);
-	if (qp->xrcd)
-		list_append(&qp->xrcd->qps, &qp->in_xrcd);
+	if (qp_xrcd(qp))
+		list_append(&qp_xrcd(qp)->qps, &qp->xrc->node);
 	if (qp->attr.type == ROI_QP_UD)
 		flows_add_user();
 }
@@ -196,7 +223,7 @@ roi_status qp_create(roi_qp *const *handles, uint32_t count, roi_device *device,
 	for (uint32_t i = 0; !status && i < count; i++)
 		status = allocate(handles[i], roi_driver_get(device), pd, attr, &qps[i]);
 	if (!status && qps[0]) {
-		qps[0]->range_size = count;
+		qps[0]->range_size = (uint16_t)count;
 		status = qpn_assign(qps, count);
 		*number = qps[0]->number;
 	}
@@ -229,7 +256,8 @@ roi_status qp_destroy(roi_qp *handle)
 	qp_purge_completions(qp);
 	qpn_release(qp);
 	list_remove(&qp->progress.on_vector);
-	list_remove(&qp->in_xrcd);
+	if (qp_xrcd(qp))
+		list_remove(&qp->xrc->node);
 	report_keep_totals(qp);
 	if (qp->attr.type == ROI_QP_UD)
 		flows_remove_user();
@@ -244,7 +272,7 @@ void qp_purge_completions(struct qp *qp)
 		cq_purge(qp->send_cq, qp->number);
 	if (qp->receive_cq && qp->receive_cq != qp->send_cq)
 		cq_purge(qp->receive_cq, qp->number);
-	if (qp->xrcd)
+	if (qp_xrcd(qp))
 		cqs_purge_xrc(qp->number);
 }
 
@@ -285,7 +313,7 @@ void qp_describe(struct qp *qp, roi_qp_report *report)
 		.placed_early = totals.of[TOTAL_PLACED_EARLY],
 		.migrations = totals.of[TOTAL_MIGRATIONS]);
 	for (uint32_t i = 0; i < qp->receive_queue_count; i++)
-		report->receives_posted += ring_count(&qp->receives[i]);
+		report->receives_posted += ring_count(qp_receives(qp, i));
 	if (link) {
 		snprintf(report->link, sizeof report->link, "%s", link->ops->name);
 		snprintf(report->peer, sizeof report->peer, "%s", address_text(&link->peer).text);
@@ -293,7 +321,7 @@ void qp_describe(struct qp *qp, roi_qp_report *report)
 			report->path_count = multipath_describe(qp->progress.host->link->fd,
 								report->paths, sizeof report->paths);
 	}
-	memcpy(report->cause, qp->cause, sizeof report->cause);
+	snprintf(report->cause, sizeof report->cause, "%s", qp_cause(qp));
 	qp_unlock(qp);
 }
 

@@ -153,8 +153,8 @@ static bool write_bundle(const struct link *link, unsigned from, const struct se
 	return true;
 }
 
-static enum link_result tap_send(struct link *link, struct segment *segment,
-				 const struct iovec *iov, int count, unsigned flags)
+static enum link_result tap_send(struct link *link, struct segment *segment, const struct iovec *iov,
+				 int count, unsigned flags)
 {
 	struct tap *tap = tap_of(link);
 	enum link_result result = tap->real->send(link, segment, iov, count, flags);
@@ -289,7 +289,7 @@ void tap_link(struct link *link, const struct link_offer *own, bool dialled)
 		return;
 	}
 	pcap_connect(&tap->conversation);
-	write_startup(tap, 0, dialled ? own : &link->peer_offer);
-	write_startup(tap, 1, dialled ? &link->peer_offer : own);
+	write_startup(tap, 0, dialled ? own : link->peer_offer);
+	write_startup(tap, 1, dialled ? link->peer_offer : own);
 	link->ops = &tap->ops;
 }

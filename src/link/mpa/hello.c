@@ -109,9 +109,10 @@ static const char *take_up_shm(struct mpa_link *mpa)
 
 	if (!own->is_invited)
 		return "the peer did not offer it";
-	if (!may_use_shm(mpa, &mpa->link.peer_offer.lane))
+	if (!may_use_shm(mpa, &mpa->link.peer_offer->lane))
 		return "the listening end is set to another link, or is on another host";
-	if (shm_take_up(own->route.zone, own->shm_option, sizeof own->shm_option, &own->successor) == ROI_OK)
+	if (shm_take_up(own->route.zone, own->shm_option, sizeof own->shm_option, &own->successor) ==
+	    ROI_OK)
 		return NULL;
 	own->successor = NULL;
 	log_info("staying on TCP: %s", error_message());
@@ -135,8 +136,9 @@ void mpa_answer_hello(struct mpa_link *mpa, bool accept)
 		return;
 	if (reason)
 		memcpy(option + 1, reason, length);
-	queue_hello(mpa, (struct hello){.shm = {mpa_startup_of(mpa)->is_invited ? option : NULL, 1 + length}});
-	tcp_set_traffic_class(mpa->stream->fd, mpa->link.peer_offer.lane.traffic_class);
+	queue_hello(mpa, (struct hello){
+				 .shm = {mpa_startup_of(mpa)->is_invited ? option : NULL, 1 + length}});
+	tcp_set_traffic_class(mpa->stream->fd, mpa->link.peer_offer->lane.traffic_class);
 	startup_enter(mpa->startup, PHASE_FLUSH);
 }
 
@@ -147,7 +149,8 @@ static void take_first_hello(struct mpa_link *mpa, const struct hello *theirs)
 
 	own->is_invited = theirs->shm.bytes;
 	if (own->is_invited)
-		memcpy(own->shm_option, theirs->shm.bytes, MIN(theirs->shm.length, sizeof own->shm_option));
+		memcpy(own->shm_option, theirs->shm.bytes,
+		       MIN(theirs->shm.length, sizeof own->shm_option));
 	startup_enter(mpa->startup, PHASE_ANSWER);
 }
 
@@ -173,7 +176,7 @@ static void take_last_hello(struct mpa_link *mpa, const struct hello *theirs)
 
 void mpa_await_hello(struct mpa_link *mpa)
 {
-	struct lane_terms *terms = &mpa->link.peer_offer.lane;
+	struct lane_terms *terms = &mpa->link.peer_offer->lane;
 	struct hello hello;
 
 	if (!startup_await_hello(mpa->startup, mpa->startup->initiator, &hello))
@@ -184,7 +187,8 @@ void mpa_await_hello(struct mpa_link *mpa)
 				escape(hello.refusal.bytes, hello.refusal.length).text);
 	else if (!lane_terms_decode(hello.lane.bytes, hello.lane.length, terms))
 		startup_abandon(mpa->startup, ROI_PROTOCOL_ERROR, TERM_RDMAP_OPCODE,
-				"%s sent a hello with no terms for a lane", startup_peer(mpa->startup).text);
+				"%s sent a hello with no terms for a lane",
+				startup_peer(mpa->startup).text);
 	else if (!mpa->startup->initiator)
 		take_first_hello(mpa, &hello);
 	else if (terms->word == LANE_WELCOME)

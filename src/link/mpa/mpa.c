@@ -85,7 +85,7 @@ void mpa_drop_stream(struct mpa_link *mpa, bool discard)
 
 void mpa_fail(struct mpa_link *mpa, roi_status status, enum term_code term, const char *format, ...)
 {
-	struct link_failure *failure = &mpa->link.failure;
+	struct link_failure *failure = mpa->link.failure;
 
 	failure->status = status;
 	failure->term = term;
@@ -262,7 +262,7 @@ static void mpa_destroy(struct link *link)
 {
 	struct mpa_link *mpa = mpa_of(link);
 
-	mpa_drop_stream(mpa, mpa->wide && link->is_carrier && link->failure.status);
+	mpa_drop_stream(mpa, mpa->wide && link->is_carrier && link->failure->status);
 	end_startup(mpa);
 	free(mpa);
 }
@@ -297,6 +297,7 @@ static struct mpa_link *create(struct stream *stream, bool plain_ddp)
 		return NULL;
 	}
 	mpa->startup = &startup->common;
+	link_use_notes(&mpa->link, &mpa->notes);
 	startup_init(mpa->startup, &ops, &mpa->link, plain_ddp);
 	mpa->link.ops = &mpa_ops;
 	mpa->link.local = stream->local;

@@ -16,8 +16,8 @@ enum { LONGEST_FRAME = 256 * 1024 };
 struct mpa_startup {
 	struct startup common;
 	bool loop;
-	bool fell_back;	      /* a more ambitious Request was closed unanswered */
-	uint8_t revision;     /* of our Request */
+	bool fell_back;	  /* a more ambitious Request was closed unanswered */
+	uint8_t revision; /* of our Request */
 	struct stream_route route;
 	bool is_invited; /* to shared memory, by `shm_option` */
 	uint8_t shm_option[SHM_OPTION_SIZE];
@@ -80,6 +80,7 @@ struct mpa_output {
 
 struct mpa_link {
 	struct link link;
+	struct link_notes notes;
 	struct stream *stream; /* NULL between attempts to dial */
 	struct mpa_input in;
 	struct mpa_output out;

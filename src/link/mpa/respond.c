@@ -47,7 +47,7 @@ static void accept_request(struct mpa_link *mpa, const struct link_offer *offer)
 void mpa_answer(struct link *link, const struct link_offer *offer, bool accept)
 {
 	struct mpa_link *mpa = mpa_of(link);
-	int room = MPA_MAX_PRIVATE_DATA - (link->peer_offer.has_depths ? MPA_ENHANCED_SIZE : 0);
+	int room = MPA_MAX_PRIVATE_DATA - (link->peer_offer->has_depths ? MPA_ENHANCED_SIZE : 0);
 
 	if (startup_phase(mpa->startup) != PHASE_ANSWER)
 		return;
@@ -91,7 +91,7 @@ void mpa_await_request(struct mpa_link *mpa)
 		reject(mpa, NULL);
 		startup_refuse_first_release(mpa->startup);
 	} else if (mpa_misses_shm(mpa, link->extended)) {
-		log_warn("%s", link->failure.cause);
+		log_warn("%s", link->failure->cause);
 		reject(mpa, NULL);
 	} else if (link->extended) {
 		accept_request(mpa, &nothing);

@@ -215,9 +215,9 @@ static void open_loop(struct mpa_link *mpa)
 	struct link *link = &mpa->link;
 
 	link->extended = true;
-	link->ird = link->ord = link->peer_offer.ird = link->peer_offer.ord = LINK_MAX_READ_DEPTH;
-	link->peer_offer.has_depths = true;
-	link->peer_offer.rnr_retry = HELLO_RNR_FOREVER;
+	link->ird = link->ord = link->peer_offer->ird = link->peer_offer->ord = LINK_MAX_READ_DEPTH;
+	link->peer_offer->has_depths = true;
+	link->peer_offer->rnr_retry = HELLO_RNR_FOREVER;
 	startup_enter(mpa->startup, PHASE_FLUSH);
 }
 
@@ -340,7 +340,7 @@ static struct link *hand_over(struct mpa_link *mpa)
 	link->local = old->local;
 	link->peer = old->peer;
 	link->peer_identity = old->peer_identity ? strdup(old->peer_identity) : NULL;
-	link->peer_offer = old->peer_offer;
+	*link->peer_offer = *old->peer_offer;
 	link->is_carrier = true;
 	mpa_startup_of(mpa)->successor = NULL;
 	/* The initiator knows that all has been read, and spares both ends the TIME-WAIT state. */

@@ -91,6 +91,7 @@ enum room { ROOM_UNWANTED, ROOM_WANTED, ROOM_COME };
 
 struct session {
 	struct link link;
+	struct link_notes notes;
 	struct association *association; /* NULL once it has left */
 	struct list node, request_node;
 	uint16_t stream;
@@ -190,8 +191,8 @@ void segments_measure(struct session *session);
 void segments_take_credit(struct session *session, const struct chunk *chunk);
 void segments_put(struct session *session, const struct segment *segment, const struct iovec *iov);
 enum link_result segments_next(struct session *session, struct arrival *arrival);
-enum link_result segments_send(struct link *link, struct segment *segment,
-			       const struct iovec *iov, int count, unsigned flags);
+enum link_result segments_send(struct link *link, struct segment *segment, const struct iovec *iov,
+			       int count, unsigned flags);
 enum link_result segments_flush(struct link *link);
 enum link_result segments_receive(struct link *link, struct arrival *arrival);
 void segments_offer_early(struct link *link, early_placer *place, void *context);

@@ -75,8 +75,8 @@ static enum link_result report_trouble(struct session *session)
 {
 	if (!session->trouble.cause[0])
 		return LINK_AGAIN;
-	session->trouble.accepted = session->link.failure.accepted;
-	session->link.failure = session->trouble;
+	session->trouble.accepted = session->link.failure->accepted;
+	*session->link.failure = session->trouble;
 	return LINK_BROKEN;
 }
 
@@ -86,8 +86,8 @@ static enum link_result await_room(struct session *session)
 	return session->association ? LINK_AGAIN : report_trouble(session);
 }
 
-enum link_result segments_send(struct link *link, struct segment *segment,
-			       const struct iovec *iov, int count, unsigned flags)
+enum link_result segments_send(struct link *link, struct segment *segment, const struct iovec *iov,
+			       int count, unsigned flags)
 {
 	struct session *session = session_enter(link);
 	bool has_room =

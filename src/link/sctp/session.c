@@ -269,6 +269,7 @@ struct session *session_create(bool plain_ddp)
 	}
 	session->link.ops = &ops;
 	session->link.fd = -1;
+	link_use_notes(&session->link, &session->notes);
 	startup_init(session->startup, &start_ops, &session->link, plain_ddp);
 	startup_enter(session->startup, PHASE_OPEN);
 	return session;

@@ -98,8 +98,7 @@ static void await_hello(struct session *session)
 	if (!startup_await_hello(startup, !startup->initiator, &hello))
 		return;
 	if (startup->offer.paths.port && hello.paths.bytes && backend->add_paths &&
-	    session->association &&
-	    paths_decode(hello.paths.bytes, hello.paths.length, &paths))
+	    session->association && paths_decode(hello.paths.bytes, hello.paths.length, &paths))
 		backend->add_paths(session->association->channel, &paths);
 	fit_to_peer(session, hello.chunk_size);
 	if (startup->initiator)
@@ -239,7 +238,7 @@ static void await_rtr_response(struct session *session)
 static void await_request(struct session *session)
 {
 	if (reorder_at(&session->in, 0) && take_offer(session) == FUNCTION_INITIATE) {
-		session->enhanced = session->link.peer_offer.has_depths;
+		session->enhanced = session->link.peer_offer->has_depths;
 		startup_enter(session->startup, PHASE_ANSWER);
 	} else {
 		startup_abandon(session->startup, ROI_PROTOCOL_ERROR, TERM_NONE,

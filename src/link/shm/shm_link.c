@@ -40,6 +40,7 @@ enum shm_link_state {
 
 struct shm_link {
 	struct link link;
+	struct link_notes notes;
 	struct shm_writer writer; /* in this end's lane */
 	struct shm_reader reader; /* in the peer's */
 	uint64_t announced;	  /* the tail at the last flush */
@@ -66,7 +67,7 @@ static COLD enum link_result end(struct shm_link *shm, enum shm_link_state state
 		[SHM_LINK_PEER_GONE] = {"peer gone", TO(SHM_LINK_ABORTED)},
 		[SHM_LINK_ABORTED] = {"aborted", 0},
 	};
-	struct link_failure *failure = &shm->link.failure;
+	struct link_failure *failure = shm->link.failure;
 
 	if (shm->state == SHM_LINK_ABORTED)
 		return LINK_BROKEN;
@@ -240,8 +241,8 @@ static COLD enum link_result send_backlog(struct shm_link *shm)
 	return LINK_DONE;
 }
 
-static enum link_result shm_send(struct link *link, struct segment *segment,
-				 const struct iovec *iov, int count, unsigned flags)
+static enum link_result shm_send(struct link *link, struct segment *segment, const struct iovec *iov,
+				 int count, unsigned flags)
 {
 	struct shm_link *shm = shm_of(link);
 	enum link_result result = UNLIKELY(shm->state != SHM_LINK_OPEN) ? LINK_BROKEN : LINK_DONE;
@@ -393,8 +394,8 @@ static void shm_revoke(struct link *link, uint32_t stag)
 	shm_direct_revoke(&shm_of(link)->direct, stag);
 }
 
-static bool shm_copy_direct(struct link *link, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
-			    const struct iovec *iov, int count)
+static bool shm_copy_direct(struct link *link, uint32_t channel, bool write, uint32_t stag,
+			    uint64_t offset, const struct iovec *iov, int count)
 {
 	struct shm_link *shm = shm_of(link);
 
@@ -437,8 +438,8 @@ roi_status shm_link_open(void *room, const struct shm_peer *peer, bool initiator
 		.in_memory = true,
 		.max_payload = SHM_MAX_PAYLOAD,
 		.max_copied = SHM_MAX_PAYLOAD,
-		.failure.term = TERM_NONE,
 	};
+	link_use_notes(&shm->link, &shm->notes);
 	*link = &shm->link;
 	return ROI_OK;
 }

@@ -10,6 +10,7 @@
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
+#include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/teardown.h"
@@ -155,7 +156,7 @@ static void watch_own_link(struct connection *connection, uint32_t events)
 		return;
 	}
 	if (result == LINK_BROKEN)
-		connection_ended(connection, link->failure.status, link->failure.cause);
+		connection_ended(connection, link->failure->status, link->failure->cause);
 	else
 		connection_ended(connection, ROI_OK, "the peer has disconnected");
 	close_own_link(connection);
@@ -186,6 +187,8 @@ struct connection *connection_allocate(const roi_connection_attr *attr)
 	if (!connection)
 		return NULL;
 	actor_init(&connection->actor, &ops, control_loop());
+	if (!tell_cm)
+		tell_cm = &qp_reports;
 	connection->attr = *attr;
 	connection->info = ROI_STRUCT(roi_connection_info, .zone = attr->zone);
 	list_init(&connection->requests);
@@ -227,7 +230,7 @@ static void give_back_qp(struct connection *connection, const char *cause)
 		return;
 	qp_lock(qp);
 	connection_release_qp(qp);
-	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "%s", cause);
+	qp_note_trouble(qp, "%s", cause);
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp_shut_down(qp);
 	else if (qp->state >= ROI_QP_RTR)
@@ -248,7 +251,7 @@ void connection_fail(struct connection *connection, roi_status status, const cha
 void connection_note_peer(struct connection *connection, const struct link *link, size_t skip)
 {
 	roi_connection_info *info = &connection->info;
-	const struct link_offer *offer = &link->peer_offer;
+	const struct link_offer *offer = link->peer_offer;
 
 	info->peer_is_roi = link->extended;
 	info->peer_qp_number = offer->end.qp_number;
@@ -326,7 +329,7 @@ static void refuse_link(struct connection *connection, struct link *link, roi_st
  * a full member of the default partition. */
 static bool refuses_partition(struct connection *connection, struct link *link)
 {
-	uint16_t peers = link->peer_offer.pkey ? link->peer_offer.pkey : PKEY_DEFAULT;
+	uint16_t peers = link->peer_offer->pkey ? link->peer_offer->pkey : PKEY_DEFAULT;
 	char cause[CAUSE_SIZE];
 
 	if (port_pkey_matches(connection->pkey, peers))
@@ -370,8 +373,9 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	announce(connection, link);
 	if (!(connection->attr.flags & ROI_CONNECTION_MANUAL))
 		qp->params.read_depth = (uint8_t)MIN(link->ord, MAX_READ_DEPTH);
-	else if (link->peer_offer.end.qp_number && qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED)
-		qp->params.peer_qp_number = link->peer_offer.end.qp_number;
+	else if (link->peer_offer->end.qp_number &&
+		 qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED)
+		qp->params.peer_qp_number = link->peer_offer->end.qp_number;
 
 	bool is_usable = qp->state != ROI_QP_ERROR;
 
@@ -391,7 +395,7 @@ static bool take_look_up_answer(struct connection *connection, const struct link
 	struct dial_message answer;
 
 	if (!(connection->attr.flags & ROI_CONNECTION_DATAGRAM) ||
-	    !dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &answer) ||
+	    !dial_decode(link->peer_offer->private_data, link->peer_offer->private_length, &answer) ||
 	    answer.kind != DIAL_FOUND)
 		return false;
 	port_search_end(connection, true);
@@ -410,7 +414,7 @@ static enum log_level failure_level(const struct connection *connection)
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
 {
 	struct connection *connection = owner;
-	const struct link_failure *failure = &link->failure;
+	const struct link_failure *failure = link->failure;
 	roi_status status = failure->status ? failure->status : ROI_CONNECTION_LOST;
 
 	(void)handshake;
@@ -525,7 +529,7 @@ roi_status connection_take_qp(struct connection *connection, const roi_connect_p
 	if (!status) {
 		connection->qp = qp;
 		qp->connection.cm = connection;
-		qp->connection.tell_cm = &qp_reports;
+
 		qp->connection.by = manual ? CONNECTED_BY_RDMA_CM : CONNECTED_BY_ADDRESS;
 		qp_stop_connecting(qp);
 		if (!manual && qp->state != ROI_QP_ERROR)

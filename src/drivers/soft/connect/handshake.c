@@ -110,12 +110,12 @@ void handshake_log_failure(enum log_level level, const struct link *link, bool d
 {
 	struct address_text peer = address_text(&link->peer);
 
-	if (strstr(link->failure.cause, peer.text))
+	if (strstr(link->failure->cause, peer.text))
 		LOG_AT(level, "an %s connection failed: %s", dialled ? "outgoing" : "incoming",
-		       link->failure.cause);
+		       link->failure->cause);
 	else
 		LOG_AT(level, "the connection %s %s failed: %s", dialled ? "to" : "from", peer.text,
-		       link->failure.cause);
+		       link->failure->cause);
 }
 
 static void report_failure(struct handshake *handshake)
@@ -124,9 +124,9 @@ static void report_failure(struct handshake *handshake)
 
 	if (handshake->ops)
 		handshake->ops->failed(handshake->owner, handshake, link);
-	else if (link->failure.status == ROI_PROTOCOL_ERROR || link->failure.status == ROI_DENIED)
+	else if (link->failure->status == ROI_PROTOCOL_ERROR || link->failure->status == ROI_DENIED)
 		handshake_log_failure(LOG_LEVEL_WARN, link, false);
-	else if (link->failure.status)
+	else if (link->failure->status)
 		handshake_log_failure(LOG_LEVEL_INFO, link, false);
 	link->ops->destroy(link);
 	actor_unref(&handshake->actor);
@@ -134,7 +134,7 @@ static void report_failure(struct handshake *handshake)
 
 static void give_up(struct handshake *handshake, roi_status status, const char *cause)
 {
-	struct link_failure *failure = &handshake->link->failure;
+	struct link_failure *failure = handshake->link->failure;
 
 	failure->status = status;
 	snprintf(failure->cause, sizeof failure->cause, "%s", cause);

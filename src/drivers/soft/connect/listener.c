@@ -84,7 +84,8 @@ static bool is_look_up(const struct link *link)
 {
 	struct dial_message message;
 
-	return dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &message) &&
+	return dial_decode(link->peer_offer->private_data, link->peer_offer->private_length,
+			   &message) &&
 	       message.kind == DIAL_LOOK_UP;
 }
 
@@ -114,8 +115,8 @@ static void take_request(void *owner, struct handshake *handshake)
 	/* The two ends' own ports need not be the link's. */
 	if (listener->own_port)
 		address_set_port(&local, address_port(&listener->own_port->place.local));
-	if (link->peer_offer.port)
-		address_set_port(&peer, link->peer_offer.port);
+	if (link->peer_offer->port)
+		address_set_port(&peer, link->peer_offer->port);
 	if (is_look_up(link) != serves_datagrams) {
 		turn_away(handshake, "one end is a datagram service and the other is not");
 		return;

@@ -8,6 +8,7 @@
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
+#include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
@@ -58,10 +59,10 @@ const char *oob_failure(const struct link *link)
 {
 	struct dial_message answer;
 
-	if (link->failure.status == ROI_REJECTED &&
-	    dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &answer))
+	if (link->failure->status == ROI_REJECTED &&
+	    dial_decode(link->peer_offer->private_data, link->peer_offer->private_length, &answer))
 		return dial_refusal_text(answer.word);
-	return link->failure.cause;
+	return link->failure->cause;
 }
 
 void oob_refuse(struct handshake *handshake, enum dial_refusal refusal)
@@ -80,7 +81,7 @@ static struct dial_message request_in(const struct link *link)
 {
 	struct dial_message message = {0};
 
-	dial_decode(link->peer_offer.private_data, link->peer_offer.private_length, &message);
+	dial_decode(link->peer_offer->private_data, link->peer_offer->private_length, &message);
 	return message;
 }
 
@@ -161,11 +162,11 @@ static void note_failed_dial(struct qp *qp, roi_status status, const char *cause
 
 	if (connection->state != QP_LINK_DIALLING)
 		return;
-	snprintf(connection->trouble, sizeof connection->trouble,
-		 "cannot reach queue pair %#x at %s: %.150s", qp->params.peer_qp_number,
-		 gid_is_zero(&qp->params.route.gid) ? "this host (to reach another, give its GID)"
-						    : address_text(&peer).text,
-		 cause);
+	qp_note_trouble(qp, "cannot reach queue pair %#x at %s: %.150s", qp->params.peer_qp_number,
+			gid_is_zero(&qp->params.route.gid)
+				? "this host (to reach another, give its GID)"
+				: address_text(&peer).text,
+			cause);
 	qp_set_link_state(qp, QP_LINK_UNWANTED);
 
 	bool is_early = status == ROI_REFUSED && may_be_early(qp);
@@ -186,10 +187,10 @@ static void note_failed_dial(struct qp *qp, roi_status status, const char *cause
 /* With an alternate path the first gets only a short time, unless its host has answered. */
 static bool dials_again(struct qp *qp, const struct link *link)
 {
-	bool has_answered = address_port(&link->local) && link->failure.status == ROI_TIMEOUT;
+	bool has_answered = address_port(&link->local) && link->failure->status == ROI_TIMEOUT;
 
 	if (!migration_has_alternate(qp) || qp->connection.path_answers ||
-	    link->failure.status == ROI_REJECTED)
+	    link->failure->status == ROI_REJECTED)
 		return false;
 	qp->connection.path_answers = true;
 	if (!has_answered)
@@ -203,8 +204,8 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 	/* A tentative dial counts only if a request has waited out its time. */
 	bool counts = handshake == qp->connection.dialled &&
 		      (qp->connection.purpose == DIALLED_FOR_REQUEST ||
-		       (qp->connection.dial_is_awaited && link->failure.status == ROI_TIMEOUT));
-	bool is_unanswered = link->failure.status == ROI_TIMEOUT && !address_port(&link->local);
+		       (qp->connection.dial_is_awaited && link->failure->status == ROI_TIMEOUT));
+	bool is_unanswered = link->failure->status == ROI_TIMEOUT && !address_port(&link->local);
 	char cause[CAUSE_SIZE];
 
 	snprintf(cause, sizeof cause, "%.200s%s", oob_failure(link),
@@ -212,7 +213,7 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 	forget(&qp->connection, handshake);
 	qp_lock(qp);
 	if (counts && !dials_again(qp, link))
-		note_failed_dial(qp, link->failure.status, cause);
+		note_failed_dial(qp, link->failure->status, cause);
 	qp_unlock(qp);
 	oob_update(qp);
 }
@@ -337,7 +338,7 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 	if (message.is_tentative && (qp->state < ROI_QP_RTS || migration_has_alternate(qp)))
 		return DIAL_NOT_READY;
 	if (message.is_tentative &&
-	    get_be32(handshake->link->peer_offer.private_data + DIAL_SIZE) != qp->params.send_psn)
+	    get_be32(handshake->link->peer_offer->private_data + DIAL_SIZE) != qp->params.send_psn)
 		return DIAL_WRONG_PSN;
 	if (qp->state < ROI_QP_RTR)
 		return settings()->timeouts == TIMEOUTS_EXACT ? DIAL_NOT_READY : 0;

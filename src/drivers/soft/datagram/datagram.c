@@ -218,7 +218,7 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 	if (cause) {
 		qp->counters.dropped++;
 		log_drop(datagram, qp->number, cause);
-	} else if (completion.length > qp->in.receive.length) {
+	} else if (completion.length > qp->receive.length) {
 		qp->counters.dropped++;
 		receive_outgrown(qp, completion.length);
 	} else {

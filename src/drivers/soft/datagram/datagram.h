@@ -8,6 +8,9 @@
 
 /* What only a datagram queue pair has. */
 struct datagram_qp {
+	/* It guards the receiving side, which is reached from many lanes. A change of state takes it
+	 * too. */
+	struct lock lock;
 	struct flow *flow; /* of its latest datagram */
 	struct pending_list pending;
 	bool has_lid;

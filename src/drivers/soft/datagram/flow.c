@@ -225,7 +225,7 @@ static void flow_poll(struct progress_source *source, bool has_work)
 		enum link_result result = link->ops->receive(link, &arrival);
 
 		if (result == LINK_BROKEN)
-			lose(flow, link->failure.cause, 0);
+			lose(flow, link->failure->cause, 0);
 		if (result != LINK_DONE || !take_arrival(flow, &arrival))
 			return;
 	}

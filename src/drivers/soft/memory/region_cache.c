@@ -1,11 +1,40 @@
 #include "drivers/soft/memory/region_cache.h"
 
+#include <stdlib.h>
+
 /* A program that goes through many regions would otherwise pay for a replacement with each message. */
 enum { MISSES_PER_REPLACEMENT = 32 };
 
+/* So many queue pairs get a set with their first message. Further ones must be busy first. */
+enum { READY_SETS = 64 };
+
+static struct region_set empty_set;
+static atomic_uint sets;
+
+void region_cache_init(struct region_cache *cache, struct progress_source *source)
+{
+	*cache = (struct region_cache){.set = &empty_set, .source = source};
+}
+
+static bool earns_set(struct region_cache *cache)
+{
+	if (cache->set != &empty_set)
+		return true;
+	if (sets >= READY_SETS && ++cache->misses % MISSES_PER_REPLACEMENT)
+		return false;
+
+	struct region_set *set = calloc(1, sizeof *set);
+
+	if (!set)
+		return false;
+	cache->set = set;
+	sets++;
+	return true;
+}
+
 static struct cached_region *region_of(struct cache_entry *entry)
 {
-	return &entry->cache->regions[entry - entry->cache->entries];
+	return &entry->cache->set->regions[entry - entry->cache->set->entries];
 }
 
 static void release(struct cache_entry *entry)
@@ -28,8 +57,8 @@ static void release(struct cache_entry *entry)
 static struct cache_entry *entry_of(struct region_cache *cache, const struct key *key)
 {
 	for (size_t i = 0; i < CACHED_REGIONS; i++)
-		if (cache->entries[i].key == key)
-			return &cache->entries[i];
+		if (cache->set->entries[i].key == key)
+			return &cache->set->entries[i];
 	return NULL;
 }
 
@@ -40,7 +69,7 @@ static struct cache_entry *enter(struct region_cache *cache, struct key *key)
 
 	assert(progress_is_mine(cache->source) && key->pins);
 	if (!entry)
-		entry = &cache->entries[cache->next++ % CACHED_REGIONS];
+		entry = &cache->set->entries[cache->next++ % CACHED_REGIONS];
 	release(entry);
 	*entry = (struct cache_entry){.key = key, .cache = cache};
 	*region_of(entry) = (struct cached_region){key->stag, key->view};
@@ -57,7 +86,7 @@ static bool is_ordinary(const struct key *key)
 
 COLD static const struct cached_region *miss(struct region_cache *cache, uint32_t stag)
 {
-	if (!entry_of(cache, NULL) && ++cache->misses % MISSES_PER_REPLACEMENT)
+	if (!earns_set(cache) || (!entry_of(cache, NULL) && ++cache->misses % MISSES_PER_REPLACEMENT))
 		return NULL;
 
 	struct key *key = key_pin_unchecked(stag);
@@ -72,8 +101,8 @@ COLD static const struct cached_region *miss(struct region_cache *cache, uint32_
 const struct cached_region *region_cache_find(struct region_cache *cache, uint32_t stag)
 {
 	for (size_t i = 0; i < CACHED_REGIONS; i++)
-		if (cache->regions[i].stag == stag)
-			return &cache->regions[i];
+		if (cache->set->regions[i].stag == stag)
+			return &cache->set->regions[i];
 	return miss(cache, stag);
 }
 
@@ -82,7 +111,7 @@ void region_cache_grant(struct region_cache *cache, struct key *key, uint32_t ri
 	struct link *link = cache->source->link;
 	struct cache_entry *entry = entry_of(cache, key);
 
-	if (!is_ordinary(key) || (entry && entry->granted))
+	if (!is_ordinary(key) || (entry && entry->granted) || !earns_set(cache))
 		return;
 	(entry ? entry : enter(cache, key))->granted = true;
 	rights &= key->view.access;
@@ -98,8 +127,13 @@ void region_cache_grant(struct region_cache *cache, struct key *key, uint32_t ri
 
 void region_cache_clear(struct region_cache *cache)
 {
+	if (cache->set == &empty_set)
+		return;
 	for (size_t i = 0; i < CACHED_REGIONS; i++)
-		release(&cache->entries[i]);
+		release(&cache->set->entries[i]);
+	free(cache->set);
+	cache->set = &empty_set;
+	sets--;
 }
 
 /* With a reference to its source. */

@@ -17,11 +17,8 @@ struct cached_region {
 	struct key_view view;
 };
 
-struct region_cache {
+struct region_set {
 	struct cached_region regions[CACHED_REGIONS];
-	_Atomic uint32_t in_use; /* the STag whose memory is being touched, or 0 */
-	unsigned misses, next;	 /* to be replaced */
-	struct progress_source *source;
 
 	/* For each region, what the data path does not need. */
 	struct cache_entry {
@@ -31,6 +28,15 @@ struct region_cache {
 		struct list node; /* in its key's list, under the key's `cached_lock` */
 	} entries[CACHED_REGIONS];
 };
+
+struct region_cache {
+	struct region_set *set; /* one that is always empty, until it has earned its own */
+	struct progress_source *source;
+	_Atomic uint32_t in_use; /* the STag whose memory is being touched, or 0 */
+	uint8_t misses, next;	 /* to be replaced */
+};
+
+void region_cache_init(struct region_cache *cache, struct progress_source *source);
 
 /* All but the last two are called with the source's lock held, and while it has a link. */
 
@@ -47,7 +53,7 @@ static inline void region_cache_finish(struct region_cache *cache)
 ALWAYS_INLINE uint8_t *region_cache_memory(struct region_cache *cache, const roi_pd *pd, uint32_t right,
 					   const roi_sge *sge)
 {
-	const struct cached_region *region = cache->regions;
+	const struct cached_region *region = cache->set->regions;
 
 	/* region_caches_evict() supplies the fence. */
 	atomic_store_explicit(&cache->in_use, sge->key, memory_order_release);

@@ -4,6 +4,7 @@
 #include "drivers/soft/progress/cq.h"
 
 #include <poll.h>
+#include <stdlib.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -21,20 +22,34 @@ enum {
 
 static _Thread_local uint64_t crowded_until;
 
+static bool can_be_polled(struct progress_source *source)
+{
+	if (source->polling != &unpolled)
+		return true;
+
+	struct polling *polling = calloc(1, sizeof *polling);
+
+	if (!polling)
+		return false;
+	polling->source = source;
+	source->polling = polling;
+	return true;
+}
+
 void active_set_offer(struct cq *cq, struct progress_source *source)
 {
 	struct active_set *active = &cq->active;
 	size_t place = 0;
 
-	while (place < CQS_PER_SOURCE && source->active_in[place])
+	while (place < CQS_PER_SOURCE && polling_of(source)->active_in[place])
 		place++;
-	if (place == CQS_PER_SOURCE || active->claimed == ACTIVE_SOURCES)
+	if (place == CQS_PER_SOURCE || active->claimed == ACTIVE_SOURCES || !can_be_polled(source))
 		return;
 	lock_take(&cq->fill_lock);
 	if (active->claimed < ACTIVE_SOURCES) {
 		active->claimed++;
 		actor_ref(&source->actor);
-		source->active_in[place] = cq;
+		polling_of(source)->active_in[place] = cq;
 		active->offered[active->offered_count] = source;
 		active->offered_count++;
 	}
@@ -61,8 +76,8 @@ static void evict(struct cq *cq, unsigned index)
 	progress_lock(source);
 	progress_end_lease(source);
 	for (size_t i = 0; i < CQS_PER_SOURCE; i++)
-		if (source->active_in[i] == cq)
-			source->active_in[i] = NULL;
+		if (polling_of(source)->active_in[i] == cq)
+			polling_of(source)->active_in[i] = NULL;
 	progress_unlock(source);
 	actor_unref(&source->actor);
 	cq->active.entries[index] = cq->active.entries[--cq->active.count];

@@ -87,7 +87,7 @@ ALWAYS_INLINE bool cq_push(struct cq *cq, roi_completion completion)
 static inline bool cq_polls(const struct cq *cq, const struct progress_source *source)
 {
 	for (size_t i = 0; i < CQS_PER_SOURCE; i++)
-		if (atomic_load_explicit(&source->active_in[i], memory_order_relaxed) == cq)
+		if (atomic_load_explicit(&polling_of(source)->active_in[i], memory_order_relaxed) == cq)
 			return true;
 	return false;
 }

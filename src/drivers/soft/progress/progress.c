@@ -18,6 +18,8 @@ struct lease_timer {
 
 static _Atomic(struct lease_timer *) lease_timers;
 
+struct polling unpolled;
+
 #define ANY_OUTPUT (TO(OUTPUT_IDLE) | TO(OUTPUT_GATHERING) | TO(OUTPUT_BLOCKED) | TO(OUTPUT_BROKEN))
 
 const struct state output_states[] = {
@@ -55,7 +57,7 @@ static void lease_timer_run(struct actor *actor, uint32_t events)
 	(void)events;
 	lock_take(&lease_timer->lock);
 	LIST_EACH(node, &lease_timer->leases) {
-		struct progress_source *source = CONTAINER_OF(node, struct progress_source, lease);
+		struct progress_source *source = CONTAINER_OF(node, struct polling, lease)->source;
 
 		if (!atomic_exchange_explicit(&source->polled, false, memory_order_relaxed))
 			expire(source);
@@ -73,9 +75,9 @@ void leases_give_up_idle(void)
 			continue;
 		LIST_EACH(node, &lease_timer->leases) {
 			struct progress_source *source =
-				CONTAINER_OF(node, struct progress_source, lease);
+				CONTAINER_OF(node, struct polling, lease)->source;
 
-			if (pthread_equal(source->leaseholder, pthread_self()) &&
+			if (pthread_equal(polling_of(source)->leaseholder, pthread_self()) &&
 			    !source->lease_expired &&
 			    !atomic_exchange_explicit(&source->polled_lately, false,
 						      memory_order_relaxed))
@@ -210,7 +212,8 @@ void progress_wake(struct progress_source *source)
 static bool any_queue_is_armed(const struct progress_source *source)
 {
 	for (size_t i = 0; i < CQS_PER_SOURCE; i++) {
-		const struct cq *cq = atomic_load_explicit(&source->active_in[i], memory_order_relaxed);
+		const struct cq *cq =
+			atomic_load_explicit(&polling_of(source)->active_in[i], memory_order_relaxed);
 
 		if (cq && cq_is_armed(cq))
 			return true;
@@ -224,21 +227,21 @@ void progress_lease(struct progress_source *source, struct lease_timer *timer, e
 		set_owner(source, as);
 		return;
 	}
-	if (!source->link || any_queue_is_armed(source))
+	if (!source->link || source->polling == &unpolled || any_queue_is_armed(source))
 		return;
 
 	uint64_t now = clock_now();
 
-	if (now < source->ban.until)
+	if (now < polling_of(source)->ban.until)
 		return;
 	set_owner(source, as);
 	source->lease_expired = false;
 	source->spin_until = 0;
-	source->lease_timer = timer;
-	source->leaseholder = pthread_self();
+	polling_of(source)->lease_timer = timer;
+	polling_of(source)->leaseholder = pthread_self();
 	watch_link(source, false);
 	lock_take(&timer->lock);
-	list_append(&timer->leases, &source->lease);
+	list_append(&timer->leases, &polling_of(source)->lease);
 	actor_wake_by(&timer->actor, now + LEASE_TICK);
 	lock_release(&timer->lock);
 }
@@ -266,9 +269,9 @@ static void drop_lease(struct progress_source *source)
 	if (!progress_is_leased(source))
 		return;
 	set_owner(source, OWNER_THREAD);
-	lock_take(&source->lease_timer->lock);
-	list_remove(&source->lease);
-	lock_release(&source->lease_timer->lock);
+	lock_take(&polling_of(source)->lease_timer->lock);
+	list_remove(&polling_of(source)->lease);
+	lock_release(&polling_of(source)->lease_timer->lock);
 }
 
 void progress_end_lease(struct progress_source *source)
@@ -316,7 +319,7 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 	source->on_thread = false;
 	/* The program polled and then turned away, while the peer or its own posts were waiting. */
 	if (expired && (had_gathered || source->served != served))
-		ban_leases(&source->ban, now);
+		ban_leases(&polling_of(source)->ban, now);
 
 	unsigned moved = source->segments - segments;
 	bool was_spinning = source->spin_until;
@@ -388,6 +391,8 @@ static void progress_free(struct actor *actor)
 	struct progress_source *source = CONTAINER_OF(actor, struct progress_source, actor);
 
 	guest_drop_lock(source);
+	if (source->polling != &unpolled)
+		free(source->polling);
 	source->ops->free(source);
 }
 
@@ -398,6 +403,7 @@ void progress_init(struct progress_source *source, const struct progress_ops *op
 
 	source->ops = ops;
 	source->host = source;
+	source->polling = &unpolled;
 	source->lock = &source->own_lock;
 	source->own_lock.may_bias = true;
 	source->times_silences = settings()->timeouts == TIMEOUTS_EXACT || settings_want_checks();

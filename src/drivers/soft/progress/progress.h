@@ -15,6 +15,9 @@
 
 #include <pthread.h>
 
+/* Of an enum that each queue pair holds. */
+#define ONE_BYTE __attribute__((packed))
+
 /* The most completion queues whose polls can move one source. */
 enum { CQS_PER_SOURCE = 16 };
 
@@ -37,7 +40,7 @@ struct progress_ops {
 };
 
 /* Who moves its traffic. */
-enum progress_owner {
+enum ONE_BYTE progress_owner {
 	OWNER_THREAD,
 	OWNER_POSTER, /* leased to a program that streams long posts, and may not poll */
 	OWNER_POLLER, /* leased to one that polls, so posts may gather */
@@ -45,18 +48,31 @@ enum progress_owner {
 };
 
 /* Below OUTPUT_BLOCKED, the link takes more. */
-enum output_state {
+enum ONE_BYTE output_state {
 	OUTPUT_IDLE,
 	OUTPUT_GATHERING, /* it waits in the link for company */
 	OUTPUT_BLOCKED,	  /* it waits for room */
 	OUTPUT_BROKEN,	  /* only input is left, for as long as this link lasts */
 };
 
+/* What a source needs once a completion queue's polls move it, which a guest's never do. */
+struct polling {
+	_Atomic(struct cq *) active_in[CQS_PER_SOURCE];
+	struct progress_source *source;
+	struct lease_timer *lease_timer;
+	pthread_t leaseholder;
+	struct list lease; /* in the lease timer's list, under its lock */
+	struct lease_ban ban;
+};
+
+extern struct polling unpolled;
+
 struct progress_source {
-	_Atomic(struct lock *) lock; /* `own_lock`, or that of the last lane that hosted it */
+	_Atomic(struct lock *) lock;  /* `own_lock`, or that of the last lane that hosted it */
 	struct progress_source *host; /* itself, or its lane */
-	struct link *link; /* or NULL */
+	struct link *link;	      /* or NULL */
 	const struct progress_ops *ops;
+	_Atomic(struct polling *) polling; /* `unpolled` at first */
 
 	/* Pollers read these without the lock. A guest's are unused, but for OWNER_NONE. */
 	_Atomic enum progress_owner owner;
@@ -65,7 +81,6 @@ struct progress_source {
 	atomic_bool has_work;	   /* a poll is due whatever the descriptor says */
 	atomic_int poll_fd;	   /* -1 if only a poll can tell whether input waits */
 	atomic_uint activity;	   /* rises with traffic */
-	_Atomic(struct cq *) active_in[CQS_PER_SOURCE];
 
 	/* What a poll or a post leaves for progress_rearm(). */
 	enum output_state output;
@@ -74,27 +89,22 @@ struct progress_source {
 	bool input_paused; /* nothing can be taken now */
 	bool has_failure, wants_control;
 	bool is_in_blocked; /* of its host's two lists */
-	struct list in_host; /* while it waits for its turn */
 
 	/* From here to `checked_activity`, only a host's count. */
-	bool was_quiet; /* the last poll found nothing */
-	bool has_posted; /* a guest has, since the last poll */
+	bool was_quiet;	     /* the last poll found nothing */
+	bool has_posted;     /* a guest has, since the last poll */
 	bool times_silences; /* so its link's health is checked often */
+	bool on_thread;	     /* during a poll by the vector's thread */
+	bool hung_up;	     /* the peer closed while input was paused */
+	bool link_waiting;   /* what the link was last told */
+	atomic_bool lease_expired;
 	unsigned served;   /* Writes, Reads and atomics carried out for the peer */
 	unsigned segments; /* of data that came in; a long one counts as several */
-
-	bool on_thread;	   /* during a poll by the vector's thread */
-	bool hung_up;	   /* the peer closed while input was paused */
-	bool link_waiting; /* what the link was last told */
-	atomic_bool lease_expired;
-	struct lease_timer *lease_timer;
-	pthread_t leaseholder;
-	struct list lease; /* in the lease timer's list, under its lock */
-	struct lease_ban ban;
 	uint64_t spin_until;
 	uint64_t check_at;
 	unsigned checked_activity;
 	uint32_t number;       /* for traces: the queue pair's */
+	struct list in_host;   /* while a guest waits for its turn */
 	struct list on_vector; /* in its completion queue's list, under the control lock */
 	struct actor actor;
 	struct lock own_lock;
@@ -143,6 +153,11 @@ static inline bool progress_is_guest(const struct progress_source *source)
 void progress_init(struct progress_source *source, const struct progress_ops *ops,
 		   struct roi_loop *loop);
 
+static inline struct polling *polling_of(const struct progress_source *source)
+{
+	return atomic_load_explicit(&source->polling, memory_order_acquire);
+}
+
 static inline enum progress_owner progress_owner(const struct progress_source *source)
 {
 	return atomic_load_explicit(&source->owner, memory_order_relaxed);
@@ -169,7 +184,8 @@ void lease_timers_start(void);
 /* Ends its leases and timers for good. The caller still drops its reference. */
 void progress_close(struct progress_source *source);
 
-/* With the control lock held too. Attaching a channel exchanges the lock that is held for its lane's. */
+/* With the control lock held too. Attaching a channel exchanges the lock that is held for its lane's.
+ */
 void progress_attach(struct progress_source *source, struct link *link);
 struct link *progress_detach(struct progress_source *source);
 
@@ -210,7 +226,8 @@ static inline void progress_note_traffic(struct progress_source *source)
 {
 	atomic_uint *activity = &source->host->activity;
 
-	atomic_store_explicit(activity, atomic_load_explicit(activity, memory_order_relaxed) + 1, memory_order_relaxed);
+	atomic_store_explicit(activity, atomic_load_explicit(activity, memory_order_relaxed) + 1,
+			      memory_order_relaxed);
 }
 
 /* Gives the lease to the caller, as OWNER_POSTER or OWNER_POLLER, unless the thread is needed. */

@@ -6,15 +6,58 @@
 
 #include <inttypes.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
+
+static bool has_notes(struct qp *qp)
+{
+	if (!qp->notes && (qp->notes = calloc(1, sizeof *qp->notes)))
+		qp->notes->terminate.term = qp->failure.term;
+	return qp->notes;
+}
+
+const char *qp_cause(const struct qp *qp)
+{
+	return qp->notes ? qp->notes->cause : "";
+}
+
+const char *qp_trouble(const struct qp *qp)
+{
+	return qp->notes ? qp->notes->trouble : "";
+}
+
+void qp_note_trouble(struct qp *qp, const char *format, ...)
+{
+	if (has_notes(qp))
+		FORMAT_INTO(qp->notes->trouble, format);
+}
+
+void qp_set_terminate(struct qp *qp, const struct terminate *terminate)
+{
+	qp->failure.term = terminate->term;
+	if (has_notes(qp))
+		qp->notes->terminate = *terminate;
+}
+
+struct terminate qp_terminate(const struct qp *qp)
+{
+	return qp->notes ? qp->notes->terminate : (struct terminate){.term = qp->failure.term};
+}
+
+void qp_forget_failure(struct qp *qp)
+{
+	free(qp->notes);
+	qp->notes = NULL;
+	qp->failure = (struct failure){.term = TERM_NONE};
+}
 
 static void report(struct qp *qp, enum log_level level, const char *cause)
 {
 	const struct link *link = qp->progress.link;
 
 	qp->counters.errors++;
-	if (!qp->cause[0])
-		stack_format(qp->cause, sizeof qp->cause, "%.*s", CAUSE_SIZE - 1, cause);
+	if (has_notes(qp) && !qp->notes->cause[0])
+		stack_format(qp->notes->cause, sizeof qp->notes->cause, "%.*s", CAUSE_SIZE - 1, cause);
 	LOG_AT(level, "queue pair %#x%s%s: %s", qp->number, link ? " to " : "",
 	       link ? address_text(&link->peer).text : "", cause);
 }
@@ -35,7 +78,7 @@ void qp_report_loss(struct qp *qp)
 {
 	bool peer_has_left = qp->connection.has_met_peer && !qp->connection.is_cut_off;
 
-	report(qp, peer_has_left ? LOG_LEVEL_WARN : LOG_LEVEL_ERROR, qp->connection.trouble);
+	report(qp, peer_has_left ? LOG_LEVEL_WARN : LOG_LEVEL_ERROR, qp_trouble(qp));
 }
 
 static void record(struct qp *qp, roi_wc_status send_status, roi_status end_status, bool is_lost_link)
@@ -51,7 +94,7 @@ static void record(struct qp *qp, roi_wc_status send_status, roi_status end_stat
 
 void qp_fail_quietly(struct qp *qp, roi_wc_status status)
 {
-	bool broke_protocol = qp->failure.terminate.term != TERM_NONE || qp->failure.event;
+	bool broke_protocol = qp->failure.term != TERM_NONE || qp->failure.event;
 
 	record(qp, status, broke_protocol ? ROI_PROTOCOL_ERROR : ROI_CONNECTION_LOST, false);
 }
@@ -72,16 +115,15 @@ void qp_fail_locally(struct qp *qp, roi_wc_status status)
 	if (qp_has_failed(qp))
 		return;
 	qp_fail_quietly(qp, status);
-	if (link && !link->extended && qp->failure.terminate.term == TERM_NONE)
-		qp->failure.terminate = (struct terminate){.term = TERM_RDMAP_LOCAL};
+	if (link && !link->extended && qp->failure.term == TERM_NONE)
+		qp_set_terminate(qp, &(struct terminate){.term = TERM_RDMAP_LOCAL});
 }
 
 /* Prepares a Terminate that quotes the segment that has just arrived: RFC 5040, 4.8. */
-static void quote_arrival(struct qp *qp, enum term_code term)
+static void fill_quote(const struct qp *qp, enum term_code term, struct terminate *terminate)
 {
 	const struct arrival *arrival = &qp->in.arrival;
 	const struct segment *segment = &arrival->segment;
-	struct terminate *terminate = &qp->failure.terminate;
 	bool is_local = (term & 0x0f00) == 0;
 
 	*terminate = (struct terminate){.term = (uint16_t)term};
@@ -99,6 +141,14 @@ static void quote_arrival(struct qp *qp, enum term_code term)
 				      segment->length == RDMAP_READ_REQUEST_SIZE;
 	if (terminate->has_read_request)
 		memcpy(terminate->read_request, arrival->payload, RDMAP_READ_REQUEST_SIZE);
+}
+
+static void quote_arrival(struct qp *qp, enum term_code term)
+{
+	struct terminate terminate;
+
+	fill_quote(qp, term, &terminate);
+	qp_set_terminate(qp, &terminate);
 }
 
 static bool is_protection_error(uint16_t term)
@@ -219,7 +269,7 @@ void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
 
 void qp_take_link_failure(struct qp *qp)
 {
-	const struct link_failure failure = qp->progress.link->failure;
+	const struct link_failure failure = *qp->progress.link->failure;
 
 	if (failure.term == TERM_NONE && failure.status != ROI_PROTOCOL_ERROR) {
 		/* A roi peer says goodbye first, so a bare close means that its process has ended. */
@@ -238,8 +288,7 @@ void qp_lose_link(struct qp *qp, roi_status status, const char *cause)
 {
 	if (qp_has_failed(qp))
 		return;
-	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "lost %s: %.180s",
-		     address_text(&qp->progress.link->peer).text, cause);
-	log_info("queue pair %#x %s", qp->number, qp->connection.trouble);
+	qp_note_trouble(qp, "lost %s: %.180s", address_text(&qp->progress.link->peer).text, cause);
+	log_info("queue pair %#x %s", qp->number, qp_trouble(qp));
 	record(qp, ROI_WC_FLUSHED, status, true);
 }

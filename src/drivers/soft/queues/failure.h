@@ -16,7 +16,18 @@ static inline bool qp_has_failed(const struct qp *qp)
 /* Logs and counts an error, and keeps the first as the cause. */
 void qp_report(struct qp *qp, const char *format, ...) PRINTF_LIKE(2) COLD;
 
-/* The same for requests that are lost with their peer, for `connection.trouble`. */
+/* The first error, and why it last had no link. Empty if there is none, or no memory to keep it. */
+const char *qp_cause(const struct qp *qp);
+const char *qp_trouble(const struct qp *qp);
+void qp_note_trouble(struct qp *qp, const char *format, ...) PRINTF_LIKE(2) COLD;
+
+/* Its last words. With no memory, they quote nothing. */
+void qp_set_terminate(struct qp *qp, const struct terminate *terminate) COLD;
+struct terminate qp_terminate(const struct qp *qp);
+
+void qp_forget_failure(struct qp *qp);
+
+/* Reports requests that are lost with their peer, for the reason in qp_trouble(). */
 void qp_report_loss(struct qp *qp) COLD;
 
 /* It is to go to ROI_QP_ERROR: the oldest pending send gets `status`, and all else is flushed. */

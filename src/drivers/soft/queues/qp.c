@@ -1,5 +1,7 @@
 #include "drivers/soft/queues/qp.h"
 
+const struct connection_ops *tell_cm;
+
 #define ENDS (TO(ROI_QP_RESET) | TO(ROI_QP_ERROR))
 
 /* Looser than what a program may ask for (qp_modify.c), since a connection goes straight to RTS. */
@@ -62,13 +64,13 @@ void qp_lock(struct qp *qp)
 	progress_lock(&qp->progress);
 	assert(!qp->progress.has_failure);
 	if (qp->attr.type == ROI_QP_UD)
-		lock_take(&qp->datagram_lock);
+		lock_take(qp->datagram_lock);
 }
 
 void qp_unlock(struct qp *qp)
 {
 	if (qp->attr.type == ROI_QP_UD)
-		lock_release(&qp->datagram_lock);
+		lock_release(qp->datagram_lock);
 	progress_rearm(&qp->progress);
 	progress_unlock(&qp->progress);
 }

@@ -19,7 +19,7 @@ static inline uint16_t qpn_listener_port(uint32_t qp_number)
 
 /* RNR is InfiniBand's "receiver not ready" (9.7.5.2.8). Here the responder says when it is ready again,
  * and the requester then replays from the first request that was not carried out. */
-enum requester_state {
+enum ONE_BYTE requester_state {
 	REQUESTER_SENDING,
 	REQUESTER_TOLD_RNR,  /* it goes back once the segment in progress has ended, and then waits */
 	REQUESTER_REWINDING, /* the same, but the responder is ready already */
@@ -38,7 +38,7 @@ enum resumption {
 };
 
 /* In all but the first two, requests are discarded. */
-enum responder_state {
+enum ONE_BYTE responder_state {
 	RESPONDER_READY,
 	RESPONDER_PAUSED,  /* a standard peer cannot be told RNR, so its input waits for a receive */
 	RESPONDER_RNR_DUE, /* it has no receive, and has yet to say so */
@@ -50,7 +50,6 @@ enum responder_state {
 
 /* What this end has sent on the present link. */
 struct outbound {
-	enum requester_state state;
 	uint32_t sequence; /* of the next request, or of the one being sent */
 	uint32_t acked;	   /* the peer has carried out those before it */
 	uint32_t offset;   /* into the request being sent */
@@ -63,32 +62,33 @@ struct outbound {
 	uint32_t response_offset;
 	uint32_t resumed_offsets; /* how far into a request and a response the peer last said that it
 				     was */
+	enum requester_state state;
 	bool segment_is_response; /* the latest one */
 
 	/* Toward a standard peer: a Write has gone, and its Immediate Data follows. */
 	bool immediate_is_next;
 	bool unflushed;
 
-	uint64_t rnr_deadline;
-	uint64_t rnr_overdue_at; /* with it: when an adapter would give up */
 	/* Unless 0, the most requests in flight. It keeps a slow receiver from having a long queue
 	 * replayed for each receive, and grows with acknowledgements until it is lifted. */
 	uint32_t window;
 
 	uint32_t migrations; /* of the link, as far as the program has been told */
 	unsigned polls_at_direct;
+	uint64_t rnr_deadline;
+	uint64_t rnr_overdue_at; /* with it: when an adapter would give up */
 	uint64_t direct_at;
 	uint64_t bulk_posted_at;
 };
 
 /* The Data Sink of the segment that is arriving. */
-enum sink { SINK_NO_SEGMENT, SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
+enum ONE_BYTE sink { SINK_NO_SEGMENT, SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
 
 /* See transport/ack.h. */
 struct ack {
 	uint32_t sent;
 	bool is_urgent; /* the peer waits for the one that is owed */
-	unsigned age;	/* in polls */
+	uint16_t age;	/* in polls */
 	struct ride ride;
 };
 
@@ -100,9 +100,9 @@ struct inbound {
 	bool is_deaf;	       /* it is not ready to receive, and its link cannot be paused */
 	bool found_corruption; /* since it last resumed */
 	uint8_t setbacks; /* interruptions since `progress_mark` last changed, at `progressed_at` */
-	uint32_t progress_mark;
 	uint64_t progressed_at;
 	struct arrival arrival;
+	uint32_t progress_mark;
 	uint32_t placed;
 	uint8_t ending[WORD_SIZE]; /* a message's last bytes, kept until its payload is proven */
 
@@ -120,13 +120,16 @@ struct inbound {
 	atomic_bool receive_posted; /* since the responder lacked one */
 	bool has_receive;
 	uint8_t receive_queue;
+	atomic_bool has_turn; /* changed under the lock of `waits_on` */
 	struct srq *waits_on;
-	struct list waiter;   /* under that queue's lock */
-	atomic_bool has_turn; /* changed under it too */
-	uint64_t ticket;      /* its place in the line, until it gets a receive */
-	uint64_t turn_ends_at;
 	struct srq *receive_srq;
-	struct receive receive;
+};
+
+/* A queue pair's place among those that wait for a shared receive, under that queue's lock. */
+struct waiter {
+	struct list node;
+	uint64_t ticket; /* it keeps this until it gets a receive */
+	uint64_t turn_ends_at;
 };
 
 /* A Read or atomic that the peer has asked for. */
@@ -147,13 +150,13 @@ struct migration {
 	bool is_untold; /* the alternate has replaced a first path that never had a link */
 };
 
-enum connected_by {
+enum ONE_BYTE connected_by {
 	CONNECTED_OUT_OF_BAND, /* the program gave it its peer's number */
 	CONNECTED_BY_ADDRESS,  /* a roi_connection, now or earlier, which also sets its state */
 	CONNECTED_BY_RDMA_CM,  /* one with ROI_CONNECTION_MANUAL, as under rdma_cm */
 };
 
-enum link_state {
+enum ONE_BYTE link_state {
 	QP_LINK_UNWANTED,
 	QP_LINK_DIALLING,
 	QP_LINK_AWAITING_POLICY, /* until `fail_at` */
@@ -175,55 +178,74 @@ struct connection_ops {
 	void (*ended)(struct connection *cm, roi_status status, const char *cause);
 };
 
+/* Set before any queue pair has a connection. */
+extern const struct connection_ops *tell_cm;
+
 /* How it gets a link. See transport/qp_connection.h. */
 struct qp_connection {
 	enum link_state state;
 	bool has_met_peer;
-	bool is_ahead;	   /* its link was made before any request needed one */
-	bool is_cut_off;   /* the last link broke, and its peer may be well */
-	bool was_overdue;  /* and the checker has been told */
-	bool path_answers; /* so dialling need not hurry on to the alternate */
+	bool is_ahead;		/* its link was made before any request needed one */
+	bool is_cut_off;	/* the last link broke, and its peer may be well */
+	bool was_overdue;	/* and the checker has been told */
+	bool path_answers;	/* so dialling need not hurry on to the alternate */
+	uint8_t peer_rnr_retry; /* what the peer asked this end to use */
 	struct migration migration;
 	uint64_t wanted_at; /* since when a request has waited for a link, or 0 */
 	uint64_t idle_at;   /* the last time in an outage at which no request waited */
 	uint64_t redial_at;
 	uint64_t fail_at; /* pending sends fail then */
-	char trouble[CAUSE_SIZE];
 
 	/* Changed only with both the control lock and the queue pair's. */
-	enum connected_by by;
 	struct connection *cm;
-	const struct connection_ops *tell_cm;
+	enum connected_by by;
 
 	/* Under the control lock alone. */
-	struct handshake *dialled, *accepted;
 	uint8_t purpose,
 		tried_ahead;  /* enum dial_purpose: of `dialled`, and the last that was tentative */
 	bool dial_is_awaited; /* by a request */
-	struct list parked;   /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
+	struct handshake *dialled, *accepted;
+	struct list parked; /* handshakes that wait for ROI_QP_RTR, or for the present link to end */
 };
 
 /* See failure.h. */
 struct failure {
-	bool is_lost_link;	    /* the queue pair may outlive that */
-	roi_wc_status send_status;  /* of the oldest pending send */
-	roi_status end_status;	    /* for its connection */
-	struct terminate terminate; /* the last words, unless its code is TERM_NONE */
-	roi_event_code event;	    /* or 0 */
+	bool is_lost_link;   /* the queue pair may outlive that */
+	uint8_t event;	     /* roi_event_code, or 0 */
+	uint8_t send_status; /* roi_wc_status, of the oldest pending send */
+	uint8_t end_status;  /* roi_status, for its connection */
+	uint16_t term;	     /* the last words, unless TERM_NONE */
+};
+
+/* What a queue pair that has never had trouble does without. See failure.h. */
+struct qp_notes {
+	char cause[CAUSE_SIZE], trouble[CAUSE_SIZE];
+	struct terminate terminate;
+};
+
+/* Of roi_qp_attr, what is needed after creation. */
+struct qp_traits {
+	void *context;
+	uint8_t type;  /* roi_qp_type */
+	uint8_t flags; /* enum roi_qp_flags */
+	uint8_t send_sge, receive_sge;
+	uint16_t inline_size;
+	bool has_srq;
 };
 
 struct counters {
 	uint64_t messages_sent, messages_received;
 	uint64_t bytes_sent, bytes_received;
 	uint64_t bytes_read, bytes_served; /* by this end's Reads, and by the peer's */
-	uint64_t errors, dropped, direct, placed_early, migrations;
+	uint64_t dropped, direct, placed_early;
+	uint32_t errors, migrations;
 };
 
 struct qp {
 	struct progress_source progress;
 	_Atomic roi_qp_state state;
 	uint32_t number;
-	roi_qp_attr attr;
+	struct qp_traits attr;
 	struct key_scope scope;
 	struct cq *send_cq, *receive_cq;
 	struct srq *srq; /* for XRC, the one that the latest request named */
@@ -232,30 +254,45 @@ struct qp {
 	struct ring responses;
 	struct counters counters;
 
-	/* It guards a datagram queue pair's receiving side, which is reached from many lanes. A change
-	 * of state takes it too. */
-	struct lock datagram_lock;
-	uint32_t receive_queue_count;
-	struct ring receives[DDP_QUEUES];
+	union {
+		struct ring receives; /* the first of `receive_queue_count` */
+		struct waiter waiter; /* if it has none */
+	};
 	struct inbound in;
 
 	roi_qp *handle;
 	struct nic *nic;
 	roi_qp_params params;
+	struct failure failure;
+	uint8_t receive_queue_count;
 	bool announced;		/* ROI_QP_ESTABLISHED_EVENT has been raised */
 	bool warned_of_length;	/* under qp_lock_receiving() */
 	atomic_bool overflowed; /* a completion of its own was lost */
-	struct failure failure;
+	uint16_t range_size;	/* for the first of a datagram range */
+	uint16_t groups;	/* under the control lock */
 	struct region_cache regions;
 	struct qp_connection connection;
-	struct datagram_qp *datagram; /* for ROI_QP_UD */
-	uint32_t range_size;	      /* for the first of a datagram range */
-	struct xrcd *xrcd;
-	/* Under the control lock. */
-	unsigned groups;
-	struct list in_xrcd;
-	char cause[CAUSE_SIZE];
+	struct qp_notes *notes; /* or NULL */
+	/* By its type, or NULL. */
+	union {
+		struct datagram_qp *datagram;
+		struct lock *datagram_lock; /* the first member of that */
+		struct xrc_member *xrc;
+		struct ring *further_receives; /* for ROI_QP_DDP */
+		void *of_type;
+	};
+	struct receive receive; /* the one that was taken, with room for what its queue's can have */
 };
+
+static inline struct xrcd *qp_xrcd(const struct qp *qp)
+{
+	return qp->attr.type == ROI_QP_XRC_RECEIVE ? qp->xrc->xrcd : NULL;
+}
+
+static inline struct ring *qp_receives(struct qp *qp, uint32_t queue)
+{
+	return queue ? &qp->further_receives[queue - 1] : &qp->receives;
+}
 
 /* Both of its locks. Unlocking carries out a failure, and sees to what is left: progress_rearm(). */
 void qp_lock(struct qp *qp);
@@ -264,7 +301,7 @@ void qp_unlock(struct qp *qp);
 ALWAYS_INLINE void qp_lock_receiving(struct qp *qp)
 {
 	if (qp->attr.type == ROI_QP_UD)
-		lock_take(&qp->datagram_lock);
+		lock_take(qp->datagram_lock);
 	else
 		progress_lock(&qp->progress);
 }
@@ -272,7 +309,7 @@ ALWAYS_INLINE void qp_lock_receiving(struct qp *qp)
 ALWAYS_INLINE void qp_unlock_receiving(struct qp *qp)
 {
 	if (qp->attr.type == ROI_QP_UD)
-		lock_release(&qp->datagram_lock);
+		lock_release(qp->datagram_lock);
 	else
 		progress_unlock(&qp->progress);
 }
@@ -346,8 +383,8 @@ ALWAYS_INLINE struct buffer_list receive_buffers(const struct qp *qp, struct key
 	*scope = qp->scope;
 	if (qp->in.receive_srq)
 		scope->pd = qp->in.receive_srq->pd;
-	return (struct buffer_list){qp->in.receive.sge, qp->in.receive.sge_count,
-				    ROI_ACCESS_LOCAL_WRITE, scope};
+	return (struct buffer_list){qp->receive.sge, qp->receive.sge_count, ROI_ACCESS_LOCAL_WRITE,
+				    scope};
 }
 
 static inline struct buffer_list request_buffers(const struct qp *qp, const struct request *request)
@@ -371,7 +408,7 @@ ALWAYS_INLINE void receive_complete(struct qp *qp, roi_completion *completion)
 	const struct srq *srq = qp->in.receive_srq;
 
 	assert(qp->in.has_receive);
-	completion->id = qp->in.receive.id;
+	completion->id = qp->receive.id;
 	qp->in.has_receive = false;
 	qp_complete(qp, srq && srq->cq ? srq->cq : qp->receive_cq, completion);
 }

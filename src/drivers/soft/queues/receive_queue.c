@@ -10,13 +10,6 @@ roi_status receive_queue_create(struct ring *queue, uint32_t capacity, uint32_t 
 	return ring_resize(queue, capacity);
 }
 
-/* A slot may be shorter than struct receive, so it is handled by its parts. */
-struct slot {
-	uint64_t id;
-	uint32_t length, sge_count;
-	roi_sge sge[];
-};
-
 inline roi_status receive_enqueue(struct ring *queue, uint32_t max_sge, const roi_receive *request)
 {
 	if (UNLIKELY(request->sge_count > max_sge))
@@ -26,7 +19,7 @@ inline roi_status receive_enqueue(struct ring *queue, uint32_t max_sge, const ro
 		return fail(ROI_QUEUE_FULL, "the receive queue is full, with %u requests",
 			    queue->capacity);
 
-	struct slot *slot = ring_at(queue, queue->end++);
+	struct receive *slot = ring_at(queue, queue->end++);
 	uint64_t length = 0;
 
 	for (uint32_t i = 0; i < request->sge_count; i++) {
@@ -44,7 +37,7 @@ static inline bool dequeue(struct ring *queue, struct receive *receive)
 	if (!ring_count(queue))
 		return false;
 
-	const struct slot *slot = ring_at(queue, queue->first++);
+	const struct receive *slot = ring_at(queue, queue->first++);
 
 	receive->id = slot->id;
 	receive->length = slot->length;
@@ -62,7 +55,7 @@ static roi_status post_one(struct qp *qp, const roi_receive *request)
 						 : "the queue pair has no receive queue of its own");
 	if (UNLIKELY(qp->state == ROI_QP_RESET))
 		return fail(ROI_BAD_STATE, "a receive cannot be posted in state RESET");
-	return receive_enqueue(&qp->receives[request->queue], qp->attr.receive_sge, request);
+	return receive_enqueue(qp_receives(qp, request->queue), qp->attr.receive_sge, request);
 }
 
 /* It releases the lock. */
@@ -88,10 +81,10 @@ NEVER_INLINE roi_status post_any(struct qp *qp, const roi_receive *requests, uin
 roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted)
 {
 	struct qp *qp = roi_driver_get(handle);
-	struct ring *queue = qp->receives;
+	struct ring *queue = &qp->receives;
 
 	qp_lock_receiving(qp);
-	/* A queue pair with no queue of its own has one that is always full. */
+	/* A queue pair with no queue of its own takes no scatter entry. */
 	if (UNLIKELY(count != 1 || requests->sge_count != 1 || requests->queue ||
 		     !qp->attr.receive_sge || ring_is_full(queue) || qp_lacks_receive(qp) ||
 		     qp_state(qp) != ROI_QP_RTS))
@@ -110,9 +103,9 @@ void receive_tell_waiters(struct srq *srq)
 	uint32_t receives = ring_count(&srq->receives);
 
 	while (receives && srq->turns < receives + srq->lapses && !list_is_empty(&srq->waiters)) {
-		struct qp *qp = CONTAINER_OF(srq->waiters.next, struct qp, in.waiter);
+		struct qp *qp = CONTAINER_OF(srq->waiters.next, struct qp, waiter.node);
 
-		list_remove(&qp->in.waiter);
+		list_remove(&qp->waiter.node);
 		srq->turns++;
 		qp->in.has_turn = true;
 		qp->in.receive_posted = true;
@@ -125,13 +118,13 @@ void receive_tell_waiters(struct srq *srq)
 static void end_turn(struct qp *qp, struct srq *srq)
 {
 	srq->turns -= atomic_exchange(&qp->in.has_turn, false);
-	qp->in.turn_ends_at = 0;
+	qp->waiter.turn_ends_at = 0;
 }
 
 static void leave_line(struct qp *qp, struct srq *srq)
 {
 	end_turn(qp, srq);
-	list_remove(&qp->in.waiter);
+	list_remove(&qp->waiter.node);
 	qp->in.waits_on = NULL;
 }
 
@@ -140,17 +133,17 @@ static void join_line(struct qp *qp, struct srq *srq)
 {
 	struct list *next = &srq->waiters;
 
-	if (list_is_linked(&qp->in.waiter))
+	if (list_is_linked(&qp->waiter.node))
 		return;
 	end_turn(qp, srq);
 	if (!qp->in.waits_on)
-		qp->in.ticket = srq->tickets++;
+		qp->waiter.ticket = srq->tickets++;
 	else
 		do
 			next = next->next;
 		while (next != &srq->waiters &&
-		       CONTAINER_OF(next, struct qp, in.waiter)->in.ticket < qp->in.ticket);
-	list_append(next, &qp->in.waiter);
+		       CONTAINER_OF(next, struct qp, waiter.node)->waiter.ticket < qp->waiter.ticket);
+	list_append(next, &qp->waiter.node);
 	qp->in.waits_on = srq;
 }
 
@@ -158,7 +151,7 @@ NEVER_INLINE bool take_shared(struct qp *qp, struct srq *srq, bool wait)
 {
 	lock_take(&srq->lock);
 
-	bool taken = dequeue(&srq->receives, &qp->in.receive);
+	bool taken = dequeue(&srq->receives, &qp->receive);
 
 	srq->lapses = 0;
 	if (!taken && wait)
@@ -179,7 +172,7 @@ bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait)
 		receive_stop_waiting(qp);
 	qp->in.has_receive =
 		srq ? take_shared(qp, srq, wait)
-		    : queue < qp->receive_queue_count && dequeue(&qp->receives[queue], &qp->in.receive);
+		    : queue < qp->receive_queue_count && dequeue(qp_receives(qp, queue), &qp->receive);
 	qp->in.receive_srq = srq;
 	return qp->in.has_receive;
 }
@@ -200,10 +193,10 @@ uint64_t receive_on_timer(struct qp *qp, uint64_t now)
 {
 	if (!qp->in.has_turn)
 		return 0;
-	if (!qp->in.turn_ends_at)
-		qp->in.turn_ends_at = now + RECEIVE_TURN;
-	if (now < qp->in.turn_ends_at)
-		return qp->in.turn_ends_at;
+	if (!qp->waiter.turn_ends_at)
+		qp->waiter.turn_ends_at = now + RECEIVE_TURN;
+	if (now < qp->waiter.turn_ends_at)
+		return qp->waiter.turn_ends_at;
 
 	struct srq *srq = qp->in.waits_on;
 
@@ -223,7 +216,7 @@ void receive_outgrown(struct qp *qp, uint64_t length)
 	       "queue pair %#x dropped a message of %" PRIu64 " bytes%s: receive %#" PRIx64
 	       " has room for %u",
 	       qp->number, length, qp->attr.type == ROI_QP_UD ? ", with its 40 of header" : "",
-	       qp->in.receive.id, qp->in.receive.length);
+	       qp->receive.id, qp->receive.length);
 	qp->warned_of_length = true;
 	if (qp->in.receive_srq)
 		receive_complete(qp, &(roi_completion){.status = ROI_WC_REMOTE_INVALID_ERR,
@@ -245,5 +238,5 @@ void receive_drop_all(struct qp *qp)
 {
 	qp->in.has_receive = false;
 	for (uint32_t queue = 0; queue < qp->receive_queue_count; queue++)
-		qp->receives[queue].first = qp->receives[queue].end;
+		qp_receives(qp, queue)->first = qp_receives(qp, queue)->end;
 }

@@ -10,18 +10,24 @@
 
 struct qp;
 
-/* In a queue, `sge` has only the room that the queue was made with. */
 struct receive {
 	uint64_t id;
 	uint32_t length; /* at most MAX_MESSAGE */
 	uint32_t sge_count;
-	roi_sge sge[MAX_SGE];
+	roi_sge sge[];
 };
 
 struct xrcd {
 	struct lock lock;
 	struct list srqs; /* under `lock` */
 	struct list qps;  /* under the control lock */
+};
+
+/* What only an XRC receiver has. */
+struct xrc_member {
+	struct xrcd *xrcd;
+	struct qp *qp;
+	struct list node; /* in the domain's `qps` */
 };
 
 struct srq {
@@ -46,7 +52,7 @@ roi_status receive_queue_create(struct ring *queue, uint32_t capacity, uint32_t 
 roi_status receive_enqueue(struct ring *queue, uint32_t max_sge, const roi_receive *request);
 roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t count, uint32_t *posted);
 
-/* Moves the next receive from `srq`, or else from the queue pair's own `queue`, to `qp->in.receive`.
+/* Moves the next receive from `srq`, or else from the queue pair's own `queue`, to `qp->receive`.
  * If a shared queue has none and `wait`, the queue pair is woken when its turn for one comes. */
 bool receive_take(struct qp *qp, struct srq *srq, uint32_t queue, bool wait);
 

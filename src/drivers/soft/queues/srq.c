@@ -47,7 +47,7 @@ static void leave_xrcd(struct srq *srq)
 
 	control_lock();
 	LIST_EACH(node, &srq->xrcd->qps) {
-		struct qp *qp = CONTAINER_OF(node, struct qp, in_xrcd);
+		struct qp *qp = CONTAINER_OF(node, struct xrc_member, node)->qp;
 
 		qp_lock(qp);
 		if (qp->in.waits_on == srq) {

@@ -34,7 +34,7 @@ ALWAYS_INLINE bool fast_receive_write(struct qp *qp, const struct segment *segme
 ALWAYS_INLINE bool fast_receive_send(struct qp *qp, const struct segment *segment,
 				     const uint8_t *payload)
 {
-	const struct receive *receive = &qp->in.receive;
+	const struct receive *receive = &qp->receive;
 
 	if (UNLIKELY(segment->queue != QUEUE_SEND || segment->message_offset ||
 		     !need_receive(qp, QUEUE_SEND) || !receive->sge_count ||

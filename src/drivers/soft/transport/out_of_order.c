@@ -40,7 +40,7 @@ static bool place_send(struct qp *qp, const struct arrival *arrival)
 	const struct segment *segment = &arrival->segment;
 
 	if (!in->has_receive || !in->send_length || segment->flags & SEGMENT_TAGGED ||
-	    !lies_within(segment->message_offset, segment->length, in->send_length, in->receive.length))
+	    !lies_within(segment->message_offset, segment->length, in->send_length, qp->receive.length))
 		return false;
 
 	struct key_scope scope;

@@ -41,13 +41,14 @@ void qp_limit_silence(struct qp *qp)
 
 	if (!link)
 		return;
-	link->silence_limit_ms =
-		link->has_failover && link->host
-			? MAX(settings()->failover_timeout_ms, has_retries(qp) ? in_ms(qp_retries(qp).time) : 0)
-			: qp_silence_limit_ms(qp, settings()->peer_timeout_ms);
+	link->silence_limit_ms = link->has_failover && link->host
+					 ? MAX(settings()->failover_timeout_ms,
+					       has_retries(qp) ? in_ms(qp_retries(qp).time) : 0)
+					 : qp_silence_limit_ms(qp, settings()->peer_timeout_ms);
 	/* A lane's connection bears as much as its most patient channel. */
 	if (link->host && link->host->link)
-		link->host->link->silence_limit_ms = MAX(link->host->link->silence_limit_ms, link->silence_limit_ms);
+		link->host->link->silence_limit_ms =
+			MAX(link->host->link->silence_limit_ms, link->silence_limit_ms);
 	progress_note_traffic(&qp->progress);
 }
 
@@ -73,6 +74,7 @@ void qp_adopt_link(struct qp *qp, struct link *link, bool establishes)
 	random_fill(&qp->out.sink_stag, sizeof qp->out.sink_stag);
 	/* Some adapters give STag 0 a meaning, so the count starts far from it. */
 	qp->out.sink_stag = qp->out.sink_stag / 2 + 1;
+	qp->connection.peer_rnr_retry = link->peer_offer->rnr_retry;
 	progress_attach(&qp->progress, link);
 	link->is_unreliable = !qp_is_reliable(qp);
 	if (link->is_unreliable && link->host)
@@ -100,7 +102,7 @@ void qp_adopt_link(struct qp *qp, struct link *link, bool establishes)
 void qp_note_established(struct qp *qp)
 {
 	if (qp->connection.cm)
-		qp->connection.tell_cm->established(qp->connection.cm);
+		tell_cm->established(qp->connection.cm);
 }
 
 static void fail_at(struct qp *qp, uint64_t deadline)
@@ -141,7 +143,7 @@ void qp_give_up(struct qp *qp, bool outwaited)
 	if (!connection->fail_at && connection->by == CONNECTED_OUT_OF_BAND &&
 	    deadline - now > LAST_TRIES)
 		log_warn("queue pair %#x waits, as its timeout of %u and retry count of %u ask: %s",
-			 qp->number, qp->params.timeout, qp->params.retry_count, connection->trouble);
+			 qp->number, qp->params.timeout, qp->params.retry_count, qp_trouble(qp));
 	fail_at(qp, deadline);
 }
 
@@ -157,7 +159,7 @@ void qp_give_up_late(struct qp *qp, uint32_t patience_ms)
 
 static void wait_for_connect_timeout(struct qp *qp, const char *trouble)
 {
-	stack_format(qp->connection.trouble, sizeof qp->connection.trouble, "%s", trouble);
+	qp_note_trouble(qp, "%s", trouble);
 	qp_give_up_late(qp, settings()->connect_timeout_ms);
 }
 
@@ -202,10 +204,10 @@ void qp_end_connection(struct qp *qp, roi_status status, const char *cause)
 	if (connection->by == CONNECTED_OUT_OF_BAND)
 		return;
 	qp_set_link_state(qp, QP_LINK_SPENT);
-	if (!connection->trouble[0])
-		stack_format(connection->trouble, sizeof connection->trouble, "%s", cause);
+	if (!*qp_trouble(qp))
+		qp_note_trouble(qp, "%s", cause);
 	if (connection->cm)
-		connection->tell_cm->ended(connection->cm, status, cause);
+		tell_cm->ended(connection->cm, status, cause);
 }
 
 /* An unreliable connection's requests complete although nobody got them. */
@@ -216,7 +218,7 @@ static void drop_pending(struct qp *qp)
 		qp->sq.sent++;
 		qp->counters.dropped++;
 	}
-	log_info("queue pair %#x drops what it was sending: %s", qp->number, qp->connection.trouble);
+	log_info("queue pair %#x drops what it was sending: %s", qp->number, qp_trouble(qp));
 	qp->progress.unfinished = true;
 	send_queue_retire(qp);
 }
@@ -228,9 +230,12 @@ static void check_outage(struct qp *qp, uint64_t now)
 
 	if (!qp_has_pending_send(qp)) {
 		qp->connection.idle_at = now;
-	} else if (MIN(link->silence, now - qp->connection.idle_at) >= link->silence_limit_ms * MILLISECOND) {
+	} else if (MIN(link->silence, now - qp->connection.idle_at) >=
+		   link->silence_limit_ms * MILLISECOND) {
 		link->outwaited = true;
-		qp_lose_link(qp, ROI_CONNECTION_LOST, link->has_failover ? "no path to its host was found" : "its host has stopped answering");
+		qp_lose_link(qp, ROI_CONNECTION_LOST,
+			     link->has_failover ? "no path to its host was found"
+						: "its host has stopped answering");
 	}
 }
 

@@ -56,7 +56,7 @@ static void give_up(struct qp *qp, enum link_result result)
 			     "its connection keeps breaking before anything gets through");
 		return;
 	}
-	qp->failure.terminate = (struct terminate){.term = TERM_MPA_CRC};
+	qp_set_terminate(qp, &(struct terminate){.term = TERM_MPA_CRC});
 	qp->failure.event = ROI_QP_FATAL_EVENT;
 	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR,
 		"a payload's CRC is wrong each time that the peer sends it");

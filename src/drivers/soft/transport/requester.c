@@ -22,7 +22,8 @@ struct request *requester_choose(struct qp *qp)
 	struct request *request = send_queue_next(qp);
 	const struct outbound *out = &qp->out;
 
-	if (!request || UNLIKELY(qp_awaits_receive(qp) || out->state == REQUESTER_INTERRUPTED || qp->in.state == RESPONDER_TERMINATING))
+	if (!request || UNLIKELY(qp_awaits_receive(qp) || out->state == REQUESTER_INTERRUPTED ||
+				 qp->in.state == RESPONDER_TERMINATING))
 		return NULL;
 	if (UNLIKELY(out->window) && out->sequence - out->acked >= out->window)
 		return NULL;
@@ -246,8 +247,7 @@ enum step requester_step(struct qp *qp, struct request *request)
 		return STEP_FINISHED;
 	if (UNLIKELY(request_is_local(request)))
 		return run_local(qp, request);
-	if (!out->offset && !out->immediate_is_next &&
-	    is_done_at_once(qp, request))
+	if (!out->offset && !out->immediate_is_next && is_done_at_once(qp, request))
 		return STEP_FINISHED;
 
 	enum step step = request_has_response(request) ? send_read_or_atomic(qp, request)
@@ -308,9 +308,8 @@ void requester_take_ack(struct qp *qp, uint32_t ack)
 
 void requester_take_rnr(struct qp *qp, const struct segment *segment)
 {
-	const struct link *link = qp->progress.link;
 	struct outbound *out = &qp->out;
-	unsigned retries = qp->connection.by == CONNECTED_BY_RDMA_CM ? link->peer_offer.rnr_retry
+	unsigned retries = qp->connection.by == CONNECTED_BY_RDMA_CM ? qp->connection.peer_rnr_retry
 								     : qp->params.rnr_retry;
 
 	if (out->acked == out->sequence && !out->offset && !qp->sq.halted) {

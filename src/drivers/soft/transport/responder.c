@@ -77,7 +77,7 @@ static inline bool check_access(struct qp *qp, const struct access *access)
 static bool find_xrc_target(struct qp *qp, uint32_t number)
 {
 	if (!qp->srq || qp->srq->number != number)
-		qp->srq = xrcd_find(qp->xrcd, number);
+		qp->srq = xrcd_find(qp_xrcd(qp), number);
 	if (!qp->srq) {
 		qp_reject(qp, TERM_UNTAGGED_QUEUE, ROI_WC_FLUSHED,
 			  "the peer named shared receive queue %#x, which is not in the XRC domain",
@@ -108,7 +108,7 @@ static inline bool accepts(struct qp *qp, const struct segment *segment, const c
 		qp->announced = true;
 		roi_driver_event(qp->handle, ROI_QP_ESTABLISHED_EVENT, ROI_OK);
 	}
-	return !qp->xrcd || find_xrc_target(qp, segment->target);
+	return !qp_xrcd(qp) || find_xrc_target(qp, segment->target);
 }
 
 /* Between roi ends the sender is told, and replays. Another peer cannot be, so its input is paused. */
@@ -142,7 +142,7 @@ COLD static enum sink lack_receive(struct qp *qp)
 
 COLD static enum sink refuse_too_long(struct qp *qp, const struct segment *segment, uint64_t length)
 {
-	bool starts_outside = segment->message_offset > qp->in.receive.length;
+	bool starts_outside = segment->message_offset > qp->receive.length;
 
 	if (!qp_is_reliable(qp)) {
 		receive_outgrown(qp, length);
@@ -152,8 +152,8 @@ COLD static enum sink refuse_too_long(struct qp *qp, const struct segment *segme
 	qp_reject(qp, starts_outside ? TERM_UNTAGGED_OFFSET : TERM_UNTAGGED_TOO_LONG,
 		  ROI_WC_LOCAL_LENGTH_ERR,
 		  "receive %#" PRIx64 " has room for %u bytes, and the peer's Send has %s%" PRIu64,
-		  qp->in.receive.id, qp->in.receive.length,
-		  qp->progress.link->extended ? "" : "at least ", length);
+		  qp->receive.id, qp->receive.length, qp->progress.link->extended ? "" : "at least ",
+		  length);
 	return SINK_DISCARD;
 }
 
@@ -185,7 +185,7 @@ enum sink responder_admit_send(struct qp *qp, const struct segment *segment)
 		qp_reject(qp, TERM_DDP_LOCAL, ROI_WC_FLUSHED, "the peer mixed two untagged messages");
 		return SINK_DISCARD;
 	}
-	if (UNLIKELY(length > qp->in.receive.length))
+	if (UNLIKELY(length > qp->receive.length))
 		return refuse_too_long(qp, segment, length);
 	if (UNLIKELY(segment->message_offset != qp->in.send_length))
 		return admit_out_of_place(qp, segment);
@@ -208,7 +208,8 @@ enum sink responder_admit_write(struct qp *qp, const struct segment *segment)
 	if ((segment->flags & SEGMENT_IMMEDIATE) && UNLIKELY(!need_receive(qp, QUEUE_SEND)))
 		return lack_receive(qp);
 	/* Placing checks a Write of one segment. Only a lone one that woke the thread earns a grant. */
-	if (access.length == segment->length && (!qp->progress.host->on_thread || qp->progress.host->spin_until))
+	if (access.length == segment->length &&
+	    (!qp->progress.host->on_thread || qp->progress.host->spin_until))
 		return SINK_WRITE;
 	return check_access(qp, &access) ? SINK_WRITE : SINK_DISCARD;
 }
@@ -280,7 +281,7 @@ void responder_refuse_receive(struct qp *qp, const struct buffer_list *list)
 
 	spans_explain(cause, sizeof cause, list);
 	qp_reject(qp, TERM_RDMAP_LOCAL, ROI_WC_LOCAL_PROTECTION_ERR, "receive %#" PRIx64 " failed: %s",
-		  qp->in.receive.id, cause);
+		  qp->receive.id, cause);
 }
 
 void responder_refuse_write(struct qp *qp, const struct segment *segment, enum refusal refusal)
@@ -323,10 +324,13 @@ static bool make_room_for_response(struct qp *qp)
 			 : link->ird	? round_up_power_of_two(link->ird)
 					: 0;
 
-	/* The request says how many responses its sender has. Only a channel may need the others again. */
+	/* The request says how many responses its sender has. Only a channel may need the others again.
+	 */
 	uint32_t answered = (uint32_t)qp->in.arrival.segment.immediate;
 
-	ring->first = link->host && answered - ring->first < qp->out.response - ring->first ? answered : qp->out.response;
+	ring->first = link->host && answered - ring->first < qp->out.response - ring->first
+			      ? answered
+			      : qp->out.response;
 	if (ring_count(ring) >= depth) {
 		qp_reject(qp, TERM_RDMAP_STREAM, ROI_WC_FLUSHED,
 			  "the peer has more than the agreed %u Reads and atomics in flight", depth);
@@ -498,14 +502,15 @@ COLD static void abandon_read(struct qp *qp, const struct response *response,
 	rest.sink_offset += qp->out.response_offset;
 	rest.source_offset += qp->out.response_offset;
 	rest.length -= qp->out.response_offset;
-	qp->failure.terminate = (struct terminate){
+	struct terminate terminate = {
 		.term = (uint16_t)source_terms[refusal ? refusal : REFUSAL_UNMAPPED],
 		.has_header = true,
 		.has_read_request = true,
 		.segment_length = DDP_UNTAGGED_HEADER + RDMAP_READ_REQUEST_SIZE,
 	};
-	ddp_encode(qp->failure.terminate.header, &header);
-	read_request_encode(qp->failure.terminate.read_request, &rest);
+	ddp_encode(terminate.header, &header);
+	read_request_encode(terminate.read_request, &rest);
+	qp_set_terminate(qp, &terminate);
 	qp->failure.event = ROI_QP_ACCESS_ERROR_EVENT;
 	spans_explain(cause, sizeof cause, list);
 	qp_report(qp, "cannot finish the peer's Read: %s", cause);

@@ -37,7 +37,7 @@ static void flush_everything(struct qp *qp, roi_wc_status status)
 	receive_flush(qp);
 	if (qp->failure.event)
 		roi_driver_event(qp->handle, qp->failure.event, ROI_PROTOCOL_ERROR);
-	if (qp->attr.srq)
+	if (qp->attr.has_srq)
 		roi_driver_event(qp->handle, ROI_QP_LAST_RECEIVE_EVENT, ROI_OK);
 	qp_stop_connecting(qp);
 	qp_clear_outbound(qp);
@@ -50,10 +50,10 @@ static void enter_error(struct qp *qp, roi_wc_status status)
 
 	say_last_words(qp, false);
 	if (has_own_lock)
-		lock_take(&qp->datagram_lock);
+		lock_take(qp->datagram_lock);
 	flush_everything(qp, status);
 	if (has_own_lock)
-		lock_release(&qp->datagram_lock);
+		lock_release(qp->datagram_lock);
 }
 
 /* Requests that went with the link fail soon. With none, another link can take up where it ended. */
@@ -90,7 +90,7 @@ static void drop_link(struct qp *qp)
 /* It said goodbye, or its end closed in good order. A reset could come from anything on the path. */
 static bool peer_has_left(const struct link *link, roi_status status)
 {
-	return !status || (link->failure.cause[0] && !link->failure.status);
+	return !status || (link->failure->cause[0] && !link->failure->status);
 }
 
 static void lose_link(struct qp *qp, roi_status status)
@@ -109,7 +109,7 @@ static void lose_link(struct qp *qp, roi_status status)
 		qp_report_loss(qp);
 	if (!stays_ready || was_terminating)
 		enter_error(qp, status ? ROI_WC_RETRY_EXCEEDED_ERR : ROI_WC_FLUSHED);
-	qp_end_connection(qp, status, connection->trouble);
+	qp_end_connection(qp, status, qp_trouble(qp));
 }
 
 void qp_tear_down(struct progress_source *source)
@@ -121,7 +121,7 @@ void qp_tear_down(struct progress_source *source)
 		return;
 	}
 	enter_error(qp, qp->failure.send_status);
-	qp_end_connection(qp, qp->failure.end_status, qp->cause);
+	qp_end_connection(qp, qp->failure.end_status, qp_cause(qp));
 }
 
 void qp_shut_down(struct qp *qp)
@@ -130,6 +130,6 @@ void qp_shut_down(struct qp *qp)
 	say_last_words(qp, true);
 	flush_everything(qp, ROI_WC_FLUSHED);
 	if (qp->connection.cm)
-		qp->connection.tell_cm->hung_up(qp->connection.cm);
+		tell_cm->hung_up(qp->connection.cm);
 	qp_end_connection(qp, ROI_OK, "this end has disconnected");
 }

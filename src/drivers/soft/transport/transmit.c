@@ -96,7 +96,8 @@ static inline bool fill_link(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
 	enum step step = STEP_FINISHED;
-	int64_t budget = progress_is_guest(source) && host_of(source)->guests > 1 ? BUDGET_AMONG_OTHERS : BUDGET;
+	int64_t budget =
+		progress_is_guest(source) && host_of(source)->guests > 1 ? BUDGET_AMONG_OTHERS : BUDGET;
 
 	while (step != STEP_BLOCKED && take_step(qp, &step)) {
 		if (UNLIKELY(step == STEP_REFUSED)) {
@@ -255,17 +256,19 @@ void transmit_responses(struct qp *qp)
 
 bool transmit_is_due(struct qp *qp)
 {
-	return qp->out.unflushed || qp_must_rewind(qp) || qp_owes_response(qp) || replay_owes_word(qp) || owes_rnr(qp) ||
-	       qp->in.state == RESPONDER_TERMINATING || requester_next(qp);
+	return qp->out.unflushed || qp_must_rewind(qp) || qp_owes_response(qp) ||
+	       replay_owes_word(qp) || owes_rnr(qp) || qp->in.state == RESPONDER_TERMINATING ||
+	       requester_next(qp);
 }
 
 static void send_terminate(struct qp *qp)
 {
+	struct terminate terminate = qp_terminate(qp);
 	struct segment header = {
 		.ulp = RDMAP_VERSION_1 | RDMAP_TERMINATE, .queue = QUEUE_TERMINATE, .msn = 1};
 	uint8_t body[TERMINATE_MAX_SIZE];
 
-	segmenter_send_whole(qp, header, body, (uint32_t)terminate_encode(body, &qp->failure.terminate),
+	segmenter_send_whole(qp, header, body, (uint32_t)terminate_encode(body, &terminate),
 			     LINK_SEND_FORCE);
 }
 
@@ -278,7 +281,7 @@ void transmit_last_words(struct qp *qp, bool goodbye)
 	transmit_deferred(qp);
 	if (qp->attr.type == ROI_QP_DDP)
 		return;
-	if (qp->failure.terminate.term != TERM_NONE)
+	if (qp->failure.term != TERM_NONE)
 		send_terminate(qp);
 	else if (link->extended && (goodbye || ack_is_owed(qp)))
 		send_control(qp, goodbye ? CONTROL_GOODBYE : CONTROL_ACK, 0, LINK_SEND_FORCE);

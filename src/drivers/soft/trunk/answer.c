@@ -15,7 +15,7 @@ static void turn_away(struct link *carrier, struct lane_terms answer)
  * answer. */
 static void welcome(struct lane *lane, struct link *carrier, struct lane_terms answer)
 {
-	const struct lane_terms call = carrier->peer_offer.lane;
+	const struct lane_terms call = carrier->peer_offer->lane;
 
 	lane_lose(lane, LOSS_RESET, "the peer has called again");
 	answer.word = LANE_WELCOME;
@@ -27,16 +27,16 @@ static void welcome(struct lane *lane, struct link *carrier, struct lane_terms a
 		actor_kick(&lane->keeper);
 		return;
 	}
-	if (carrier->failure.status == ROI_NOT_SUPPORTED)
-		log_warn("%s", carrier->failure.cause);
+	if (carrier->failure->status == ROI_NOT_SUPPORTED)
+		log_warn("%s", carrier->failure->cause);
 	if (lane->state == LANE_JOINING)
-		lane_end(lane, ROI_CONNECTION_LOST, carrier->failure.cause);
+		lane_end(lane, ROI_CONNECTION_LOST, carrier->failure->cause);
 	linger(carrier);
 }
 
 static void welcome_new_lane(struct trunk *trunk, struct link *carrier, struct lane_terms answer)
 {
-	struct lane *lane = trunk_add_lane(trunk, &carrier->peer_offer.lane, NULL);
+	struct lane *lane = trunk_add_lane(trunk, &carrier->peer_offer->lane, NULL);
 
 	if (!lane) {
 		turn_away(carrier, (struct lane_terms){.word = LANE_FULL});
@@ -50,8 +50,9 @@ static void welcome_new_lane(struct trunk *trunk, struct link *carrier, struct l
 
 static void take_first(struct link *carrier, roi_zone zone, uint64_t door)
 {
-	const struct lane_terms *call = &carrier->peer_offer.lane;
-	struct trunk *trunk = call->word == LANE_FIRST ? trunk_twin_by_token(carrier, zone, call->token) : NULL;
+	const struct lane_terms *call = &carrier->peer_offer->lane;
+	struct trunk *trunk =
+		call->word == LANE_FIRST ? trunk_twin_by_token(carrier, zone, call->token) : NULL;
 
 	if (trunk) {
 		turn_away(carrier, trunk_describe_to_twin(trunk, door));
@@ -59,7 +60,8 @@ static void take_first(struct link *carrier, roi_zone zone, uint64_t door)
 	}
 
 	/* The listener that was called may close, and another host can reach this one already. */
-	bool is_from_afar = !address_is_loopback(&carrier->peer) && !address_same_host(&carrier->local, &carrier->peer);
+	bool is_from_afar = !address_is_loopback(&carrier->peer) &&
+			    !address_same_host(&carrier->local, &carrier->peer);
 	struct lane_terms answer = trunk_propose(LANE_WELCOME, zone, is_from_afar);
 
 	answer.door = door;
@@ -72,9 +74,10 @@ static void take_first(struct link *carrier, roi_zone zone, uint64_t door)
 /* With the lane's lock held. Gives the word with which to turn the call away, or 0. */
 static enum lane_word take_for_lane(struct lane *lane, struct link *carrier, struct lane_terms answer)
 {
-	const struct lane_terms *call = &carrier->peer_offer.lane;
+	const struct lane_terms *call = &carrier->peer_offer->lane;
 
-	if (lane->state == LANE_ENDED || lane->is_in_memory || lane->is_maker != (call->word == LANE_POKE))
+	if (lane->state == LANE_ENDED || lane->is_in_memory ||
+	    lane->is_maker != (call->word == LANE_POKE))
 		return LANE_UNKNOWN;
 	if (call->word == LANE_POKE) {
 		search_take_poke(lane, carrier);
@@ -90,7 +93,7 @@ static enum lane_word take_for_lane(struct lane *lane, struct link *carrier, str
 
 void trunk_take_call(struct link *carrier, roi_zone zone, uint64_t door)
 {
-	const struct lane_terms *call = &carrier->peer_offer.lane;
+	const struct lane_terms *call = &carrier->peer_offer->lane;
 
 	carrier->owner = NULL;
 	if (call->word <= LANE_FRESH) {
@@ -102,7 +105,8 @@ void trunk_take_call(struct link *carrier, roi_zone zone, uint64_t door)
 	struct lane_terms answer = {.word = LANE_UNKNOWN};
 
 	if (!trunk || trunk->zone != zone || !trunk_is_proven(trunk, carrier)) {
-		log_info("turned away a call from %s for a trunk that it does not have", address_text(&carrier->peer).text);
+		log_info("turned away a call from %s for a trunk that it does not have",
+			 address_text(&carrier->peer).text);
 		turn_away(carrier, answer);
 		return;
 	}

@@ -44,8 +44,8 @@ static void step(struct call *call)
 		return;
 	}
 	if (error) {
-		link->failure.status = status_from_errno(error);
-		snprintf(link->failure.cause, sizeof link->failure.cause, "%s", strerror(error));
+		link->failure->status = status_from_errno(error);
+		snprintf(link->failure->cause, sizeof link->failure->cause, "%s", strerror(error));
 	}
 	call->outcome(call->context, call, end(call), step == LINK_STEP_READY);
 	if (step != LINK_STEP_READY)
@@ -69,8 +69,9 @@ static void call_free(struct actor *actor)
 	free(CONTAINER_OF(actor, struct call, actor));
 }
 
-roi_status call_start(const struct link_place *place, const union address *peer, const struct link_offer *offer,
-		      uint64_t patience_ns, call_outcome *outcome, void *context, struct call **call)
+roi_status call_start(const struct link_place *place, const union address *peer,
+		      const struct link_offer *offer, uint64_t patience_ns, call_outcome *outcome,
+		      void *context, struct call **call)
 {
 	static const struct actor_ops ops = {.run = call_run, .free = call_free};
 	struct call *made = malloc(sizeof *made);

@@ -19,18 +19,21 @@ void channel_watch(struct channel *channel, struct actor *owner)
 
 void channel_explain(struct channel *channel)
 {
-	struct link *link = &channel->link;
+	static struct link_failure fault = {ROI_BAD_ADDRESS, TERM_NONE, false, "its memory has gone"},
+				   closed = {ROI_OK, TERM_NONE, false,
+					     "the peer closed the connection"};
+	struct link_failure *failure = channel->end == END_BY_FAULT ? &fault : &closed;
 
 	if (channel->end == END_WITH_LANE) {
-		link->failure = channel->lane->failure;
-		link->outwaited = channel->lane->outwaited;
-	} else if (channel->end == END_BY_FAULT) {
-		link->failure = (struct link_failure){.status = ROI_BAD_ADDRESS,
-						      .cause = "its memory has gone"};
-	} else {
-		link->failure = (struct link_failure){.cause = "the peer closed the connection"};
+		failure = &channel->lane->failure;
+		failure->term = TERM_NONE;
+		channel->link.outwaited = channel->lane->outwaited;
 	}
-	link->failure.term = TERM_NONE;
+	/* Start-up adds to it, and may go on with another lane. */
+	if (channel->opening)
+		*channel->link.failure = *failure;
+	else
+		channel->link.failure = failure;
 }
 
 /* Input. */
@@ -110,7 +113,7 @@ COLD static void note_fault(struct channel *channel)
 {
 	const struct link *carrier = carrier_of(channel->lane);
 
-	if (!carrier || carrier->failure.status != ROI_BAD_ADDRESS || channel->lane->has_faulted)
+	if (!carrier || carrier->failure->status != ROI_BAD_ADDRESS || channel->lane->has_faulted)
 		return;
 	channel->lane->has_faulted = true;
 	channel_set_state(channel, CHANNEL_ENDED);
@@ -360,6 +363,5 @@ struct channel *channel_create(void)
 	channel->link.ops = &tcp_ops;
 	channel->link.fd = -1;
 	channel->link.extended = true;
-	channel->link.failure.term = TERM_NONE;
 	return channel;
 }

@@ -15,7 +15,8 @@ enum { MOST_TWINS = 2, MOST_DROPS = 3 };
 struct first_call {
 	struct list node; /* if others may join it */
 	struct list waiters;
-	struct opening *asker; /* whose request it carries for a standard peer, or NULL if that has left */
+	struct opening
+		*asker; /* whose request it carries for a standard peer, or NULL if that has left */
 	struct call *call;
 	struct link_place place;
 	union address peer;
@@ -60,7 +61,7 @@ static bool found_trunk(struct first_call *call, struct link *carrier)
 {
 	struct trunk *trunk = trunk_create(carrier, call->place.zone, &call->terms, true);
 	struct lane *lane = trunk ? trunk_add_lane(trunk, &call->terms, &call->peer) : NULL;
-	uint64_t door = carrier->peer_offer.lane.door;
+	uint64_t door = carrier->peer_offer->lane.door;
 
 	if (!lane) {
 		carrier->ops->destroy(carrier);
@@ -79,28 +80,30 @@ static void pass_failure(struct opening *opening, const struct link *link)
 	struct link *own = &opening->channel->link;
 
 	opening->has_failed = true;
-	own->failure = link->failure;
-	own->failure.accepted &= !link->is_carrier;
+	*own->failure = *link->failure;
+	own->failure->accepted &= !link->is_carrier;
 	own->extended = link->extended;
 	own->local = link->local;
-	own->peer_offer = link->peer_offer;
-	if (link->is_carrier && own->failure.status == ROI_REJECTED)
-		own->failure.status = ROI_NO_RESOURCES;
+	*own->peer_offer = *link->peer_offer;
+	if (link->is_carrier && own->failure->status == ROI_REJECTED)
+		own->failure->status = ROI_NO_RESOURCES;
 }
 
 /* What a failed call means for one that waited for it. */
-static void take_failure(const struct first_call *call, struct opening *opening, const struct link *link)
+static void take_failure(const struct first_call *call, struct opening *opening,
+			 const struct link *link)
 {
-	roi_status status = link->failure.status;
-	bool is_askers = !link->is_carrier && (status == ROI_REJECTED || link->failure.accepted);
+	roi_status status = link->failure->status;
+	bool is_askers = !link->is_carrier && (status == ROI_REJECTED || link->failure->accepted);
 
-	if (link->is_carrier && link->peer_offer.lane.word == LANE_TWIN) {
+	if (link->is_carrier && link->peer_offer->lane.word == LANE_TWIN) {
 		opening->wants_new_trunk |= ++opening->twins == MOST_TWINS;
 		opening->retry_at = clock_now() + TWIN_PAUSE;
 	} else if (is_askers && opening != call->asker) {
 		opening->calls_alone = true;
 	} else if (status == ROI_CONNECTION_LOST && !is_askers &&
-		   (link->is_carrier || opening->offer.knows_peer_is_roi) && ++opening->tries < MOST_DROPS) {
+		   (link->is_carrier || opening->offer.knows_peer_is_roi) &&
+		   ++opening->tries < MOST_DROPS) {
 		opening->retry_at = clock_now() + CROWD_PAUSE;
 	} else {
 		pass_failure(opening, link);
@@ -109,7 +112,7 @@ static void take_failure(const struct first_call *call, struct opening *opening,
 
 static bool found_twin(const struct first_call *call, const struct link *link)
 {
-	const struct lane_terms *answer = &link->peer_offer.lane;
+	const struct lane_terms *answer = &link->peer_offer->lane;
 	struct trunk *trunk = link->is_carrier && answer->word == LANE_TWIN
 				      ? trunk_twin_by_answer(link, call->place.zone)
 				      : NULL;
@@ -119,11 +122,14 @@ static bool found_twin(const struct first_call *call, const struct link *link)
 
 static void on_outcome(void *context, struct call *unused, struct link *link, bool is_ready)
 {
-	static const struct link no_room = {.failure = {ROI_NO_RESOURCES, TERM_NONE, false, "there is no room for another trunk"}};
+	static struct link_notes notes = {
+		.failure = {ROI_NO_RESOURCES, TERM_NONE, false, "there is no room for another trunk"}};
+	static const struct link no_room = {.peer_offer = &notes.peer_offer, .failure = &notes.failure};
 	struct first_call *call = context;
 	bool is_new = is_ready && link->is_carrier, is_standard = is_ready && !is_new;
-	const struct link *failed = is_new	   ? found_trunk(call, link) ? NULL : &no_room
-				    : is_standard || found_twin(call, link) ? NULL : link;
+	const struct link *failed = is_new ? found_trunk(call, link) ? NULL : &no_room
+				    : is_standard || found_twin(call, link) ? NULL
+									    : link;
 
 	(void)unused;
 	if (!is_new)
@@ -168,7 +174,8 @@ static roi_status start(struct opening *opening, struct first_call **started)
 		.asker = opening,
 		.place = opening->place,
 		.peer = opening->peer,
-		.terms = trunk_propose(opening->wants_new_trunk ? LANE_FRESH : LANE_FIRST, opening->place.zone, false),
+		.terms = trunk_propose(opening->wants_new_trunk ? LANE_FRESH : LANE_FIRST,
+				       opening->place.zone, false),
 	};
 	call->terms.flags = lane_flags_for(opening);
 	call->terms.traffic_class = opening->place.traffic_class;
@@ -178,7 +185,8 @@ static roi_status start(struct opening *opening, struct first_call **started)
 	if (!opening->calls_alone)
 		address_set_port(&call->place.local, 0);
 
-	roi_status status = call_start(&call->place, &call->peer, offer, opening->patience, on_outcome, call, &call->call);
+	roi_status status = call_start(&call->place, &call->peer, offer, opening->patience, on_outcome,
+				       call, &call->call);
 
 	if (status) {
 		trunk_withdraw(&call->terms);

@@ -38,7 +38,8 @@ static bool take_offer(struct lane *lane, struct link_offer *offer, const struct
 	struct hello hello;
 
 	/* In memory the peer can still change it. */
-	if (length > sizeof bytes || !hello_decode(memcpy(bytes, arrival->payload, length), length, &hello) ||
+	if (length > sizeof bytes ||
+	    !hello_decode(memcpy(bytes, arrival->payload, length), length, &hello) ||
 	    hello.private_data.length > sizeof offer->private_data) {
 		lane_condemn(lane, ROI_PROTOCOL_ERROR, "the peer sent no valid hello for a channel");
 		return false;
@@ -75,11 +76,13 @@ static struct channel *create(void)
 		return NULL;
 	}
 	channel->opening->channel = channel;
+	link_use_notes(&channel->link, &channel->opening->notes);
 	return channel;
 }
 
 void opening_free(struct channel *channel)
 {
+	static struct link_failure no_failure = {.term = TERM_NONE};
 	struct opening *opening = channel->opening;
 
 	if (!opening)
@@ -90,6 +93,8 @@ void opening_free(struct channel *channel)
 		opening->standard->ops->destroy(opening->standard);
 	free(opening);
 	channel->opening = NULL;
+	channel->link.peer_offer = NULL;
+	channel->link.failure = &no_failure;
 }
 
 static void take_addresses(struct channel *channel, const struct trunk *trunk)
@@ -106,13 +111,15 @@ static void take_addresses(struct channel *channel, const struct trunk *trunk)
 
 static void agree_on_failover(struct channel *channel)
 {
-	const struct paths *own = &channel->opening->offer.paths, *peers = &channel->link.peer_offer.paths;
+	const struct paths *own = &channel->opening->offer.paths,
+			   *peers = &channel->link.peer_offer->paths;
 	struct lane *lane = channel->lane;
 
 	if (!own->port || lane->is_in_memory)
 		return;
 	if (!peers->port) {
-		log_warn("the connection with %s will not survive a lost path: the peer has not asked for failover",
+		log_warn("the connection with %s will not survive a lost path: the peer has not asked "
+			 "for failover",
 			 address_text(&channel->link.peer).text);
 		return;
 	}
@@ -129,8 +136,8 @@ static enum link_step become_ready(struct channel *channel)
 	channel_watch(channel, NULL);
 	channel_fit_lane(channel);
 	agree_on_failover(channel);
-	link->ird = MAX(own->ird, link->peer_offer.ord);
-	link->ord = MIN(own->ord, link->peer_offer.ird);
+	link->ird = MAX(own->ird, link->peer_offer->ord);
+	link->ord = MIN(own->ord, link->peer_offer->ird);
 	link->deadline = 0;
 	return LINK_STEP_READY;
 }
@@ -154,8 +161,8 @@ void opening_establish(struct channel *channel)
 PRINTF_LIKE(3)
 static enum link_step fail_to_open(struct channel *channel, roi_status status, const char *format, ...)
 {
-	channel->link.failure.status = status;
-	FORMAT_INTO(channel->link.failure.cause, format);
+	channel->link.failure->status = status;
+	FORMAT_INTO(channel->link.failure->cause, format);
 	return LINK_STEP_FAILED;
 }
 
@@ -166,17 +173,20 @@ void opening_take_open(struct lane *lane, const struct arrival *arrival)
 	uint32_t id = arrival->segment.channel;
 
 	if ((id & 1) != lane->is_maker || id < 2 || id >> 1 >= MAX_CHANNELS || lane_find(lane, id)) {
-		lane_condemn(lane, ROI_PROTOCOL_ERROR, "the peer opened a channel by a number that it cannot use");
+		lane_condemn(lane, ROI_PROTOCOL_ERROR,
+			     "the peer opened a channel by a number that it cannot use");
 		return;
 	}
 	if (lane->outbox.size > OUTBOX_LIMIT) {
-		lane_condemn(lane, ROI_PROTOCOL_ERROR, "the peer opens channels and does not take the answers");
+		lane_condemn(lane, ROI_PROTOCOL_ERROR,
+			     "the peer opens channels and does not take the answers");
 		return;
 	}
 
 	struct channel *channel = create();
 
-	if (!channel || !take_offer(lane, &channel->link.peer_offer, arrival) || !lane_enter(lane, channel, id)) {
+	if (!channel || !take_offer(lane, channel->link.peer_offer, arrival) ||
+	    !lane_enter(lane, channel, id)) {
 		lane_condemn(lane, ROI_NO_RESOURCES, "there is no memory for a channel");
 		if (channel)
 			channel->link.ops->destroy(&channel->link);
@@ -232,7 +242,8 @@ void opening_admit_newcomers(struct lane *lane)
 
 bool channel_is_from_self(const struct link *link)
 {
-	return link->ops->establish && channel_of(link)->lane->trunk && trunk_is_to_self(channel_of(link)->lane->trunk);
+	return link->ops->establish && channel_of(link)->lane->trunk &&
+	       trunk_is_to_self(channel_of(link)->lane->trunk);
 }
 
 void opening_answer(struct link *link, const struct link_offer *offer, bool accept)
@@ -290,7 +301,8 @@ roi_status channel_dial(const struct link_place *place, const union address *pee
 
 void opening_take_accept(struct channel *channel, const struct arrival *arrival)
 {
-	if (channel->state != CHANNEL_OPENING || !take_offer(channel->lane, &channel->link.peer_offer, arrival))
+	if (channel->state != CHANNEL_OPENING ||
+	    !take_offer(channel->lane, channel->link.peer_offer, arrival))
 		return;
 	channel_set_state(channel, CHANNEL_AGREED);
 	channel->was_agreed = true;
@@ -301,9 +313,11 @@ enum channel_end opening_take_close(struct channel *channel, const struct arriva
 {
 	uint64_t reason = channel->state == CHANNEL_OPENING ? arrival->segment.immediate : CLOSE_ENDED;
 
-	if (reason == CLOSE_REJECTED && take_offer(channel->lane, &channel->link.peer_offer, arrival))
+	if (reason == CLOSE_REJECTED && take_offer(channel->lane, channel->link.peer_offer, arrival))
 		return END_BY_REJECTION;
-	return reason == CLOSE_NO_DOOR ? END_BY_NO_DOOR : reason == CLOSE_BUSY ? END_BY_BUSY : END_BY_PEER;
+	return reason == CLOSE_NO_DOOR ? END_BY_NO_DOOR
+	       : reason == CLOSE_BUSY  ? END_BY_BUSY
+				       : END_BY_PEER;
 }
 
 /* False if the lane has ended, or is full. */
@@ -345,7 +359,8 @@ static enum link_step seek(struct channel *channel)
 	if (route && opening->place.wants_only_trunk)
 		return fail_to_open(channel, ROI_OK, "it has a trunk");
 
-	struct lane *lane = route ? trunk_choose_lane(route, &opening->place, lane_flags_for(opening)) : NULL;
+	struct lane *lane =
+		route ? trunk_choose_lane(route, &opening->place, lane_flags_for(opening)) : NULL;
 
 	if (lane && open_on(channel, lane, route))
 		return LINK_STEP_PENDING;
@@ -372,14 +387,14 @@ static enum link_step judge_end(struct channel *channel)
 	}
 	channel_explain(channel);
 
-	roi_status status = channel->link.failure.status;
+	roi_status status = channel->link.failure->status;
 
-	if ((channel->end == END_BY_NO_DOOR || channel->end == END_WITH_LANE) && status != ROI_PROTOCOL_ERROR &&
-	    ++opening->tries < MOST_TRIES)
+	if ((channel->end == END_BY_NO_DOOR || channel->end == END_WITH_LANE) &&
+	    status != ROI_PROTOCOL_ERROR && ++opening->tries < MOST_TRIES)
 		return LINK_STEP_PENDING;
 	return status ? LINK_STEP_FAILED
-		      : fail_to_open(channel, ROI_CONNECTION_LOST, "%s closed the connection without answering",
-				     peer.text);
+		      : fail_to_open(channel, ROI_CONNECTION_LOST,
+				     "%s closed the connection without answering", peer.text);
 }
 
 static enum link_step step_as_opener(struct channel *channel)

@@ -7,6 +7,7 @@
 struct opening {
 	struct channel *channel;
 	struct link_offer offer; /* this end's */
+	struct link_notes notes;
 	bool is_opener;
 	struct list node; /* among its call's waiters, or its lane's newcomers */
 	uint64_t door;
@@ -16,11 +17,11 @@ struct opening {
 	union address peer;
 	uint64_t patience, pause, retry_at;
 	unsigned tries, twins;
-	bool calls_alone;      /* the peer may not be roi, so the Request is this channel's own */
-	bool wants_new_trunk;  /* the one that it was led to cannot take it */
-	bool has_failed;       /* as the link's `failure` says */
+	bool calls_alone;	 /* the peer may not be roi, so the Request is this channel's own */
+	bool wants_new_trunk;	 /* the one that it was led to cannot take it */
+	bool has_failed;	 /* as the link's `failure` says */
 	struct first_call *call; /* that it waits for */
-	struct link *standard; /* the connection that takes its place */
+	struct link *standard;	 /* the connection that takes its place */
 };
 
 /* The link's `handshake` and `answer`. */

@@ -17,7 +17,7 @@ static void abort_carrier(struct link *carrier)
 {
 	if (!carrier)
 		return;
-	carrier->failure.status = ROI_CONNECTION_LOST;
+	carrier->failure->status = ROI_CONNECTION_LOST;
 	carrier->ops->destroy(carrier);
 }
 
@@ -90,7 +90,9 @@ void lane_end(struct lane *lane, roi_status status, const char *cause)
 {
 	if (lane->state == LANE_ENDED)
 		return;
-	LOG_AT(status == ROI_PROTOCOL_ERROR ? LOG_LEVEL_WARN : lane->channels ? LOG_LEVEL_INFO : LOG_LEVEL_DEBUG,
+	LOG_AT(status == ROI_PROTOCOL_ERROR ? LOG_LEVEL_WARN
+	       : lane->channels		    ? LOG_LEVEL_INFO
+					    : LOG_LEVEL_DEBUG,
 	       "the connection with %s has ended: %s", address_text(&lane->peer).text, cause);
 	abort_carrier(end(lane, status, cause));
 }
@@ -128,7 +130,7 @@ void lane_take_failure(struct lane *lane)
 	if (!carrier)
 		return;
 
-	const struct link_failure failure = carrier->failure;
+	const struct link_failure failure = *carrier->failure;
 	bool is_damage = failure.term == TERM_MPA_CRC;
 
 	if (carrier->in_memory || (failure.term != TERM_NONE && !is_damage) ||
@@ -160,9 +162,9 @@ static void log_new_path(const struct lane *lane, const struct link *carrier)
 	bool is_unasked = !address_same_host(&carrier->peer, &lane->peer) &&
 			  !address_same_host(&carrier->peer, &lane->alternate.peer);
 
-	LOG_AT(is_unasked ? LOG_LEVEL_WARN : LOG_LEVEL_INFO, "the connection with %s goes on with %s after %.1f ms",
-	       address_text(&lane->peer).text, address_text(&carrier->peer).text,
-	       (double)(clock_now() - lane->lost_at) / MILLISECOND);
+	LOG_AT(is_unasked ? LOG_LEVEL_WARN : LOG_LEVEL_INFO,
+	       "the connection with %s goes on with %s after %.1f ms", address_text(&lane->peer).text,
+	       address_text(&carrier->peer).text, (double)(clock_now() - lane->lost_at) / MILLISECOND);
 }
 
 void lane_adopt(struct lane *lane, struct link *carrier, uint32_t received)

@@ -1,6 +1,6 @@
-/* The peer's addresses are dialled in order of preference, a little apart, and the calls overlap, so that
- * one that leads nowhere costs only its head start. Only the lane's maker resumes it, so calls cannot
- * cross. The other end dials in the same way, but only to poke the maker. */
+/* The peer's addresses are dialled in order of preference, a little apart, and the calls overlap, so
+ * that one that leads nowhere costs only its head start. Only the lane's maker resumes it, so calls
+ * cannot cross. The other end dials in the same way, but only to poke the maker. */
 #include "drivers/soft/trunk/search.h"
 
 #include "base/settings.h"
@@ -130,7 +130,8 @@ static bool listed_address(const struct search *search, unsigned index, union ad
 	memcpy(gid.raw, search->peer_paths.addresses[index], sizeof gid.raw);
 	*address = address_from_gid(&gid, 0);
 	/* Hosts often share an address, as that of a container bridge, and it would lead back here. */
-	if (!is_within_host(search) && (lists(&search->own_paths, address) || address_is_loopback(address)))
+	if (!is_within_host(search) &&
+	    (lists(&search->own_paths, address) || address_is_loopback(address)))
 		return false;
 	return !address_same_host(address, &search->peer) && !address_is_wildcard(address);
 }
@@ -145,10 +146,13 @@ static bool path_of(const struct search *search, unsigned candidate, struct link
 {
 	const struct lane *lane = search->lane;
 	uint16_t kept = lane->trunk->peers.port ? lane->trunk->peers.port : search->peer_paths.port;
-	bool was_dialled = lane->is_maker && (search->is_joining || address_same_host(&lane->dialled, &search->peer) ||
-					      !search->peer_paths.port);
+	bool was_dialled = lane->is_maker &&
+			   (search->is_joining || address_same_host(&lane->dialled, &search->peer) ||
+			    !search->peer_paths.port);
 
-	*path = candidate == POKED ? search->poked : candidate == ALTERNATE ? search->alternate : (struct link_steering){0};
+	*path = candidate == POKED	 ? search->poked
+		: candidate == ALTERNATE ? search->alternate
+					 : (struct link_steering){0};
 	if (is_lost_path(candidate)) {
 		if ((search->loss == LOSS_RESET) != (candidate < FIRST_LISTED))
 			return false;
@@ -163,7 +167,8 @@ static bool path_of(const struct search *search, unsigned candidate, struct link
 		}
 		if (was_dialled && address_port(&lane->dialled) == kept)
 			return false;
-	} else if (candidate >= FIRST_LISTED && !listed_address(search, candidate - FIRST_LISTED, &path->peer)) {
+	} else if (candidate >= FIRST_LISTED &&
+		   !listed_address(search, candidate - FIRST_LISTED, &path->peer)) {
 		return false;
 	}
 	address_set_port(&path->peer, kept);
@@ -174,25 +179,27 @@ static bool path_of(const struct search *search, unsigned candidate, struct link
  * from may be that of a NAT. */
 static bool speaks_for_peer(const struct search *search, size_t candidate)
 {
-	return is_lost_path(candidate) &&
-	       (search->lane->is_maker || is_within_host(search) || lists(&search->peer_paths, &search->peer));
+	return is_lost_path(candidate) && (search->lane->is_maker || is_within_host(search) ||
+					   lists(&search->peer_paths, &search->peer));
 }
 
 static void note_failure(struct search *search, size_t candidate, const struct link *link)
 {
-	const struct lane_terms *answer = &link->peer_offer.lane;
-	roi_status status = link->failure.status;
+	const struct lane_terms *answer = &link->peer_offer->lane;
+	roi_status status = link->failure->status;
 	bool is_peers = link->is_carrier && trunk_is_proven(search->lane->trunk, link);
 	bool is_refusal = status == ROI_REFUSED || answer->word == LANE_UNKNOWN;
 
 	if (status == ROI_DENIED && !search->was_denied) {
 		search->was_denied = true;
-		log_warn("failover cannot use the path to %s: %s", address_text(&link->peer).text, link->failure.cause);
+		log_warn("failover cannot use the path to %s: %s", address_text(&link->peer).text,
+			 link->failure->cause);
 	}
 	if (is_peers && answer->word == LANE_UNKNOWN)
 		search->refused_rounds = REFUSED_ROUNDS;
 	search->was_answered |= is_peers;
-	search->doubtful |= (is_peers && !is_refusal) || (speaks_for_peer(search, candidate) && !is_refusal);
+	search->doubtful |=
+		(is_peers && !is_refusal) || (speaks_for_peer(search, candidate) && !is_refusal);
 	search->refused |= is_refusal && speaks_for_peer(search, candidate);
 	/* A maker that has been poked calls soon. */
 	if (is_peers) {
@@ -218,7 +225,7 @@ static void on_outcome(void *context, struct call *call, struct link *link, bool
 	} else if (link->is_carrier && lane->is_maker && trunk_is_proven(lane->trunk, link)) {
 		search_stop(lane);
 		lane_lock(lane);
-		lane_adopt(lane, link, link->peer_offer.lane.received);
+		lane_adopt(lane, link, link->peer_offer->lane.received);
 		lane_unlock(lane);
 	} else {
 		link->ops->destroy(link);
@@ -243,7 +250,9 @@ static void call_next(struct search *search, uint64_t now)
 	};
 	struct link_offer offer = {
 		.knows_peer_is_roi = true,
-		.lane = {.word = search->is_joining ? LANE_ADD : lane->is_maker ? LANE_RESUME : LANE_POKE,
+		.lane = {.word = search->is_joining ? LANE_ADD
+				 : lane->is_maker   ? LANE_RESUME
+						    : LANE_POKE,
 			 .flags = lane->flags,
 			 .traffic_class = lane->traffic_class,
 			 .lane = lane->id,
@@ -255,17 +264,22 @@ static void call_next(struct search *search, uint64_t now)
 	memcpy(offer.lane.proof, trunk->own.proof, PROOF_SIZE);
 	if (call_start(&place, &path.peer, &offer, 0, on_outcome, search, &search->calls[candidate]))
 		return;
-	search->next_at = now + (candidate <= ALTERNATE || candidate == DIALLED_EARLY ? LONG_HEAD_START : HEAD_START);
-	search->round_ends_at = now + (search->is_joining ? LONGEST_CALL_TIME : doubled(FIRST_CALL_TIME, search->round, LONGEST_CALL_TIME));
+	search->next_at = now + (candidate <= ALTERNATE || candidate == DIALLED_EARLY ? LONG_HEAD_START
+										      : HEAD_START);
+	search->round_ends_at =
+		now + (search->is_joining ? LONGEST_CALL_TIME
+					  : doubled(FIRST_CALL_TIME, search->round, LONGEST_CALL_TIME));
 }
 
-/* A peer that is stopped is waited for, if the lane is new. Otherwise a path may have died meanwhile. */
+/* A peer that is stopped is waited for, if the lane is new. Otherwise a path may have died meanwhile.
+ */
 static bool round_is_over(const struct search *search, uint64_t now)
 {
 	bool is_calling = false;
 
 	for (size_t i = 0; i < CANDIDATES; i++) {
-		if (search->calls[i] && search->is_joining && address_port(call_local(search->calls[i])))
+		if (search->calls[i] && search->is_joining &&
+		    address_port(call_local(search->calls[i])))
 			return false;
 		is_calling |= search->calls[i] != NULL;
 	}
@@ -280,7 +294,9 @@ static void end_round(struct search *search, uint64_t now)
 		is_unanswered |= search->calls[i] && (i == KEPT_EARLY || i == KEPT_LATE);
 	stop_calling(search);
 	if (search->refused_rounds < REFUSED_ROUNDS)
-		search->refused_rounds = search->refused && !search->doubtful && !is_unanswered ? search->refused_rounds + 1 : 0;
+		search->refused_rounds = search->refused && !search->doubtful && !is_unanswered
+						 ? search->refused_rounds + 1
+						 : 0;
 	search->candidate = 0;
 	search->doubtful = search->refused = false;
 	search->next_at = now + doubled(FIRST_PAUSE, search->round++, LONGEST_PAUSE);
@@ -300,7 +316,8 @@ static void end_as_abandoned(struct lane *lane)
 {
 	char cause[CAUSE_SIZE];
 
-	stack_format(cause, sizeof cause, "%.120s, and the peer's process has ended or has let go of it",
+	stack_format(cause, sizeof cause,
+		     "%.120s, and the peer's process has ended or has let go of it",
 		     lane->failure.cause);
 	lane_end(lane, lane->was_closed ? ROI_OK : ROI_CONNECTION_LOST, cause);
 }
@@ -310,19 +327,22 @@ static uint64_t judge(struct search *search, uint64_t now)
 {
 	struct lane *lane = search->lane;
 	bool has_failover = search->peer_paths.port;
-	bool waits_in_vain = !lane->is_maker && !has_failover && search->loss == LOSS_RESET && !search->was_answered;
+	bool waits_in_vain =
+		!lane->is_maker && !has_failover && search->loss == LOSS_RESET && !search->was_answered;
 
 	if (search->is_joining) {
 		if (search->round)
 			lane_end(lane, ROI_CONNECTION_LOST, "the peer takes no further connection");
 		return search->round ? 0 : now + LONGEST_CALL_TIME;
 	}
-	if (search->refused_rounds == REFUSED_ROUNDS || (waits_in_vain && now >= search->lost_at + TIME_TO_CALL_AGAIN)) {
+	if (search->refused_rounds == REFUSED_ROUNDS ||
+	    (waits_in_vain && now >= search->lost_at + TIME_TO_CALL_AGAIN)) {
 		end_as_abandoned(lane);
 		return 0;
 	}
 
-	uint32_t usual_ms = has_failover ? settings()->failover_timeout_ms : settings()->peer_timeout_ms * PEER_TIMEOUTS_WITHOUT_FAILOVER;
+	uint32_t usual_ms = has_failover ? settings()->failover_timeout_ms
+					 : settings()->peer_timeout_ms * PEER_TIMEOUTS_WITHOUT_FAILOVER;
 
 	if (now >= search->lost_at + MAX(usual_ms, lane->patience_ms) * MILLISECOND) {
 		lane->patience_ms = 0;
@@ -334,10 +354,11 @@ static uint64_t judge(struct search *search, uint64_t now)
 	if (now < deadline)
 		return waits_in_vain ? MIN(deadline, search->lost_at + TIME_TO_CALL_AGAIN) : deadline;
 	if (has_failover)
-		log_warn("no path to %s was found within %u ms (see failover-timeout-ms)", address_text(&lane->peer).text,
-			 MAX(usual_ms, lane->patience_ms));
+		log_warn("no path to %s was found within %u ms (see failover-timeout-ms)",
+			 address_text(&lane->peer).text, MAX(usual_ms, lane->patience_ms));
 	lane->outwaited = true;
-	lane_end(lane, ROI_CONNECTION_LOST, has_failover ? "no path to its host was found" : "its host has stopped answering");
+	lane_end(lane, ROI_CONNECTION_LOST,
+		 has_failover ? "no path to its host was found" : "its host has stopped answering");
 	return 0;
 }
 
@@ -356,7 +377,8 @@ void search_advance(struct lane *lane)
 	lane_unlock(lane);
 	if (!search)
 		return;
-	while (search->candidate < CANDIDATES && now >= search->next_at && !(search->is_joining && search->round))
+	while (search->candidate < CANDIDATES && now >= search->next_at &&
+	       !(search->is_joining && search->round))
 		call_next(search, now);
 	if (search->candidate == CANDIDATES && round_is_over(search, now))
 		end_round(search, now);
@@ -368,12 +390,15 @@ void search_advance(struct lane *lane)
 		lane_let_go(lane);
 	lane_unlock(lane);
 	if (deadline)
-		actor_wake_by(&lane->keeper, MIN(deadline, search->next_at > now ? search->next_at : MAX(search->round_ends_at, now + LONGEST_PAUSE)));
+		actor_wake_by(&lane->keeper,
+			      MIN(deadline, search->next_at > now
+						    ? search->next_at
+						    : MAX(search->round_ends_at, now + LONGEST_PAUSE)));
 }
 
 void search_take_poke(struct lane *lane, const struct link *poke)
 {
-	if (lane->state == LANE_UP && poke->peer_offer.lane.epoch != lane->epoch)
+	if (lane->state == LANE_UP && poke->peer_offer->lane.epoch != lane->epoch)
 		return;
 	lane_lose(lane, LOSS_LEFT, "the peer has lost it");
 

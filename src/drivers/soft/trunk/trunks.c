@@ -144,7 +144,7 @@ struct trunk *trunk_create(const struct link *carrier, roi_zone zone, const stru
 				.local = carrier->local,
 				.peer = carrier->peer,
 				.own = *own,
-				.peers = carrier->peer_offer.lane,
+				.peers = carrier->peer_offer->lane,
 				.is_maker = is_maker};
 	snprintf(trunk->identity, sizeof trunk->identity, "%s", identity_of(carrier));
 	list_init(&trunk->lanes);
@@ -202,7 +202,7 @@ struct lane_terms trunk_describe_to_twin(const struct trunk *trunk, uint64_t doo
  * the two would then disagree on who called, or at which port. */
 struct trunk *trunk_twin_by_answer(const struct link *carrier, roi_zone zone)
 {
-	const struct lane_terms *answer = &carrier->peer_offer.lane;
+	const struct lane_terms *answer = &carrier->peer_offer->lane;
 	struct trunk *trunk = trunk_named(answer->name);
 	bool is_same = trunk && is_twin(trunk, carrier, zone) && answer->lane == !trunk->is_maker &&
 		       answer->port == first_called_port(trunk);
@@ -223,7 +223,7 @@ bool trunk_is_proven(const struct trunk *trunk, const struct link *carrier)
 	uint8_t difference = 0;
 
 	for (size_t i = 0; i < PROOF_SIZE; i++)
-		difference |= trunk->peers.proof[i] ^ carrier->peer_offer.lane.proof[i];
+		difference |= trunk->peers.proof[i] ^ carrier->peer_offer->lane.proof[i];
 	return !difference && !strcmp(trunk->identity, identity_of(carrier));
 }
 

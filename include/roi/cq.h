@@ -82,6 +82,15 @@ ROI_API int roi_notifier_fd(roi_notifier *notifier);
 ROI_API roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
 				    void **context);
 
+struct pollfd;
+
+/* For a thread that is about to sleep on descriptors of its own, a notifier's among them. It first
+ * moves the traffic of the queues that it has armed, so that a message need not pass through another
+ * thread. ROI_OK says that a notification has been given or one of `fds` is ready: look without
+ * waiting, and call again if there is nothing. After ROI_TIMEOUT, which comes within 10 ms, sleep as
+ * usual. It may also give ROI_INTERRUPTED. roi_notifier_get() does all this by itself. */
+ROI_API roi_status roi_progress(const struct pollfd *fds, uint32_t count, uint64_t timeout_ns);
+
 /* What to do when no group has the name. */
 enum roi_cq_sched_flags {
 	ROI_CQS_EXACT_SCHED_GROUP = 1 << 1, /* fail with ROI_CQ_NO_SCHED_GROUP */

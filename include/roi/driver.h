@@ -125,6 +125,9 @@ typedef struct roi_driver_ops {
 	/* Takes the partition keys that the fabric manager gives the port, and fails the queue pairs
 	 * that they no longer allow. Without it, the driver's devices follow no manager. */
 	void (*pkeys_set)(roi_device *device, const uint16_t *pkeys, uint32_t count, bool *changed);
+
+	/* Optional: roi_progress(), for a thread that last armed a queue of this driver's. */
+	roi_status (*progress)(const struct pollfd *fds, uint32_t count, uint64_t timeout_ns);
 } roi_driver_ops;
 
 typedef struct roi_driver {

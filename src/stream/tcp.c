@@ -26,7 +26,7 @@ enum { DEFAULT_SEGMENT_SIZE = 1460, SHORTEST_RTO_MAX_MS = 1000, MAX_KEEPALIVE_SE
 /* The kernel's bounds: it tries a segment 15 times, at most two minutes apart. */
 enum { MAX_KEEPALIVES = 127, LONGEST_RTO_MAX_MS = 120000, LONGEST_RETRYING_MS = 900000 };
 
-enum { MULTIPATH_FIRST_BUFFER = 1 << 20 };
+enum { MULTIPATH_FIRST_BUFFER = 1 << 20, MOST_UNSENT = 512 << 10, LOCAL_WINDOW = 1 << 20 };
 
 /* How far the kernel's times may be from ours. */
 #define JIFFIES (20 * MILLISECOND)
@@ -90,6 +90,14 @@ static void keep_alive(struct stream *stream)
 	tcp_set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, is_beyond_kernel ? INT_MAX : 0);
 	tcp_set_option(fd, IPPROTO_TCP, TCP_RTO_MAX_MS,
 		       MIN(MAX(longest_rto_ms, SHORTEST_RTO_MAX_MS), LONGEST_RTO_MAX_MS));
+}
+
+/* Between hosts the window must be free to cover the path. */
+void tcp_keep_queues_short(const struct stream *stream)
+{
+	tcp_set_option(stream->fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, MOST_UNSENT);
+	if (stream->within_host)
+		tcp_set_option(stream->fd, IPPROTO_TCP, TCP_WINDOW_CLAMP, LOCAL_WINDOW);
 }
 
 /* False while the socket is not connected. */

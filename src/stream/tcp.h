@@ -18,6 +18,9 @@ roi_status tcp_listen(int fd, const union address *address, uint8_t traffic_clas
 /* 0 leaves the socket as it is. */
 void tcp_set_traffic_class(int fd, uint8_t traffic_class);
 
+/* So that a short message does not wait behind megabytes. For any stream that stands on TCP. */
+void tcp_keep_queues_short(const struct stream *stream);
+
 /* Lets tcp_dial() use a reserved port, which the caller closes afterwards. */
 void tcp_lend_port(int fd);
 

@@ -66,4 +66,8 @@ enum control_message {
 	CONTROL_ACCEPT = 9,
 	CONTROL_ESTABLISHED = 10, /* the opener takes segments */
 	CONTROL_CLOSE = 11,	  /* `immediate` is an enum close_reason */
+	/* Of a lane's strands. */
+	CONTROL_MARK = 12,   /* the next segment is on strand `immediate` */
+	CONTROL_WIDTH = 13,  /* the sender wants `msn`, and has those whose bits `immediate` sets */
+	CONTROL_RETIRE = 14, /* the same, and it has sent its last on them */
 };

@@ -49,7 +49,7 @@ struct lane_terms {
 	uint8_t flags, traffic_class;
 	uint16_t port; /* where the sender takes calls for as long as the trunk lasts, or 0 */
 	uint32_t lane, epoch;
-	uint32_t received; /* notices */
+	uint32_t received; /* notices; with LANE_STRAND, the strand's number */
 	uint64_t token;	   /* of the sender's process: a hint, which proves nothing */
 	uint64_t door;	   /* of the listener that was called */
 	/* For a new trunk, what the sender will know it by. Afterwards, what the receiver does. */

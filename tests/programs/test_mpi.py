@@ -89,7 +89,7 @@ def test_open_mpi_across_a_cut_link(network, cluster, stage, need):
         with rails.cut("link-down", cluster.hosts[1], 0):
             gate.touch()
             yield
-        assert "the connection goes on" in job.output
+        assert "goes on with" in job.output
 
     run_open_mpi(cluster, stage, need, "ucx", "--failover", "on", mca={"oob_tcp_if_include": "eth1"},
                  arguments=[gate], meanwhile=cut)

@@ -183,7 +183,7 @@ def test_failover_moves_to_another_devices_rail(rails, railed):
     pinging = client.start(*command, "-c", "-a", address_on(server, 1), env={"ROI_LOG": "info"})
     pinging.wait_for_output("ping data")
     with rails.cut("link-down", client, 1):
-        pinging.wait_for_output("the connection goes on")
+        pinging.wait_for_output("goes on with")
         before = pinging.output.count("ping data")
         pinging.wait_until(lambda: pinging.output.count("ping data") > before + 10, "go on")
 

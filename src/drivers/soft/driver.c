@@ -15,6 +15,7 @@
 #include "drivers/soft/monitor.h"
 #include "drivers/soft/operations.h"
 #include "drivers/soft/progress/linger.h"
+#include "drivers/soft/progress/waiter.h"
 #include "drivers/soft/report.h"
 #include "drivers/soft/transport/inject.h"
 #include "drivers/soft/trunk/trunk.h"
@@ -133,6 +134,7 @@ static const roi_driver_ops plain_ops = {
 	.cq_modify = cq_modify,
 	.cq_poll = cq_poll,
 	.cq_arm = cq_arm,
+	.progress = waiter_wait,
 	.qp_create = qp_create,
 	.qp_destroy = qp_destroy,
 	.qp_modify = qp_modify,

@@ -95,8 +95,38 @@ roi_status roi_cq_poll(roi_cq *cq, roi_completion *completions, uint32_t room, u
 	return cq->object.ops->cq_poll(cq, completions, room, count);
 }
 
+struct progress_call {
+	const struct pollfd *fds;
+	uint32_t count;
+	uint64_t timeout_ns;
+	roi_status status;
+};
+
+/* Of the driver whose queue this thread last armed. */
+static _Thread_local __typeof__(((roi_driver_ops *)0)->progress) make_progress
+	__attribute__((tls_model("initial-exec")));
+
+static void perform_progress(void *argument)
+{
+	struct progress_call *call = argument;
+
+	call->status = make_progress(call->fds, call->count, call->timeout_ns);
+}
+
+roi_status roi_progress(const struct pollfd *fds, uint32_t count, uint64_t timeout_ns)
+{
+	struct progress_call call = {fds, count, timeout_ns, ROI_TIMEOUT};
+
+	if (count)
+		CHECK_GIVEN(fds);
+	if (make_progress)
+		stack_call(perform_progress, &call);
+	return call.status;
+}
+
 roi_status roi_cq_arm(roi_cq *cq, bool solicited_only)
 {
+	make_progress = cq->object.ops->progress;
 	if (is_unusual(&cq->object))
 		return take_care(&cq->object, NULL, solicited_only, NULL, CQ_ARM);
 	return cq->object.ops->cq_arm(cq, solicited_only);

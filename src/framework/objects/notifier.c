@@ -1,7 +1,11 @@
 /* Notifiers: one descriptor for the notifications of many completion queues. */
+#include "base/clock.h"
 #include "base/fd.h"
 #include "base/mutex.h"
 #include "framework/objects/handles.h"
+
+#include <poll.h>
+#include <signal.h>
 
 roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
 {
@@ -33,11 +37,20 @@ int roi_notifier_fd(roi_notifier *notifier)
 	return object_check(notifier, KIND_NOTIFIER) ? -1 : fd_number(notifier->doorbell.fd);
 }
 
+/* The notifier for which this thread is moving traffic. */
+static _Thread_local roi_notifier *taking __attribute__((tls_model("initial-exec")));
+
 void notifier_post(roi_notifier *notifier, roi_cq *cq)
 {
 	pthread_mutex_lock(&notifier->lock);
 	if (cq->untaken++ == 0)
 		list_append(&notifier->ready, &cq->ready);
+	/* This thread takes it next, so the descriptor need never show it. */
+	if (taking == notifier && notifier->ready.next == notifier->ready.prev && cq->untaken == 1) {
+		taking = NULL;
+		pthread_mutex_unlock(&notifier->lock);
+		return;
+	}
 	doorbell_raise(&notifier->doorbell);
 	bool wakes = notifier->sleepers > 0;
 	notifier->sleepers -= wakes;
@@ -91,11 +104,48 @@ static roi_status sleep_until_woken(roi_notifier *notifier)
 	return ROI_OK;
 }
 
+static roi_status move_traffic(roi_notifier *notifier, uint64_t deadline)
+{
+	struct pollfd readable = {fd_number(notifier->doorbell.fd), POLLIN, 0};
+	uint64_t now = deadline ? clock_now() : 0;
+
+	taking = notifier;
+
+	roi_status status =
+		roi_progress(&readable, 1, deadline ? MAX(deadline, now) - now : UINT64_MAX);
+
+	taking = NULL;
+	return status;
+}
+
+/* ppoll() ends at any handler, and does not say whose it was. */
+static bool any_signal_interrupts(void)
+{
+	struct sigaction action;
+
+	for (int number = 1; number < NSIG; number++)
+		if (number != SIGSEGV && number != SIGBUS && number != SIGILL && number != SIGFPE &&
+		    number != SIGABRT && !sigaction(number, NULL, &action) &&
+		    action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN &&
+		    !(action.sa_flags & SA_RESTART))
+			return true;
+	return false;
+}
+
 roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq, void **context)
 {
 	uint64_t deadline = deadline_after(timeout_ms);
 
 	TRY(object_check(notifier, KIND_NOTIFIER));
+	for (roi_status moved = ROI_OK; timeout_ms && moved == ROI_OK;) {
+		if (take(notifier, false, cq, context))
+			return ROI_OK;
+		moved = move_traffic(notifier, deadline);
+		if (moved == ROI_INTERRUPTED && (deadline || any_signal_interrupts()))
+			return take(notifier, false, cq, context)
+				       ? ROI_OK
+				       : fail(moved, "a signal came before any notification");
+	}
 	while (!take(notifier, !deadline, cq, context))
 		TRY(deadline ? doorbell_wait(&notifier->doorbell, deadline, "notification")
 			     : sleep_until_woken(notifier));

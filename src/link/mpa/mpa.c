@@ -138,6 +138,7 @@ void mpa_become_ready(struct mpa_link *mpa)
 	if (mpa->wide) {
 		link->max_payload = LONGEST_FRAME;
 		link->max_copied = WIDE_MAX_COPIED;
+		tcp_keep_queues_short(mpa->stream);
 	} else {
 		link->max_payload = link->max_copied = STANDARD_PAYLOAD;
 		/* siw rounds its depths up, and then uses them. */

@@ -1,5 +1,6 @@
 /* The calls that librdmacm makes on an event channel's descriptor. */
 #include "verbs/cm/cm.h"
+#include "verbs/core/waited.h"
 #include "verbs/hooks/hook.h"
 #include "verbs/hooks/netlink.h"
 #include "verbs/hooks/tree.h"
@@ -17,6 +18,8 @@ HOOK(int, close, int fd)
 {
 	if (UNLIKELY(cm_knows(fd)))
 		cm_release(fd);
+	if (UNLIKELY(is_waited(fd)))
+		waited_mark(fd, false);
 	return NEXT(close)(fd);
 }
 

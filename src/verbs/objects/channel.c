@@ -1,4 +1,5 @@
 /* Completion channels. */
+#include "verbs/core/waited.h"
 #include "verbs/objects/calls.h"
 
 #include <fcntl.h>
@@ -33,6 +34,7 @@ EXPORT struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *cont
 		return face_discard(channel);
 	channel->ibv.context = context;
 	channel->ibv.fd = roi_notifier_fd(channel->handle);
+	waited_mark(channel->ibv.fd, true);
 	channel->generation = face_generation;
 	channel->holders = 1;
 	pthread_mutex_init(&channel->mutex, NULL);
@@ -46,6 +48,7 @@ static void drop(void *argument)
 
 	if (--channel->holders)
 		return;
+	waited_mark(channel->ibv.fd, false);
 	face_result("ibv_destroy_comp_channel", roi_notifier_destroy(channel->handle));
 	free(channel);
 	errno = error;

@@ -35,6 +35,7 @@ static struct rdma_cm_id *connect_to(struct rdma_cm_id *listener, struct rdma_cm
 	*accepted = expect(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST);
 	MUST(!rdma_accept(*accepted, &param));
 	expect(channel, RDMA_CM_EVENT_CONNECT_RESPONSE);
+	MUST(!rdma_establish(id));
 	expect(listener->channel, RDMA_CM_EVENT_ESTABLISHED);
 	return id;
 }

@@ -311,15 +311,16 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 static void on_failed(void *owner, struct handshake *handshake, const struct link *link)
 {
 	struct flow *flow = owner;
+	bool was_unanswered = atomic_exchange(&flow->is_unanswered, false);
 
 	(void)handshake;
 	flow->handshake = NULL;
-	flow->is_unanswered = false;
 	if (flow->was_dialled && !atomic_exchange(&has_had_outcome, true))
 		log_warn("datagrams to %s are dropped: %s", address_text(&link->peer).text,
 			 oob_failure(link));
 	progress_lock(&flow->progress);
-	lose(flow, oob_failure(link), flow->was_dialled ? REDIAL_DELAY : 0);
+	lose(flow, was_unanswered ? POLICY_IS_OVERDUE : oob_failure(link),
+	     flow->was_dialled ? REDIAL_DELAY : 0);
 	progress_unlock(&flow->progress);
 }
 

@@ -4,7 +4,7 @@
 
 #include <roi/qp.h>
 
-enum { SEGMENTS_OF_A_BURST = 3 };
+enum { MOST_SPIN_MISSES = 12 };
 
 void ban_leases(struct lease_ban *ban, uint64_t now)
 {
@@ -19,6 +19,26 @@ uint64_t spin_deadline(uint64_t deadline, unsigned segments, uint64_t now)
 	if (segments >= SEGMENTS_OF_A_BURST || (segments && deadline))
 		return now + SPIN_TIME;
 	return now < deadline ? deadline : 0;
+}
+
+bool spin_is_worthwhile(const struct spin_record *record)
+{
+	return !record->sleeps_due;
+}
+
+void spin_note_outcome(struct spin_record *record, bool has_paid)
+{
+	if (has_paid && record->misses)
+		record->misses--;
+	if (!has_paid && record->misses < MOST_SPIN_MISSES)
+		record->misses++;
+	record->sleeps_due = has_paid ? 0 : (1U << record->misses) / 4;
+}
+
+void spin_note_sleep(struct spin_record *record, uint64_t length)
+{
+	if (record->sleeps_due && length < 2 * SPIN_TIME)
+		record->sleeps_due--;
 }
 
 bool poller_gives_way(uint64_t *idle_since, uint64_t crowded_until, uint64_t now)

@@ -41,8 +41,26 @@ struct lease_ban {
 
 void ban_leases(struct lease_ban *ban, uint64_t now);
 
+enum { SEGMENTS_OF_A_BURST = 3 };
+
 /* When the thread is to stop spinning, or 0, given that and the segments that have just come. */
 uint64_t spin_deadline(uint64_t deadline, unsigned segments, uint64_t now);
+
+/* A thread that waits for a notification spins first, unless that has lately been in vain. Then it
+ * takes ever more short sleeps to try again. */
+
+/* It takes leases only if it waited less than this long ago, and keeps them through a sleep this long.
+ */
+#define BUSY_WAIT_GAP (2 * MILLISECOND)
+#define LONGEST_DOZE (10 * MILLISECOND)
+
+struct spin_record {
+	unsigned misses, sleeps_due;
+};
+
+bool spin_is_worthwhile(const struct spin_record *record);
+void spin_note_outcome(struct spin_record *record, bool has_paid);
+void spin_note_sleep(struct spin_record *record, uint64_t length);
 
 /* A poller that finds nothing lets others have the CPU. Yielding suits a crowd of pollers. Beside
  * threads that compute it gives up a whole slice, while a short sleep earns the CPU back at once. */

@@ -2,6 +2,7 @@
 
 #include "base/fd.h"
 #include "drivers/soft/progress/cq.h"
+#include "drivers/soft/progress/waiter.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -11,6 +12,9 @@
 enum {
 	/* A program that arms the queue after a few polls would only pay for taking leases. */
 	POLLS_BEFORE_LEASE = 8,
+	/* Around its arming it finds the queue empty once or twice, and then its wait moves the
+	   traffic. */
+	POLLS_BEFORE_WAIT = 2,
 	POLLS_PER_CLOCK = 32,
 	/* Up to this many sockets, trying each is cheaper than asking which is ready. */
 	DIRECT_SOCKETS = 2,
@@ -116,7 +120,7 @@ static inline void poll_source(struct active_set *active, struct progress_source
 
 	/* It may have become a guest since it was offered. */
 	if (LIKELY(owner != OWNER_NONE && !progress_is_guest(source))) {
-		if (UNLIKELY(owner != OWNER_POLLER) &&
+		if (UNLIKELY(owner != OWNER_POLLER) && !source->is_dozing &&
 		    (owner == OWNER_POSTER || active->polls_since_arming >= POLLS_BEFORE_LEASE))
 			progress_lease(source, active->lease_timer, OWNER_POLLER);
 		progress_poll(source);
@@ -150,6 +154,8 @@ static void poll_all(struct active_set *active)
 		struct progress_source *source = active->entries[i].source;
 		int fd = atomic_load_explicit(&source->poll_fd, memory_order_relaxed);
 
+		if (UNLIKELY(active->polls_since_arming < POLLS_BEFORE_WAIT) && waiter_has(source))
+			continue;
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 		atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
 		if (fd < 0 || source->has_work || !progress_is_leased(source)) {
@@ -201,14 +207,15 @@ bool active_set_poll(struct cq *cq)
 	return UNLIKELY(++active->polls_since_clock >= POLLS_PER_CLOCK) && look_at_clock(cq);
 }
 
-void active_set_end_leases(struct cq *cq)
+void active_set_end_leases(struct cq *cq, bool is_armed)
 {
 	admit_offered(cq);
 	cq->active.polls_since_arming = 0;
 	for (unsigned i = 0; i < cq->active.count; i++) {
 		struct progress_source *source = cq->active.entries[i].source;
 
-		if (!progress_is_leased(source))
+		if ((is_armed && waiter_follow(source, cq->active.lease_timer)) ||
+		    !progress_is_leased(source))
 			continue;
 		progress_lock(source);
 		progress_end_lease(source);

@@ -36,7 +36,7 @@ void active_set_offer(struct cq *cq, struct progress_source *source);
 
 /* Polls the members. True if polls have found nothing for so long that others should have the CPU. */
 bool active_set_poll(struct cq *cq);
-void active_set_end_leases(struct cq *cq);
+void active_set_end_leases(struct cq *cq, bool is_armed); /* then but for this thread's as a waiter */
 void active_set_clear(struct cq *cq);
 
 /* Lets other threads run, in case the one awaited is among them. With no lock held. */

@@ -3,6 +3,7 @@
 #include "base/aligned.h"
 #include "base/log.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/progress/waiter.h"
 
 #include <stdlib.h>
 
@@ -148,7 +149,7 @@ static roi_status move_to_vector(struct cq *cq, uint32_t handler_id)
 	control_lock();
 	lock_take(&cq->poll_lock);
 	cq->active.lease_timer = lease_timer;
-	active_set_end_leases(cq);
+	active_set_end_leases(cq, false);
 	lock_release(&cq->poll_lock);
 	actor_move(&cq->actor, loop);
 	LIST_EACH(node, &cq->served) {
@@ -229,7 +230,7 @@ roi_status cq_arm(roi_cq *handle, bool solicited_only)
 		cq->armed = solicited_only ? ARMED_SOLICITED : ARMED_ANY;
 	lock_release(&cq->fill_lock);
 	lock_take(&cq->poll_lock);
-	active_set_end_leases(cq);
+	active_set_end_leases(cq, true);
 	lock_release(&cq->poll_lock);
 	return ROI_OK;
 }
@@ -278,8 +279,10 @@ void cq_finish_push(struct cq *cq, roi_completion *completion)
 
 	cq_publish(cq);
 	lock_release(&cq->fill_lock);
-	if (notify)
+	if (notify) {
+		waiter_notifications++;
 		roi_driver_notify(cq->handle);
+	}
 }
 
 void cq_purge(struct cq *cq, uint32_t qp_number)

@@ -1,5 +1,6 @@
 #include "drivers/soft/progress/progress.h"
 
+#include "base/cores.h"
 #include "base/settings.h"
 #include "drivers/soft/progress/cq.h"
 #include "drivers/soft/progress/guest.h"
@@ -34,7 +35,7 @@ static void set_owner(struct progress_source *source, enum progress_owner to)
 	static const struct state owners[] = {
 		[OWNER_THREAD] = {"thread", TO(OWNER_POSTER) | TO(OWNER_POLLER) | TO(OWNER_NONE)},
 		[OWNER_POSTER] = {"poster", TO(OWNER_THREAD) | TO(OWNER_POLLER)},
-		[OWNER_POLLER] = {"poller", TO(OWNER_THREAD)},
+		[OWNER_POLLER] = {"poller", TO(OWNER_THREAD) | TO(OWNER_POSTER)},
 		[OWNER_NONE] = {"none", 0},
 	};
 
@@ -174,7 +175,7 @@ void progress_rearm(struct progress_source *source)
 	bool leased = progress_is_leased(source);
 
 	if (link) {
-		if (!leased || source->link_waiting)
+		if (!leased || (source->link_waiting && !source->is_dozing))
 			watch_link(source, !leased && !source->spin_until);
 		if (UNLIKELY(!source->check_at) && source->activity != source->checked_activity) {
 			source->check_at = clock_now() + health_check_period(source);
@@ -187,7 +188,8 @@ void progress_rearm(struct progress_source *source)
 	}
 	if (has_left_work(source) || (link && link->has_input))
 		atomic_store_explicit(&source->has_work, true, memory_order_relaxed);
-	if (UNLIKELY(source->wants_control) || (!leased && source->unfinished))
+	if (UNLIKELY(source->wants_control) || (!leased && source->unfinished) ||
+	    (UNLIKELY(source->is_dozing) && has_left_work(source)))
 		actor_kick(&source->actor);
 }
 
@@ -227,14 +229,16 @@ void progress_lease(struct progress_source *source, struct lease_timer *timer, e
 		set_owner(source, as);
 		return;
 	}
-	if (!source->link || source->polling == &unpolled || any_queue_is_armed(source))
+	if (!source->link || source->polling == &unpolled ||
+	    (as != OWNER_WAITER && any_queue_is_armed(source)))
 		return;
 
 	uint64_t now = clock_now();
 
 	if (now < polling_of(source)->ban.until)
 		return;
-	set_owner(source, as);
+	set_owner(source, as == OWNER_WAITER ? OWNER_POLLER : as);
+	source->waiter = as == OWNER_WAITER ? &lock_thread_is_ours : NULL;
 	source->lease_expired = false;
 	source->spin_until = 0;
 	polling_of(source)->lease_timer = timer;
@@ -254,7 +258,7 @@ void progress_poll_in_post(struct progress_source *source)
 	if (lease_timer)
 		progress_lease(source, lease_timer, OWNER_POSTER);
 	/* Arming does not wait for a post, so it may have missed the lease. */
-	if (any_queue_is_armed(source))
+	if (!source->waiter && any_queue_is_armed(source))
 		progress_end_lease(source);
 	if (!progress_is_leased(source))
 		return;
@@ -269,9 +273,32 @@ static void drop_lease(struct progress_source *source)
 	if (!progress_is_leased(source))
 		return;
 	set_owner(source, OWNER_THREAD);
+	source->waiter = NULL;
+	source->is_dozing = false;
 	lock_take(&polling_of(source)->lease_timer->lock);
 	list_remove(&polling_of(source)->lease);
 	lock_release(&polling_of(source)->lease_timer->lock);
+}
+
+/* Other threads' posts must not gather meanwhile, and what they leave is the vector's thread's. */
+bool progress_doze(struct progress_source *source)
+{
+	struct link *link = source->link;
+
+	set_owner(source, OWNER_POSTER);
+	source->is_dozing = source->link_waiting = true;
+	return !link->ops->set_waiting(link, true) && !source->unfinished && !source->owes_ack &&
+	       source->output != OUTPUT_GATHERING;
+}
+
+void progress_end_doze(struct progress_source *source)
+{
+	if (!source->is_dozing)
+		return;
+	source->is_dozing = false;
+	source->polled = source->has_work = true;
+	set_owner(source, OWNER_POLLER);
+	watch_link(source, false);
 }
 
 void progress_end_lease(struct progress_source *source)
@@ -306,7 +333,8 @@ static void keep_polling(struct progress_source *source, uint64_t until)
 static void poll_on_thread(struct progress_source *source, uint64_t now)
 {
 	bool expired = progress_is_leased(source) && source->lease_expired && !source->polled;
-	bool had_gathered = source->output == OUTPUT_GATHERING;
+	bool had_gathered = source->output == OUTPUT_GATHERING,
+	     had_waiter = source->waiter && !source->is_dozing;
 	unsigned served = source->served, segments = source->segments;
 
 	source->lease_expired = false;
@@ -314,15 +342,23 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 		drop_lease(source);
 	source->on_thread = true;
 	progress_poll(source);
-	if (source->spin_until && source->link && source->link->in_memory)
+	if (source->spin_until && source->link)
 		keep_polling(source, now + TURN_TIME);
 	source->on_thread = false;
 	/* The program polled and then turned away, while the peer or its own posts were waiting. */
-	if (expired && (had_gathered || source->served != served))
+	if (expired &&
+	    (had_gathered || source->served != served || (had_waiter && source->segments != segments)))
 		ban_leases(&polling_of(source)->ban, now);
 
 	unsigned moved = source->segments - segments;
 	bool was_spinning = source->spin_until;
+
+	/* Lone requests that keep coming are worth staying awake for, as a burst is. */
+	if (source->served != served && !was_spinning) {
+		if (now - source->served_at < 2 * SPIN_TIME && cores_are_free(now))
+			moved += SEGMENTS_OF_A_BURST;
+		source->served_at = now;
+	}
 
 	if (progress_is_leased(source) || source->polled || !source->link)
 		source->spin_until = 0;

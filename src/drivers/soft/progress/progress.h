@@ -45,6 +45,7 @@ enum ONE_BYTE progress_owner {
 	OWNER_POSTER, /* leased to a program that streams long posts, and may not poll */
 	OWNER_POLLER, /* leased to one that polls, so posts may gather */
 	OWNER_NONE,   /* it is closed */
+	OWNER_WAITER, /* only asked for: OWNER_POLLER, though its queues are armed (waiter.h) */
 };
 
 /* Below OUTPUT_BLOCKED, the link takes more. */
@@ -76,6 +77,8 @@ struct progress_source {
 
 	/* Pollers read these without the lock. A guest's are unused, but for OWNER_NONE. */
 	_Atomic enum progress_owner owner;
+	_Atomic(const void *)
+		waiter;		   /* the thread that has the lease as one, named as in base/lock.h */
 	atomic_bool polled;	   /* since the lease timer last looked */
 	atomic_bool polled_lately; /* since its leaseholder last had nothing to do */
 	atomic_bool has_work;	   /* a poll is due whatever the descriptor says */
@@ -94,13 +97,14 @@ struct progress_source {
 	bool was_quiet;	     /* the last poll found nothing */
 	bool has_posted;     /* a guest has, since the last poll */
 	bool times_silences; /* so its link's health is checked often */
+	bool is_dozing;	     /* its waiter sleeps on its descriptor */
 	bool on_thread;	     /* during a poll by the vector's thread */
 	bool hung_up;	     /* the peer closed while input was paused */
 	bool link_waiting;   /* what the link was last told */
 	atomic_bool lease_expired;
 	unsigned served;   /* Writes, Reads and atomics carried out for the peer */
 	unsigned segments; /* of data that came in; a long one counts as several */
-	uint64_t spin_until;
+	uint64_t spin_until, served_at;
 	uint64_t check_at;
 	unsigned checked_activity;
 	uint32_t number;       /* for traces: the queue pair's */
@@ -236,6 +240,10 @@ void progress_lease(struct progress_source *source, struct lease_timer *timer, e
 /* Takes or renews the lease and takes input, for a caller that is too busy posting to poll. The source
  * must be in its queues' active sets, so that arming them ends the lease. */
 void progress_poll_in_post(struct progress_source *source);
+
+/* Its waiter is about to sleep, and has woken. The first is false if there is work to do instead. */
+bool progress_doze(struct progress_source *source);
+void progress_end_doze(struct progress_source *source);
 
 /* Gives the source back to the thread, and sends what has gathered. */
 void progress_end_lease(struct progress_source *source);

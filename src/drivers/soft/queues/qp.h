@@ -74,7 +74,7 @@ struct outbound {
 	uint32_t window;
 
 	uint32_t migrations; /* of the link, as far as the program has been told */
-	unsigned polls_at_direct;
+	unsigned polls_at_direct, direct_run;
 	uint64_t rnr_deadline;
 	uint64_t rnr_overdue_at; /* with it: when an adapter would give up */
 	uint64_t direct_at;
@@ -82,7 +82,14 @@ struct outbound {
 };
 
 /* The Data Sink of the segment that is arriving. */
-enum ONE_BYTE sink { SINK_NO_SEGMENT, SINK_UNDECIDED, SINK_DISCARD, SINK_RECEIVE, SINK_WRITE, SINK_READ };
+enum ONE_BYTE sink {
+	SINK_NO_SEGMENT,
+	SINK_UNDECIDED,
+	SINK_DISCARD,
+	SINK_RECEIVE,
+	SINK_WRITE,
+	SINK_READ
+};
 
 /* See transport/ack.h. */
 struct ack {

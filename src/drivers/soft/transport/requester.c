@@ -1,6 +1,7 @@
 #include "drivers/soft/transport/requester.h"
 
 #include "base/checker.h"
+#include "base/cores.h"
 #include "base/settings.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/inject.h"
@@ -8,6 +9,7 @@
 #include "wire/bytes.h"
 
 enum { MAX_DIRECT_COPY = 4 << 20, FIRST_WINDOW = 32, LAST_WINDOW = 1024 };
+enum { SHORTEST_DIRECT_RUN = 16, LONGEST_DIRECT_RUN = 1024, WAKING_READS = 4 };
 
 /* Mellanox adapters store the depth's logarithm, so programs that run on them may leave it at 0. */
 static uint32_t read_depth(const struct qp *qp)
@@ -77,6 +79,22 @@ static bool is_lone(const struct qp *qp, const struct request *request)
 		return false;
 	return qp->send_cq->polls != qp->out.polls_at_direct ||
 	       clock_now() - qp->out.direct_at > LONE_POST_GAP;
+}
+
+/* A ring answers a short Read several times sooner, if the peer's thread is awake. It stays so only
+ * while requests keep coming, so a run of direct ones is broken now and then, more seldom each time. */
+static bool wakes_peer(struct outbound *out, const struct request *request)
+{
+	uint64_t now = clock_now();
+
+	if (request->opcode != ROI_OP_READ || request->length > LINK_WHOLE_PAYLOAD ||
+	    now - out->direct_at > SPIN_TIME)
+		return false;
+
+	unsigned run = ++out->direct_run,
+		 period = MIN(round_up_power_of_two(run) / 2, (unsigned)LONGEST_DIRECT_RUN);
+
+	return run > SHORTEST_DIRECT_RUN && run % period <= WAKING_READS && cores_are_free(now);
 }
 
 /* Does a lone Write or Read in the peer's memory, so that it does not wait for a busy target. */
@@ -236,7 +254,8 @@ static inline bool is_done_at_once(struct qp *qp, struct request *request)
 	}
 	return link->ops->copy_direct &&
 	       (request->opcode == ROI_OP_WRITE || request->opcode == ROI_OP_READ) &&
-	       qp->attr.type == ROI_QP_RC && is_lone(qp, request) && copy_directly(qp, request);
+	       qp->attr.type == ROI_QP_RC && is_lone(qp, request) && !wakes_peer(&qp->out, request) &&
+	       copy_directly(qp, request);
 }
 
 enum step requester_step(struct qp *qp, struct request *request)

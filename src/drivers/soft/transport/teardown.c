@@ -74,8 +74,8 @@ static void drop_link(struct qp *qp)
 	if (!qp_is_reliable(qp))
 		out->acked = out->sequence;
 	close_link(qp);
-	if (qp_is_reliable(qp) &&
-	    (partly_sent || out->acked != out->sequence || out->reads || qp_awaits_receive(qp))) {
+	if (qp_is_reliable(qp) && (partly_sent || out->acked != out->sequence || out->reads ||
+				   qp_awaits_receive(qp) || (outwaited && qp_has_pending_send(qp)))) {
 		qp_set_link_state(qp, QP_LINK_SPENT);
 		out->rnr_deadline = 0;
 		qp_give_up(qp, outwaited);

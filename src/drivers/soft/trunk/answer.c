@@ -1,4 +1,5 @@
 /* Answering a call for a lane: the first of a trunk, another, or one that resumes. */
+#include "base/settings.h"
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/trunk/search.h"
 #include "drivers/soft/trunk/trunks.h"
@@ -71,6 +72,23 @@ static void take_first(struct link *carrier, roi_zone zone, uint64_t door)
 		turn_away(carrier, (struct lane_terms){.word = LANE_FULL});
 }
 
+static enum lane_word take_strand(struct lane *lane, struct link *strand, struct lane_terms answer)
+{
+	uint32_t number = strand->peer_offer->lane.received;
+
+	if (lane->state != LANE_UP || strand->peer_offer->lane.epoch != lane->epoch)
+		return LANE_NOTED;
+	if (!number || number >= settings()->lanes)
+		return LANE_FULL;
+	answer.word = LANE_WELCOME;
+	strand->ops->answer(strand, &(struct link_offer){.lane = answer}, true);
+	if (strand->ops->handshake(&strand) == LINK_STEP_READY)
+		striping_add(lane, number, strand);
+	else
+		linger(strand);
+	return 0;
+}
+
 /* With the lane's lock held. Gives the word with which to turn the call away, or 0. */
 static enum lane_word take_for_lane(struct lane *lane, struct link *carrier, struct lane_terms answer)
 {
@@ -83,6 +101,8 @@ static enum lane_word take_for_lane(struct lane *lane, struct link *carrier, str
 		search_take_poke(lane, carrier);
 		return LANE_NOTED;
 	}
+	if (call->word == LANE_STRAND)
+		return take_strand(lane, carrier, answer);
 	if (call->word != LANE_RESUME)
 		return LANE_UNKNOWN;
 	if ((int32_t)(call->epoch - lane->epoch) <= 0)

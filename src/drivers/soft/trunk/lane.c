@@ -43,7 +43,9 @@ void lane_flush(struct lane *lane)
 	enum link_result result = carrier->ops->flush(carrier);
 
 	lane->is_unflushed = result == LINK_AGAIN;
-	if (UNLIKELY(result != LINK_DONE))
+	if (UNLIKELY(result == LINK_AGAIN && carrier->has_room))
+		progress_set_output(&lane->host.source, OUTPUT_BLOCKED);
+	else if (UNLIKELY(result != LINK_DONE))
 		lane_note_refusal(lane, result);
 }
 
@@ -162,7 +164,8 @@ static void lane_free(struct progress_source *source)
 
 struct lane *lane_create(const struct actor_ops *keeper)
 {
-	static const struct progress_ops ops = {.poll = lane_poll, .on_timer = lane_on_timer, .free = lane_free};
+	static const struct progress_ops ops = {
+		.poll = lane_poll, .on_timer = lane_on_timer, .free = lane_free};
 	struct lane *lane = calloc(1, sizeof *lane);
 
 	if (!lane || !host_init(&lane->host, &ops, control_loop())) {

@@ -4,6 +4,7 @@
 
 #include "drivers/soft/progress/guest.h"
 #include "drivers/soft/trunk/outbox.h"
+#include "drivers/soft/trunk/striping.h"
 
 enum {
 	/* That each end can have open on a lane: a process's queue pairs, and as many connections. */
@@ -75,8 +76,10 @@ struct lane {
 	bool is_polling, is_unflushed;
 	bool is_full;	/* a segment has found no room since the last turns */
 	unsigned sends; /* rises with each segment */
+	uint64_t bytes;
 	struct channel_table tables[2]; /* the maker's, and the other end's */
 	struct outbox outbox;
+	struct striping striping;
 
 	_Atomic enum lane_state state;
 	atomic_uint channels;
@@ -112,6 +115,8 @@ struct lane {
 	struct list in_trunk;
 	uint32_t epoch;
 	struct search *search;
+	struct strand_calls *strand_calls;
+	unsigned strand_rounds;
 };
 
 static inline struct lane *lane_of(struct progress_source *source)
@@ -146,8 +151,8 @@ void lane_flush(struct lane *lane);
 void lane_settle(struct lane *lane);
 
 /* False if it must be tried again. */
-ALWAYS_INLINE bool lane_put(struct lane *lane, struct segment *segment, const struct iovec *iov, int count,
-			    unsigned flags)
+ALWAYS_INLINE bool lane_put(struct lane *lane, struct segment *segment, const struct iovec *iov,
+			    int count, unsigned flags)
 {
 	struct link *carrier = carrier_of(lane);
 	enum link_result result =
@@ -156,9 +161,12 @@ ALWAYS_INLINE bool lane_put(struct lane *lane, struct segment *segment, const st
 	lane->is_unflushed = true;
 	if (UNLIKELY(result != LINK_DONE)) {
 		lane_note_refusal(lane, result);
+		if (carrier && result == LINK_AGAIN)
+			striping_note_backlog(lane);
 		return false;
 	}
 	lane->sends++;
+	lane->bytes += segment->length;
 	return true;
 }
 

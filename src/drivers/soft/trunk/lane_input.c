@@ -93,6 +93,9 @@ COLD static struct channel *route_slowly(struct lane *lane)
 		return NULL;
 	if (!segment->channel && is_control(segment, CONTROL_ACK))
 		take_count(lane, segment->ack);
+	if (!segment->channel &&
+	    (is_control(segment, CONTROL_WIDTH) || is_control(segment, CONTROL_RETIRE)))
+		striping_take_word(lane, segment);
 
 	struct channel *channel = lane_find(lane, segment->channel);
 
@@ -179,7 +182,8 @@ NEVER_INLINE void take_segments(struct lane *lane)
 			if (in->state != INPUT_STAGED)
 				return;
 		} else if (!source->link || in->has_broken ||
-			   (in->state == INPUT_PLACING && !discard_payload(lane)) || !goes_on || !pull(lane)) {
+			   (in->state == INPUT_PLACING && !discard_payload(lane)) || !goes_on ||
+			   !pull(lane)) {
 			return;
 		}
 	}

@@ -32,6 +32,7 @@ static struct link *detach(struct lane *lane)
 	struct link *carrier = carrier_of(lane) ? progress_detach(&lane->host.source) : NULL;
 
 	lane->in = (struct lane_input){.has_broken = lane->failure.status};
+	lane->striping = (struct striping){0};
 	lane->is_unflushed = false;
 	lane->is_full = true;
 	if (carrier)
@@ -264,5 +265,6 @@ uint64_t lane_on_timer(struct progress_source *source, uint64_t now)
 
 	uint64_t deadline = earlier_deadline(watch_silence(lane, now), watch_count(lane, now));
 
+	deadline = earlier_deadline(deadline, striping_on_timer(lane, now));
 	return earlier_deadline(deadline, watch_idleness(lane, now));
 }

@@ -5,7 +5,6 @@
 
 #include "base/settings.h"
 #include "base/stack.h"
-#include "drivers/soft/device/port.h"
 #include "drivers/soft/trunk/call.h"
 #include "drivers/soft/trunk/trunks.h"
 
@@ -235,33 +234,18 @@ static void on_outcome(void *context, struct call *call, struct link *link, bool
 static void call_next(struct search *search, uint64_t now)
 {
 	const struct lane *lane = search->lane;
-	const struct trunk *trunk = lane->trunk;
 	unsigned candidate = search->candidate++;
 	struct link_steering path;
 
 	if (search->calls[candidate] || !path_of(search, candidate, &path))
 		return;
 
-	struct link_place place = {
-		.zone = trunk->zone,
-		.local = path.local,
-		.interface_index = trunk->zone ? 0 : port_binding(&path.local, &path.peer),
-		.traffic_class = lane->traffic_class,
-	};
-	struct link_offer offer = {
-		.knows_peer_is_roi = true,
-		.lane = {.word = search->is_joining ? LANE_ADD
-				 : lane->is_maker   ? LANE_RESUME
-						    : LANE_POKE,
-			 .flags = lane->flags,
-			 .traffic_class = lane->traffic_class,
-			 .lane = lane->id,
-			 .epoch = lane->epoch,
-			 .received = search->received,
-			 .name = trunk->peers.name},
-	};
+	struct link_place place = lane_place(lane, &path.local, &path.peer);
+	struct link_offer offer = lane_offer(lane, search->is_joining ? LANE_ADD
+						   : lane->is_maker   ? LANE_RESUME
+								      : LANE_POKE);
 
-	memcpy(offer.lane.proof, trunk->own.proof, PROOF_SIZE);
+	offer.lane.received = search->received;
 	if (call_start(&place, &path.peer, &offer, 0, on_outcome, search, &search->calls[candidate]))
 		return;
 	search->next_at = now + (candidate <= ALTERNATE || candidate == DIALLED_EARLY ? LONG_HEAD_START

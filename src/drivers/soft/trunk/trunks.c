@@ -4,6 +4,7 @@
 #include "base/random.h"
 #include "base/settings.h"
 #include "drivers/soft/device/control.h"
+#include "drivers/soft/device/port.h"
 #include "drivers/soft/trunk/first_call.h"
 #include "drivers/soft/trunk/search.h"
 
@@ -242,6 +243,7 @@ static void reap(struct lane *lane)
 	struct trunk *trunk = lane->trunk;
 
 	search_stop(lane);
+	striping_stop_calling(lane);
 	lane_lock(lane);
 	if (!lane->local.any.sa_family)
 		trunk->grows_at = clock_now() + GROWTH_PAUSE;
@@ -261,10 +263,12 @@ static void keep(struct lane *lane)
 	bool has_ended = lane->state == LANE_ENDED;
 
 	opening_admit_newcomers(lane);
-	if (has_ended)
+	if (has_ended) {
 		reap(lane);
-	else
-		search_advance(lane);
+		return;
+	}
+	search_advance(lane);
+	striping_call(lane);
 }
 
 static void keeper_run(struct actor *actor, uint32_t events)
@@ -302,6 +306,33 @@ struct lane *trunk_add_lane(struct trunk *trunk, const struct lane_terms *terms,
 	list_append(&trunk->lanes, &lane->in_trunk);
 	trunk->lane_count++;
 	return lane;
+}
+
+struct link_offer lane_offer(const struct lane *lane, enum lane_word word)
+{
+	struct link_offer offer = {
+		.knows_peer_is_roi = true,
+		.lane = {.word = (uint8_t)word,
+			 .flags = lane->flags,
+			 .traffic_class = lane->traffic_class,
+			 .lane = lane->id,
+			 .epoch = lane->epoch,
+			 .name = lane->trunk->peers.name},
+	};
+
+	memcpy(offer.lane.proof, lane->trunk->own.proof, PROOF_SIZE);
+	return offer;
+}
+
+struct link_place lane_place(const struct lane *lane, const union address *local,
+			     const union address *peer)
+{
+	return (struct link_place){
+		.zone = lane->trunk->zone,
+		.local = *local,
+		.interface_index = lane->trunk->zone ? 0 : port_binding(local, peer),
+		.traffic_class = lane->traffic_class,
+	};
 }
 
 struct lane *trunk_find_lane(const struct trunk *trunk, uint32_t id)

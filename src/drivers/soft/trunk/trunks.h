@@ -10,8 +10,8 @@ enum { MAX_TRUNKS = 16384, MAX_LANES = 1024 /* of one trunk */ };
 struct trunk {
 	struct list node, lanes, routes;
 	roi_zone zone;
-	union address local, peer; /* of its first carrier */
-	char identity[CAUSE_SIZE]; /* that TLS proved, or empty */
+	union address local, peer;    /* of its first carrier */
+	char identity[CAUSE_SIZE];    /* that TLS proved, or empty */
 	struct lane_terms own, peers; /* of the first hellos */
 	bool is_maker;
 	uint32_t lane_count, lanes_made;
@@ -54,14 +54,22 @@ bool trunk_is_proven(const struct trunk *trunk, const struct link *carrier);
 bool trunk_is_to_self(const struct trunk *trunk);
 
 /* In LANE_JOINING. Its maker gives the address that it `dialled`, and the other end NULL. */
-struct lane *trunk_add_lane(struct trunk *trunk, const struct lane_terms *terms, const union address *dialled);
+struct lane *trunk_add_lane(struct trunk *trunk, const struct lane_terms *terms,
+			    const union address *dialled);
 struct lane *trunk_find_lane(const struct trunk *trunk, uint32_t id);
 
+/* For a call about a lane. */
+struct link_offer lane_offer(const struct lane *lane, enum lane_word word);
+struct link_place lane_place(const struct lane *lane, const union address *local,
+			     const union address *peer);
+
 /* For a new channel, adding one if that is called for. NULL if the trunk has none that will do. */
-struct lane *trunk_choose_lane(const struct route *route, const struct link_place *place, uint8_t flags);
+struct lane *trunk_choose_lane(const struct route *route, const struct link_place *place,
+			       uint8_t flags);
 
 const struct route *route_look_up(const struct link_place *place, const union address *peer);
 
 /* In place of any other to that listener. False if out of memory. */
-bool route_add(const struct link_place *place, const union address *peer, struct trunk *trunk, uint64_t door);
+bool route_add(const struct link_place *place, const union address *peer, struct trunk *trunk,
+	       uint64_t door);
 void route_forget(const struct link_place *place, const union address *peer, uint64_t door);

@@ -1,0 +1,9 @@
+/* Whether waiting by spinning would take a core from anyone. Any thread may ask. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* The host has two cores or more, the cgroup's quota allows two, and lately no more threads have been
+ * ready to run than there are cores. */
+bool cores_are_free(uint64_t now);

@@ -7,7 +7,7 @@ _roi_offer() {
 
 # Prints what the option takes: choices with | between, a placeholder, or nothing.
 _roi_placeholder() {
-	awk -v option="$1" '/^  --/ && $1 == option && $2 != "(default" { print $2 }' <<<"$help"
+	awk -v option="$1" '/^  -/ && $1 == option && $2 != "(default" { print $2 }' <<<"$help"
 }
 
 # Prints the index of the first operand before the cursor, if there is one.
@@ -36,7 +36,7 @@ _roi() {
 	fi
 	help=$("$roi" help "$command" 2>/dev/null) || return
 	operand=$(_roi_operand)
-	if [[ $command == run && -n $operand ]]; then
+	if [[ $command =~ ^(run|cluster)$ && -n $operand ]]; then
 		if declare -F _command_offset >/dev/null; then _command_offset "$operand"; fi
 		return
 	fi
@@ -52,7 +52,7 @@ _roi() {
 		[[ $value == FILE ]] || compopt +o default 2>/dev/null
 	elif [[ $word == -* ]]; then
 		_roi_offer -W "--help $(awk '/^  --/ { print $1 }' <<<"$help")"
-	elif [[ $command == run ]]; then
+	elif [[ $command =~ ^(run|cluster)$ ]]; then
 		_roi_offer -c
 	else
 		_roi_offer -W "$(head -n1 <<<"$help" | grep -oE '[a-z]+(\|[a-z]+)+' | tr '|' ' ')"

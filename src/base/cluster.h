@@ -11,6 +11,10 @@
 /* It exists only inside a cluster, where all hosts see the same one. */
 #define CLUSTER_DIRECTORY "/run/roi-cluster"
 
+/* The name of the process that holds each host. It opens the devices, but is no program of the user's.
+ */
+#define CLUSTER_KEEPER_NAME "roi-host"
+
 /* As it ends, a process appends one of these to the ledger for each device that it has used. */
 #define CLUSTER_LEDGER CLUSTER_DIRECTORY "/ledger"
 

@@ -8,10 +8,10 @@
 
 extern const struct command run_command, bench_command, devices_command, settings_command;
 extern const struct command manager_command, fabric_command;
-extern const struct command top_command, doctor_command;
+extern const struct command top_command, doctor_command, cluster_command;
 
 static const struct command *const commands[] = {
-	&run_command,	  &bench_command,    &top_command,     &doctor_command,
+	&run_command,	  &cluster_command,  &bench_command,   &top_command,	&doctor_command,
 	&devices_command, &settings_command, &manager_command, &fabric_command,
 };
 

@@ -60,7 +60,8 @@ def test_version(roi):
 
 
 OPTIONS = {
-    "run": [], "bench": ["port", "listen", "test", "operation", "size", "time-ms", "json"],
+    "run": [], "cluster": ["rails"],
+    "bench": ["port", "listen", "test", "operation", "size", "time-ms", "json"],
     "top": ["once", "json"], "doctor": ["json", "port"], "devices": ["json"], "settings": ["json"],
     "manager": ["listen", "etcd", "policy"], "fabric": ["json"],
 }

@@ -8,6 +8,8 @@ import pytest
 from hosts import IS_ROOT, Rails, address_on
 
 NICS = {"mlx5_0": "eth0", "mlx5_1": "eth1"}
+# How each tool heads a device's section.
+DEVINFO, IBSTAT, IBSTATUS = r"^hca_id:\s+(\S+)", "^CA '(.*)'", "^Infiniband device '(.*)'"
 PORT = "/sys/class/infiniband/{}/ports/1/"
 
 
@@ -30,7 +32,8 @@ def rdma(host, *words):
 def fields(text, heading, field):
     """For each section of a tool's output, the first value of a field."""
     parts = re.split(heading, text, flags=re.MULTILINE)[1:]
-    return {name: re.search(rf"{field}:\s+(.*)", body)[1] for name, body in zip(parts[::2], parts[1::2])}
+    return {name: re.search(rf"{field}:\s+(.*)", body)[1]
+            for name, body in zip(parts[::2], parts[1::2])}
 
 
 def number(text):
@@ -42,17 +45,18 @@ def test_the_tools_agree_on_two_devices(railed, rails, need):
     devinfo, ibstat = railed.run("ibv_devinfo"), railed.run("ibstat")
     guids = {device["ifname"]: number(device["node_guid"]) for device in rdma(railed, "dev")}
     assert list(guids) == list(NICS) and len(set(guids.values())) == 2
-    for seen in fields(devinfo, r"^hca_id:\s+(\S+)", "node_guid"), fields(ibstat, "^CA '(.*)'", "Node GUID"):
+    for seen in fields(devinfo, DEVINFO, "node_guid"), fields(ibstat, IBSTAT, "Node GUID"):
         assert {name: number(guid) for name, guid in seen.items()} == guids
     assert {link["ifname"]: link["netdev"] for link in rdma(railed, "link")} == NICS
 
     addresses = {name: address_on(railed, rail) for rail, name in enumerate(NICS)}
-    gids = fields(railed.run("ibstatus"), "^Infiniband device '(.*)'", "default gid")
+    gids = fields(railed.run("ibstatus"), IBSTATUS, "default gid")
     assert {name: ".".join(map(str, number(gid).to_bytes(16, "big")[12:]))
             for name, gid in gids.items()} == addresses
     fabric = railed.run("fi_info", "-p", "verbs", "-t", "FI_EP_MSG", "-v")
-    assert set(re.findall(r"src_addr: fi_sockaddr_in://([\d.]+):.*?fi_domain_attr:.*?name: (\S+)", fabric,
-                          re.DOTALL)) >= {(address, name) for name, address in addresses.items()}
+    domains = re.findall(r"src_addr: fi_sockaddr_in://([\d.]+):.*?fi_domain_attr:.*?name: (\S+)",
+                         fabric, re.DOTALL)
+    assert set(domains) >= {(address, name) for name, address in addresses.items()}
 
     def active():
         return [
@@ -60,8 +64,8 @@ def test_the_tools_agree_on_two_devices(railed, rails, need):
             set(re.findall(r"Transport: rc_verbs\s+#\s+Device: (\S+):1", railed.run("ucx_info", "-d"))),
             *({name for name, state in fields(railed.run(tool), heading, "[Ss]tate").items()
                if "ACTIVE" in state.upper()}
-              for tool, heading in (("ibv_devinfo", r"^hca_id:\s+(\S+)"), ("ibstat", "^CA '(.*)'"),
-                                    ("ibstatus", "^Infiniband device '(.*)'")))]
+              for tool, heading in (("ibv_devinfo", DEVINFO), ("ibstat", IBSTAT),
+                                    ("ibstatus", IBSTATUS)))]
 
     assert active() == [set(NICS)] * 5
     with rails.cut("link-down", railed, 1):
@@ -72,7 +76,7 @@ def test_links_lead_between_devices_and_interfaces(railed):
     script = """
         for path in /sys/class/infiniband/*; do
             cd $path/device/net
-            echo $(ls) $(ls /sys/class/net/$(ls)/device/infiniband) $(cat ../vendor) $(readlink -f $path)
+            echo $(ls) $(ls /sys/class/net/$(ls)/device/infiniband) $(cat ../vendor) $(realpath $path)
         done"""
     assert railed.run("sh", "-ec", script).splitlines() == [
         f"{interface} {name} 0x726f69 /sys/devices/virtual/roi/{name}/infiniband/{name}"
@@ -111,7 +115,9 @@ def test_netlink_refuses_what_it_cannot_do(host):
     script = """if True:
         import errno, socket, struct
         rdma = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 20)
-        for command, attributes in (2, b""), (1, struct.pack("HHI", 8, 1, 7)), (1, struct.pack("HH", 4, 1)):
-            rdma.send(struct.pack("IHHII", 16 + len(attributes), 5 << 10 | command, 1, 0, 0) + attributes)
+        new_name = 2, b""
+        absent_device, short_index = (1, struct.pack("HHI", 8, 1, 7)), (1, struct.pack("HH", 4, 1))
+        for command, rest in new_name, absent_device, short_index:
+            rdma.send(struct.pack("IHHII", 16 + len(rest), 5 << 10 | command, 1, 0, 0) + rest)
             print(errno.errorcode[-struct.unpack_from("i", rdma.recv(4096), 16)[0]])"""
     assert host.run("/usr/bin/python3", "-c", script).split() == ["ENOTSUP", "EINVAL", "EINVAL"]

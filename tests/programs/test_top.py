@@ -168,7 +168,7 @@ def test_a_name_stays_text(host, stage):
     program = hang(host, stage, 0, name)
     process = survey(host, stage)[program.pid]
     assert (process["program"], process["status"]) == (name, "answering")
-    assert list(process) == ["pid", "program", "status", "queue_pairs"]
+    assert list(process) == ["pid", "program", "status", "queue_pairs", "host"]
     table = host.run(stage.roi, "top", roi=False)
     assert "a) T \\x1b[2J" in table and "\x1b" not in table
 

@@ -7,7 +7,7 @@ enum { EXIT_USAGE = 2 };
 
 /* An option of one command. Every command takes the settings too. */
 struct flag {
-	const char *name;
+	const char *name;	 /* a single letter follows one dash */
 	const char *placeholder; /* for its value; NULL if it takes none */
 	const char *help;
 	const char **given; /* receives the value, or the name if it takes none */

@@ -21,10 +21,15 @@ bool is_help_option(const char *argument)
 	return !strcmp(argument, "--help") || !strcmp(argument, "-h");
 }
 
+static const char *dashes(const char *name)
+{
+	return name[1] ? "--" : "-";
+}
+
 static void print_option(const char *name, const char *placeholder, const char *initial,
 			 const char *help)
 {
-	printf("  --%s", name);
+	printf("  %s%s", dashes(name), name);
 	if (placeholder)
 		printf(" %s", placeholder);
 	if (*initial)
@@ -77,8 +82,8 @@ static int refuse_option(const struct command *command, const char *option)
 		return complain(EXIT_USAGE, "unknown option %s; did you mean --%s? It takes %s", option,
 				setting->name, setting_accepted(setting).text);
 	for (const struct flag *flag = command->flags; flag && flag->name; flag++)
-		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", --%s",
-					 flag->name);
+		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", %s%s",
+					 dashes(flag->name), flag->name);
 	for (size_t i = 0; used < sizeof(accepted) && (setting = setting_of(command, i)); i++)
 		used += (size_t)snprintf(accepted + used, sizeof(accepted) - used, ", --%s",
 					 setting->name);
@@ -106,7 +111,8 @@ static int take_setting(const struct setting *setting, const char *value)
 static int take_flag(const struct flag *flag, const char *value)
 {
 	if (flag->placeholder && !value)
-		return complain(EXIT_USAGE, "--%s needs a value: %s", flag->name, flag->placeholder);
+		return complain(EXIT_USAGE, "%s%s needs a value: %s", dashes(flag->name), flag->name,
+				flag->placeholder);
 	if (!flag->placeholder && value)
 		return complain(EXIT_USAGE, "--%s takes no value", flag->name);
 	*flag->given = value ? value : flag->name;
@@ -123,7 +129,7 @@ static bool is_value_of(const struct setting *setting, const struct flag *flag, 
 	return setting || flag->placeholder;
 }
 
-/* Takes --name, --name=value or --name value, and moves `*next` past it. */
+/* Takes --name, --name=value, --name value, -n value or -nvalue, and moves `*next` past it. */
 static int take_option(const struct command *command, char ***next)
 {
 	const char *argument = *(*next)++, *equals = strchrnul(argument, '=');
@@ -131,7 +137,12 @@ static int take_option(const struct command *command, char ***next)
 	char option[NAME_SIZE];
 
 	snprintf(option, sizeof(option), "%.*s", (int)(equals - argument), argument);
-	const char *name = option[1] == '-' ? option + 2 : "";
+	char letter[] = {option[1], '\0'};
+	const char *name = option[1] == '-' ? option + 2 : letter;
+
+	if (name == letter && *letter && option[2])
+		value = argument + 2;
+
 	const struct setting *setting = setting_named(name);
 	const struct flag *flag = flag_named(command, name);
 	if (!setting && !flag)

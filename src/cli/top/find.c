@@ -1,15 +1,20 @@
 /* Finds this user's roi processes: those that hold a listener which their network namespace lists. */
+#include "base/cluster.h"
 #include "base/fd.h"
-#include "base/netns.h"
+#include "cli/common/namespace.h"
 #include "cli/top/top.h"
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
 
 enum { PATH_SIZE = 64 };
 
@@ -90,9 +95,9 @@ static void read_name_and_state(struct top_process *process)
 	process->reach = reaches[monitor_look_at(process->pid, process->name)];
 }
 
-static void call(struct top_process *process, const struct monitor_listener *listener, roi_zone zone)
+/* Takes over `fd`. */
+static void call(struct top_process *process, const struct monitor_listener *listener, int fd)
 {
-	int fd = netns_socket(zone, AF_UNIX, SOCK_SEQPACKET, 0);
 	int error = fd < 0 ? errno : monitor_call(fd, listener);
 
 	if (error == ECONNREFUSED)
@@ -103,16 +108,35 @@ static void call(struct top_process *process, const struct monitor_listener *lis
 		process->fd = fd;
 }
 
+static int make_socket(void)
+{
+	return socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+}
+
+/* The network of a cluster, seen from outside, is open only through its user namespace, and from that
+ * there is no return. So a child that shares the descriptors goes, and puts its socket in the place of
+ * ours. */
 static void call_across_namespaces(struct top_process *process, const struct monitor_listener *listener)
 {
-	roi_zone zone;
+	int fd = make_socket(), status = EXIT_FAILURE;
+	pid_t child = fd < 0 ? -1 : (pid_t)syscall(SYS_clone, (long)CLONE_FILES, 0L, 0L, 0L, 0L);
 
-	if (netns_open(path_of(process->pid, "ns/net").text, &zone)) {
-		process->reach = REACH_OTHER_NAMESPACE;
-		return;
+	if (!child) {
+		bool entered =
+			enter_namespace(process->pid, "net") ||
+			(enter_namespace(process->pid, "user") && enter_namespace(process->pid, "net"));
+		int there = entered ? make_socket() : -1;
+
+		status = there < 0 || dup3(there, fd, O_CLOEXEC) < 0;
+		close(there);
+		syscall(SYS_exit, status);
 	}
-	call(process, listener, zone);
-	netns_drop(zone);
+	while (child > 0 && waitpid(child, &status, __WALL) < 0 && errno == EINTR)
+		;
+	if (!status)
+		return call(process, listener, fd);
+	fd_close(fd);
+	process->reach = REACH_OTHER_NAMESPACE;
 }
 
 /* The kernel keeps 15 bytes of a name. */
@@ -143,10 +167,10 @@ static void consider(struct search *search, pid_t pid, struct survey *survey)
 	if (!listener)
 		return;
 	read_name_and_state(&process);
-	if (!is_wanted(&process))
+	if (!is_wanted(&process) || !strcmp(process.name, CLUSTER_KEEPER_NAME))
 		return;
 	if (process.reach == REACH_SILENT && space.st_ino == search->own_namespace)
-		call(&process, listener, 0);
+		call(&process, listener, make_socket());
 	else if (process.reach == REACH_SILENT)
 		call_across_namespaces(&process, listener);
 	survey->processes = top_grow(survey->processes, survey->count, sizeof(process));

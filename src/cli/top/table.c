@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum { NARROWEST = 80, WIDEST = 120, NOTE_INDENT = 8, CELL_SIZE = 16, FEW_QPS = 8 };
-enum { NAME_WIDTH = 9, LONGEST_NAME = 15, PEER_WIDTH = 15 };
+enum { NAME_WIDTH = 9, LONGEST_NAME = 15, PEER_WIDTH = 15, LONGEST_HOST = 7 };
 
 enum rank { RANK_STUCK, RANK_UNANSWERED, RANK_FAILED, RANK_ORDINARY, RANK_EMPTY, RANKS };
 
@@ -114,14 +114,42 @@ static struct top_table sorted_rows(const struct survey *survey)
 
 static int name_width(const struct top_table *table)
 {
-	return MIN(NAME_WIDTH + table->width - NARROWEST, LONGEST_NAME);
+	return MIN(NAME_WIDTH + table->width - NARROWEST, LONGEST_NAME) - !!table->host_width * 2;
+}
+
+static int host_width(const struct survey *survey)
+{
+	const char *first = NULL;
+	size_t longest = strlen("HOST");
+	bool are_several = false;
+
+	for (size_t i = 0; i < survey->count; i++) {
+		const char *host = survey->processes[i].host;
+
+		first = first || !*host ? first : host;
+		are_several |= *host && strcmp(host, first) != 0;
+		longest = MAX(longest, strlen(host));
+	}
+	return are_several ? (int)MIN(longest, LONGEST_HOST) + 1 : 0;
+}
+
+static void put_host_first(const struct top_table *table, const char *host, char text[TOP_TEXT_SIZE])
+{
+	char plain[TOP_TEXT_SIZE], rest[TOP_TEXT_SIZE];
+
+	if (!table->host_width)
+		return;
+	make_plain(plain, *host ? host : "-");
+	memcpy(rest, text, sizeof(rest));
+	snprintf(text, TOP_TEXT_SIZE, "%-*.*s%.*s", table->host_width, table->host_width - 1, plain,
+		 2 * WIDEST, rest);
 }
 
 static void join_cells(const struct top_table *table, const char *const cells[11],
 		       char text[TOP_TEXT_SIZE])
 {
 	int name = name_width(table),
-	    peer = PEER_WIDTH + table->width - NARROWEST - (name - NAME_WIDTH);
+	    peer = PEER_WIDTH + table->width - NARROWEST - (name - NAME_WIDTH) - table->host_width;
 
 	snprintf(text, TOP_TEXT_SIZE, "%7s %-*.*s %-6s %-4s %-5s %-4.4s %-*.*s %5s %5s %5s %4s",
 		 cells[0], name, name, cells[1], cells[2], cells[3], cells[4], cells[5], peer, peer,
@@ -142,14 +170,15 @@ struct top_table top_table_make(const struct survey *survey, int width)
 {
 	static const char *const titles[] = {"PID",  "PROGRAM", "QP",	"TYPE",	 "STATE", "LINK",
 					     "PEER", "OUT/s",	"IN/s", "MSG/s", "ERR"};
-	struct top_table table = {.width = MIN(MAX(width, NARROWEST), WIDEST)};
+	struct top_table table = {.width = MIN(MAX(width, NARROWEST), WIDEST),
+				  .host_width = host_width(survey)};
 	struct top_table list = sorted_rows(survey);
 	size_t ranked[RANKS] = {0};
 
 	for (size_t i = 0; i < list.count; i++) {
 		const struct top_row *row = &list.rows[i];
 		/* Two ends that each wait to receive are hung too, and look just like idle ones. */
-		bool idle_among_few = !traffic_of(row) && row->process->qp_count <= FEW_QPS;
+		bool idle_among_few = traffic_of(row) == 0 && row->process->qp_count <= FEW_QPS;
 
 		ranked[rank_of(row)]++;
 		add_row(&table, *row);
@@ -159,6 +188,7 @@ struct top_table top_table_make(const struct survey *survey, int width)
 	free(list.rows);
 	summarise(&table, survey, ranked);
 	join_cells(&table, titles, table.heading);
+	put_host_first(&table, "HOST", table.heading);
 	return table;
 }
 
@@ -209,4 +239,6 @@ void top_row_text(const struct top_table *table, const struct top_row *row, char
 		snprintf(text, TOP_TEXT_SIZE, "%7d %-*.*s %.*s", row->process->pid, name_width(table),
 			 name_width(table), name, WIDEST, words);
 	}
+	if (!row->is_note)
+		put_host_first(table, row->process->host, text);
 }

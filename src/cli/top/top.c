@@ -52,10 +52,10 @@ static json_t *survey_json(const struct survey *survey)
 
 		for (size_t j = 0; j < process->qp_count; j++)
 			json_array_append_new(qps, qp_json(&process->qps[j]));
-		json_array_append_new(list,
-				      json_pack("{si so ss so}", "pid", process->pid, "program",
-						json_text(process->name), "status",
-						top_reach_name(process->reach), "queue_pairs", qps));
+		json_array_append_new(list, json_pack("{si so ss so so}", "pid", process->pid,
+						      "program", json_text(process->name), "status",
+						      top_reach_name(process->reach), "queue_pairs",
+						      qps, "host", json_optional(process->host)));
 	}
 	return list;
 }

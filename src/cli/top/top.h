@@ -67,6 +67,7 @@ struct top_table {
 	struct top_row *rows;
 	size_t count;
 	int width;
+	int host_width; /* 0 unless there are several hosts, and then taken from the peer's */
 	char summary[TOP_TEXT_SIZE], heading[TOP_TEXT_SIZE];
 };
 

@@ -39,7 +39,7 @@ interop: needs-interop with-tests ## Test against the kernel's siw and rxe in a 
 	BUILD=$(BUILD) $(PYTHON) -m pytest tests/interop $(ARGS)
 
 bench: needs-bench all ## Compare with UCX, libfabric and the machine's limits; try ARGS=--help
-	@cmake --build $(BUILD) --target manager_load floor mixed scale
+	@cmake --build $(BUILD) --target bench_programs
 	$(PYTHON) -m bench --build=$(BUILD) $(ARGS)
 
 install: all ## Install under PREFIX, by default /usr/local

@@ -1,4 +1,4 @@
-# The programs that `make bench` runs. They are also built with the tests.
+# The programs that `make bench` runs. mpi_work.c is compiled there, once for each MPI.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
 
 add_executable(floor floor.c)
@@ -17,9 +17,9 @@ if(TARGET found::usrsctp)
 	add_dependencies(floor bare_sctp)
 endif()
 
-foreach(program scale soak)
+foreach(program scale setup soak traffic)
 	add_executable(${program} ${program}.c pair.c)
-	target_link_libraries(${program} PRIVATE found::rdma_headers rdmacm ibverbs)
+	target_link_libraries(${program} PRIVATE found::rdma_headers rdmacm ibverbs Threads::Threads)
 endforeach()
 
 add_executable(manager_load manager_load.c)
@@ -28,6 +28,8 @@ target_link_libraries(manager_load PRIVATE roi_fabric)
 add_executable(mixed mixed.c)
 target_link_libraries(mixed PRIVATE roi)
 
+add_custom_target(bench_programs DEPENDS floor manager_load mixed scale setup traffic)
 if(NOT ROI_TESTS)
-	set_target_properties(manager_load floor mixed scale soak PROPERTIES EXCLUDE_FROM_ALL ON)
+	set_target_properties(manager_load floor mixed scale setup soak traffic
+		PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()

@@ -1,7 +1,7 @@
 """Measures roi in turn with UCX, libfabric and the bare machine, and prints the median ratios.
 
-Everything takes about eight minutes, and one row a few seconds. A missed target is marked, and only a
-program that fails makes the exit status 1.
+Everything takes under a quarter of an hour, and one row a few seconds. A missed target is marked,
+and only a program that fails makes the exit status 1.
 """
 
 import argparse
@@ -10,16 +10,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
-from itertools import groupby
 from pathlib import Path
 
 from bench import chart, report
-from bench.lab import Lab, Unavailable
-from bench.probes import Probe, Sample
+from bench.grid import LINES
+from bench.lab import Lab, Place, Unavailable
+from bench.probes import Probe, Sample, this_round
 from bench.rows import ROWS, Row
-from tests.programs.hosts import ProcessError
+from hosts import ProcessError
 
-NAMES = [*(row.name for row in ROWS), "chart"]
+NAMES = [*(row.name for row in ROWS), *(line.name for line in LINES), "chart"]
 failures: list[Probe] = []
 
 
@@ -34,17 +34,19 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python3 -m bench", description=__doc__,
                                      epilog="The rows are: " + " ".join(NAMES))
     parser.add_argument("rows", nargs="*", type=matching, default=[NAMES], metavar="ROW",
-                        help="a row, either half of its name, or a shell pattern (default: all)")
-    parser.add_argument("--rounds", type=int, default=5, help="runs of each program (default: 5)")
+                        help="a row, any part of its name, or a shell pattern (default: all)")
+    parser.add_argument("--rounds", type=int, help="runs of each program (default: 5, or fewer)")
     parser.add_argument("--seconds", type=float, default=0.3, help="length of a run (default: 0.3)")
     parser.add_argument("--cpus", type=int, nargs=2, default=sorted(os.sched_getaffinity(0))[:2],
                         metavar=("SERVER", "CLIENT"), help="the cores to use (default: the first two)")
     parser.add_argument("--build", type=Path, default=Path("build"), help="the build directory")
     parser.add_argument("--baseline", type=Path, metavar="BUILD",
                         help="compare with another build of roi, and with nothing else")
+    parser.add_argument("--valkey", type=Path, metavar="DIR",
+                        help="where valkey-server and valkey-benchmark are, built with BUILD_RDMA=yes")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="(default: BUILD/bench/sizes.svg)")
     arguments = parser.parse_args()
-    if arguments.rounds < 1 or not arguments.seconds > 0:
+    if (arguments.rounds is not None and arguments.rounds < 1) or not arguments.seconds > 0:
         parser.error("--rounds and --seconds must be above 0")
     if len(set(arguments.cpus) & os.sched_getaffinity(0)) < 2:
         parser.error("two different cores are needed, because both ends spin")
@@ -72,6 +74,7 @@ def measure(rows: Sequence[Row], lab: Lab, rounds: int) -> report.Results:
     """Alternate rounds run backwards, so that a drift in the machine's speed favours nobody."""
     results: dict[Probe, list[Sample]] = {probe: [] for row in rows for probe in row.probes}
     for number in range(1, rounds + 1):
+        this_round.cache_clear()
         for probe in list(results if number % 2 else reversed(results)):
             with attempt(probe, f"Round {number} of {rounds}"):
                 results[probe].append(probe.sample(lab))
@@ -80,45 +83,53 @@ def measure(rows: Sequence[Row], lab: Lab, rounds: int) -> report.Results:
     return results
 
 
-def compare(rows: Sequence[Row], labs: Sequence[Lab], rounds: int) -> None:
+def compare(rows: Sequence[Row], labs: Sequence[Lab], rounds: int | None) -> None:
     """Runs roi's own probe of each row on two builds in turn."""
     print("\n| Row | This build | Baseline | Ratio | Range |\n|---|---|---|---|---|")
     for row in rows:
         samples: list[list[Sample]] = [[], []]
         with attempt(row.roi, row.name):
-            for number in range(rounds):
+            for number in range(rounds or row.roi.place.rounds):
+                this_round.cache_clear()
                 for side in (0, 1) if number % 2 else (1, 0):
                     samples[side].append(row.roi.sample(labs[side]))
             print(report.comparison(row, *samples), flush=True)
 
 
-def draw_chart(lab: Lab, path: Path) -> None:
-    curves: chart.Curves = {}
-    for curve in chart.CURVES:
-        with attempt(curve, "Chart"):
-            curves[curve] = chart.sweep(curve, lab)
-    chart.draw(curves, path)
-    print(f"\nLatency and bandwidth against size: {path}")
+def survey(rows: Sequence[Row], lab: Lab, rounds: int | None) -> Iterator[tuple[Place, report.Results]]:
+    """Measures one place after another, and prints the heading of each."""
+    for place in dict.fromkeys(row.roi.place for row in rows):
+        count = rounds or place.rounds
+        results = measure([row for row in rows if row.roi.place == place], lab, count)
+        print(f"\n### {place.name}: {place.title}, in {count} round{'s' * (count > 1)}\n")
+        yield place, results
 
 
 def main() -> int:
     arguments = parse_arguments()
     chosen = {name for names in arguments.rows for name in names}
-    with Lab(arguments.build, arguments.seconds, arguments.cpus) as lab:
+    chosen |= {line.name for line in chart.DRAWN if "chart" in chosen}
+    rows = [row for row in ROWS if row.name in chosen]
+    lines = [line for line in LINES if line.name in chosen]
+    cells = [row for line in lines for row in line.rows]
+    settings = arguments.seconds, arguments.cpus, arguments.valkey
+    with Lab(arguments.build, *settings) as lab:
         if arguments.baseline:
-            with Lab(arguments.baseline, arguments.seconds, arguments.cpus) as baseline:
-                compare([row for row in ROWS if row.name in chosen], [lab, baseline], arguments.rounds)
+            with Lab(arguments.baseline, *settings) as baseline:
+                compare(rows + cells, [lab, baseline], arguments.rounds)
             return 1 if failures else 0
         print(*lab.describe(), sep="\n")
-        print(f"Figures are medians of {arguments.rounds} rounds. Ratios are roi's figure over the "
-              "peer's, round by round.", flush=True)
-        for place, group in groupby((row for row in ROWS if row.name in chosen),
-                                    lambda row: row.roi.place):
-            rows = list(group)
-            results = measure(rows, lab, arguments.rounds)
-            print(f"\n### {place.title}\n\n{report.table(rows, results)}", flush=True)
+        print("Figures are medians of the rounds. A ratio is roi's over the peer's, round by round.",
+              flush=True)
+        for place, results in survey(rows, lab, arguments.rounds):
+            print(report.table((row for row in rows if row.roi.place == place), results), flush=True)
+        everything: dict[Probe, Sequence[Sample]] = {}
+        for place, results in survey(cells, lab, arguments.rounds):
+            print(report.grid((line for line in lines if line.place == place), results), flush=True)
+            everything |= results
         if "chart" in chosen:
-            draw_chart(lab, arguments.chart or arguments.build / "bench/sizes.svg")
+            chart.draw(everything, path := arguments.chart or arguments.build / "bench/sizes.svg")
+            print(f"\nThe grid's main lines: {path}")
     return 1 if failures else 0
 
 

@@ -1,4 +1,4 @@
-/* The limit under TLS: OpenSSL alone on a socket, with roi's cipher and a large read-ahead.
+/* The limit under TLS: OpenSSL alone on a socket, with roi's cipher and large buffers.
  *
  *   bare_tls PEM SIZE ROUNDS            the server; PEM holds a certificate and its key
  *   bare_tls PEM SIZE ROUNDS ADDRESS    the client, which prints messages a second */
@@ -8,7 +8,7 @@
 #include <netinet/tcp.h>
 #include <openssl/ssl.h>
 
-enum { READ_AHEAD = 128 * 1024 };
+enum { READ_AHEAD = 128 * 1024, WRITE_BEHIND = 256 * 1024 };
 
 static int open_socket(const char *address)
 {
@@ -43,6 +43,13 @@ static SSL *open_tls(const char *pem, const char *address)
 	if (!ssl || !SSL_set_fd(ssl, open_socket(address)) ||
 	    (address ? SSL_connect : SSL_accept)(ssl) != 1)
 		errx(EXIT_FAILURE, "the handshake failed");
+
+	/* Otherwise each record of 16 KiB is a system call. */
+	BIO *buffer = BIO_new(BIO_f_buffer()), *socket = SSL_get_wbio(ssl);
+
+	if (!buffer || !BIO_set_write_buffer_size(buffer, WRITE_BEHIND) || !BIO_up_ref(socket))
+		errx(EXIT_FAILURE, "out of memory");
+	SSL_set0_wbio(ssl, BIO_push(buffer, socket));
 	return ssl;
 }
 
@@ -52,6 +59,8 @@ static void move(SSL *ssl, bool sends, char *bytes, size_t length)
 		if (!(sends ? SSL_write_ex(ssl, bytes + done, length - done, &part)
 			    : SSL_read_ex(ssl, bytes + done, length - done, &part)))
 			errx(EXIT_FAILURE, "the other end has gone");
+	if (sends && BIO_flush(SSL_get_wbio(ssl)) != 1)
+		errx(EXIT_FAILURE, "the other end has gone");
 }
 
 int main(int count, char **arguments)

@@ -1,79 +1,69 @@
-"""Latency and bandwidth against message size, for roi and its peers, as SVG."""
+"""The grid's main lines, as SVG: a column for each place."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from matplotlib import figure, rc_context, ticker
 
-from bench.lab import SHM, TCP, Lab, Place
-from bench.probes import GIGA, Floor, Libfabric, Perftest, Traffic, Ucx, Unit
+from bench.grid import LINES, PLACES, Line
+from bench.lab import Place
+from bench.probes import Probe
+from bench.report import Results
 
-SIZES = {8: "8 B", 256: "256 B", 4096: "4 KiB", 65536: "64 KiB", 1 << 20: "1 MiB"}
+# For each row of panels: the titles of its axes, and its lines.
+PANELS = [
+    ("Message size", "Round trip in µs (lower is better)", ["send-trip", "read-trip"]),
+    ("Message size", "GB/s (higher is better)", ["send-bw", "write-bw", "read-bw"]),
+    ("Queue pairs", "Million 300 B messages a second", ["send-rate-by-pairs", "read-rate-by-pairs"]),
+]
 STYLES = {
-    Perftest: {"color": "#0072b2", "marker": "o", "linewidth": 2.5, "zorder": 3},
-    Ucx: {"color": "#d55e00", "marker": "s"},
-    Libfabric: {"color": "#009e73", "marker": "^"},
-    Floor: {"color": "#777777", "linestyle": "--"},
+    "send": {"color": "#0072b2", "marker": "o"},
+    "write": {"color": "#009e73", "marker": "^"},
+    "read": {"color": "#cc79a7", "marker": "D"},
+    "peer": {"color": "#d55e00", "marker": "s", "linestyle": "--"},
 }
-AXIS_TITLES = {
-    Unit.LATENCY: "One-way latency in µs (lower is better)",
-    Unit.BANDWIDTH: "Bandwidth in GB/s (higher is better)",
-}
-
-Curves = dict[Traffic, list[float]]
+DRAWN = [line for line in LINES if any(line.measure in measures for _, _, measures in PANELS)]
 
 
-def curves_at(place: Place) -> Iterator[Traffic]:
-    yield Perftest(place, Unit.LATENCY, 0, "ib_send_lat")
-    yield Ucx(place, Unit.LATENCY, 0, "tag_lat", with_p99=False)
-    yield Libfabric(place, Unit.LATENCY, 0, place.link)
-    yield Perftest(place, Unit.BANDWIDTH, 0, "ib_write_bw")
-    yield Ucx(place, Unit.BANDWIDTH, 0, "tag_bw")
-    if place.link == "tcp":
-        yield Floor(place, Unit.LATENCY, 0, "tcp-lat")
-        yield Floor(place, Unit.BANDWIDTH, 0, "tcp-bw")
+def draw_panel(axes: Any, lines: Sequence[Line], results: Results) -> None:
+    def plot(probes: Sequence[Probe], label: str, style: str) -> None:
+        values = [median(sample.value for sample in results[probe]) if probe in results else None
+                  for probe in probes]
+        axes.plot(list(lines[0].cells), values, label=label, **STYLES[style])
 
-
-CURVES = [*curves_at(TCP), *curves_at(SHM)]
-
-
-def sweep(curve: Traffic, lab: Lab) -> list[float]:
-    """One short run at each size, its length guessed from the size before."""
-    values, each = [], 1e-6
-    for size in SIZES:
-        probe = replace(curve, size=size)
-        timing = probe.run(lab, probe.messages_within(lab.seconds / 4, each + size / (8 * GIGA))).timing
-        values.append(probe.value(timing))
-        each = timing.seconds
-    return values
-
-
-def draw_panel(axes: Any, place: Place, unit: Unit, curves: Curves) -> None:
-    for curve, values in curves.items():
-        if (curve.place, curve.unit) == (place, unit):
-            label = f"roi {curve.test}" if isinstance(curve, Perftest) else curve.label
-            axes.plot(list(SIZES), values, label=label, **STYLES[type(curve)])
-    axes.set(title=place.title, ylabel=AXIS_TITLES[unit], xscale="log")
-    if unit is Unit.LATENCY:
+    for line in lines:
+        operation = line.measure.split("-")[0]
+        plot(list(line.cells.values()), f"roi {operation.title()}", operation)
+    if peer_of := lines[0].peer_of:
+        peers = [peer_of(cell) for cell in lines[0].cells.values()]
+        plot(peers, peers[0].label, "peer")
+    if lines[0].peer_of:  # those by size, which span several powers of ten
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     else:
-        axes.set_ylim(bottom=0)
-    axes.set_xticks(list(SIZES), list(SIZES.values()))
+        axes.axhline(0, linewidth=0)
     axes.minorticks_off()
+    axes.tick_params(labelsize="small")
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="upper left")
 
 
-def draw(curves: Curves, path: Path) -> None:
-    page = figure.Figure(figsize=(10, 7), layout="constrained")
-    for panels, unit in zip(page.subplots(2, 2), AXIS_TITLES):
-        for axes, place in zip(panels, (TCP, SHM)):
-            draw_panel(axes, place, unit, curves)
-    page.supxlabel("Message size", fontsize="medium")
-    page.get_layout_engine().set(w_pad=0.12, h_pad=0.08)
+def lines_of(place: Place, measures: Sequence[str]) -> list[Line]:
+    return [line for line in DRAWN if line.place == place and line.measure in measures]
+
+
+def draw(results: Results, path: Path) -> None:
+    page = figure.Figure(figsize=(12, 9), layout="constrained")
+    grid = page.subplots(len(PANELS), len(PLACES), sharey="row")
+    for panels, (across, up, measures) in zip(grid, PANELS):
+        for axes, place in zip(panels, PLACES):
+            draw_panel(axes, lines_of(place, measures), results)
+            axes.set_xlabel(across)
+        panels[0].set_ylabel(up)
+        panels[0].legend(frameon=False)
+    for axes, place in zip(grid[0], PLACES):
+        axes.set_title(place.title)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "roi"}):
-        page.savefig(path, format="svg", metadata={"Date": None})
+        page.savefig(path, metadata={"Date": None})

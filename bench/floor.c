@@ -9,20 +9,24 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/uio.h>
 
 static struct run run;
 static int stream;
-static _Atomic uint64_t landed;
+static _Atomic uint64_t *landed, *peers_word;
 
 static struct whereabouts {
 	pid_t pid;
+	int page;
 	void *buffer, *landed;
 } peer;
 
@@ -44,21 +48,14 @@ static void spin_for(void *bytes, size_t length)
 	}
 }
 
-static bool is_within_host(void)
-{
-	struct sockaddr_in own = {0}, peer = {0};
-
-	return !getsockname(stream, (void *)&own, &(socklen_t){sizeof(own)}) &&
-	       !getpeername(stream, (void *)&peer, &(socklen_t){sizeof(peer)}) &&
-	       own.sin_addr.s_addr == peer.sin_addr.s_addr;
-}
-
 static void open_stream(const char *address)
 {
 	struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(PORT)};
 	int fd = socket(AF_INET, SOCK_STREAM, 0), on = 1;
 
 	setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+	/* BBR would pace the sender, and goes on doing so if it is replaced after connecting. */
+	setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 	if (address && inet_pton(AF_INET, address, &at.sin_addr) != 1)
 		errx(EXIT_FAILURE, "%s is not an IPv4 address", address);
 	if (address ? connect(fd, (void *)&at, sizeof(at))
@@ -66,9 +63,6 @@ static void open_stream(const char *address)
 		err(EXIT_FAILURE, "port %d", PORT);
 	stream = address ? fd : accept(fd, NULL, NULL);
 	setsockopt(stream, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-	/* As roi does within a host, where an algorithm that paces would lower the floor. */
-	if (is_within_host())
-		setsockopt(stream, IPPROTO_TCP, TCP_CONGESTION, "reno", strlen("reno"));
 }
 
 static void meet(void)
@@ -79,13 +73,25 @@ static void meet(void)
 	spin_for(&mark, sizeof(mark));
 }
 
-static void share_memory(void)
+static void *map_word(int page)
 {
-	struct whereabouts self = {getpid(), run.buffer, (void *)&landed};
+	void *word = mmap(NULL, sizeof(*landed), PROT_READ | PROT_WRITE, MAP_SHARED, page, 0);
+
+	if (word == MAP_FAILED || ftruncate(page, sizeof(*landed)))
+		err(EXIT_FAILURE, "cannot share a page");
+	return word;
+}
+
+static void share_memory(int page)
+{
+	struct whereabouts self = {getpid(), page, run.buffer, (void *)landed};
+	char path[64];
 
 	send_all(&self, sizeof(self));
 	spin_for(&peer, sizeof(peer));
 	prctl(PR_SET_PTRACER, peer.pid); /* for Yama; without Yama it fails, and is not needed */
+	snprintf(path, sizeof(path), "/proc/%d/fd/%d", peer.pid, peer.page);
+	peers_word = map_word(open(path, O_RDWR));
 }
 
 static void copy_to_peer(void *to, void *from, size_t length)
@@ -103,7 +109,7 @@ static void *place_words(void *unused)
 	int poller = epoll_create1(0);
 
 	epoll_ctl(poller, EPOLL_CTL_ADD, stream, &event);
-	for (uint64_t word = 0; word < run.rounds; landed = word) {
+	for (uint64_t word = 0; word < run.rounds; *landed = word) {
 		epoll_wait(poller, &event, 1, -1);
 		spin_for(&word, sizeof(word));
 	}
@@ -122,6 +128,12 @@ static void receive_buffer(uint64_t round)
 	spin_for(run.buffer, run.size);
 }
 
+static void sleep_for_buffer(uint64_t round)
+{
+	poll(&(struct pollfd){stream, POLLIN, 0}, 1, -1);
+	receive_buffer(round);
+}
+
 static void copy_buffer(uint64_t round)
 {
 	(void)round;
@@ -138,9 +150,14 @@ static void copy_word(uint64_t round)
 	copy_to_peer(peer.landed, &round, sizeof(round));
 }
 
+static void store_word(uint64_t round)
+{
+	atomic_store_explicit(peers_word, round, memory_order_release);
+}
+
 static void watch_word(uint64_t round)
 {
-	while (landed != round)
+	while (*landed != round)
 		continue;
 }
 
@@ -211,7 +228,9 @@ static void flood(const struct test *test)
 
 static const struct test tests[] = {
 	{"tcp-lat", ping_pong, send_buffer, receive_buffer, false},
+	{"tcp-sleep-lat", ping_pong, send_buffer, sleep_for_buffer, false},
 	{"tcp-thread-lat", ping_pong_through_thread, send_word, watch_word, false},
+	{"memory-lat", ping_pong, store_word, watch_word, true},
 	{"cma-lat", ping_pong, copy_word, watch_word, true},
 	{"tcp-bw", flood, send_buffer, receive_buffer, false},
 	{"cma-bw", flood, copy_buffer, NULL, true},
@@ -230,10 +249,14 @@ int main(int count, char **arguments)
 	const struct test *test = count > 1 ? test_named(arguments[1]) : NULL;
 
 	run = start_run(test ? count - 2 : 0, arguments + 2,
-			"floor tcp-lat|tcp-thread-lat|cma-lat|tcp-bw|cma-bw");
+			"floor tcp-lat|tcp-sleep-lat|tcp-thread-lat|memory-lat|cma-lat|tcp-bw|cma-bw");
+
+	int page = memfd_create("word", 0);
+
+	landed = map_word(page);
 	open_stream(run.address);
 	if (test->shares_memory)
-		share_memory();
+		share_memory(page);
 	meet();
 	test->run(test);
 	return EXIT_SUCCESS;

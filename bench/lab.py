@@ -1,10 +1,10 @@
 """Where measurements run: the hosts, the two cores, and the peers' programs."""
 
+import math
 import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from tests.programs.hosts import (Machine, Network, Process, Rails, Word, allow_multipath, shape,
-                                  why_no_network)
-
-UCX_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "roi/ucx"
+from conda_forge import CACHE, conda_prefix
+from hosts import (Machine, Network, Process, Rails, Word, allow_multipath, cap_flows, shape,
+                   why_no_network)
+from mpi import Cluster
 
 
 class Unavailable(Exception):
@@ -28,6 +28,8 @@ class Place:
     title: str
     link: str
     interface: str
+    rounds: int = 5
+    length: float = 1  # of its runs, against the usual
 
 
 TCP = Place("tcp", "TCP on loopback", "tcp", "lo")
@@ -36,15 +38,18 @@ TLS = Place("tls", "TLS on loopback", "tcp", "lo")
 SCTP = Place("sctp", "usrsctp on loopback", "sctp", "lo")
 FAILOVER = Place("failover", "Failover on against off, on loopback", "tcp", "lo")
 CUT = Place("cut", "The pause when one of two links is cut under load", "tcp", "eth0")
-SHAPED = Place("multipath", "Two links shaped to 1 Gb/s", "tcp", "eth0")
+SHAPED = Place("multipath", "Two links shaped to 1 Gb/s", "tcp", "eth0", 3)
+CAPPED = Place("capped", "A veth pair that caps each flow at 500 Mb/s", "tcp", "eth0", 3, length=5)
 SHM = Place("shm", "Shared memory", "shm", "lo")
 NATIVE_TCP = Place("native-tcp", "The native interface against the verbs face, over TCP", "tcp", "lo")
 NATIVE_SHM = Place("native-shm", "The native interface against the verbs face, in shared memory", "shm",
                    "lo")
-MANY_TCP = Place("many-tcp", "10,000 queue pairs over TCP, in one run", "tcp", "lo")
-MANY_SHM = Place("many-shm", "10,000 queue pairs in shared memory, in one run", "shm", "lo")
-FABRIC = Place("fabric", "One fabric manager and 5,000 nodes, in one run", "tcp", "lo")
-REGIONS = Place("regions", "A million memory regions, in one run", "auto", "lo")
+MPI = Place("mpi", "MPI on four hosts, against the same MPI on TCP", "auto", "eth0", 3)
+MANY_TCP = Place("many-tcp", "Many queue pairs over TCP", "tcp", "lo", 1)
+MANY_TLS = Place("many-tls", "Many queue pairs under TLS", "tcp", "lo", 1)
+MANY_SHM = Place("many-shm", "Many queue pairs in shared memory", "shm", "lo", 1)
+FABRIC = Place("fabric", "One fabric manager and 5,000 nodes", "tcp", "lo", 1)
+REGIONS = Place("regions", "A million memory regions", "auto", "lo", 1)
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,8 @@ class Exchange:
     launcher: Sequence[Word] = ()
     serving: Sequence[Word] = ()  # arguments for the server alone
     calling: Sequence[Word] = ()
+    server_ends: bool = True
+    pinned: bool = True
 
 
 def installed(program: str) -> str:
@@ -72,14 +79,10 @@ def installed(program: str) -> str:
     raise Unavailable(f"{program} is not installed")
 
 
-def conda_ucx() -> Path | None:
-    """conda-forge's newest UCX, which is kept in the user's cache. Remove that to update it."""
-    program = UCX_CACHE / "bin/ucx_perftest"
-    if not program.exists() and shutil.which("micromamba"):
-        print(f"Installing UCX from conda-forge in {UCX_CACHE}", file=sys.stderr)
-        subprocess.run(["micromamba", "create", "-q", "-y", "-p", UCX_CACHE, "-c", "conda-forge",
-                        "ucx"], stdout=sys.stderr)
-    return program if program.exists() else None
+def from_conda(*packages: str) -> Path:
+    if prefix := conda_prefix(*packages):
+        return prefix
+    raise Unavailable("micromamba is not installed")
 
 
 def version_of(*command: str | Path) -> str:
@@ -89,16 +92,21 @@ def version_of(*command: str | Path) -> str:
 
 
 class Lab(ExitStack):
-    def __init__(self, build: Path, seconds: float, cpus: Sequence[int]) -> None:
+    def __init__(self, build: Path, seconds: float, cpus: Sequence[int], valkey: Path | None) -> None:
         super().__init__()
         self.roi = build.resolve() / "bin/roi"
         self.programs = build.resolve() / "bench"
         self.seconds = seconds
         self.cpus = cpus
+        self.valkey = valkey and valkey.resolve()
+
+    def milliseconds(self, place: Place) -> int:
+        return math.ceil(self.seconds * place.length * 1000)
 
     @cached_property
     def ucx(self) -> Path:
-        return conda_ucx() or Path(installed("ucx_perftest"))
+        prefix = conda_prefix("mpich", "ucx")
+        return prefix / "bin/ucx_perftest" if prefix else Path(installed("ucx_perftest"))
 
     @cached_property
     def certificate(self) -> Path:
@@ -108,6 +116,10 @@ class Lab(ExitStack):
                         "/CN=bench", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", path,
                         "-out", path], check=True, capture_output=True)
         return path
+
+    @property
+    def tls_settings(self) -> dict[str, str]:
+        return {f"ROI_TLS_{name}": str(self.certificate) for name in ("CA", "CERT", "KEY")}
 
     @cached_property
     def _network(self) -> Network:
@@ -144,9 +156,23 @@ class Lab(ExitStack):
             raise Unavailable(error) from None
         return Ends(server, client, server.address)
 
+    @cached_property
+    def _capped(self) -> Ends:
+        server, client = self._network.add_cabled_hosts(mtu=1500)
+        try:
+            for host in server, client:
+                cap_flows(host, "500mbit")
+        except OSError as error:
+            raise Unavailable(error) from None
+        return Ends(server, client, server.address)
+
+    @cached_property
+    def cluster(self) -> Cluster:
+        return Cluster(self._network, user=None)
+
     def ends(self, place: Place) -> Ends:
-        if place == SHAPED:
-            ends = self._shaped
+        if place in (SHAPED, CAPPED):
+            ends = self._shaped if place == SHAPED else self._capped
         else:
             ends = self._loopback if place.interface == "lo" else self._cable
         ends.server.user = ends.client.user = None
@@ -154,10 +180,13 @@ class Lab(ExitStack):
 
     @contextmanager
     def started(self, place: Place, exchange: Exchange) -> Iterator[tuple[Process, Process]]:
-        """Starts a server and its client, each with all its threads on one core of its own."""
+        """Starts a server and its client. Pinned, each has all its threads on one core of its own."""
+        def command(cpu: int) -> list[Word]:
+            pin: list[Word] = ["taskset", "-c", cpu] if exchange.pinned else []
+            return [*pin, *exchange.launcher, *exchange.command]
+
         ends = self.ends(place)
-        serve: list[Word] = ["taskset", "-c", self.cpus[0], *exchange.launcher, *exchange.command]
-        call: list[Word] = ["taskset", "-c", self.cpus[1], *exchange.launcher, *exchange.command]
+        serve, call = map(command, self.cpus)
         try:
             server = ends.server.serve(*serve, *exchange.serving, port=exchange.port, roi=False,
                                        env=exchange.env)
@@ -173,7 +202,7 @@ class Lab(ExitStack):
                f"{model[1] if model else os.uname().machine}, {os.cpu_count()} CPUs. "
                f"Servers run on CPU {self.cpus[0]} and clients on CPU {self.cpus[1]}.")
         with suppress(Unavailable):
-            origin = "conda-forge" if self.ucx.is_relative_to(UCX_CACHE) else "the system's packages"
+            origin = "conda-forge" if self.ucx.is_relative_to(CACHE) else "the system's packages"
             yield f"UCX {version_of(self.ucx.with_name('ucx_info'), '-v')} is from {origin}."
         with suppress(Unavailable):
             yield f"libfabric is {version_of(installed('fi_info'), '--version')}."

@@ -1,7 +1,9 @@
 #include "pair.h"
 
+#include <arpa/inet.h>
 #include <dirent.h>
 #include <errno.h>
+#include <netinet/tcp.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -14,10 +16,11 @@
 #include <unistd.h>
 
 enum { PORT = 1, QUEUE_DEPTH = 2, PATIENCE_SECONDS = 60, POLLS_PER_LOOK = 4096 };
+enum { MEETING_PORT = 18516, READS_IN_FLIGHT = 16, MOST_CHILDREN = 64 };
 
 bool pair_leads = true;
-static pid_t follower;
-static int channel = -1;
+static pid_t child_ids[MOST_CHILDREN];
+static int children, channel = -1;
 static cpu_set_t allowed_cpus;
 
 void pair_fail(const char *file, int line, const char *what)
@@ -27,19 +30,51 @@ void pair_fail(const char *file, int line, const char *what)
 	exit(1);
 }
 
+/* True in the child. */
+static bool fork_child(void)
+{
+	CHECK(children < MOST_CHILDREN);
+
+	pid_t child = fork();
+
+	CHECK(child >= 0);
+	if (!child)
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	child_ids[children] = child;
+	children = child ? children + 1 : 0;
+	return !child;
+}
+
 void pair_start(void)
 {
 	int channels[2];
 
 	CHECK(!sched_getaffinity(0, sizeof(allowed_cpus), &allowed_cpus));
 	CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, channels));
-	follower = fork();
-	CHECK(follower >= 0);
-	pair_leads = follower;
-	if (!pair_leads)
-		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	pair_leads = !fork_child();
 	channel = channels[pair_leads];
 	close(channels[!pair_leads]);
+}
+
+void pair_start_apart(const char *address, long count)
+{
+	struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(MEETING_PORT)};
+	int listener = -1, on = 1;
+
+	pair_leads = address;
+	if (address) {
+		CHECK(inet_pton(AF_INET, address, &at.sin_addr) == 1);
+	} else {
+		listener = socket(AF_INET, SOCK_STREAM, 0);
+		setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+		CHECK(!bind(listener, (struct sockaddr *)&at, sizeof(at)) &&
+		      !listen(listener, (int)count));
+	}
+	while (--count && !fork_child())
+		continue;
+	channel = address ? socket(AF_INET, SOCK_STREAM, 0) : accept(listener, NULL, NULL);
+	CHECK(channel >= 0 && (!address || !connect(channel, (struct sockaddr *)&at, sizeof(at))));
+	setsockopt(channel, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
 }
 
 int pair_finish(void)
@@ -47,7 +82,9 @@ int pair_finish(void)
 	int status = 0;
 
 	pair_meet();
-	return pair_leads && (waitpid(follower, &status, 0) != follower || status);
+	for (; children && !status; children--)
+		CHECK(waitpid(child_ids[children - 1], &status, 0) > 0);
+	return !!status;
 }
 
 void pair_swap(const void *mine, void *theirs, size_t length)
@@ -101,10 +138,32 @@ struct endpoint {
 	uint64_t number;
 };
 
-static void make_ready(struct ibv_qp *qp, const struct endpoint *peer)
+static struct endpoint endpoint_of(struct ibv_qp *qp)
 {
+	struct endpoint own = {.number = qp->qp_num};
+
+	CHECK(!ibv_query_gid(qp->context, PORT, 0, &own.gid));
+	return own;
+}
+
+static struct pair_destination make_ready(struct ibv_qp *qp, const struct endpoint *peer)
+{
+	static const struct {
+		enum ibv_qp_state state;
+		int always, if_reliable, if_datagram;
+	} steps[] = {
+		{IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT, IBV_QP_ACCESS_FLAGS, IBV_QP_QKEY},
+		{IBV_QPS_RTR, 0,
+		 IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+			 IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+		 0},
+		{IBV_QPS_RTS, IBV_QP_SQ_PSN,
+		 IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC, 0},
+	};
+	bool is_reliable = qp->qp_type == IBV_QPT_RC;
+	struct pair_destination destination = {.number = (uint32_t)peer->number};
 	struct ibv_qp_attr attr = {
-		.qp_state = IBV_QPS_INIT,
+		.qkey = PAIR_QKEY,
 		.port_num = PORT,
 		.qp_access_flags = PAIR_ACCESS,
 		.path_mtu = IBV_MTU_1024,
@@ -112,24 +171,32 @@ static void make_ready(struct ibv_qp *qp, const struct endpoint *peer)
 		.ah_attr = {.is_global = 1,
 			    .grh = {.dgid = peer->gid, .hop_limit = 1},
 			    .port_num = PORT},
-		.max_rd_atomic = 1,
-		.max_dest_rd_atomic = 1,
+		.max_rd_atomic = READS_IN_FLIGHT,
+		.max_dest_rd_atomic = READS_IN_FLIGHT,
 		.min_rnr_timer = 12,
 		.timeout = 18,
 		.retry_cnt = 7,
 		.rnr_retry = 7,
 	};
 
-	CHECK(!ibv_modify_qp(qp, &attr,
-			     IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-	attr.qp_state = IBV_QPS_RTR;
-	CHECK(!ibv_modify_qp(qp, &attr,
-			     IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
-				     IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-	attr.qp_state = IBV_QPS_RTS;
-	CHECK(!ibv_modify_qp(qp, &attr,
-			     IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-				     IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+	for (size_t i = 0; i < sizeof(steps) / sizeof(*steps); i++) {
+		attr.qp_state = steps[i].state;
+		CHECK(!ibv_modify_qp(
+			qp, &attr,
+			IBV_QP_STATE | steps[i].always |
+				(is_reliable ? steps[i].if_reliable : steps[i].if_datagram)));
+	}
+	if (!is_reliable)
+		CHECK(destination.ah = ibv_create_ah(qp->pd, &attr.ah_attr));
+	return destination;
+}
+
+struct pair_destination pair_link(struct ibv_qp *qp)
+{
+	struct endpoint own = endpoint_of(qp), peer;
+
+	pair_swap(&own, &peer, sizeof(own));
+	return make_ready(qp, &peer);
 }
 
 void pair_connect(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_qp **qps, int count)
@@ -140,8 +207,8 @@ void pair_connect(struct ibv_pd *pd, struct ibv_cq *cq, struct ibv_qp **qps, int
 		struct ibv_qp_init_attr attributes = pair_qp_attributes(cq);
 
 		qps[i] = ibv_create_qp(pd, &attributes);
-		CHECK(qps[i] && !ibv_query_gid(pd->context, PORT, 0, &own[i].gid));
-		own[i].number = qps[i]->qp_num;
+		CHECK(qps[i]);
+		own[i] = endpoint_of(qps[i]);
 	}
 	pair_swap(own, peers, sizeof(own));
 	for (int i = 0; i < count; i++)
@@ -180,6 +247,28 @@ void pair_await(struct ibv_cq *cq, int completions)
 		if (polls % POLLS_PER_LOOK == 0)
 			check_patience(&deadline);
 	}
+}
+
+void pair_take_event(struct ibv_comp_channel *events)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	CHECK(!ibv_get_cq_event(events, &cq, &context));
+	ibv_ack_cq_events(cq, 1);
+	CHECK(!ibv_req_notify_cq(cq, 0));
+}
+
+static int by_value(const void *a, const void *b)
+{
+	double x = *(const double *)a, y = *(const double *)b;
+
+	return (x > y) - (x < y);
+}
+
+void pair_sort(double *figures, size_t count)
+{
+	qsort(figures, count, sizeof(*figures), by_value);
 }
 
 double pair_seconds(void)

@@ -6,21 +6,26 @@ import re
 import signal
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
+from statistics import median
 
-from bench.lab import Exchange, Lab, Place, installed
-from tests.programs.hosts import Word
+from bench.lab import MANY_TLS, Exchange, Lab, Place, installed
+from hosts import Word
 
 GIGA = 1e9
+PILOT_BYTES = 150 << 20
 PERFTEST_PORT = 18515
 FABRIC_PORT = 17592  # fi_pingpong's own lies among the ports that the kernel hands out
 
 
 class Unit(Enum):
     LATENCY = "µs"
+    ROUND_TRIP = "µs there and back"
     RATE = "M/s"
+    REQUESTS = "k/s"
     BANDWIDTH = "GB/s"
     TIME = "µs each"
     BRIEF_TIME = "ns each"
@@ -55,6 +60,42 @@ class Probe(ABC):
 
 
 @dataclass(frozen=True)
+class Sized(Probe):
+    """A figure for messages of one size."""
+
+    size: int
+
+    def per_second(self, messages: float) -> float:
+        scales = {Unit.RATE: 1e-6, Unit.REQUESTS: 1e-3, Unit.BANDWIDTH: self.size / GIGA}
+        return messages * scales[self.unit]
+
+    def cost(self, sample: Sample) -> float:
+        """In proportion to the time that a message takes."""
+        if self.unit in (Unit.LATENCY, Unit.ROUND_TRIP):
+            return sample.value
+        return self.per_second(1) / sample.value
+
+
+@dataclass(frozen=True)
+class RoundTrip(Sized):
+    """Twice what a program reports as one way."""
+
+    one_way: Sized
+
+    @staticmethod
+    def of(one_way: Sized) -> "RoundTrip":
+        return RoundTrip(one_way.place, Unit.ROUND_TRIP, one_way.size, one_way)
+
+    @property
+    def label(self) -> str:
+        return self.one_way.label
+
+    def sample(self, lab: Lab) -> Sample:
+        half = self.one_way.sample(lab)
+        return Sample(2 * half.value, half.p99 and 2 * half.p99)
+
+
+@dataclass(frozen=True)
 class Timing:
     """What a program reported: the time of a message one way, or between messages in a stream."""
 
@@ -75,10 +116,9 @@ latest: dict[Probe, Run] = {}
 
 
 @dataclass(frozen=True)
-class Traffic(Probe):
+class Traffic(Sized):
     """A program that moves a given number of messages and reports how long they took."""
 
-    size: int
     test: str
 
     @abstractmethod
@@ -90,9 +130,11 @@ class Traffic(Probe):
         ...
 
     def run(self, lab: Lab, messages: int) -> Run:
-        with lab.started(self.place, self.exchange(lab, messages)) as (server, client):
+        exchange = self.exchange(lab, messages)
+        with lab.started(self.place, exchange) as (server, client):
             output = client.finish()
-            server.finish()
+            if exchange.server_ends:
+                server.finish()
             try:
                 timing = self.parse(output)
             except (ValueError, IndexError, ZeroDivisionError):
@@ -103,20 +145,21 @@ class Traffic(Probe):
 
     def messages_within(self, seconds: float, each: float) -> int:
         if self.unit is Unit.LATENCY:
-            return max(300, min(int(seconds / each / 2), 1_000_000))
-        return max(300, int(seconds / each))
+            return max(5, min(int(seconds / each / 2), 1_000_000))
+        return max(2 * pilots[self].messages, int(seconds / each))
 
     def value(self, timing: Timing) -> float:
         if self.unit is Unit.LATENCY:
             return timing.seconds * 1e6
-        return (1e-6 if self.unit is Unit.RATE else self.size / GIGA) / timing.seconds
+        return self.per_second(1 / timing.seconds)
 
     def sample(self, lab: Lab) -> Sample:
         """A pilot run sets the length of the real one. Its CPU time stands for the start-up's."""
         if self not in pilots:
-            pilots[self] = latest[self] = self.run(lab, 150 if self.size > 4096 else 5000)
+            few = min(5000, int(PILOT_BYTES / max(1, self.place.length) / self.size))
+            pilots[self] = latest[self] = self.run(lab, few)
         pilot = pilots[self]
-        messages = self.messages_within(lab.seconds, latest[self].timing.seconds)
+        messages = self.messages_within(lab.seconds * self.place.length, latest[self].timing.seconds)
         run = latest[self] = self.run(lab, messages)
         sample = Sample(self.value(run.timing), run.timing.p99 and run.timing.p99 * 1e6)
         if self.unit is not Unit.BANDWIDTH:
@@ -134,10 +177,15 @@ class Perftest(Traffic):
     """roi, under a stock perftest program."""
 
     settings: str = ""
+    options: str = ""
+    pairs: int = 1
 
     @property
     def arguments(self) -> str:
-        return f"{self.test} -s {self.size}" + (" -I 64" if self.size <= 64 else "")
+        size = "" if "atomic" in self.test else f"-s {self.size}"
+        inline = self.size <= 64 and not self.options and not re.search("read|atomic", self.test)
+        words = self.test, size, "-I 64" * inline, self.options, f"-q {self.pairs}" * (self.pairs > 1)
+        return " ".join(filter(None, words))
 
     @property
     def label(self) -> str:
@@ -147,7 +195,8 @@ class Perftest(Traffic):
         installed(self.test)
         # Finding the peak takes quadratic time, which would count as roi's CPU time.
         no_peak = [] if self.unit is Unit.LATENCY else ["--noPeak"]
-        return Exchange([*self.arguments.split(), "-F", "-n", messages, *no_peak], PERFTEST_PORT, {},
+        each = max(5, messages // self.pairs)
+        return Exchange([*self.arguments.split(), "-F", "-n", each, *no_peak], PERFTEST_PORT, {},
                         [lab.roi, "run", "--link", self.place.link, *self.settings.split()])
 
     def parse(self, output: str) -> Timing:
@@ -160,15 +209,41 @@ class Perftest(Traffic):
 @dataclass(frozen=True)
 class PerftestUnderTls(Perftest):
     def exchange(self, lab: Lab, messages: int) -> Exchange:
-        files = {f"ROI_TLS_{name}": str(lab.certificate) for name in ("CA", "CERT", "KEY")}
-        return replace(super().exchange(lab, messages), env=files)
+        return replace(super().exchange(lab, messages), env=lab.tls_settings)
 
 
 @dataclass(frozen=True)
-class RoiBench(Probe):
+class Cell(Sized):
+    """roi, under traffic.c. As Unit.LATENCY, the figure is the 99th percentile of the round trips."""
+
+    choices: str
+
+    @property
+    def label(self) -> str:
+        return f"traffic size={self.size} {self.choices}" + ", p99" * (self.unit is Unit.LATENCY)
+
+    def sample(self, lab: Lab) -> Sample:
+        streams = self.unit in (Unit.RATE, Unit.BANDWIDTH)
+        command: list[Word] = [lab.programs / "traffic", *["flow=stream"] * streams,
+                               f"size={self.size}", f"ms={lab.milliseconds(self.place)}"]
+        exchange = Exchange([*command, *self.choices.split()], 18516, {},
+                            [lab.roi, "run", "--link", self.place.link],
+                            pinned=not re.search("threads|processes", self.choices))
+        with lab.started(self.place, exchange) as (server, client):
+            lines = re.findall("^figures (.*)", client.finish(), re.MULTILINE)
+            server.finish()
+            rates, medians, tails = zip(*map(numbers, lines))
+            if not sum(rates):
+                raise client.error("moved nothing")
+        if streams:
+            return Sample(self.per_second(sum(rates)))
+        return Sample(max(tails)) if self.unit is Unit.LATENCY else Sample(median(medians), max(tails))
+
+
+@dataclass(frozen=True)
+class RoiBench(Sized):
     """`roi bench`, on the native interface."""
 
-    size: int
     operation: str
 
     @property
@@ -178,31 +253,31 @@ class RoiBench(Probe):
     def sample(self, lab: Lab) -> Sample:
         test = "latency" if self.unit is Unit.LATENCY else "bandwidth"
         calling: list[Word] = ["--json", "--test", test, "--operation", self.operation, "--size",
-                               self.size, "--time-ms", int(lab.seconds * 1000)]
+                               self.size, "--time-ms", lab.milliseconds(self.place)]
         exchange = Exchange([lab.roi, "bench", "--link", self.place.link], 7480, {}, calling=calling)
         with lab.started(self.place, exchange) as (_, client):
             figures = json.loads(client.finish())[0]
         if self.unit is Unit.LATENCY:
             return Sample(figures["median_us"], figures["p99_us"])
-        if self.unit is Unit.RATE:
-            return Sample(figures["messages_per_second"] / 1e6)
-        return Sample(figures["messages_per_second"] * self.size / GIGA)
+        return Sample(self.per_second(figures["messages_per_second"]))
 
 
 @dataclass(frozen=True)
 class Ucx(Traffic):
     with_p99: bool = True
+    options: str = ""
 
     @property
     def label(self) -> str:
-        return f"UCX {self.test}"
+        return f"UCX {self.test} {self.options}".strip()
 
     def exchange(self, lab: Lab, messages: int) -> Exchange:
         # A test reports one percentile, so a batch of two gets the median and the 99th.
         ranks = [50, 99] if self.unit is Unit.LATENCY and self.with_p99 else [50]
         batch = lab.ends(self.place).server.directory / "ucx-batch"
-        batch.write_text("".join(f"p{rank} -t {self.test} -s {self.size} -n {messages} -w 100 "
-                                 f"-R {rank}\n" for rank in ranks))
+        batch.write_text("".join(f"p{rank} -t {self.test} -s {self.size} -n {messages} -R {rank} "
+                                 f"-w {min(100, messages // 10 + 1)} {self.options}\n"
+                                 for rank in ranks))
         env = {"UCX_TLS": "sm"}
         if self.place.link == "tcp":
             env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": self.place.interface}
@@ -246,8 +321,8 @@ class Floor(Traffic):
 
     def parse(self, output: str) -> Timing:
         if self.unit is Unit.LATENCY:
-            median, p99 = numbers(output)
-            return Timing(median / 1e6, p99 / 1e6)
+            middle, p99 = numbers(output)
+            return Timing(middle / 1e6, p99 / 1e6)
         return Timing(1 / float(output))
 
 
@@ -316,16 +391,30 @@ class Pause(Probe):
 
 
 @cache
+def this_round(run: Callable[..., dict[str, float]], *arguments: Hashable) -> dict[str, float]:
+    """A program that gives several figures runs once for all of them, until the cache is cleared."""
+    return run(*arguments)
+
+
+def figures_in(output: str) -> dict[str, float]:
+    lines = re.findall(r"^(\w+) ([\d.-]+)$", output, re.MULTILINE)
+    return {name: float(value) for name, value in lines}
+
+
 def printed_figures(lab: Lab, place: Place, command: str) -> dict[str, float]:
     program, *arguments = command.split()
-    output = lab.ends(place).server.run(lab.roi, "run", "--link", place.link, lab.programs / program,
-                                        *arguments, roi=False, timeout=180)
-    return {name: float(value) for name, value in re.findall(r"^(\w+) (\S+)$", output, re.MULTILINE)}
+    host = lab.ends(place).server
+    try:
+        env = lab.tls_settings if place == MANY_TLS else {}
+        return figures_in(host.run(lab.roi, "run", "--link", place.link, lab.programs / program,
+                                   *arguments, roi=False, env=env, timeout=180))
+    finally:
+        host.end_processes()
 
 
 @dataclass(frozen=True)
 class Printed(Probe):
-    """A "name value" line from a program in this directory, which runs once for all its figures."""
+    """A "name value" line from a program in this directory."""
 
     command: str
     name: str
@@ -336,4 +425,4 @@ class Printed(Probe):
         return self.title
 
     def sample(self, lab: Lab) -> Sample:
-        return Sample(printed_figures(lab, self.place, self.command)[self.name])
+        return Sample(this_round(printed_figures, lab, self.place, self.command)[self.name])

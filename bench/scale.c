@@ -18,7 +18,7 @@ enum {
 
 static const char usage[] =
 	"usage: scale connect N   connect N queue pairs, and check a message each way on each\n"
-	"       scale pairs N     the same, and measure time, memory and one busy pair's latency\n"
+	"       scale pairs N     the same, and measure memory and one busy pair's latency\n"
 	"       scale regions N   time registration with a thousand regions live, and with N\n";
 
 static struct {
@@ -76,11 +76,8 @@ static int batch_at(long first, long end)
 	return end - first < BATCH ? (int)(end - first) : BATCH;
 }
 
-/* Returns the seconds that it took. */
-static double connect_up_to(long total)
+static void connect_up_to(long total)
 {
-	double start = pair_seconds();
-
 	while (qp_count < total) {
 		int count = batch_at(qp_count, total);
 
@@ -89,7 +86,6 @@ static double connect_up_to(long total)
 		qp_count += count;
 	}
 	pair_meet();
-	return pair_seconds() - start;
 }
 
 static void send_bulk_on_all(void)
@@ -107,16 +103,9 @@ static void send_bulk_on_all(void)
 	pair_meet();
 }
 
-static int by_value(const void *a, const void *b)
-{
-	double x = *(const double *)a, y = *(const double *)b;
-
-	return (x > y) - (x < y);
-}
-
 static double median(double *figures)
 {
-	qsort(figures, TRIALS, sizeof(*figures), by_value);
+	pair_sort(figures, TRIALS);
 	return figures[TRIALS / 2];
 }
 
@@ -208,17 +197,11 @@ static double kib_per_pair(const struct footprint *before)
 static void measure_pairs(long total)
 {
 	struct footprint before;
-	double seconds;
 
 	connect_up_to(1);
 	ping_pong(); /* so that what the first use costs is not counted */
 	before = pair_footprint();
-	seconds = connect_up_to(total / 10);
-	report("setup_at_tenth_us", seconds * 1e6 / (double)qp_count);
-	report("memory_at_tenth_kib", kib_per_pair(&before));
-	seconds += connect_up_to(total);
-	report("setup_us", seconds * 1e6 / (double)qp_count);
-	report("memory_kib", kib_per_pair(&before));
+	connect_up_to(total);
 	send_bulk_on_all();
 	sleep(SETTLE_SECONDS);
 	report("memory_after_bulk_kib", kib_per_pair(&before));

@@ -14,7 +14,6 @@ what is public: `stage.add("tests/name")` gives them a file from the build, or a
 `need("tool")` skips without a tool, and with CI=true every skip fails. hosts.py has the rest.
 """
 
-import fcntl
 import os
 import shutil
 import subprocess
@@ -24,6 +23,7 @@ from typing import NamedTuple
 
 import pytest
 
+from conda_forge import conda_prefix
 from fabric_wire import site  # noqa: F401 (fixture)
 from hosts import SEARCH_PATH, Host, Network, Stage, why_no_network
 from lab import lab, lab_host, profile  # noqa: F401 (fixtures)
@@ -91,24 +91,8 @@ def need():
 
 @pytest.fixture(scope="session")
 def conda():
-    """conda("ucx") is the prefix of conda-forge's newest build. Remove the cache to update it."""
-    cache = Path(f"/var/tmp/roi-conda-{os.geteuid()}")  # where unprivileged programs can read it
-
-    def install(*packages):
-        cache.mkdir(exist_ok=True)
-        assert cache.lstat().st_uid == os.geteuid(), f"{cache} belongs to another user"
-        cache.chmod(0o755)
-        prefix = cache / "+".join(packages)
-        with open(cache / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (prefix / "complete").exists():
-                if not shutil.which("micromamba"):
-                    pytest.skip("micromamba is not installed")
-                subprocess.run(["micromamba", "create", "-q", "-y", "-p", prefix, "-c", "conda-forge",
-                                *packages], check=True, umask=0o022)
-                (prefix / "complete").touch()
-        return prefix
-    return install
+    """conda("ucx") is the prefix of conda-forge's newest build."""
+    return lambda *packages: conda_prefix(*packages) or pytest.skip("micromamba is not installed")
 
 
 @pytest.fixture

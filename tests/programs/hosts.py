@@ -355,6 +355,19 @@ def shape(host: Host, rate: str) -> None:
                    "burst", "512k", "latency", "10ms")
 
 
+def cap_flows(host: Host, rate: str, classes: int = 1024) -> None:
+    """Caps each TCP flow that leaves eth0, as clouds do. Two flows may now and then share a cap."""
+    host.admin("tc", "-batch", "-", stdin="qdisc replace dev eth0 root handle 1: htb\n" + "".join(
+        f"class add dev eth0 parent 1: classid 1:{number + 1:x} htb rate {rate} burst 256k cburst 256k "
+        "quantum 65536\n" for number in range(classes)))
+    host.admin("nft", "-f", "-", stdin=f"""table inet cap_flows {{
+        chain out {{
+            type filter hook postrouting priority 0
+            oifname eth0 meta priority set jhash tcp sport . tcp dport mod {classes} offset 0x10001
+        }}
+    }}\n""")
+
+
 def unshape(host: Host) -> None:
     for interface in "eth0", "eth1":
         host.admin("tc", "qdisc", "del", "dev", interface, "root")

@@ -4,8 +4,8 @@
 #   cmake --build build/fuzz --target fuzz-link
 #   build/fuzz/tests/fuzz-link -max_total_time=1200 "$(mktemp -d)" tests/fuzz/corpus/link
 #
-# Give fuzz-connection -detect_leaks=0: its threads free memory after an input has ended, which would
-# start a slow search for leaks each time. Leaks are still reported at exit.
+# Give fuzz-connection and fuzz-lane -detect_leaks=0: their threads free memory after an input has ended,
+# which would start a slow search for leaks each time. Leaks are still reported at exit.
 option(ROI_FUZZ "Build the fuzz targets with libFuzzer; needs clang" OFF)
 
 if(ROI_FUZZ)
@@ -17,9 +17,9 @@ if(ROI_FUZZ)
 	endforeach()
 endif()
 
-function(roi_fuzz_target name library)
+function(roi_fuzz_target name)
 	add_executable(fuzz-${name} ${name}.c)
-	target_link_libraries(fuzz-${name} PRIVATE ${library})
+	target_link_libraries(fuzz-${name} PRIVATE ${ARGN})
 	if(ROI_FUZZ)
 		target_link_options(fuzz-${name} PRIVATE -fsanitize=fuzzer)
 	else()
@@ -32,4 +32,5 @@ endfunction()
 roi_fuzz_target(parsers roi_link)
 roi_fuzz_target(link roi_link)
 roi_fuzz_target(connection roi)
+roi_fuzz_target(lane roi roi_wire)
 roi_fuzz_target(manager roi_directory)

@@ -4,17 +4,7 @@
  * The input is a byte of options and the frames that follow start-up. Keys are random, so the words
  * KEY0 to KEY2 in it stand for those of the three regions. Whatever comes, the connection must end,
  * each request must complete exactly once, and the peer must reach only what it was granted. */
-#include "fuzz.h"
-
-#include <errno.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <poll.h>
-#include <roi/roi.h>
-#include <unistd.h>
-
-#define OK(call) \
-	((call) == ROI_OK ? (void)0 : (fprintf(stderr, "%s: %s\n", #call, roi_last_error()), abort()))
+#include "victim.h"
 
 enum options {
 	RECEIVES = 2,
@@ -24,81 +14,9 @@ enum options {
 	MARKERS = 32,
 	PAD = 64,
 };
-enum { REMOTE_RIGHTS = ROI_ACCESS_REMOTE_WRITE | ROI_ACCESS_REMOTE_READ | ROI_ACCESS_REMOTE_ATOMIC };
-enum region { OPEN, READ_ONLY, FOREIGN, REGIONS };
-enum { REGION_SIZE = 40000, REGION_IOVA = 0x1000, PADDING = 40000, PATIENCE_MS = 20000, DEPTH = 8 };
+enum { PADDING = 40000 };
 
-/* What fills the region of another protection domain. */
-static const uint8_t secret[8] = {0x9e, 0x37, 0x79, 0xb9, 0x7f, 0x4a, 0x7c, 0x15};
-
-static roi_client *client;
-static roi_device *device;
-static roi_pd *pd, *foreign_pd;
 static roi_cq *cq;
-static uint16_t listening_port;
-static uint8_t *memory[REGIONS], *pristine;
-static roi_mr *regions[REGIONS];
-
-static void register_region(enum region region, roi_pd *domain, uint32_t access)
-{
-	memory[region] = malloc(REGION_SIZE);
-	REQUIRE(memory[region]);
-	memcpy(memory[region], pristine, REGION_SIZE);
-	OK(roi_mr_register(domain,
-			   &ROI_STRUCT(roi_mr_attr, .address = memory[region], .length = REGION_SIZE,
-				       .access = access, .flags = ROI_MR_IOVA, .iova = REGION_IOVA),
-			   &regions[region]));
-}
-
-static void start_listening(void)
-{
-	struct sockaddr_in loopback = {.sin_family = AF_INET,
-				       .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-	roi_connection_info info = {.size = sizeof info};
-	static roi_connection *listener;
-
-	OK(roi_connection_create(device, &(roi_connection_attr){.size = sizeof(roi_connection_attr)},
-				 &listener));
-	OK(roi_connection_bind(listener, (struct sockaddr *)&loopback));
-	OK(roi_connection_listen(listener, 0));
-	OK(roi_connection_query(listener, &info));
-	listening_port = ntohs(((struct sockaddr_in *)&info.local)->sin_port);
-}
-
-static roi_qp *create_qp(roi_qp_type type)
-{
-	roi_qp *qp;
-
-	OK(roi_qp_create(pd,
-			 &ROI_STRUCT(roi_qp_attr, .type = type, .send_cq = cq, .receive_cq = cq,
-				     .send_requests = DEPTH, .receive_requests = DEPTH, .send_sge = 2,
-				     .receive_sge = 2),
-			 &qp));
-	return qp;
-}
-
-static void set_up(void)
-{
-	uint32_t all = ROI_ACCESS_LOCAL_WRITE | REMOTE_RIGHTS;
-
-	setenv("ROI_LINK", "tcp", 1);
-	setenv("ROI_INTERFACE", "lo", 1);
-	setenv("ROI_LOG", "off", 0);
-	setenv("ROI_RECEIVE_TIMEOUT_MS", "1", 1);
-	OK(roi_attach(&ROI_CLIENT(.name = "fuzz"), &client));
-	OK(roi_device_open(client, "roi0", &device));
-	OK(roi_pd_create(device, &pd));
-	OK(roi_pd_create(device, &foreign_pd));
-	OK(roi_cq_create(device, &ROI_STRUCT(roi_cq_attr, .entries = 4 * DEPTH), &cq));
-	pristine = calloc(1, REGION_SIZE);
-	REQUIRE(pristine);
-	register_region(OPEN, pd, all);
-	register_region(READ_ONLY, pd, ROI_ACCESS_LOCAL_WRITE | ROI_ACCESS_REMOTE_READ);
-	register_region(FOREIGN, foreign_pd, all);
-	for (size_t at = 0; at < REGION_SIZE; at += sizeof secret)
-		memcpy(memory[FOREIGN] + at, secret, sizeof secret);
-	start_listening();
-}
 
 /* Passes over the queue pair's own events. */
 static roi_event await_connection_event(void)
@@ -118,17 +36,10 @@ static void put(int fd, const void *bytes, size_t length)
 
 static int dial(uint16_t port, uint8_t options)
 {
-	struct sockaddr_in address = {.sin_family = AF_INET,
-				      .sin_port = htons(port),
-				      .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
 	uint8_t request[24] = "MPA ID Req Frame\x10\x02\x00\x04\x80\x04\x80\x04";
-	int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	int fd = connect_to(port);
 
 	request[16] |= options & MARKERS ? 0x80 : 0;
-	REQUIRE(fd >= 0 && connect(fd, (struct sockaddr *)&address, sizeof address) == 0);
-	setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-	/* Closing leaves nothing behind, so that a long run does not use up the ports. */
-	setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
 	put(fd, request, sizeof request);
 	return fd;
 }
@@ -188,13 +99,6 @@ static unsigned post_sends(roi_qp *qp, uint8_t options)
 	return posted;
 }
 
-static void substitute(uint8_t *bytes, size_t size, const char *word, uint32_t value)
-{
-	value = htonl(value);
-	for (uint8_t *at = bytes; (at = memmem(at, size - (size_t)(at - bytes), word, 4)); at += 4)
-		memcpy(at, &value, sizeof value);
-}
-
 /* The STag that the engine's first Read Request names for its response, or 0 if none has come yet. */
 static uint32_t peek_at_sink(int fd)
 {
@@ -246,20 +150,11 @@ static void expect_completions(unsigned pending)
 	REQUIRE(count == 0);
 }
 
-static void expect_memory_intact(void)
-{
-	REQUIRE(memcmp(memory[READ_ONLY], pristine, REGION_SIZE) == 0);
-	REQUIRE(memcmp(memory[FOREIGN], secret, sizeof secret) == 0);
-	REQUIRE(memcmp(memory[FOREIGN], memory[FOREIGN] + sizeof secret, REGION_SIZE - sizeof secret) ==
-		0);
-	memset(memory[OPEN], 0, REGION_SIZE);
-}
-
 static void play_connection(uint8_t options, uint8_t *bytes, size_t size)
 {
 	int fd = dial(listening_port, options);
 	roi_connection *connection = await_connection_event().connection;
-	roi_qp *qp = create_qp(ROI_QP_RC);
+	roi_qp *qp = create_qp(pd, cq, ROI_QP_RC);
 
 	OK(roi_connection_accept(connection, &ROI_STRUCT(roi_connect_params, .qp = qp)));
 	REQUIRE(greet(fd));
@@ -280,17 +175,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	if (!size)
 		return 0;
-	if (!client)
-		set_up();
+	if (!client) {
+		set_up_victim();
+		cq = create_cq();
+	}
 
 	size_t length = size - 1 + (data[0] & PAD ? PADDING : 0);
 	uint8_t *bytes = calloc(1, length + 1);
 
 	REQUIRE(bytes);
 	memcpy(bytes, data + 1, size - 1);
-	for (int i = 0; i < REGIONS; i++)
-		substitute(bytes, size - 1, (char[]){'K', 'E', 'Y', '0' + i},
-			   roi_mr_remote_key(regions[i]));
+	substitute_keys(bytes, size - 1);
 	play_connection(data[0], bytes, length);
 	expect_memory_intact();
 	free(bytes);

@@ -118,7 +118,7 @@ foreach(topic errors not_ready transfer unreliable)
 	roi_test(verbs-${topic}.failover verbs-${topic} PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_FAILOVER=on)
 endforeach()
 
-verbs_program(random random/main.c random/model.c)
+verbs_program(random random/harm.c random/main.c random/model.c)
 roi_test_every_link(verbs-random verbs-random PRELOAD)
 roi_test(verbs-random.crc verbs-random PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 on_both_ip_versions(roi_test_under_tls random)

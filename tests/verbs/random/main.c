@@ -1,8 +1,10 @@
-/* Several threads drive connections with random requests, state changes and teardown, against the model
- * in model.h. The seed fixes each thread's dice; the timing between threads is free.
+/* Several threads drive many connections with random requests, state changes and teardown, against the
+ * model in model.h, and meanwhile harm the lanes that those share. The seed fixes each thread's dice;
+ * the timing between threads is free.
  * With no SEED it runs several, each for a short while.
  *
  *     verbs-random [SEED [SECONDS]] */
+#include "harm.h"
 #include "model.h"
 
 #include <fcntl.h>
@@ -12,7 +14,7 @@
 #include <sys/mman.h>
 
 #define WORKERS 3
-#define CONNECTIONS 3 /* the last is unreliable */
+#define CONNECTIONS 8
 #define SEEDS 4
 /* So that a slow or busy machine still tests something. */
 #define FEWEST_STEPS 300
@@ -26,6 +28,9 @@ struct worker {
 	struct ibv_cq *cqs[2];
 	struct side *connections[CONNECTIONS];
 };
+
+static const enum ibv_qp_type types[CONNECTIONS] = {IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_RC, IBV_QPT_RC,
+						    IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UC, IBV_QPT_UD};
 
 static struct worker workers[WORKERS];
 static uint64_t seed = 1, seeds = SEEDS, ms_per_seed = 350, deadline;
@@ -51,9 +56,23 @@ static void destroy_side(struct side *side)
 	check(ibv_destroy_qp(side->end.qp) == 0 && ibv_dereg_mr(side->end.mr) == 0, "cannot destroy");
 }
 
+/* Datagrams of an earlier life may still come, so each has a Q_Key of its own. */
+static void connect_side(struct side *side, uint32_t qkey)
+{
+	side->end.peer = &side->peer->end;
+	side->qkey = qkey;
+	move_to(&side->end, IBV_QPS_RTR);
+	move_to(&side->end, IBV_QPS_RTS);
+	if (is_datagram(side))
+		check(ibv_modify_qp(side->end.qp, &(struct ibv_qp_attr){.qkey = qkey}, IBV_QP_QKEY) ==
+			      0,
+		      "cannot set a Q_Key");
+}
+
 static void reconnect(struct side *side)
 {
 	struct side *both[] = {side, side->peer};
+	uint32_t qkey = (uint32_t)++lives;
 	uint8_t read_depth = (uint8_t)(1u << below(5));
 	for (int i = 0; i < 2; i++) {
 		if (below(2)) {
@@ -68,12 +87,11 @@ static void reconnect(struct side *side)
 	begin_life(side);
 	begin_life(side->peer);
 	for (int i = 0; i < 2; i++) {
-		connect_to(&both[i]->end, &both[!i]->end);
+		connect_side(both[i], qkey);
 		/* An unreliable message may be dropped by a peer that is not ready. */
 		if ((is_reliable(side) || i == 1) && below(2))
 			post_random_request(both[i], true);
 	}
-	lives++;
 }
 
 static int poll_worker(struct worker *worker)
@@ -203,8 +221,12 @@ static void step(struct worker *worker)
 	uint32_t roll = below(1000);
 	if (below(2))
 		side = side->peer;
-	if (roll < 600) {
+	if (roll < 590) {
 		post_random_request(side, below(2));
+	} else if (roll < 592) {
+		post_folded_read(side);
+	} else if (roll < 600) {
+		harm_a_lane();
 	} else if (roll < 780) {
 		post_one_receive(side);
 	} else if (roll < 950) {
@@ -231,6 +253,8 @@ static struct side *make_side(enum ibv_qp_type type, struct ibv_cq *cq)
 				 .send_cq = cq,
 				 .memory = side->buffers->target};
 	side->end.peer = &side->end;
+	if (type == IBV_QPT_UD)
+		side->end.ah = make_ah(route_between(usual_address(), usual_address()));
 	return side;
 }
 
@@ -248,9 +272,8 @@ static void equip(struct worker *worker)
 				     destroy_cq);
 	}
 	for (int i = 0; i < CONNECTIONS; i++) {
-		enum ibv_qp_type type = i < CONNECTIONS - 1 ? IBV_QPT_RC : IBV_QPT_UC;
-		struct side *side = worker->connections[i] = make_side(type, worker->cqs[0]);
-		side->peer = make_side(type, worker->cqs[1]);
+		struct side *side = worker->connections[i] = make_side(types[i], worker->cqs[0]);
+		side->peer = make_side(types[i], worker->cqs[1]);
 		side->peer->peer = side;
 	}
 }
@@ -264,7 +287,7 @@ static void *work(void *argument)
 		create_qp(worker->connections[i]->peer);
 		reconnect(worker->connections[i]);
 	}
-	for (uint64_t steps = 0; steps < FEWEST_STEPS || now_ms() < deadline; steps++)
+	for (uint64_t steps = 0; steps < FEWEST_STEPS || harm_is_due() || now_ms() < deadline; steps++)
 		step(worker);
 	for (int i = 0; i < CONNECTIONS; i++) {
 		struct side *side = worker->connections[i];
@@ -322,8 +345,10 @@ TEST(device_follows_the_model)
 		equip(&workers[i]);
 	for (; seeds; seeds--, seed++)
 		run_seed();
-	print_message("%" PRIu64 " requests checked on %" PRIu64 " connections\n",
-		      (uint64_t)commons.requests_done, (uint64_t)lives);
+	print_message("%" PRIu64 " requests checked on %" PRIu64
+		      " connections, through %u resets and %u garblings of up to %u sockets\n",
+		      (uint64_t)commons.requests_done, (uint64_t)lives, harm.resets, harm.garblings,
+		      harm.most_sockets);
 }
 
 static bool parse(const char *text, uint64_t *number)

@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include "harm.h"
+
 #include <arpa/inet.h>
 
 /* A request's id is its side's address, with the slot and the kind of queue in the low bits. */
@@ -77,7 +79,7 @@ static void plan_transmission(struct side *side, const struct posted *plan, stru
 		request->flags |= IBV_SEND_INLINE;
 	if (is_write && !plan->doomed)
 		memcpy(peer->target_model + plan->remote_at, commons.pool + from, plan->length);
-	if (takes_receive(plan->opcode))
+	if (takes_receive(plan->opcode) && !plan->doomed)
 		peer->messages[peer->messages_sent++ % COUNT(peer->messages)] =
 			(struct message){is_write, plan->opcode != IBV_WR_SEND, from, plan->length};
 }
@@ -115,6 +117,7 @@ static void post_plan(struct side *side, struct posted plan)
 		.list = list,
 		.remote_at = plan.remote_at,
 		.rkey = plan.doomed ? ~side->peer->end.rkey : 0,
+		.qkey = plan.doomed ? QKEY + 1 : side->qkey,
 		.flags = plan.opcode == IBV_WR_RDMA_READ ? 0 : fence_for(side, &plan),
 		.unsignalled = !plan.signalled,
 	};
@@ -123,7 +126,11 @@ static void post_plan(struct side *side, struct posted plan)
 		memcpy(side->result_models[slot], side->peer->target_model + plan.remote_at,
 		       plan.length);
 		request.entries = cut(list, result, plan.length, side->end.mr->lkey);
-		if (plan.opcode != IBV_WR_RDMA_READ) {
+		if (plan.is_folded) {
+			list[0].length = plan.length / 2;
+			list[1] = list[0];
+			request.entries = 2;
+		} else if (plan.opcode != IBV_WR_RDMA_READ) {
 			list[0].length = 8;
 			request.entries = 1;
 			plan_atomic(side, &plan, &request);
@@ -154,7 +161,7 @@ static enum ibv_wr_opcode random_opcode(struct side *side)
 	};
 
 	for (;;) {
-		enum ibv_wr_opcode opcode = opcodes[below(COUNT(opcodes))];
+		enum ibv_wr_opcode opcode = opcodes[below(is_datagram(side) ? 2 : COUNT(opcodes))];
 
 		if (fetches(opcode) ? is_reliable(side)
 				    : !takes_receive(opcode) || provide_receive(side->peer))
@@ -165,11 +172,13 @@ static enum ibv_wr_opcode random_opcode(struct side *side)
 void post_random_request(struct side *side, bool signalled)
 {
 	uint32_t outstanding = side->posted - side->completed;
-	if (outstanding == DEPTH)
+	if (outstanding == DEPTH || (is_datagram(side) && !provide_receive(side->peer)))
 		return;
 	struct posted plan = {.opcode = random_opcode(side),
 			      .signalled = signalled || outstanding == DEPTH - 1,
 			      .length = random_length()};
+	if (is_datagram(side))
+		plan.length %= LONGEST_DATAGRAM + 1;
 	/* Half start near the front, so that requests overlap often. */
 	plan.remote_at = below(below(2) ? 64 : TARGET_SIZE - LONGEST);
 	if (fetches(plan.opcode) && plan.opcode != IBV_WR_RDMA_READ) {
@@ -181,11 +190,24 @@ void post_random_request(struct side *side, bool signalled)
 
 void post_doomed_request(struct side *side)
 {
-	bool reads = is_reliable(side) && below(2);
+	struct posted plan = {.opcode = is_reliable(side) && below(2) ? IBV_WR_RDMA_READ
+								      : IBV_WR_RDMA_WRITE,
+			      .doomed = true,
+			      .length = 1 + random_length()};
+	if (is_datagram(side))
+		plan = (struct posted){
+			.opcode = IBV_WR_SEND, .doomed = true, .signalled = true, .length = 1};
 	if (side->posted - side->completed < DEPTH)
-		post_plan(side, (struct posted){.opcode = reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
-						.doomed = true,
-						.length = 1 + random_length()});
+		post_plan(side, plan);
+}
+
+void post_folded_read(struct side *side)
+{
+	if (side->posted - side->completed < DEPTH && is_reliable(side))
+		post_plan(side, (struct posted){.opcode = IBV_WR_RDMA_READ,
+						.signalled = true,
+						.is_folded = true,
+						.length = LONGEST});
 }
 
 void post_marker(struct side *side)
@@ -219,13 +241,15 @@ static void take_receive(struct side *side, uint32_t slot, const struct ibv_wc *
 	check(!side->receives_failed, "a receive succeeded after a flush");
 	check(side->messages_received != side->messages_sent, "a message came that was not sent");
 	struct message sent = side->messages[side->messages_received++ % COUNT(side->messages)];
-	check(wc->byte_len == sent.length &&
+	uint32_t header = is_datagram(side) ? GRH : 0;
+	check(wc->byte_len == header + sent.length &&
 		      wc->opcode == (sent.is_write ? IBV_WC_RECV_RDMA_WITH_IMM : IBV_WC_RECV) &&
 		      !(wc->wc_flags & IBV_WC_WITH_IMM) == !sent.has_immediate &&
 		      (!sent.has_immediate || ntohl(wc->imm_data) == sent.from),
-	      "the message that came is not the next that was sent");
-	check(sent.is_write ||
-		      !memcmp(side->buffers->inbox[slot], commons.pool + sent.from, sent.length),
+	      "the message that came is not the next that was sent, on a queue pair of type %d",
+	      side->end.shape.type);
+	check(sent.is_write || !memcmp(side->buffers->inbox[slot] + header, commons.pool + sent.from,
+				       sent.length),
 	      "a message of %u bytes has the wrong contents", sent.length);
 }
 
@@ -245,6 +269,12 @@ static void retire_success(struct side *side)
 		check(count >= side->next_count, "the shared counter went back");
 		side->next_count = count + 1;
 		commons.additions_done++;
+	} else if (request->is_folded) {
+		const uint8_t *model = side->result_models[slot];
+		uint32_t half = request->length / 2, i = 0;
+		while (i < half && (result[i] == model[half + i] || result[i] == model[i]))
+			i++;
+		check(i == half, "a folded Read fetched a wrong byte at %u", i);
 	} else if (fetches(request->opcode)) {
 		check(!memcmp(result, side->result_models[slot], request->length),
 		      "opcode %d fetched the wrong %u bytes", request->opcode, request->length);
@@ -253,13 +283,17 @@ static void retire_success(struct side *side)
 
 static void retire_failure(struct side *side, enum ibv_wc_status status)
 {
-	bool doomed = side->requests[side->completed++ % DEPTH].doomed && is_reliable(side);
+	const struct posted *request = &side->requests[side->completed++ % DEPTH];
+	bool doomed = request->doomed && is_reliable(side);
 	bool expected =
 		side->may_fail && (status == IBV_WC_WR_FLUSH_ERR || status == IBV_WC_RETRY_EXC_ERR);
 	if (side->sends_failed)
 		expected = status == IBV_WC_WR_FLUSH_ERR;
 	else if (doomed)
 		expected = status == IBV_WC_REM_ACCESS_ERR;
+	/* A peer that has refused a later request cannot repeat a response that was lost. */
+	else if (side->peer->may_fail && fetches(request->opcode) && lanes_may_lose())
+		expected |= status == IBV_WC_RETRY_EXC_ERR;
 	check(expected, "request %u ended with \"%s\"", side->completed - 1, ibv_wc_status_str(status));
 	side->sends_failed = true;
 }

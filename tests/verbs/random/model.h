@@ -2,8 +2,8 @@
  *
  * The model applies each request to a copy of the target's memory when it is posted, so the device must
  * behave as if requests ran one at a time, in order. A request that would race with an outstanding Read
- * or atomic is fenced, as a program has to. An unreliable connection is given a receive for each
- * message, and must then lose nothing either. */
+ * or atomic is fenced, as a program has to. An unreliable connection, or a pair of datagram queue
+ * pairs, is given a receive for each message, and must then lose nothing either. */
 #ifndef TESTS_VERBS_RANDOM_MODEL_H
 #define TESTS_VERBS_RANDOM_MODEL_H
 
@@ -13,12 +13,13 @@
 
 #define DEPTH 16
 #define LONGEST (320 * KIB)
+#define LONGEST_DATAGRAM KIB
 #define POOL_SIZE (2 * LONGEST)
 #define TARGET_SIZE (2 * LONGEST)
 
 struct posted {
 	enum ibv_wr_opcode opcode;
-	bool signalled, doomed, counts;
+	bool signalled, doomed, counts, is_folded;
 	uint32_t remote_at, length;
 };
 
@@ -46,6 +47,7 @@ struct side {
 	uint32_t posted, completed;
 	uint32_t messages_sent, messages_acknowledged, messages_received;
 	uint32_t receives_posted, receives_completed;
+	uint32_t qkey;
 	uint64_t next_count;
 	bool may_fail; /* the test has broken the connection, so any request may be the first to fail */
 	bool sends_failed, receives_failed;
@@ -66,12 +68,19 @@ static inline bool is_reliable(const struct side *side)
 	return side->end.shape.type == IBV_QPT_RC;
 }
 
+static inline bool is_datagram(const struct side *side)
+{
+	return side->end.shape.type == IBV_QPT_UD;
+}
+
 void seed_thread(uint64_t seed);
 uint32_t below(uint32_t bound);
 
 /* Each does nothing if the queue is full. */
 void post_random_request(struct side *side, bool signalled);
 void post_doomed_request(struct side *side);
+/* A long Read whose second half lands on its first. Summed where it landed, it has a wrong CRC. */
+void post_folded_read(struct side *side);
 /* An empty Send. On an unreliable connection, every earlier message must have been received. */
 void post_marker(struct side *side);
 void post_one_receive(struct side *side);

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from iwarp import READ_RESPONSE, SEND, WRITE, Segment, crc32c, flip
+from iwarp import READ_RESPONSE, SEND, WRITE, Segment, crc32c, flip, terminate
 from target import GUARD, Done, Event, Op, Status, noise
 from trunk_wire import (HEADER, HEADER_SIZE, HELLO, Control, Flag, Lane, Option, Terms, Word, greet,
                         option)
@@ -149,6 +149,34 @@ def test_a_payload_that_is_corrupted_each_time_ends_its_connection_alone(lab, op
     assert opcode == WRITE or end.poll().status != Done.OK
     neighbour.send(Segment(WRITE))
     neighbour.wait_for_ack(1)
+
+
+def test_lost_connections_do_not_count_as_corruption(lab):
+    target = lab.target()
+    peer, end = connect(lab, target)
+    end.post(Op.SEND, target.buffer(noise(SMALL)))
+    peer.receive()
+    first = peer.lane
+    for epoch in range(1, 9):
+        peer.lane = Lane(lab.peer(target.port), first.terms_to(Word.RESUME, epoch=epoch))
+        peer.socket = peer.lane.socket
+        peer.expect(Control.RESUME)
+    peer.say(Control.RESUME)
+    peer.receive()
+    segment, _, _ = start_message(peer, end, WRITE, SMALL)
+    peer.socket.sendall(flip(peer.frame(segment), -1))
+    assert peer.expect(Control.RESUME).immediate == 1
+
+
+def test_a_lost_response_is_not_blamed_for_a_later_refusal(lab):
+    target = lab.target()
+    peer, end = connect(lab, target)
+    segment, ack, _ = start_message(peer, end, READ_RESPONSE, SMALL)
+    end.post(Op.WRITE, target.buffer(8), 5, 0)
+    peer.receive()
+    peer.socket.sendall(flip(peer.frame(segment, ack=ack), -1))
+    peer.send(terminate(0x1100), ack=ack, flags=Flag.NOTICE)
+    assert [end.poll().status for _ in range(2)] == [Done.RETRY_EXCEEDED, Done.FLUSHED]
 
 
 def test_a_copied_payload_is_proven_before_any_is_placed(lab):

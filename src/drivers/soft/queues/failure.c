@@ -230,6 +230,14 @@ static const char *refusal_text(uint16_t term)
 					 : term_text(term);
 }
 
+/* The peer carried it out, and can no longer answer it again. On an adapter its retries would run out.
+ */
+static bool has_lost_response(const struct qp *qp, const struct request *request)
+{
+	return qp->in.resumption && qp->out.reads && request_has_response(request) &&
+	       (int32_t)(qp->out.acked - request->sequence) > 0;
+}
+
 /* Between roi ends the oldest pending request is the one refused, since all before it are acknowledged.
  * Another peer may mean one that has completed already, so the program also gets an event. */
 void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
@@ -248,23 +256,33 @@ void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
 		qp_lose_link(qp, ROI_PROTOCOL_ERROR, term_text(terminate.term));
 		return;
 	}
-	if (exact && request->opcode != ROI_OP_SEND && !request_is_local(request))
+
+	roi_wc_status status = status_of(terminate.term);
+
+	if (exact && has_lost_response(qp, request)) {
+		status = ROI_WC_RETRY_EXCEEDED_ERR;
+		qp_report(qp,
+			  "the response to %s %#" PRIx64
+			  " was lost, and the peer has refused a request since: %s",
+			  request_name(request), request->id, refusal_text(terminate.term));
+	} else if (exact && request->opcode != ROI_OP_SEND && !request_is_local(request)) {
 		qp_report(qp,
 			  "the peer refused %s %#" PRIx64 " (%u bytes at %#" PRIx64 ", key %#x): %s",
 			  request_name(request), request->id, request->length, request->remote_address,
 			  request->remote_key, refusal_text(terminate.term));
-	else if (exact)
+	} else if (exact) {
 		qp_report(qp, "the peer refused %s %#" PRIx64 " (%u bytes): %s", request_name(request),
 			  request->id, request->length, term_text(terminate.term));
-	else
+	} else {
 		qp_report(qp, "the peer ended the connection with Terminate %x/%x/%02x: %s",
 			  terminate.term >> 12, terminate.term >> 8 & 0xf, terminate.term & 0xff,
 			  term_text(terminate.term));
+	}
 	if (!exact)
 		qp->failure.event = event_of(terminate.term);
 	/* Nothing may follow a Terminate, in either direction: RFC 5040, 5.4. */
 	progress_set_output(&qp->progress, OUTPUT_BROKEN);
-	record(qp, status_of(terminate.term), ROI_PROTOCOL_ERROR, false);
+	record(qp, status, ROI_PROTOCOL_ERROR, false);
 }
 
 void qp_take_link_failure(struct qp *qp)

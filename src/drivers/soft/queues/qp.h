@@ -106,7 +106,7 @@ struct inbound {
 	uint8_t resumption;    /* enum resumption */
 	bool is_deaf;	       /* it is not ready to receive, and its link cannot be paused */
 	bool found_corruption; /* since it last resumed */
-	uint8_t setbacks; /* interruptions since `progress_mark` last changed, at `progressed_at` */
+	uint8_t setbacks : 4, corruptions : 4; /* since `progress_mark` last changed, at `progressed_at` */
 	uint64_t progressed_at;
 	struct arrival arrival;
 	uint32_t progress_mark;

@@ -37,13 +37,14 @@ static bool is_hopeless(struct qp *qp, enum link_result result)
 	    (result == LINK_INTERRUPTED && !qp_has_pending_send(qp))) {
 		in->progress_mark = mark;
 		in->progressed_at = now;
-		in->setbacks = 0;
+		in->setbacks = in->corruptions = 0;
 	}
 	if (in->setbacks < MOST_SETBACKS)
 		in->setbacks++;
+	if (result == LINK_CORRUPT)
+		return ++in->corruptions == MOST_SETBACKS;
 	return in->setbacks == MOST_SETBACKS &&
-	       (result == LINK_CORRUPT ||
-		now - in->progressed_at > qp->progress.link->silence_limit_ms * MILLISECOND);
+	       now - in->progressed_at > qp->progress.link->silence_limit_ms * MILLISECOND;
 }
 
 static void give_up(struct qp *qp, enum link_result result)

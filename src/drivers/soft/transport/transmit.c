@@ -160,7 +160,8 @@ static inline void transmit_linked(struct qp *qp, bool acknowledge, bool gather)
 	}
 	source->owes_ack = ack_is_owed(qp) && source->output != OUTPUT_BROKEN;
 	send_queue_retire(qp);
-	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) && !qp_owes_response(qp))
+	if (UNLIKELY(qp->in.state == RESPONDER_TERMINATING) && !qp_owes_response(qp) &&
+	    !qp->in.resumption)
 		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 	/* Completing may have let an invalidation start. */
 	if (source->output < OUTPUT_BLOCKED && requester_next(qp))

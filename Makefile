@@ -18,7 +18,7 @@ define build
 	@cmake --build $(BUILD) --parallel $(JOBS)
 endef
 
-.PHONY: all demo test stress interop bench install package test-minimal test-arm64 lint interface format clean help
+.PHONY: all demo test stress interop bench install package dist test-dist test-minimal test-arm64 lint interface format clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/roi, which works in place
@@ -47,6 +47,9 @@ install: all ## Install under PREFIX, by default /usr/local
 
 package: needs-package all ## Make a .deb in the build directory
 	cd $(BUILD) && rm -f roi_*.deb && cpack
+
+dist: needs-dist ## Make a tarball that runs on any Linux with glibc 2.28; needs Debian 12 and micromamba
+	JOBS=$(JOBS) scripts/dist $(BUILD) $(CMAKE_FLAGS)
 
 test-minimal: needs-minimal package ## Try the .deb and a fresh clone on a minimal Debian; needs root
 	scripts/test-minimal $(BUILD)/roi_*.deb $(BUILD)/minimal $(ARGS)

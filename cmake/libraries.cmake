@@ -9,6 +9,15 @@ if(NOT ROI_HAS_GLIBC)
 endif()
 find_package(Threads REQUIRED)
 
+include(CheckFunctionExists)
+check_function_exists(epoll_pwait2 ROI_HAS_GLIBC_2_35)
+add_library(roi_old_libc STATIC src/base/direct/old_libc.c)
+roi_source_target(roi_old_libc)
+if(NOT ROI_HAS_GLIBC_2_35)
+	add_compile_options("SHELL:-include \"${PROJECT_SOURCE_DIR}/src/base/direct/old_libc.h\"")
+	link_libraries($<BUILD_INTERFACE:roi_old_libc> $<BUILD_INTERFACE:Threads::Threads> ${CMAKE_DL_LIBS})
+endif()
+
 # Makes found::NAME if the header and libNAME are both there.
 function(roi_find name header)
 	find_path(ROI_${name}_INCLUDE ${header})

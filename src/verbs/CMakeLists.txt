@@ -12,8 +12,8 @@ string(COMPARE EQUAL "${ROI_SANITIZE}" thread thread_sanitized)
 set_source_files_properties(${loader} PROPERTIES
 	COMPILE_OPTIONS "-O2;-fno-sanitize=all;-fno-profile-arcs"
 	COMPILE_DEFINITIONS ROI_THREAD_SANITIZED=${thread_sanitized})
-# _FORTIFY_SOURCE has the headers define the very functions that the hooks do. -Wp comes last.
-set_source_files_properties(${hooks} PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_SOURCE)
+# Otherwise the headers may define the very functions that the hooks do. -Wp comes last.
+set_source_files_properties(${hooks} PROPERTIES COMPILE_OPTIONS -Wp,-U_FORTIFY_SOURCE,-D__NO_INLINE__)
 # Its own calls must not reach a stock library that was loaded first.
 target_link_options(roi-verbs PRIVATE
 	LINKER:--version-script=${exports} LINKER:-soname,libroi-verbs.so LINKER:-Bsymbolic-functions

@@ -8,8 +8,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <gnu/lib-names.h>
+#include <gnu/libc-version.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
@@ -209,7 +211,8 @@ static long before_their_sbrk(long change)
 static struct wrapper {
 	long number;
 	const char *name;
-	void *replacement; /* NULL if libc's own goes through another of these */
+	void *replacement;   /* NULL if libc's own goes through another of these */
+	bool is_libpthreads; /* which has copies of its own before glibc 2.34 */
 	void *in_front;
 	long (*_Atomic *theirs)(long);
 
@@ -232,6 +235,7 @@ static struct wrapper {
 	WRAPPER(brk, .in_front = before_their_brk, .theirs = &their_brk),
 	{.number = SYS_brk, .name = "sbrk", .in_front = before_their_sbrk, .theirs = &their_sbrk},
 	WRAPPER(close),
+	WRAPPER(close, .is_libpthreads = true),
 	WRAPPER(close_range),
 	WRAPPER(dup3),
 	{.number = SYS_dup3, .name = "dup2", .replacement = new_dup2},
@@ -245,7 +249,7 @@ static struct wrapper {
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static void *libc;
+static void *libc, *libpthread;
 
 static uint64_t entry_of(const struct wrapper *wrapper)
 {
@@ -275,8 +279,11 @@ static bool divert_all(long number)
 	for (struct wrapper *wrapper = wrappers; wrapper < wrappers + COUNT_OF(wrappers); wrapper++) {
 		if (wrapper->number != number)
 			continue;
-		if (!wrapper->function)
-			wrapper->function = dlsym(libc, wrapper->name);
+
+		void *library = wrapper->is_libpthreads ? libpthread : libc;
+
+		if (!wrapper->function && library)
+			wrapper->function = dlsym(library, wrapper->name);
 		if (wrapper->function && !divert(wrapper))
 			return false;
 	}
@@ -304,6 +311,8 @@ static bool can_divert(void)
 
 	if (state == UNTRIED) {
 		libc = dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD);
+		if (strverscmp(gnu_get_libc_version(), "2.34") < 0)
+			libpthread = dlopen(LIBPTHREAD_SO, RTLD_LAZY | RTLD_NOLOAD);
 		wrappers->function = dlsym(libc, wrappers->name);
 		probe_is_answered();
 		handlers[SYS_getppid] = answer_probe;

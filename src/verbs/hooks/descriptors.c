@@ -36,14 +36,15 @@ static int amend(int result, int fd, struct stat *status)
 	return 0;
 }
 
+DECLARE_HOOK(int, __fxstat, int version, int fd, struct stat *status);
+
 HOOK(int, fstat, int fd, struct stat *status)
 {
-	return amend(NEXT(fstat)(fd, status), fd, status);
+	return amend(NEXT_STAT(fstat, __fxstat, fd, status), fd, status);
 }
 HOOK_ALIAS(fstat64, fstat);
 
-/* For programs built before glibc 2.33. dlsym() does not find libc's own since then. */
-HOOK(int, __fxstat, int version, int fd, struct stat *status)
+int hook___fxstat(int version, int fd, struct stat *status)
 {
 	(void)version;
 	return hook_fstat(fd, status);
@@ -55,5 +56,5 @@ __attribute__((constructor)) static void find_definitions(void)
 {
 	(void)NEXT(write);
 	(void)NEXT(close);
-	(void)NEXT(fstat);
+	FIND_NEXT_STAT(fstat, __fxstat);
 }

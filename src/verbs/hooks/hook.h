@@ -8,7 +8,9 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <gnu/libc-version.h>
 #include <stdatomic.h>
+#include <string.h>
 
 static inline void *next_definition(_Atomic(void *) *cache, const char *name)
 {
@@ -23,13 +25,35 @@ static inline void *next_definition(_Atomic(void *) *cache, const char *name)
 
 /* Starts the definition of hook_NAME(), which is exported as NAME. Going by another name in C keeps it
  * clear of the headers' inline forms, redirections and promises that no argument is NULL. */
-#define HOOK(type, name, ...)                                       \
-	static _Atomic(void *) next_##name __attribute__((unused)); \
-	EXPORT type hook_##name(__VA_ARGS__) __asm__(#name);        \
+#define HOOK(type, name, ...)                  \
+	DECLARE_HOOK(type, name, __VA_ARGS__); \
 	type hook_##name(__VA_ARGS__)
+#define DECLARE_HOOK(type, name, ...)                               \
+	static _Atomic(void *) next_##name __attribute__((unused)); \
+	EXPORT type hook_##name(__VA_ARGS__) __asm__(#name)
 
 /* The definition that the hook hides: libc's, or another preloaded library's. */
 #define NEXT(name) ((__typeof__(&hook_##name))next_definition(&next_##name, #name))
+
+/* Before glibc 2.33, stat() and its like are wrappers in the program, and libc has only forms such as
+ * __xstat(), which take a version first. Since then, dlsym() does not find those. */
+static inline bool libc_has_stat(void)
+{
+	static atomic_int answer; /* 0 until it is known */
+
+	if (UNLIKELY(!answer))
+		answer = strverscmp(gnu_get_libc_version(), "2.33") >= 0 ? 1 : -1;
+	return answer > 0;
+}
+
+#ifdef __x86_64__
+#define STAT_VERSION 1
+#else
+#define STAT_VERSION 0
+#endif
+#define NEXT_STAT(name, old_name, ...) \
+	(libc_has_stat() ? NEXT(name)(__VA_ARGS__) : NEXT(old_name)(STAT_VERSION, __VA_ARGS__))
+#define FIND_NEXT_STAT(name, old_name) (libc_has_stat() ? (void)NEXT(name) : (void)NEXT(old_name))
 
 /* The whole hook on a call whose parameter `path` starts from `directory`, with `flags` as for
  * tree_find() (tree.h). For a file of the tree's its result is `in_tree`, which may use `place`. */

@@ -13,45 +13,35 @@ static int give_status(const struct place *place, struct stat *status)
 	return 0;
 }
 
-PATH_HOOK(int, stat, (const char *path, struct stat *status), (path, status), AT_FDCWD, 0,
-	  give_status(&place, status))
-HOOK_ALIAS(stat64, stat);
+/* Each call in its two forms: see libc_has_stat(). */
+#define STAT_HOOKS(name, old_name, parameters, arguments, directory, flags)   \
+	DECLARE_HOOK(int, old_name, int version, UNPACK parameters);          \
+	HOOK(int, name, UNPACK parameters)                                    \
+	{                                                                     \
+		struct place place;                                           \
+                                                                              \
+		return tree_find(directory, &path, flags, &place)             \
+			       ? give_status(&place, status)                  \
+			       : NEXT_STAT(name, old_name, UNPACK arguments); \
+	}                                                                     \
+	int hook_##old_name(int version, UNPACK parameters)                   \
+	{                                                                     \
+		(void)version;                                                \
+		return hook_##name(UNPACK arguments);                         \
+	}                                                                     \
+	HOOK_ALIAS(name##64, name);                                           \
+	HOOK_ALIAS(old_name##64, old_name)
 
-PATH_HOOK(int, lstat, (const char *path, struct stat *status), (path, status), AT_FDCWD,
-	  AT_SYMLINK_NOFOLLOW, give_status(&place, status))
-HOOK_ALIAS(lstat64, lstat);
-
-PATH_HOOK(int, fstatat, (int directory, const char *path, struct stat *status, int flags),
-	  (directory, path, status, flags), directory, flags, give_status(&place, status))
-HOOK_ALIAS(fstatat64, fstatat);
+STAT_HOOKS(stat, __xstat, (const char *path, struct stat *status), (path, status), AT_FDCWD, 0);
+STAT_HOOKS(lstat, __lxstat, (const char *path, struct stat *status), (path, status), AT_FDCWD,
+	   AT_SYMLINK_NOFOLLOW);
+STAT_HOOKS(fstatat, __fxstatat, (int directory, const char *path, struct stat *status, int flags),
+	   (directory, path, status, flags), directory, flags);
 
 int real_fstatat(int directory, const char *path, struct stat *status, int flags)
 {
-	return NEXT(fstatat)(directory, path, status, flags);
+	return NEXT_STAT(fstatat, __fxstatat, directory, path, status, flags);
 }
-
-/* For programs built before glibc 2.33. dlsym() does not find libc's own since then. */
-
-HOOK(int, __xstat, int version, const char *path, struct stat *status)
-{
-	(void)version;
-	return hook_stat(path, status);
-}
-HOOK_ALIAS(__xstat64, __xstat);
-
-HOOK(int, __lxstat, int version, const char *path, struct stat *status)
-{
-	(void)version;
-	return hook_lstat(path, status);
-}
-HOOK_ALIAS(__lxstat64, __lxstat);
-
-HOOK(int, __fxstatat, int version, int directory, const char *path, struct stat *status, int flags)
-{
-	(void)version;
-	return hook_fstatat(directory, path, status, flags);
-}
-HOOK_ALIAS(__fxstatat64, __fxstatat);
 
 HOOK(int, statx, int directory, const char *path, int flags, unsigned mask, struct statx *result)
 {
@@ -165,9 +155,9 @@ PATH_HOOK(ssize_t, llistxattr, (const char *path, char *list, size_t size), (pat
 /* Signal handlers make these calls, and dlsym() is not safe there. */
 __attribute__((constructor)) static void find_definitions(void)
 {
-	(void)NEXT(stat);
-	(void)NEXT(lstat);
-	(void)NEXT(fstatat);
+	FIND_NEXT_STAT(stat, __xstat);
+	FIND_NEXT_STAT(lstat, __lxstat);
+	FIND_NEXT_STAT(fstatat, __fxstatat);
 	(void)NEXT(access);
 	(void)NEXT(faccessat);
 	(void)NEXT(readlink);

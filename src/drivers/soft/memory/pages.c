@@ -12,11 +12,6 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22
-#define MADV_POPULATE_WRITE 23
-#endif
-
 enum { WORD_BITS = sizeof(unsigned long) * CHAR_BIT };
 
 static atomic_uint holders; /* of accesses */

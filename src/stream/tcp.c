@@ -17,10 +17,6 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-#ifndef TCP_RTO_MAX_MS
-#define TCP_RTO_MAX_MS 44 /* since Linux 6.15 */
-#endif
-
 enum { DEFAULT_SEGMENT_SIZE = 1460, SHORTEST_RTO_MAX_MS = 1000, MAX_KEEPALIVE_SECONDS = 32767 };
 
 /* The kernel's bounds: it tries a segment 15 times, at most two minutes apart. */
@@ -290,7 +286,7 @@ static bool has_fallen_silent(struct tcp_stream *tcp, const struct tcp_info *inf
 
 	if (silence < silence_limit_ms(&tcp->stream) * MILLISECOND)
 		return false;
-	return !info->tcpi_state ||
+	return (tcp->multipath && !info->tcpi_state) ||
 	       (period && silence >= period + period / 2 + KEEPALIVE_SLACK && info->tcpi_backoff &&
 		!info->tcpi_unacked && peer_may_idle(&tcp->stream));
 }

@@ -3,6 +3,10 @@
 
 #include "stream/stream.h"
 
+#ifndef TCP_RTO_MAX_MS
+#define TCP_RTO_MAX_MS 44 /* since Linux 6.15 */
+#endif
+
 enum tcp_bind_flags {
 	TCP_BIND_V6_ONLY = 1 << 0,
 	TCP_BIND_SHARED = 1 << 1, /* others that say so, and do not listen, may bind it too */
@@ -11,6 +15,9 @@ enum tcp_bind_flags {
 /* Reserves `*address`, filling in the port if that is 0. Connections that an earlier listener left
  * behind are no obstacle. */
 roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *fd);
+
+/* As under gVisor. Every port is then bound as shared, and a clash shows only when it listens. */
+bool tcp_reuse_is_fixed_at_bind(void);
 
 /* Accepted connections inherit the traffic class. */
 roi_status tcp_listen(int fd, const union address *address, uint8_t traffic_class);

@@ -9,6 +9,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <stdatomic.h>
 #include <sys/socket.h>
 
 static void set_reuse(int fd, bool reuse)
@@ -34,6 +35,29 @@ static roi_status fail_to_bind(int fd, const union address *address)
 {
 	fd_close(fd);
 	return fail_errno(errno, "cannot bind %s", address_text(address).text);
+}
+
+bool tcp_reuse_is_fixed_at_bind(void)
+{
+	static atomic_int answer; /* 0 until it is known */
+	union address address = {
+		.v4 = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)}};
+
+	if (answer)
+		return answer > 0;
+
+	int first = netns_socket(0, AF_INET, SOCK_STREAM, 0),
+	    second = netns_socket(0, AF_INET, SOCK_STREAM, 0);
+
+	if (second >= 0 && !bind_to(first, &address) &&
+	    !getsockname(first, &address.any, &(socklen_t){sizeof address})) {
+		set_reuse(first, true);
+		set_reuse(second, true);
+		answer = bind_to(second, &address) && errno == EADDRINUSE ? 1 : -1;
+	}
+	fd_close(first);
+	fd_close(second);
+	return answer > 0;
 }
 
 /* Sockets with SO_REUSEADDR may share a port until one listens, so the option is on only for the
@@ -65,6 +89,7 @@ static int open_socket(roi_zone zone, const union address *address, bool may_lea
 
 roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *fd)
 {
+	bool is_shared = flags & TCP_BIND_SHARED || tcp_reuse_is_fixed_at_bind();
 	int bound = open_socket(zone, address, !address_is_loopback(address));
 	socklen_t length = sizeof *address;
 
@@ -72,9 +97,9 @@ roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *
 		return fail_errno(errno, "cannot open a socket for %s", address_text(address).text);
 	if (address->any.sa_family == AF_INET6)
 		tcp_set_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, !!(flags & TCP_BIND_V6_ONLY));
-	if (flags & TCP_BIND_SHARED)
+	if (is_shared)
 		set_reuse(bound, true);
-	if ((flags & TCP_BIND_SHARED ? bind_to : bind_exclusively)(bound, address) != 0 ||
+	if ((is_shared ? bind_to : bind_exclusively)(bound, address) != 0 ||
 	    getsockname(bound, &address->any, &length) != 0)
 		return fail_to_bind(bound, address);
 	*fd = bound;
@@ -171,8 +196,8 @@ roi_status tcp_dial(const struct stream_route *route, struct stream **stream)
 {
 	union address source = source_of(route);
 	roi_status status = dial_from(source, route, stream);
-	/* Another connection joins the same two ports. */
-	bool is_twin = !status && (*stream)->error == EADDRNOTAVAIL;
+	/* Another connection joins the same two ports. gVisor gives the second error. */
+	bool is_twin = !status && ((*stream)->error == EADDRNOTAVAIL || (*stream)->error == EADDRINUSE);
 
 	if (!route->any_port_will_do || (status != ROI_ADDRESS_IN_USE && !is_twin))
 		return status;

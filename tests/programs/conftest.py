@@ -131,3 +131,12 @@ def pair(network, link):
     for end in server, client:
         end.env.update(LINKS[link])
     return Pair(server, client)
+
+
+@pytest.fixture
+def core(stage, host):
+    """The command of a copy that lacks the optional modules."""
+    optional = shutil.ignore_patterns("*-check*", "*-manager*", "*-sctp*", "*-tls*")
+    for part in "bin", "lib":
+        shutil.copytree(stage.directory / part, host.directory / part, ignore=optional)
+    return host.directory / "bin/roi"

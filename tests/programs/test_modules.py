@@ -13,15 +13,6 @@ OPTIONAL = {"check": "libdw", "manager": "libcurl and inih", "link-sctp": "usrsc
 TLS = "--tls-ca", "ca.pem", "--tls-cert", "cert.pem", "--tls-key", "key.pem"
 
 
-@pytest.fixture
-def core(stage, host):
-    """The command of a copy that lacks them."""
-    for part in "bin", "lib":
-        shutil.copytree(stage.directory / part, host.directory / part,
-                        ignore=shutil.ignore_patterns(*(f"libroi-{name}*" for name in OPTIONAL)))
-    return host.directory / "bin/roi"
-
-
 @pytest.mark.parametrize("module, words", [
     ("check", ["run", "--check", "true"]),
     ("check", ["devices", "--check"]),

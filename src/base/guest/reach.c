@@ -7,8 +7,11 @@
 #include "base/guest/intercept.h"
 #include "base/util.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -45,6 +48,28 @@ bool reach_by_force(void *memory, void *bytes, size_t length, bool to_memory)
 	if (!is_kept)
 		fd_close(fd);
 	return copied == (long)length;
+}
+
+bool reach_through_file(void *memory, void *bytes, size_t length, bool to_memory)
+{
+	long from = (long)(to_memory ? bytes : memory), to = (long)(to_memory ? memory : bytes);
+	int fd = FD_OWN(memfd_create("roi-copy", MFD_CLOEXEC));
+	bool is_done =
+		FD_USE(fd, SYSTEM_CALL(SYS_pwrite64, number, from, (long)length, 0)) == (long)length &&
+		FD_USE(fd, SYSTEM_CALL(SYS_pread64, number, to, (long)length, 0)) == (long)length;
+
+	fd_close(fd);
+	return is_done;
+}
+
+/* An emulator such as qemu-user says yes to any advice, even about the page at 0. */
+bool reach_can_populate(void)
+{
+	static atomic_int answer; /* 0 until it is known */
+
+	if (!answer)
+		answer = SYSTEM_CALL(SYS_madvise, 0, 1, MADV_POPULATE_READ) == -ENOMEM ? 1 : -1;
+	return answer > 0;
 }
 
 /* libc's own, which a sanitizer or a JVM's libjsig does not stand in for. */

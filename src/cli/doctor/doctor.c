@@ -93,6 +93,7 @@ static int examine(char **operands)
 	check_links();
 	check_modules();
 	check_stock_libraries();
+	check_kernel();
 	check_machine();
 	check_network();
 	check_manager();

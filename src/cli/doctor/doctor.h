@@ -27,6 +27,9 @@ void check_modules(void);
 void check_stock_libraries(void);
 void check_peer(const char *host, uint16_t port);
 
+bool has_memory_files(void);
+
+void check_kernel(void);
 void check_machine(void);
 void check_network(void);
 void check_manager(void);

@@ -190,6 +190,14 @@ static void check_tls(void)
 			"address of this host.");
 }
 
+/* Another check says why one is not. */
+static bool is_to_be_tried(const char *link)
+{
+	if (!strcmp(link, "sctp"))
+		return !why_no_module(SCTP_MODULE);
+	return strcmp(link, "shm") != 0 ? strcmp(link, "auto") != 0 : has_memory_files();
+}
+
 void check_links(void)
 {
 	for (const char *at = setting_named("link")->words; *at; at += *at == '|') {
@@ -198,7 +206,7 @@ void check_links(void)
 		size_t length = strcspn(at, "|");
 
 		snprintf(check, sizeof(check), "link-%.*s", (int)length, at);
-		if (strcmp(link, "auto") != 0 && !(!strcmp(link, "sctp") && why_no_module(SCTP_MODULE)))
+		if (is_to_be_tried(link))
 			try_loopback(check, TRIAL_PLAIN, link, VERDICT_FAILED,
 				     "If loopback is down, `ip link set lo up` mends it. `roi bench "
 				     "--log debug` shows more.");

@@ -50,6 +50,9 @@ struct patience patience(void)
 	return (struct patience){rto, (uint16_t)MAX(timeout / rto, 4U)};
 }
 
+/* For a sandbox that does not say. Nearly every path carries IPv6's least. */
+enum { LIKELY_MTU = 1280, LIKELY_LOOPBACK_MTU = 16384 };
+
 uint32_t probe_path(roi_zone zone, union address *source, const union address *peer)
 {
 	bool is_v6 = peer->any.sa_family == AF_INET6;
@@ -58,9 +61,10 @@ uint32_t probe_path(roi_zone zone, union address *source, const union address *p
 	address_set_port(source, 0);
 	if (fd >= 0 && !bind(fd, &source->any, address_length(source)) &&
 	    !connect(fd, &peer->any, address_length(peer)) &&
-	    !getsockname(fd, &source->any, &(socklen_t){sizeof *source}))
-		getsockopt(fd, is_v6 ? IPPROTO_IPV6 : IPPROTO_IP, is_v6 ? IPV6_MTU : IP_MTU, &mtu,
-			   &(socklen_t){sizeof mtu});
+	    !getsockname(fd, &source->any, &(socklen_t){sizeof *source}) &&
+	    getsockopt(fd, is_v6 ? IPPROTO_IPV6 : IPPROTO_IP, is_v6 ? IPV6_MTU : IP_MTU, &mtu,
+		       &(socklen_t){sizeof mtu}))
+		mtu = address_is_loopback(peer) ? LIKELY_LOOPBACK_MTU : LIKELY_MTU;
 	fd_close(fd);
 	address_set_port(source, 0);
 	return (uint32_t)mtu;

@@ -24,7 +24,8 @@ bool tree_has_descriptors(void)
 
 bool tree_descriptor_path(int fd, const struct stat *status, char path[TREE_PATH_SIZE])
 {
-	if (status->st_mode != PATH_MARK || status->st_nlink != 0)
+	/* gVisor counts a link even to a memfd. */
+	if (status->st_mode != PATH_MARK || (status->st_nlink && fcntl(fd, F_GET_SEALS) < F_SEAL_WRITE))
 		return false;
 	ssize_t length = pread(fd, path, TREE_PATH_SIZE - 1, 0);
 	path[MAX(length, 0)] = '\0';

@@ -2,6 +2,7 @@
 #include "verbs/hooks/tree.h"
 
 #include <endian.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <net/if.h>
 #include <stdio.h>
@@ -16,10 +17,13 @@
 
 enum { VERBS_MAJOR = 231, VERBS_MINOR = 192, MISC_MAJOR = 10, CM_MINOR = 58 };
 
+#define PCI_BUS "/sys/bus/pci"
+
 bool tree_may_hold(const char *path)
 {
 	return (!strncmp(path, "/sys/", strlen("/sys/")) || !strncmp(path, "/dev/", strlen("/dev/"))) &&
-	       (strstr(path, "/infiniband") || strstr(path, "/rdma_cm") || strstr(path, PARENTS));
+	       (strstr(path, "/infiniband") || strstr(path, "/rdma_cm") || strstr(path, PARENTS) ||
+		!strcmp(path, PCI_BUS) || !strcmp(path, PCI_BUS "/devices"));
 }
 
 dev_t tree_number(const struct place *device_node)
@@ -38,6 +42,13 @@ dev_t tree_number(const struct place *device_node)
 EACH(each_device)
 {
 	return face_device(index) && LABEL("%s", face_device(index)->attr.name);
+}
+
+/* A host with an adapter has one, and libpci ends a program that finds none, as under gVisor. */
+EACH(absent_pci_bus)
+{
+	return !index && real_fstatat(AT_FDCWD, PCI_BUS, &(struct stat){0}, 0) != 0 &&
+	       LABEL("%s", "pci");
 }
 
 EACH(each_verbs_node)
@@ -301,6 +312,7 @@ const struct node tree_root = PASSAGE("",
 		       {.name = "rdma_cm", .kind = NODE_CM_DEVICE},
 		       {.entry = each_verbs_node, .per_device = true, .kind = NODE_VERBS_DEVICE})),
 	PASSAGE("sys",
+		PASSAGE("bus", {.entry = absent_pci_bus, CHILDREN({.name = "devices", CHILDREN({0})})}),
 		{.name = "class", .kind = NODE_PASSAGE, .children = class_nodes},
 		PASSAGE("devices",
 			PASSAGE("virtual",

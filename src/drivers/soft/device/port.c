@@ -31,6 +31,7 @@ static struct {
 	struct gid_table next_gids; /* too much for the caller's stack */
 	struct actor follower;
 	int watch_fd;
+	bool cannot_follow;
 	bool has_lost_changes;
 	uint64_t quiet_at;
 } host;
@@ -235,6 +236,14 @@ static roi_status start_following(void)
 	/* It keeps its first reference, so it is never freed. */
 	static const struct actor_ops follower_ops = {.run = follow};
 	int fd = network_watch();
+
+	/* As in a sandbox, where they seldom change. */
+	if (fd < 0 && status_from_errno(errno) != ROI_NO_RESOURCES) {
+		log_info("changes of address will not be followed: %s", strerror(errno));
+		host.cannot_follow = true;
+		return ROI_OK;
+	}
+
 	/* Something may have changed before the watch began. */
 	int error = fd < 0 ? errno : refresh();
 	if (!error) {
@@ -258,7 +267,7 @@ roi_status ports_follow(void)
 	control_unlock();
 
 	pthread_mutex_lock(&host.refresh_lock);
-	if (!status && host.watch_fd < 0)
+	if (!status && host.watch_fd < 0 && !host.cannot_follow)
 		status = start_following();
 	pthread_mutex_unlock(&host.refresh_lock);
 	return status;

@@ -17,6 +17,7 @@
 
 /* The kernel allows as many by default. */
 enum { MOST_MAPPINGS = 1 << 16, DEFERRED_NOTES = 256 };
+enum { LIBRARY_MAPPINGS = 256 }; /* in a program with a few dozen */
 
 extern void *__curbrk;
 
@@ -367,6 +368,12 @@ static bool search_rights(const struct listed *listed, void *context)
 		return false;
 	search->from = listed->end;
 	return search->from < search->to;
+}
+
+/* The libraries' are not counted. */
+size_t mappings_list_cost(void)
+{
+	return LIBRARY_MAPPINGS + __atomic_load_n(&count, __ATOMIC_RELAXED);
 }
 
 bool mappings_allow(uintptr_t start, uintptr_t end, bool for_writing)

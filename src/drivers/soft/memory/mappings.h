@@ -47,3 +47,6 @@ uintptr_t mappings_heap_start(void);
 /* Finds the next piece, from `*end` on, of the segment that was attached at `base`. */
 enum piece_search { PIECE_FOUND, PIECE_NONE, PIECE_UNKNOWN };
 enum piece_search mappings_next_piece(uintptr_t base, uintptr_t *start, uintptr_t *end);
+
+/* About how many cheap system calls would take as long as mappings_allow(). */
+size_t mappings_list_cost(void);

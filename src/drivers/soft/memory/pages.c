@@ -2,6 +2,7 @@
 
 #include "base/guest/intercept.h"
 #include "base/lock.h"
+#include "base/valgrind.h"
 #include "drivers/soft/memory/mappings.h"
 
 #include <errno.h>
@@ -104,17 +105,35 @@ bool pages_are_lost(const struct pages *pages, const void *memory, size_t length
 	return false;
 }
 
-/* An emulator such as qemu-user says yes to any advice, even about the page at 0. */
-static bool populating_is_real(void)
+/* The kernel adds 0 to it, atomically. */
+static bool is_writable(void *word)
 {
-	static atomic_int answer; /* 0 until it is known */
+	int unwaited = 0;
 
-	if (!answer)
-		answer = SYSTEM_CALL(SYS_madvise, 0, 1, MADV_POPULATE_READ) ? 1 : -1;
-	return answer > 0;
+	return SYSTEM_CALL(SYS_futex, (long)&unwaited, FUTEX_WAKE_OP_PRIVATE, 0, 0, (long)word,
+			   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, -1)) >= 0;
 }
 
-/* Kernels before 5.14 cannot populate, and none can in a device's mapping. */
+/* The kernel compares it with something, and moves no waiter whatever it finds. */
+static bool is_readable(void *word)
+{
+	int unwaited = 0;
+	long result =
+		SYSTEM_CALL(SYS_futex, (long)word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, (long)&unwaited, 0);
+
+	return result >= 0 || result == -EAGAIN;
+}
+
+static bool has_each_page(uintptr_t start, uintptr_t end, bool for_writing)
+{
+	for (uintptr_t at = start & -sizeof(int); at < end;
+	     at = (at | ((uintptr_t)getpagesize() - 1)) + 1)
+		if (!UNCHECKED_BY_VALGRIND((for_writing ? is_writable : is_readable)((void *)at)))
+			return false;
+	return true;
+}
+
+/* No kernel populates a device's mapping, and touching one may have effects. */
 bool pages_usable(void *memory, size_t length, bool for_writing)
 {
 	uintptr_t start = (uintptr_t)memory, end = start + length;
@@ -123,9 +142,12 @@ bool pages_usable(void *memory, size_t length, bool for_writing)
 
 	if (!length || end < start)
 		return !length;
-	if (populating_is_real())
+	if (reach_can_populate())
 		error = SYSTEM_CALL(SYS_madvise, (long)(start - skew), (long)(length + skew),
 				    for_writing ? MADV_POPULATE_WRITE : MADV_POPULATE_READ);
+	else if (length / (size_t)getpagesize() <= mappings_list_cost() &&
+		 !(mappings_kinds(start, end) & MAPPING_FILE))
+		return has_each_page(start, end, for_writing);
 	return !error ||
 	       (error != -ENOMEM && error != -EFAULT && mappings_allow(start, end, for_writing));
 }
@@ -157,8 +179,10 @@ static bool copy(bool is_pinned, void *memory, void *bytes, size_t length, bool 
 
 	if (copied == (long)length)
 		return true;
-	return (is_pinned || (call_is_refused && pages_usable(memory, length, to_memory))) &&
-	       reach_by_force(memory, bytes, length, to_memory);
+	if (!is_pinned && !(call_is_refused && pages_usable(memory, length, to_memory)))
+		return false;
+	return reach_by_force(memory, bytes, length, to_memory) ||
+	       (call_is_refused && reach_through_file(memory, bytes, length, to_memory));
 }
 
 static void end_access(struct pages *pinned)
@@ -189,15 +213,6 @@ bool pages_copy(struct pages *pinned, void *memory, void *bytes, size_t length, 
 	return is_done;
 }
 
-/* The kernel adds 0 to it, atomically. Asking first spares a debugger all but the rare fault. */
-static bool is_writable(void *word)
-{
-	int unwaited = 0;
-
-	return SYSTEM_CALL(SYS_futex, (long)&unwaited, FUTEX_WAKE_OP_PRIVATE, 0, 0, (long)word,
-			   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, -1)) >= 0;
-}
-
 /* For a page that is protected, so that nothing else writes it. */
 static bool update_protected(uint64_t *word, word_update *update, const void *context,
 			     uint64_t *original)
@@ -206,6 +221,7 @@ static bool update_protected(uint64_t *word, word_update *update, const void *co
 	       copy(true, word, &(uint64_t){update(context, *original)}, sizeof *word, true);
 }
 
+/* Asking first whether it is writable spares a debugger all but the rare fault. */
 bool pages_update_word(struct pages *pinned, uint64_t *word, word_update *update, const void *context,
 		       uint64_t *original)
 {

@@ -5,9 +5,11 @@
 #include "manager/server.h"
 
 #define MASTER_KEY "/roi/master"
+/* It has no lease. Each master puts it, and deletes it only once it has stopped answering. */
+#define TERM_KEY "/roi/term"
 
 /* Long enough to outlast an election among etcd's own members. */
-enum { LEASE_SECONDS = 4 };
+enum { LEASE_SECONDS = 3 };
 
 /* For clocks that run at different rates, and for answers on their way. */
 #define LEASE_MARGIN (500 * MILLISECOND)
@@ -57,18 +59,39 @@ static json_t *read_of(const char *key)
 	return json_pack("{s{so sb}}", "request_range", "key", etcd_text(key), "keys_only", true);
 }
 
+/* A lease may end early: before 3.4.31, a leader that has stalled revokes live ones. But a master
+ * answers only for a lease's length from before a read that showed it the key, and so it is enough
+ * to wait that long. */
+static void note_term(struct cluster *cluster, const json_t *master, const json_t *term)
+{
+	int64_t revision = etcd_number_at(master, "create_revision");
+	bool was_handed_over = etcd_number_at(term, "create_revision") == revision;
+
+	if (revision == cluster->term)
+		return;
+	cluster->term = revision;
+	cluster->term_start = lease_clock() + (was_handed_over ? 0 : LEASE_SECONDS * SECOND);
+}
+
+bool cluster_term_has_begun(const struct cluster *cluster)
+{
+	return cluster->term && lease_clock() >= cluster->term_start;
+}
+
 bool cluster_survey(struct cluster *cluster, struct cluster_view *view)
 {
 	/* A member that has been cut off may still renew, but cannot serve the read that follows. */
 	if (cluster->lease && !renew(cluster))
 		return false;
 
-	json_t *answer = etcd_call(
-		cluster->etcd, "kv/txn",
-		json_pack("{s[oo]}", "success", read_of(MASTER_KEY), read_of(CLUSTER_POLICY_KEY)));
+	json_t *answer = etcd_call(cluster->etcd, "kv/txn",
+				   json_pack("{s[ooo]}", "success", read_of(MASTER_KEY),
+					     read_of(CLUSTER_POLICY_KEY), read_of(TERM_KEY)));
 
 	view->master_lease = etcd_number_at(pair_read(answer, 0), "lease");
 	view->policy_revision = etcd_number_at(pair_read(answer, 1), "mod_revision");
+	if (cluster->lease && view->master_lease == cluster->lease)
+		note_term(cluster, pair_read(answer, 0), pair_read(answer, 2));
 	return succeeds(answer);
 }
 
@@ -78,14 +101,14 @@ static json_t *put_of(const char *key, json_t *value, int64_t lease)
 			 etcd_number(lease));
 }
 
-static bool put_if_absent(struct cluster *cluster, const char *key, json_t *value, int64_t lease)
+/* Carries out an array of requests if the key was made at that revision, or for 0 is absent. */
+static bool if_created_at(struct cluster *cluster, const char *key, int64_t revision, json_t *requests)
 {
-	json_t *absent = json_pack("{so ss ss ss}", "key", etcd_text(key), "target", "CREATE", "result",
-				   "EQUAL", "create_revision", "0");
+	json_t *test = json_pack("{so ss ss so}", "key", etcd_text(key), "target", "CREATE", "result",
+				 "EQUAL", "create_revision", etcd_number(revision));
 
 	return succeeds(etcd_call(cluster->etcd, "kv/txn",
-				  json_pack("{s[o] s[{so}]}", "compare", absent, "success",
-					    "request_put", put_of(key, value, lease))));
+				  json_pack("{s[o] so}", "compare", test, "success", requests)));
 }
 
 static bool take_lease(struct cluster *cluster)
@@ -102,14 +125,21 @@ static bool take_lease(struct cluster *cluster)
 bool cluster_campaign(struct cluster *cluster, const char *address)
 {
 	return (cluster->lease || take_lease(cluster)) &&
-	       put_if_absent(cluster, MASTER_KEY, etcd_text(address), cluster->lease);
+	       if_created_at(cluster, MASTER_KEY, 0,
+			     json_pack("[{so} {so}]", "request_put",
+				       put_of(MASTER_KEY, etcd_text(address), cluster->lease),
+				       "request_put", put_of(TERM_KEY, etcd_text(address), 0)));
 }
 
 void cluster_resign(struct cluster *cluster)
 {
+	if (cluster_term_has_begun(cluster))
+		if_created_at(
+			cluster, MASTER_KEY, cluster->term,
+			json_pack("[{s{so}}]", "request_delete_range", "key", etcd_text(TERM_KEY)));
 	if (cluster->lease)
 		json_decref(etcd_call(cluster->etcd, "lease/revoke", lease_request(cluster)));
-	cluster->lease = 0;
+	cluster->lease = cluster->term = 0;
 }
 
 bool cluster_load_policy(struct cluster *cluster, struct text *text, int64_t *revision)
@@ -130,6 +160,8 @@ bool cluster_store_policy(struct cluster *cluster, const struct text *text, bool
 	json_t *value = etcd_bytes(text->bytes, text->length);
 
 	if (!replace)
-		return put_if_absent(cluster, CLUSTER_POLICY_KEY, value, 0);
+		return if_created_at(
+			cluster, CLUSTER_POLICY_KEY, 0,
+			json_pack("[{so}]", "request_put", put_of(CLUSTER_POLICY_KEY, value, 0)));
 	return succeeds(etcd_call(cluster->etcd, "kv/put", put_of(CLUSTER_POLICY_KEY, value, 0)));
 }

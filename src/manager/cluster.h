@@ -11,7 +11,9 @@
 struct cluster {
 	struct etcd *etcd;
 	int64_t lease;	    /* or 0 */
-	uint64_t lease_end; /* by lease_clock(), and safely before etcd ends it */
+	uint64_t lease_end; /* by lease_clock(), and safely before a successor begins */
+	int64_t term;	    /* the revision at which it took the key, or 0 */
+	uint64_t term_start;
 };
 
 struct cluster_view {
@@ -24,6 +26,9 @@ bool cluster_survey(struct cluster *cluster, struct cluster_view *view);
 
 /* Takes the master's key if it is free. The next survey tells whether it was. */
 bool cluster_campaign(struct cluster *cluster, const char *address);
+
+/* Whether the manager that held the key before this one has surely stopped answering. */
+bool cluster_term_has_begun(const struct cluster *cluster);
 
 /* Gives up the lease, so that the next master need not wait for its end. Stop answering first. */
 void cluster_resign(struct cluster *cluster);

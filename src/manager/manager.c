@@ -228,6 +228,8 @@ static const char *take_part(struct manager *manager)
 		unfit = why_unfit(manager);
 	}
 	if (!unfit && cluster->lease && view.master_lease == cluster->lease) {
+		if (!cluster_term_has_begun(cluster))
+			return "the last master may still be answering";
 		server_lead_until(cluster->lease_end);
 		return "etcd is too slow to renew the lease";
 	}

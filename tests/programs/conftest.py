@@ -45,6 +45,7 @@ def pytest_addoption(parser):
                      help="the build directory to test")
     parser.addoption("--repeat", type=int, default=2, help="how often stock programs run in a row")
     parser.addoption("--cuts", type=int, default=24, help="how many random cuts failover must survive")
+    parser.addoption("--conda-etcd", action="store_true", help="use conda-forge's etcd, not Debian's")
     parser.addoption("--busy", action="store_true", help="keep every core busy meanwhile")
 
 

@@ -94,11 +94,13 @@ class Manager:
 class Etcd:
     """A cluster with one member on each host."""
 
+    program = "etcd"
+
     def __init__(self, hosts):
         peers = ",".join(f"{host.address}=http://{host.address}:{ETCD_PEERS}" for host in hosts)
         self.urls = [f"http://{host.address}:{ETCD_CLIENTS}" for host in hosts]
         self.members = [
-            host.start("etcd", "--name", host.address, "--initial-cluster", peers,
+            host.start(self.program, "--name", host.address, "--initial-cluster", peers,
                        "--listen-peer-urls", f"http://{host.address}:{ETCD_PEERS}",
                        "--initial-advertise-peer-urls", f"http://{host.address}:{ETCD_PEERS}",
                        "--listen-client-urls", url, "--advertise-client-urls", url,

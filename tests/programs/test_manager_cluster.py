@@ -14,7 +14,7 @@ from managers import ETCD_CLIENTS, NO_GRACE, PORT, VERSION_1, Etcd, Manager
 from target import Target, connect, exchange
 
 HEALING_SECONDS = 10
-MASTER_LEASE = 4
+MASTER_LEASE = 3
 NEWCOMER, GID = 777, "198.51.100.1"
 WITH_GRACE = "[fabric]\nversion = 1\n"
 
@@ -79,6 +79,12 @@ class Cluster:
         return self.sites[number].node(GID, id=NEWCOMER, at=self.managers[number].address)
 
 
+@pytest.fixture(autouse=True)
+def which_etcd(pytestconfig, conda, monkeypatch):
+    if pytestconfig.getoption("conda_etcd"):
+        monkeypatch.setattr(Etcd, "program", conda("etcd") / "bin/etcd")
+
+
 @pytest.fixture
 def cluster(network, stage, need):
     need("etcd")
@@ -135,6 +141,18 @@ def test_one_master_at_a_time_and_programs_heal(cluster, network, stage, fault):
         assert fault == "etcd member killed" or cluster.master() != old
 
 
+def test_a_lease_that_etcd_ends_early_makes_no_second_master(cluster):
+    """As etcd does before 3.4.31, when its leader stalls. The master cannot know."""
+    old = cluster.wait_for_master()
+    cluster.give_etcds_lead_to(old - 1)
+    other = cluster.sites[old - 1]
+    key = base64.b64encode(b"/roi/master").decode()
+    lease = call_etcd(other, "kv/range", {"key": key})["kvs"][0]["lease"]
+    cluster.cut_off(old)
+    call_etcd(other, "lease/revoke", {"ID": lease})
+    cluster.wait_for_master(other_than=old)
+
+
 def test_a_lone_managers_restart_heals_the_same_way(site, stage):
     manager = site.manager(WITH_GRACE)
     with Programs(site.host, stage, manager.address) as programs:
@@ -180,6 +198,7 @@ def test_the_policy_is_shared_and_can_move_the_master(cluster):
     cluster.managers[successor].process.signal(signal.SIGTERM)
     cluster.managers[successor].process.finish()
     assert cluster.node(cluster.wait_for_master()).share.dscp == 20
+    assert not any("may still be answering" in manager.process.output for manager in cluster.managers)
 
 
 def test_a_manager_without_etcd_stands_by_and_says_why(site):

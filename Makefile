@@ -51,6 +51,9 @@ package: needs-package all ## Make a .deb in the build directory
 dist: needs-dist ## Make a tarball that runs on any Linux with glibc 2.28; needs Debian 12 and micromamba
 	JOBS=$(JOBS) scripts/dist $(BUILD) $(CMAKE_FLAGS)
 
+test-dist: needs-test-dist all dist ## Try the tarball on the oldest and newest Debian, and the other routes; needs root
+	BUILD=$(BUILD) $(PYTHON) -m pytest tests/dist $(ARGS)
+
 test-minimal: needs-minimal package ## Try the .deb and a fresh clone on a minimal Debian; needs root
 	scripts/test-minimal $(BUILD)/roi_*.deb $(BUILD)/minimal $(ARGS)
 

@@ -96,6 +96,14 @@ def conda():
     return lambda *packages: conda_prefix(*packages) or pytest.skip("micromamba is not installed")
 
 
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """What `git archive 85122ba include examples docs/fabric.md` gives. A clone may lack history."""
+    directory = tmp_path_factory.mktemp("first-release")
+    shutil.unpack_archive(Path(__file__).parent / "sources/roi-0.1.0.tar.gz", directory)
+    return directory
+
+
 @pytest.fixture
 def rounds(pytestconfig):
     return range(pytestconfig.getoption("repeat"))

@@ -170,3 +170,9 @@ def test_an_identity_comes_only_from_tls(site, need):
     assert register("twin", 2) == [0xFFFF]
     with refused(Result.DENIED, "another identity"):
         register("twin", 1)
+
+
+def test_the_first_releases_policy_still_holds(site, first_release):
+    site.manager((first_release / "docs/fabric.md").read_text().split("```ini\n")[1].split("```")[0])
+    assert 0x8010 in site.node("192.0.2.10").share.pkeys
+    assert 0x0010 in site.node("192.0.2.200").share.pkeys

@@ -4,7 +4,6 @@ import json
 import random
 import re
 import shlex
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from hosts import environment
 
 ROOT = Path(__file__).parents[2]
 HEADERS = sorted(ROOT.glob("include/roi/*.h"))
-EXAMPLES = [source.stem for source in ROOT.glob("examples/*.c")]
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
 PLUGIN = """
@@ -35,15 +33,6 @@ static roi_status start(const roi_driver *driver)
     return roi_driver_add_device(driver, "outside0", NULL);
 }
 const roi_driver roi_driver_plugin = {VERSION, sizeof(roi_driver), "outside", &ops, start};
-"""
-FETCHING_PROJECT = """
-cmake_minimum_required(VERSION 3.20)
-project(user C)
-include(FetchContent)
-FetchContent_Declare(roi GIT_REPOSITORY {url} GIT_TAG main)
-FetchContent_MakeAvailable(roi)
-add_executable(first_write ${{roi_SOURCE_DIR}}/examples/first_write.c)
-target_link_libraries(first_write roi::roi)
 """
 IBTF_VALUES = {
     "INTERFACE_VERSION": 4, "IBMF_TIMEOUT": 10, "CQ_SCHED_INVALID": 550, "CQ_NO_SCHED_GROUP": 551,
@@ -76,13 +65,19 @@ def flags(prefix):
             f"-Wl,-rpath,{package.parents[1]}"]
 
 
-@pytest.fixture(scope="module")
-def examples(prefix, flags):
-    for name in EXAMPLES:
-        output_of("cc", "-Wall", "-Wextra", "-Werror", ROOT / f"examples/{name}.c", "-o", prefix / name,
-                  *flags)
-        (prefix / name).chmod(0o755)
-    return prefix
+@pytest.fixture(scope="module", params=["today", "0.1.0"])
+def examples(request, prefix, flags, first_release):
+    """A release's examples, built with its own headers, on today's library."""
+    source, own_headers = ROOT, []
+    if request.param != "today":
+        source, own_headers = first_release, [f"-I{first_release}/include"]
+    built = prefix / request.param
+    built.mkdir()
+    for example in source.glob("examples/*.c"):
+        output_of("cc", "-Wall", "-Wextra", "-Werror", example, "-o", built / example.stem,
+                  *own_headers, *flags)
+    output_of("chmod", "-R", "a+rX", built)
+    return built
 
 
 @pytest.mark.parametrize("compiler, standard", [("gcc", "c11"), ("g++", "c++11")])
@@ -122,6 +117,13 @@ def test_exports_are_the_declared_functions_with_a_version(stage):
     exported = [row.split()[2] for row in rows if row.split()[1] != "A"]
     assert all(re.fullmatch(r"roi_\w+@@ROI_[\d.]+", symbol) for symbol in exported)
     assert {symbol.split("@")[0] for symbol in exported} == declared
+
+
+def test_the_first_releases_functions_keep_their_version(stage, first_release):
+    declared = {name for header in first_release.glob("include/roi/*.h")
+                for name in re.findall(r"^ROI_API [^;(]*?(roi_\w+)\(", header.read_text(), re.M)}
+    symbols = output_of("nm", "-D", "--defined-only", stage.build / "lib/libroi.so.1")
+    assert declared and declared <= set(re.findall(r"(roi_\w+)@@?ROI_1$", symbols, re.M))
 
 
 def test_first_write(pair, examples):
@@ -176,21 +178,6 @@ def test_examples_build_with_find_package(host, prefix):
     assert_first_write_works(host, prefix / "found/first_write")
 
 
-def test_a_project_fetches_roi_from_git(host, tmp_path, need):
-    need("git")
-    origin = tmp_path / "origin"
-    for directory in "cmake", "examples", "include", "src", "bench":
-        shutil.copytree(ROOT / directory, origin / directory)
-    for file in "CMakeLists.txt", "LICENSE":
-        shutil.copy(ROOT / file, origin)
-    git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for command in ["init", "-b", "main"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "roi"]:
-        output_of(*git, *command)
-    (tmp_path / "CMakeLists.txt").write_text(FETCHING_PROJECT.format(url=origin.as_uri()))
-    build_project(tmp_path, host.directory / "build")
-    assert_first_write_works(host, host.directory / "build/first_write")
-
-
 def devices_with(prefix, *settings):
     return subprocess.run([prefix / "bin/roi", "devices", "--json", *settings], env=environment(),
                           capture_output=True, text=True, timeout=60)
@@ -202,8 +189,9 @@ def build_plugin(path, version, flags):
     return path
 
 
-def test_a_plugin_built_outside_loads_by_path_or_name(prefix, flags):
+def test_a_plugin_built_for_the_first_release_loads_by_path_or_name(prefix, flags, first_release):
     modules = next(prefix.rglob("libroi.so")).parent / "roi"
+    flags = [f"-I{first_release}/include", *flags]
     plugin = build_plugin(modules / "libroi-driver-outside.so", 4, flags)
     for name in plugin, "outside":
         devices = json.loads(devices_with(prefix, "--drivers", name).stdout)

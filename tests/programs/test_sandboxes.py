@@ -86,7 +86,8 @@ def test_stock_programs_with_older_answers(host, stage, need, older, lacking, ch
 def test_the_doctor_names_each_older_answer(host, stage, older):
     findings = examine(host, stage, launcher=(older, f"{OLD_KERNEL},{STRICT_CONTAINER}"))
     assert not failed(findings)
-    assert notes(findings) >= {"populate", "timers", "tcp-retries", "direct-copy", "membarrier", "memfd"}
+    assert notes(findings) >= {"populate", "timers", "tcp-retries", "direct-copy", "membarrier",
+                               "memfd"}
 
 
 def test_registration_on_an_old_kernel_does_not_list_the_mappings(host, stage, need, older):

@@ -39,7 +39,7 @@ void leaving_add(leaving_step *step)
 		if (atomic_compare_exchange_strong(&steps[i], &there, step) || there == step)
 			return;
 	}
-	assert(!"there is room for every step");
+	assert(false && "there is room for every step");
 }
 
 const void *leaving_thread(void)

@@ -6,7 +6,7 @@ enum { ULP_BYTE_SHIFT = 32 };
 
 static roi_status check_stream(const roi_qp *stream, uint32_t queue)
 {
-	if (!stream || stream->attr.type != ROI_QP_DDP)
+	if (!stream || stream->type != ROI_QP_DDP)
 		return fail(ROI_INVALID, "a DDP stream is a queue pair of type ROI_QP_DDP");
 	return check_limit(queue, ROI_DDP_QUEUES - 1, "queue");
 }

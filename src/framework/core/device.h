@@ -22,7 +22,7 @@ struct adapter {
 };
 
 struct roi_client {
-	struct object object;
+	PARENT_OBJECT;
 	struct list attached;
 	roi_client_class client_class;
 	char name[ROI_NAME_SIZE];
@@ -34,7 +34,7 @@ struct roi_client {
 };
 
 struct roi_device {
-	struct object object;
+	PARENT_OBJECT;
 	roi_client *client;
 	struct adapter *adapter;
 	struct list opened;

@@ -6,6 +6,9 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+
+enum { CODE_MASK = (1 << EVENT_CODE_BITS) - 1, DETAIL_MASK = (1 << EVENT_DETAIL_BITS) - 1 };
 
 static _Thread_local const struct event_queue *dispatched_here;
 
@@ -17,7 +20,7 @@ static void lock_queue(struct event_queue *queue)
 /* Brings the descriptor into line with the queue. */
 static void unlock_queue(struct event_queue *queue)
 {
-	bool is_empty = list_is_empty(&queue->events);
+	bool is_empty = !heap_first(&queue->sources);
 	bool owed = !queue->handler && !is_empty && queue->has_news;
 
 	queue->has_news = false;
@@ -51,9 +54,39 @@ static void name_object(struct object *object, roi_event *event)
 		event->connection = (roi_connection *)object;
 }
 
-static void take(struct event_slot *slot, roi_event *event)
+static struct event_source *first_source(const struct event_queue *queue)
 {
-	struct event_source *source = slot->source;
+	struct heap_node *first = heap_first(&queue->sources);
+
+	return first ? CONTAINER_OF(first, struct event_source, queued) : NULL;
+}
+
+static struct event_source *listener_of(const struct event_source *source)
+{
+	return source->line ? source->line->listener : NULL;
+}
+
+/* After any change to its slots, or to `muted`. */
+static void requeue(struct event_source *source)
+{
+	struct event_queue *queue = source->queue;
+
+	if (source->is_queued)
+		heap_remove(&queue->sources, &source->queued);
+	source->is_queued = source->pending && !source->muted;
+	if (source->is_queued)
+		heap_insert(&queue->sources, &source->queued,
+			    queue->turns - (uint32_t)(queue->turns - source->slots->turn));
+}
+
+static void free_slot(struct event_source *source, struct event_slot *slot)
+{
+	memmove(slot, slot + 1, (size_t)(source->slots + --source->pending - slot) * sizeof(*slot));
+}
+
+static void take(struct event_source *source, struct event_slot *slot, roi_event *event)
+{
+	struct event_source *listener = listener_of(source);
 
 	*event = ROI_STRUCT(roi_event, .code = slot->code, .context = source->context);
 	if (slot->code == ROI_PORT_CHANGE_EVENT)
@@ -64,14 +97,14 @@ static void take(struct event_slot *slot, roi_event *event)
 		name_object(source->object, event);
 	if (source->device_name)
 		snprintf(event->device_name, sizeof(event->device_name), "%s", source->device_name);
-	if (source->listener) {
-		event->listener = (roi_connection *)source->listener->object;
-		event->context = source->context = source->listener->context;
-		source->listener = NULL;
-		list_remove(&source->sibling);
+	if (listener) {
+		event->listener = (roi_connection *)listener->object;
+		event->context = source->context = listener->context;
+		source->line->listener = NULL;
+		list_remove(&source->line->sibling);
 	}
-	list_remove(&slot->queued);
-	slot->pending = false;
+	free_slot(source, slot);
+	requeue(source);
 }
 
 static void free_queue(struct event_queue *queue, void *owner)
@@ -82,13 +115,13 @@ static void free_queue(struct event_queue *queue, void *owner)
 	free(owner);
 }
 
-static void dispatch_one(struct event_queue *queue, struct event_slot *slot)
+static void dispatch_one(struct event_queue *queue, struct event_source *source)
 {
 	roi_event event;
 
-	queue->running[0] = slot->source;
-	queue->running[1] = slot->source->listener;
-	take(slot, &event);
+	queue->running[0] = source;
+	queue->running[1] = listener_of(source);
+	take(source, source->slots, &event);
 	unlock_queue(queue);
 	queue->handler(queue->context, &event);
 	lock_queue(queue);
@@ -103,11 +136,10 @@ static void *dispatch(void *argument)
 	dispatched_here = queue;
 	lock_queue(queue);
 	while (!queue->stopping) {
-		if (list_is_empty(&queue->events))
-			await_change(queue, 0);
+		if (first_source(queue))
+			dispatch_one(queue, first_source(queue));
 		else
-			dispatch_one(queue,
-				     CONTAINER_OF(queue->events.next, struct event_slot, queued));
+			await_change(queue, 0);
 	}
 
 	void *owner = queue->free_on_exit;
@@ -125,7 +157,6 @@ roi_status event_queue_open(struct event_queue *queue, roi_event_handler *handle
 				      .handler = handler,
 				      .context = context,
 				      .dispatching = handler != NULL};
-	list_init(&queue->events);
 	pthread_mutex_init(&queue->lock, NULL);
 	pthread_cond_init(&queue->changed, NULL);
 	if (!handler)
@@ -154,22 +185,28 @@ roi_status event_queue_get(struct event_queue *queue, uint64_t deadline, roi_eve
 {
 	for (;;) {
 		lock_queue(queue);
-		struct event_slot *slot = LIST_FIRST_OF(&queue->events, struct event_slot, queued);
-		if (slot)
-			take(slot, event);
+		struct event_source *source = first_source(queue);
+		if (source)
+			take(source, source->slots, event);
 		unlock_queue(queue);
-		if (slot)
+		if (source)
 			return ROI_OK;
 		TRY(doorbell_wait(&queue->doorbell, deadline, "event"));
 	}
 }
 
 void event_source_init(struct event_source *source, struct event_queue *queue, struct object *object,
-		       struct event_slot *slots, uint32_t slot_count)
+		       struct event_slot *slots, uint8_t slot_count)
 {
 	*source = (struct event_source){
 		.queue = queue, .object = object, .slots = slots, .slot_count = slot_count};
-	list_init(&source->requests);
+}
+
+void event_source_add_line(struct event_source *source, struct event_line *line)
+{
+	*line = (struct event_line){.source = source};
+	list_init(&line->requests);
+	source->line = line;
 }
 
 void event_source_set_context(struct event_source *source, void *context)
@@ -181,33 +218,19 @@ void event_source_set_context(struct event_source *source, void *context)
 
 bool event_source_is_idle(struct event_source *source)
 {
-	bool idle = true;
-
 	lock_queue(source->queue);
-	for (uint32_t i = 0; i < source->slot_count; i++)
-		idle = idle && !source->slots[i].pending;
+
+	bool idle = !source->pending;
+
 	unlock_queue(source->queue);
 	return idle;
 }
 
 static struct event_slot *find_pending(struct event_source *source, roi_event_code code)
 {
-	for (uint32_t i = 0; i < source->slot_count; i++)
-		if (source->slots[i].pending && source->slots[i].code == code)
+	for (uint32_t i = 0; i < source->pending; i++)
+		if (source->slots[i].code == code)
 			return &source->slots[i];
-	return NULL;
-}
-
-static struct event_slot *claim_slot(struct event_source *source, roi_event_code code)
-{
-	for (uint32_t i = 0; i < source->slot_count; i++) {
-		if (!source->slots[i].pending) {
-			source->slots[i] =
-				(struct event_slot){.source = source, .code = code, .pending = true};
-			return &source->slots[i];
-		}
-	}
-	log_error("a driver raised event %d on an object that cannot have it", code);
 	return NULL;
 }
 
@@ -218,27 +241,30 @@ static bool has_opposite(roi_event_code code)
 	       code == ROI_DEVICE_ARRIVED_EVENT || code == ROI_DEVICE_LEFT_EVENT;
 }
 
-static void enqueue(struct event_queue *queue, struct event_slot *slot)
-{
-	if (!list_is_linked(&slot->queued))
-		list_append(&queue->events, &slot->queued);
-	queue->has_news = true;
-}
-
 static void raise_locked(struct event_source *source, roi_event_code code, uint32_t detail)
 {
+	struct event_queue *queue = source->queue;
 	struct event_slot *slot = find_pending(source, code);
 
-	ASSERT_LOCKED(&source->queue->lock);
-	if (!slot && !(slot = claim_slot(source, code)))
+	ASSERT_LOCKED(&queue->lock);
+	assert((uint32_t)code <= CODE_MASK && detail <= DETAIL_MASK);
+	if (slot && has_opposite(code)) {
+		free_slot(source, slot);
+		slot = NULL;
+	}
+	if (!slot && source->pending == source->slot_count) {
+		log_error("a driver raised event %d on an object that cannot have it", code);
 		return;
+	}
+	if (!slot) {
+		slot = &source->slots[source->pending++];
+		*slot = (struct event_slot){.turn = (uint32_t)++queue->turns, .code = code & CODE_MASK};
+	}
 	if (code == ROI_PORT_CHANGE_EVENT || !slot->detail)
-		slot->detail |= detail;
-	if (has_opposite(code))
-		list_remove(&slot->queued);
-	if (!source->muted)
-		enqueue(source->queue, slot);
-	pthread_cond_broadcast(&source->queue->changed);
+		slot->detail = (slot->detail | detail) & DETAIL_MASK;
+	requeue(source);
+	queue->has_news |= source->is_queued;
+	pthread_cond_broadcast(&queue->changed);
 }
 
 void event_raise(struct event_source *source, roi_event_code code, uint32_t detail)
@@ -255,9 +281,9 @@ void event_raise_request(struct event_source *request, struct event_source *list
 	struct event_queue *queue = listener->queue;
 
 	lock_queue(queue);
-	request->listener = listener;
+	request->line->listener = listener;
 	request->muted = listener->muted;
-	list_append(&listener->requests, &request->sibling);
+	list_append(&listener->line->requests, &request->line->sibling);
 	raise_locked(request, ROI_CONNECT_REQUEST_EVENT, ROI_OK);
 	unlock_queue(queue);
 }
@@ -266,8 +292,7 @@ static void hold_back(struct event_source *source)
 {
 	ASSERT_LOCKED(&source->queue->lock);
 	source->muted = true;
-	for (uint32_t i = 0; i < source->slot_count; i++)
-		list_remove(&source->slots[i].queued);
+	requeue(source);
 }
 
 void event_source_mute(struct event_source *source)
@@ -276,8 +301,9 @@ void event_source_mute(struct event_source *source)
 
 	lock_queue(queue);
 	hold_back(source);
-	LIST_EACH(node, &source->requests)
-		hold_back(CONTAINER_OF(node, struct event_source, sibling));
+	if (source->line)
+		LIST_EACH(node, &source->line->requests)
+			hold_back(CONTAINER_OF(node, struct event_line, sibling)->source);
 	while (dispatched_here != queue && (queue->running[0] == source || queue->running[1] == source))
 		await_change(queue, 0);
 	unlock_queue(queue);
@@ -287,9 +313,8 @@ void event_source_unmute(struct event_source *source)
 {
 	lock_queue(source->queue);
 	source->muted = false;
-	for (uint32_t i = 0; i < source->slot_count; i++)
-		if (source->slots[i].pending)
-			enqueue(source->queue, &source->slots[i]);
+	requeue(source);
+	source->queue->has_news |= source->is_queued;
 	pthread_cond_broadcast(&source->queue->changed);
 	unlock_queue(source->queue);
 }
@@ -300,12 +325,13 @@ struct object *event_await_request(struct event_source *listener, uint64_t deadl
 	roi_event event = {0};
 
 	lock_queue(queue);
-	while (list_is_empty(&listener->requests) && await_change(queue, deadline))
+	while (list_is_empty(&listener->line->requests) && await_change(queue, deadline))
 		;
 
-	struct event_source *request = LIST_FIRST_OF(&listener->requests, struct event_source, sibling);
+	struct event_line *request =
+		LIST_FIRST_OF(&listener->line->requests, struct event_line, sibling);
 	if (request)
-		take(find_pending(request, ROI_CONNECT_REQUEST_EVENT), &event);
+		take(request->source, find_pending(request->source, ROI_CONNECT_REQUEST_EVENT), &event);
 	unlock_queue(queue);
 	return (struct object *)event.connection;
 }
@@ -324,6 +350,6 @@ void event_await_outcome(struct event_source *source, roi_event *event)
 	       !(slot = find_pending(source, ROI_CONNECT_FAILED_EVENT)) &&
 	       !(slot = find_pending(source, ROI_DISCONNECTED_EVENT)))
 		await_change(source->queue, 0);
-	take(slot, event);
+	take(source, slot, event);
 	unlock_queue(source->queue);
 }

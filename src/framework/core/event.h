@@ -2,18 +2,26 @@
  * allocates nothing, and a repeat finds its slot taken. The queue's lock comes after all others. */
 #pragma once
 
+#include "base/heap.h"
 #include "base/list.h"
 #include "framework/core/doorbell.h"
 #include "framework/core/object.h"
 
 #include <pthread.h>
 
+enum { EVENT_CODE_BITS = 22, EVENT_DETAIL_BITS = 10 };
+
 struct event_slot {
-	struct list queued;
-	struct event_source *source;
-	roi_event_code code;
-	uint32_t detail; /* the status, or for ROI_PORT_CHANGE_EVENT the changes */
-	bool pending;
+	uint32_t turn; /* the low bits of the queue's count */
+	uint32_t code : EVENT_CODE_BITS;
+	uint32_t detail : EVENT_DETAIL_BITS; /* the status, or for ROI_PORT_CHANGE_EVENT the changes */
+};
+
+/* A connection's. A request belongs to its listener until its first event is delivered. */
+struct event_line {
+	struct event_source *source, *listener;
+	struct list sibling;
+	struct list requests;
 };
 
 /* Under the queue's lock. */
@@ -22,19 +30,19 @@ struct event_source {
 	struct object *object;	 /* NULL for the coming and going of a device */
 	const char *device_name; /* or NULL */
 	void *context;
-	struct event_slot *slots;
-	uint32_t slot_count;
+	struct event_line *line;  /* or NULL */
+	struct event_slot *slots; /* the pending ones come first, oldest first */
+	uint8_t slot_count, pending;
 	bool muted; /* its events stay out of the queue */
-	/* A request belongs to its listener until its first event is delivered. */
-	struct event_source *listener;
-	struct list sibling;
-	struct list requests;
+	bool is_queued;
+	struct heap_node queued; /* by the turn of its oldest event */
 };
 
 struct event_queue {
 	pthread_mutex_t lock;
 	pthread_cond_t changed;
-	struct list events;
+	struct heap sources;
+	uint64_t turns;
 	bool has_news;		  /* the doorbell has yet to ring for it */
 	struct doorbell doorbell; /* without a handler */
 	roi_event_handler *handler;
@@ -53,7 +61,8 @@ void event_queue_close(struct event_queue *queue, void *owner);
 roi_status event_queue_get(struct event_queue *queue, uint64_t deadline, roi_event *event);
 
 void event_source_init(struct event_source *source, struct event_queue *queue, struct object *object,
-		       struct event_slot *slots, uint32_t slot_count);
+		       struct event_slot *slots, uint8_t slot_count);
+void event_source_add_line(struct event_source *source, struct event_line *line);
 void event_source_set_context(struct event_source *source, void *context);
 bool event_source_is_idle(struct event_source *source);
 

@@ -47,13 +47,13 @@ roi_status object_check_part(const void *handle, enum kind kind, const roi_devic
 
 roi_status object_check_unused(const void *handle, enum kind kind)
 {
-	const struct object *object = handle;
+	const struct parent *parent = handle;
 	char users[CAUSE_SIZE];
 	size_t length = 0;
 
 	TRY(object_check(handle, kind));
 	for (enum kind user = 0; user < KINDS && length < sizeof(users); user++) {
-		unsigned count = atomic_load(&object->users[user]);
+		unsigned count = atomic_load(&parent->users[user]);
 
 		if (count)
 			length += (size_t)snprintf(users + length, sizeof(users) - length, "%s%u %s%s",
@@ -98,7 +98,7 @@ roi_status object_enter(struct object *object, enum kind kind, roi_device *devic
 			return fail(ROI_NO_RESOURCES, "%s allows %u %ss in a process", adapter->name,
 				    limit, kind_names[kind]);
 	} while (!atomic_compare_exchange_weak(&adapter->objects[kind], &count, count + 1));
-	atomic_fetch_add(&device->object.users[kind], 1);
+	atomic_fetch_add(&device->parent.users[kind], 1);
 	object->ops = device->object.ops;
 	object->generation = fork_generation;
 	object->kind = kind;
@@ -111,7 +111,7 @@ void object_leave(struct object *object)
 	for (size_t i = 0; i < OBJECT_PARENTS; i++)
 		object_unuse(object, object->parents[i]);
 	atomic_fetch_sub(&object->device->adapter->objects[object->kind], 1);
-	atomic_fetch_sub(&object->device->object.users[object->kind], 1);
+	atomic_fetch_sub(&object->device->parent.users[object->kind], 1);
 }
 
 roi_status object_create(void *handle, size_t size, enum kind kind, roi_device *device)
@@ -159,7 +159,7 @@ void object_use(struct object *object, void *parent)
 		return;
 	assert(find_parent(object, NULL));
 	*find_parent(object, NULL) = parent;
-	atomic_fetch_add(&((struct object *)parent)->users[object->kind], 1);
+	atomic_fetch_add(&((struct parent *)parent)->users[object->kind], 1);
 }
 
 void object_unuse(struct object *object, void *parent)
@@ -169,7 +169,7 @@ void object_unuse(struct object *object, void *parent)
 	if (!slot)
 		return;
 	*slot = NULL;
-	atomic_fetch_sub(&((struct object *)parent)->users[object->kind], 1);
+	atomic_fetch_sub(&((struct parent *)parent)->users[object->kind], 1);
 }
 
 roi_status check_flags(uint32_t flags, uint32_t known, const char *name)

@@ -43,9 +43,21 @@ struct object {
 	enum kind kind;
 	roi_device *device;
 	struct object *parents[OBJECT_PARENTS];
-	atomic_uint users[KINDS];
 	void *check_record;
 };
+
+/* An object that others can use. */
+struct parent {
+	struct object object;
+	atomic_uint users[KINDS];
+};
+
+/* The first member of such a handle. */
+#define PARENT_OBJECT                 \
+	union {                       \
+		struct object object; \
+		struct parent parent; \
+	}
 
 /* A handle that a child of fork() got from its parent. */
 static inline bool object_is_inherited(const void *handle)
@@ -78,7 +90,7 @@ void object_destroy(struct object *object);
  */
 roi_status object_finish(void *handle, struct object *object, roi_status status);
 
-/* Keeps `parent`, unless it is NULL, from being destroyed. */
+/* Keeps `parent`, which is NULL or starts with PARENT_OBJECT, from being destroyed. */
 void object_use(struct object *object, void *parent);
 void object_unuse(struct object *object, void *parent);
 

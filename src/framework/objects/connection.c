@@ -25,6 +25,7 @@ static roi_status make_handle(roi_device *device, roi_zone zone, roi_connection 
 	connection->zone = zone;
 	event_source_init(&connection->events, &device->client->queue, &connection->object,
 			  connection->slots, CONNECTION_EVENTS);
+	event_source_add_line(&connection->events, &connection->line);
 	return ROI_OK;
 }
 

@@ -12,7 +12,7 @@
 enum { CQ_EVENTS = 1, SRQ_EVENTS = 2, QP_EVENTS = 8, CONNECTION_EVENTS = 4 };
 
 struct roi_pd {
-	struct object object;
+	PARENT_OBJECT;
 };
 
 struct roi_mr {
@@ -29,7 +29,7 @@ struct roi_mw {
 };
 
 struct roi_notifier {
-	struct object object;
+	PARENT_OBJECT;
 	pthread_mutex_t lock;
 	struct list ready;
 	struct doorbell doorbell;
@@ -39,7 +39,7 @@ struct roi_notifier {
 };
 
 struct roi_cq {
-	struct object object;
+	PARENT_OBJECT;
 	roi_cq_attr attr;
 	struct event_source events;
 	struct event_slot slots[CQ_EVENTS];
@@ -60,20 +60,22 @@ struct roi_cq {
 struct roi_qp {
 	struct object object;
 	uint32_t number;
-	roi_qp_attr attr;
+	/* What of roi_qp_attr is not among its parents. */
+	roi_qp_type type;
+	uint32_t flags, send_requests, receive_requests, send_sge, receive_sge, inline_size;
 	struct event_source events;
 	struct event_slot slots[QP_EVENTS];
 };
 
 struct roi_srq {
-	struct object object;
+	PARENT_OBJECT;
 	roi_srq_attr attr;
 	struct event_source events;
 	struct event_slot slots[SRQ_EVENTS];
 };
 
 struct roi_xrcd {
-	struct object object;
+	PARENT_OBJECT;
 };
 
 struct roi_ah {
@@ -87,6 +89,7 @@ struct roi_connection {
 	atomic_bool listens;
 	bool on_any_device;
 	struct event_source events;
+	struct event_line line;
 	struct event_slot slots[CONNECTION_EVENTS];
 };
 

@@ -90,7 +90,13 @@ static roi_status make_handle(roi_device *device, roi_pd *pd, const roi_qp_attr 
 	TRY(object_create(handle, sizeof(**handle), KIND_QP, device));
 
 	roi_qp *qp = *handle;
-	qp->attr = *attr;
+	qp->type = attr->type;
+	qp->flags = attr->flags;
+	qp->send_requests = attr->send_requests;
+	qp->receive_requests = attr->receive_requests;
+	qp->send_sge = attr->send_sge;
+	qp->receive_sge = attr->receive_sge;
+	qp->inline_size = attr->inline_size;
 	object_use(&qp->object, pd);
 	object_use(&qp->object, attr->send_cq);
 	object_use(&qp->object, attr->receive_cq);
@@ -99,6 +105,30 @@ static roi_status make_handle(roi_device *device, roi_pd *pd, const roi_qp_attr 
 	event_source_init(&qp->events, &device->client->queue, &qp->object, qp->slots, QP_EVENTS);
 	qp->events.context = attr->context;
 	return ROI_OK;
+}
+
+/* Its parents stand in the order in which make_handle() gave them. */
+static roi_qp_attr attr_of(const roi_qp *qp)
+{
+	roi_qp_attr attr =
+		ROI_STRUCT(roi_qp_attr, .type = qp->type, .flags = qp->flags,
+			   .send_requests = qp->send_requests, .receive_requests = qp->receive_requests,
+			   .send_sge = qp->send_sge, .receive_sge = qp->receive_sge,
+			   .inline_size = qp->inline_size, .context = qp->events.context);
+
+	for (size_t i = 0; i < OBJECT_PARENTS && qp->object.parents[i]; i++) {
+		struct object *parent = qp->object.parents[i];
+
+		if (parent->kind == KIND_CQ && !attr.send_cq)
+			attr.send_cq = (roi_cq *)parent;
+		if (parent->kind == KIND_CQ && types[qp->type].receives)
+			attr.receive_cq = (roi_cq *)parent;
+		if (parent->kind == KIND_SRQ)
+			attr.srq = (roi_srq *)parent;
+		if (parent->kind == KIND_XRCD)
+			attr.xrcd = (roi_xrcd *)parent;
+	}
+	return attr;
 }
 
 static roi_status create(roi_device *device, roi_pd *pd, const roi_qp_attr *attr, roi_qp **qps,
@@ -139,7 +169,7 @@ static roi_status start_datagrams(roi_qp *qp, roi_qp_params params)
 roi_status roi_qp_start_datagrams(roi_qp *qp, uint32_t qkey)
 {
 	TRY(object_check(qp, KIND_QP));
-	if (qp->attr.type != ROI_QP_UD)
+	if (qp->type != ROI_QP_UD)
 		return fail(ROI_INVALID, "queue pair %#x is not of type ROI_QP_UD", qp->number);
 	return start_datagrams(qp, ROI_STRUCT(roi_qp_params, .state = ROI_QP_RTS, .qkey = qkey));
 }
@@ -236,8 +266,8 @@ roi_status roi_qp_modify(roi_qp *qp, const roi_qp_params *params, uint32_t chang
 		TRY(check_capacity(device, wanted.send_requests, wanted.receive_requests));
 	TRY(qp->object.ops->qp_modify(qp, &wanted, changes));
 	if (changes & ROI_QP_SET_CAPACITY) {
-		qp->attr.send_requests = wanted.send_requests;
-		qp->attr.receive_requests = wanted.receive_requests;
+		qp->send_requests = wanted.send_requests;
+		qp->receive_requests = wanted.receive_requests;
 	}
 	return ROI_OK;
 }
@@ -247,8 +277,10 @@ roi_status roi_qp_query(roi_qp *qp, roi_qp_attr *attr, roi_qp_params *params)
 	roi_qp_params found = {.size = sizeof(found)};
 
 	TRY(object_check(qp, KIND_QP));
+
+	roi_qp_attr own = attr_of(qp);
 	if (attr)
-		TRY(SIZED_WRITE(attr, &qp->attr));
+		TRY(SIZED_WRITE(attr, &own));
 	if (!params)
 		return ROI_OK;
 	TRY(qp->object.ops->qp_query(qp, &found));
@@ -268,7 +300,7 @@ static roi_status check_membership(roi_qp *qp, const roi_gid *group)
 {
 	TRY(object_check(qp, KIND_QP));
 	CHECK_GIVEN(group);
-	if (qp->attr.type != ROI_QP_UD)
+	if (qp->type != ROI_QP_UD)
 		return fail(ROI_INVALID, "only a ROI_QP_UD can be in a multicast group");
 	return device_require(qp->object.device, ROI_HCA_MULTICAST, "multicast");
 }

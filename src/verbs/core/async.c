@@ -99,7 +99,8 @@ static void raise_on_qp(struct endpoint *endpoint, enum ibv_event_type type)
 
 static void take_alternate_path(struct endpoint *endpoint)
 {
-	endpoint->path = endpoint->alternate_path;
+	if (endpoint->alternate_path)
+		endpoint->path = *endpoint->alternate_path;
 }
 
 static void raise_on_port(const roi_event *event, enum ibv_event_type type)

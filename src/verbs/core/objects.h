@@ -1,4 +1,4 @@
-/* The face's objects. Each starts with the structure that the program sees.
+/* The face's objects. Each holds the structure that the program sees.
  *
  * One mutex, face_lock, guards every list and count here. The data path never takes it. The event
  * handler does, so nothing of libroi's is destroyed under it. */
@@ -57,8 +57,8 @@ struct object {
 	unsigned generation;
 	unsigned users;		 /* objects that stand on this one */
 	unsigned unacknowledged; /* asynchronous events that the program holds */
-	pthread_t event_taker;	 /* of the latest */
 	bool retired, destroyed;
+	pthread_t event_taker; /* of the latest */
 	struct object *parents[OBJECT_PARENTS];
 };
 
@@ -137,14 +137,22 @@ struct srq {
 /* A queue pair of the device's. That of an XRC receiver may be opened many times. */
 struct endpoint {
 	uint32_t number;
-	roi_qp *handle;
-	roi_xrcd *xrcd;
-	struct list openers;
-	struct ibv_ah_attr path, alternate_path; /* as the program gave them */
 	uint8_t alternate_timeout;
+	roi_qp *handle;
+	struct list openers;
+	struct ibv_ah_attr path, *alternate_path; /* as the program gave them; the second may be NULL */
 };
 
 struct qp {
+	struct object object;
+	struct endpoint *endpoint;
+	struct list opener;
+	struct xrcd *xrcd;
+	struct list groups;
+	roi_send *_Atomic batch; /* once it has been given a long list, and while no thread uses it */
+	struct builder *builder; /* if it has the ibv_wr_* interface */
+	roi_qp *handle;
+	/* Without that interface, its memory ends with `ibv`. */
 	union {
 		struct ibv_qp ibv;
 		struct ibv_qp_ex ex;
@@ -157,19 +165,12 @@ struct qp {
 					 size_t length, uint8_t type, uint8_t level);
 		};
 	};
-	roi_qp *handle;
-	struct builder *builder; /* if it has the ibv_wr_* interface */
-	roi_send *batch;	 /* once it has been given a long list */
-	atomic_bool batch_is_taken;
-	struct object object;
-	struct endpoint *endpoint;
-	struct list opener;
-	struct xrcd *xrcd;
-	struct list groups;
 };
 
-/* The face's structure around the program's: FACE(qp, ibv_qp). NULL stays NULL. */
-#define FACE(type, pointer) _Generic(pointer, struct ibv_##type * : (struct type *)(pointer))
+/* The face's structure around the program's: FACE(qp, ibv_qp). But for a queue pair, NULL stays NULL.
+ */
+#define FACE(type, pointer) \
+	_Generic(pointer, struct ibv_##type * : CONTAINER_OF(pointer, struct type, ibv))
 
 /* face.c */
 extern pthread_mutex_t face_lock;

@@ -120,15 +120,17 @@ NEVER_INLINE int post_send_list(struct ibv_qp *ibv, struct ibv_send_wr *wr, stru
 	struct qp *qp = FACE(qp, ibv);
 	roi_send batch[SHORT_BATCH];
 
-	if (!is_long(wr) || atomic_exchange_explicit(&qp->batch_is_taken, true, memory_order_acquire))
+	if (!is_long(wr))
 		return post_in_batches(ibv, wr, bad, batch, SHORT_BATCH);
-	if (UNLIKELY(!qp->batch))
-		qp->batch = malloc(LONG_BATCH * sizeof(roi_send));
 
-	int error = qp->batch ? post_in_batches(ibv, wr, bad, qp->batch, LONG_BATCH)
-			      : post_in_batches(ibv, wr, bad, batch, SHORT_BATCH);
+	roi_send *own = atomic_exchange(&qp->batch, NULL);
 
-	atomic_store_explicit(&qp->batch_is_taken, false, memory_order_release);
+	if (UNLIKELY(!own) && !(own = malloc(LONG_BATCH * sizeof(roi_send))))
+		return post_in_batches(ibv, wr, bad, batch, SHORT_BATCH);
+
+	int error = post_in_batches(ibv, wr, bad, own, LONG_BATCH);
+
+	free(atomic_exchange(&qp->batch, own));
 	return error;
 }
 

@@ -56,13 +56,17 @@ static void leave(struct qp *qp)
 	pthread_mutex_unlock(&face_lock);
 	if (last) {
 		face_result("ibv_destroy_qp", roi_qp_destroy(endpoint->handle));
+		free(endpoint->alternate_path);
 		free(endpoint);
 	}
 }
 
-static struct qp *allocate(const char *verb, struct ibv_context *context, enum ibv_qp_type type)
+static struct qp *allocate(const char *verb, struct ibv_context *context, enum ibv_qp_type type,
+			   bool is_extended)
 {
-	struct qp *qp = context_device(context) ? face_allocate(verb, sizeof(*qp)) : NULL;
+	size_t size =
+		is_extended ? sizeof(struct qp) : offsetof(struct qp, ibv) + sizeof(struct ibv_qp);
+	struct qp *qp = context_device(context) ? face_allocate(verb, size) : NULL;
 
 	if (!qp)
 		return NULL;
@@ -178,7 +182,6 @@ static int create_endpoint(struct qp *qp, roi_qp_attr *attr)
 	if ((qp->ibv.pd && !domain) || !(endpoint = face_allocate(create_verb, sizeof(*endpoint))))
 		return errno;
 	list_init(&endpoint->openers);
-	endpoint->xrcd = attr->xrcd;
 	attr->context = endpoint;
 	if (face_result(create_verb, roi_qp_create(domain, attr, &endpoint->handle))) {
 		face_discard(endpoint);
@@ -201,7 +204,8 @@ struct ibv_qp *qp_create_ex(struct ibv_context *context, struct ibv_qp_init_attr
 	struct qp *qp;
 
 	if (translate_type(init->qp_type, &attr.type) || check_init(init) ||
-	    !(qp = allocate(create_verb, context, init->qp_type)))
+	    !(qp = allocate(create_verb, context, init->qp_type,
+			    init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)))
 		return NULL;
 	qp->ibv.qp_context = init->qp_context;
 	if (init->qp_type == IBV_QPT_XRC_RECV) {
@@ -263,14 +267,16 @@ struct ibv_qp *qp_open(struct ibv_context *context, struct ibv_qp_open_attr *att
 	roi_qp_params params = {.size = sizeof(params)};
 	struct qp *qp;
 
-	if (check_open(verb, attr) || !(qp = allocate(verb, context, IBV_QPT_XRC_RECV)))
+	if (check_open(verb, attr) || !(qp = allocate(verb, context, IBV_QPT_XRC_RECV, false)))
 		return NULL;
 	qp->xrcd = FACE(xrcd, attr->xrcd);
 	if (attr->comp_mask & IBV_QP_OPEN_ATTR_CONTEXT)
 		qp->ibv.qp_context = attr->qp_context;
 	pthread_mutex_lock(&face_lock);
 	struct endpoint *endpoint = find_locked(attr->qp_num);
-	if (endpoint && endpoint->xrcd == qp->xrcd->handle)
+	struct xrcd *domain =
+		endpoint ? CONTAINER_OF(endpoint->openers.next, struct qp, opener)->xrcd : NULL;
+	if (domain && domain->handle == qp->xrcd->handle)
 		join_locked(qp, endpoint);
 	pthread_mutex_unlock(&face_lock);
 	if (!qp->endpoint) {

@@ -1,6 +1,8 @@
 /* Modifying and querying queue pairs. */
 #include "verbs/objects/calls.h"
 
+#include <stdlib.h>
+
 _Static_assert(SAME(IBV_QPS_RTS, ROI_QP_RTS) && SAME(IBV_QPS_SQD, ROI_QP_DRAIN) &&
 		       SAME(IBV_QPS_ERR, ROI_QP_ERROR) && SAME(IBV_MIG_ARMED, ROI_MIGRATION_ARMED) &&
 		       SAME(IBV_QP_AV, ROI_QP_SET_ROUTE) &&
@@ -67,13 +69,23 @@ static int translate_params(const struct ibv_qp_attr *attr, uint32_t mask, roi_q
 	return 0;
 }
 
+static int make_room_for_alternate(struct endpoint *endpoint)
+{
+	pthread_mutex_lock(&face_lock);
+	if (!endpoint->alternate_path)
+		endpoint->alternate_path = calloc(1, sizeof(*endpoint->alternate_path));
+	bool has_room = endpoint->alternate_path;
+	pthread_mutex_unlock(&face_lock);
+	return has_room ? 0 : face_refuse(modify_verb, ENOMEM, "out of memory");
+}
+
 static void remember_paths(struct endpoint *endpoint, const struct ibv_qp_attr *attr, uint32_t mask)
 {
 	pthread_mutex_lock(&face_lock);
 	if (mask & IBV_QP_AV)
 		endpoint->path = attr->ah_attr;
 	if (mask & IBV_QP_ALT_PATH) {
-		endpoint->alternate_path = attr->alt_ah_attr;
+		*endpoint->alternate_path = attr->alt_ah_attr;
 		endpoint->alternate_timeout = attr->alt_timeout;
 	}
 	pthread_mutex_unlock(&face_lock);
@@ -92,6 +104,7 @@ EXPORT int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int attr_
 	roi_qp_params params;
 
 	if (check_alive(modify_verb, &qp->object) || translate_params(attr, mask, &params) ||
+	    (mask & IBV_QP_ALT_PATH && make_room_for_alternate(qp->endpoint)) ||
 	    face_result(modify_verb, roi_qp_modify(qp->handle, &params, mask)))
 		return errno;
 	remember_paths(qp->endpoint, attr, mask);
@@ -140,8 +153,9 @@ EXPORT int ibv_query_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int attr_m
 	attr->cap = qp_capacity(&own);
 	pthread_mutex_lock(&face_lock);
 	attr->ah_attr = qp->endpoint->path;
-	attr->alt_ah_attr = qp->endpoint->alternate_path;
-	attr->alt_port_num = qp->endpoint->alternate_path.port_num;
+	if (qp->endpoint->alternate_path)
+		attr->alt_ah_attr = *qp->endpoint->alternate_path;
+	attr->alt_port_num = attr->alt_ah_attr.port_num;
 	attr->alt_timeout = qp->endpoint->alternate_timeout;
 	pthread_mutex_unlock(&face_lock);
 	*init = (struct ibv_qp_init_attr){

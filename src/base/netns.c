@@ -2,13 +2,14 @@
 
 #include "base/error.h"
 #include "base/fd.h"
-#include "base/settings.h"
 #include "base/thread.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <pthread.h>
 #include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -221,4 +222,19 @@ void netns_keep_to_host(roi_zone zone, int fd)
 
 	if (!zone && strcmp(settings()->interface, loopback) == 0)
 		setsockopt(fd, SOL_SOCKET, SO_BINDTODEVICE, loopback, sizeof loopback);
+}
+
+struct port_range netns_local_ports(roi_zone zone)
+{
+	struct port_range range = {32768, 60999};
+	FILE *file = zone ? NULL : fopen("/proc/sys/net/ipv4/ip_local_port_range", "rce");
+	char line[32], *rest;
+
+	if (file && fgets(line, sizeof line, file)) {
+		range.first = (uint16_t)strtoul(line, &rest, 10);
+		range.last = (uint16_t)strtoul(rest, NULL, 10);
+	}
+	if (file)
+		fclose(file);
+	return range;
 }

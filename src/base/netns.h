@@ -1,6 +1,8 @@
 /* Sockets in other network namespaces. The caller's thread never enters one. */
 #pragma once
 
+#include "base/settings.h"
+
 #include <roi/status.h>
 
 enum { NETNS_MAX = 256 };
@@ -14,6 +16,10 @@ bool netns_drop(roi_zone zone);
 
 /* Lists zone 0 and the open ones, and returns their number. */
 uint32_t netns_list(roi_zone zones[NETNS_MAX + 1]);
+
+/* The ports from which the kernel chooses. Where that cannot be read, as of another zone, its default.
+ */
+struct port_range netns_local_ports(roi_zone zone);
 
 /* An owned (base/fd.h), non-blocking socket in `zone`, or -1 with errno. */
 int netns_socket(roi_zone zone, int domain, int type, int protocol);

@@ -290,6 +290,70 @@ static void no_two_ids_are_given_one_port(void **state)
 	free(is_given);
 }
 
+static void thousands_of_connections_take_few_descriptors(void **state)
+{
+	enum { CONNECTIONS = 2000 };
+	static struct rdma_cm_id *ids[2 * CONNECTIONS];
+	struct pair pair;
+
+	(void)state;
+	pair_connect(&pair);
+
+	union ip address = ip("127.0.0.1", port_of(&pair.listener));
+	DIR *descriptors = opendir("/proc/self/fd");
+	int before = count_descriptors(descriptors);
+
+	for (struct rdma_cm_id **id = ids; id < ids + 2 * CONNECTIONS; id += 2) {
+		assert_ok(rdma_create_id(pair.client.channel, id, NULL, RDMA_PS_TCP));
+		assert_ok(rdma_resolve_addr(*id, NULL, &address.any, PATIENCE_MS));
+		expect(&pair.client, RDMA_CM_EVENT_ADDR_RESOLVED);
+		assert_ok(rdma_resolve_route(*id, PATIENCE_MS));
+		expect(&pair.client, RDMA_CM_EVENT_ROUTE_RESOLVED);
+		assert_ok(rdma_connect(*id, &(struct rdma_conn_param){0}));
+		id[1] = expect(&pair.listener, RDMA_CM_EVENT_CONNECT_REQUEST).id;
+		assert_ok(rdma_accept(id[1], &(struct rdma_conn_param){0}));
+		expect(&pair.client, RDMA_CM_EVENT_CONNECT_RESPONSE);
+		assert_ok(rdma_establish(*id));
+		expect(&pair.listener, RDMA_CM_EVENT_ESTABLISHED);
+	}
+	assert_in_range(count_descriptors(descriptors), 0, before + CONNECTIONS / 10);
+	closedir(descriptors);
+	for (int i = 0; i < 2 * CONNECTIONS; i++)
+		assert_ok(rdma_destroy_id(ids[i]));
+	pair_close(&pair);
+}
+
+/* So many that roi has claimed their ports in blocks. */
+static void chosen_ports_are_held_while_they_are_used(void **state)
+{
+	enum { IDS = 40 };
+	struct end ends[IDS], other;
+	int status;
+
+	(void)state;
+	for (int i = 0; i < IDS; i++)
+		assert_int_equal(open_bound(&ends[i], RDMA_PS_TCP, "127.0.0.1", 0, false), 0);
+
+	uint16_t port = port_of(&ends[IDS - 1]);
+	pid_t child = fork();
+
+	if (!child)
+		_exit(open_bound(&other, RDMA_PS_TCP, "127.0.0.1", port, false));
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_true(WIFEXITED(status) && WEXITSTATUS(status) == EADDRINUSE);
+	assert_int_equal(open_bound(&other, RDMA_PS_TCP, "0.0.0.0", port, false), EADDRINUSE);
+	end_close(&other);
+	end_close(&ends[IDS - 1]);
+	assert_int_equal(open_bound(&ends[IDS - 1], RDMA_PS_TCP, "127.0.0.1", port, false), 0);
+	for (int i = 0; i < IDS; i++) {
+		assert_int_equal(open_bound(&other, RDMA_PS_TCP, "127.0.0.2", 0, false), 0);
+		assert_int_not_equal(port_of(&other), port);
+		end_close(&other);
+	}
+	for (int i = 0; i < IDS; i++)
+		end_close(&ends[i]);
+}
+
 int test_ports(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -302,6 +366,8 @@ int test_ports(void)
 		cmocka_unit_test(a_source_port_serves_two_connections),
 		cmocka_unit_test(a_connected_id_keeps_its_source_port),
 		cmocka_unit_test(no_two_ids_are_given_one_port),
+		cmocka_unit_test(chosen_ports_are_held_while_they_are_used),
+		cmocka_unit_test(thousands_of_connections_take_few_descriptors),
 	};
 
 	return cmocka_run_group_tests_name("ports", tests, NULL, NULL);

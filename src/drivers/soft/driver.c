@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "drivers/soft/connect/deferral.h"
 #include "drivers/soft/connect/entrance.h"
+#include "drivers/soft/connect/port_search.h"
 #include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/datagram/datagram.h"
 #include "drivers/soft/datagram/flow.h"
@@ -207,6 +208,8 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 	cqs_start();
 	handshakes_start();
 	entrances_start();
+	own_ports_start();
+	port_searches_start();
 	lease_timers_start();
 	linger_start();
 	qpn_start(take_request);

@@ -3,6 +3,7 @@
 
 #include "base/gid.h"
 #include "base/log.h"
+#include "base/netns.h"
 #include "base/settings.h"
 
 #include <endian.h>
@@ -133,28 +134,16 @@ enum ibv_mtu cm_path_mtu(const struct cm_id *id)
 	return face_mtu(&port);
 }
 
-/* The first numbers of a kernel setting, or zeros. It is read as a stream, since the hook on close()
- * may take the lock that is held here. */
-static void read_sysctl(const char *path, long numbers[2])
-{
-	FILE *file = fopen(path, "re");
-	char line[64] = "", *rest;
-
-	if (file && !fgets(line, sizeof(line), file))
-		line[0] = '\0';
-	if (file)
-		fclose(file);
-	numbers[0] = strtol(line, &rest, 10);
-	numbers[1] = strtol(rest, NULL, 10);
-}
-
-/* The default of RDMA_OPTION_ID_AFONLY is that of IPV6_V6ONLY. */
+/* The default of RDMA_OPTION_ID_AFONLY is that of IPV6_V6ONLY. It is read as a stream, since the hook
+ * on close() may take the lock that is held here. */
 static bool v6_only_by_default(void)
 {
-	long value[2];
+	FILE *file = fopen("/proc/sys/net/ipv6/bindv6only", "re");
+	bool is_on = file && fgetc(file) == '1';
 
-	read_sysctl("/proc/sys/net/ipv6/bindv6only", value);
-	return value[0];
+	if (file)
+		fclose(file);
+	return is_on;
 }
 
 static uint32_t connection_flags(const struct cm_id *id, const union address *local)
@@ -194,20 +183,18 @@ static roi_status bind_to_used_port(roi_connection *connection, union address lo
 {
 	roi_status status = ROI_ADDRESS_IN_USE;
 	uint8_t held[CM_PORT_MAP_SIZE] = {0};
-	long range[2];
 
 	/* It would grant one that a live connection dialled from, too. */
 	cm_ids_mark_ports(held);
 
-	read_sysctl("/proc/sys/net/ipv4/ip_local_port_range", range);
-
-	long count = range[0] ? range[1] - range[0] + 1 : 0;
+	struct port_range range = netns_local_ports(0);
+	long count = range.last - range.first + 1;
 	static long next; /* in turn, from a different place in each process */
 
 	if (!next)
 		next = getpid();
 	for (long tried = 0; tried < count && status == ROI_ADDRESS_IN_USE; tried++) {
-		long port = range[0] + next++ % count - settings()->port_offset;
+		long port = range.first + next++ % count - settings()->port_offset;
 
 		if (port <= 0 || port > UINT16_MAX || held[port / 8] >> port % 8 & 1)
 			continue;

@@ -26,6 +26,31 @@ struct registry {
 	struct port_names taken;
 };
 
+/* Ports that we choose are claimed in aligned blocks, so that thousands cost few descriptors. A process
+ * takes no block larger than what it has in use. */
+enum { LARGEST_BLOCK = 256, BLOCK_STEP = 16, UNFIT = UINT8_MAX };
+
+struct port_block {
+	struct list node; /* those with room come first */
+	roi_zone zone;
+	uint8_t space;
+	uint16_t first, size;
+	uint32_t used, room;
+	uint8_t depth;	 /* the most ids on one port */
+	uint16_t cursor; /* ports are used again as late as possible */
+	struct port_names name;
+	uint8_t ids[]; /* on each port, or UNFIT */
+};
+
+static struct list blocks;
+static unsigned chosen_ports;
+
+void own_ports_start(void)
+{
+	list_init(&blocks);
+	chosen_ports = 0;
+}
+
 struct key {
 	char text[KEY_SIZE];
 };
@@ -122,8 +147,8 @@ static void yield_to_marks(struct registry *registry, const char *key, const cha
 		yield_to(registry, key_with(key, kind, 1, mark).text);
 }
 
-static const char whole[] = "whole", every_family[] = "ip", bound[] = "/bound/", shared[] = "/shared/",
-		  same[] = "/same", other[] = "/other/";
+static const char every_family[] = "ip", bound[] = "/bound/", shared[] = "/shared/", same[] = "/same",
+		  other[] = "/other/";
 
 static const char *family_key(int family)
 {
@@ -190,6 +215,83 @@ static struct registry registry_of(const struct own_port *port)
 	return registry_open(port->place.zone, port->space, address_port(&port->place.local));
 }
 
+static struct key block_key(unsigned size)
+{
+	return key_with("whole", size > 1 ? "/" : "", 0, size > 1 ? size : 0);
+}
+
+static const struct port_block *own_block(const struct registry *registry, unsigned size)
+{
+	LIST_EACH(node, &blocks) {
+		const struct port_block *block = CONTAINER_OF(node, struct port_block, node);
+
+		if (block->first == registry->port && block->size == size &&
+		    block->space == registry->space && block->zone == registry->zone)
+			return block;
+	}
+	return NULL;
+}
+
+/* A block of this process's is in the way only where it is used. */
+static void yield_to_blocks(struct registry *registry, const struct own_port *port)
+{
+	uint16_t number = registry->port;
+
+	for (unsigned size = LARGEST_BLOCK; size; size /= BLOCK_STEP) {
+		registry->port = (uint16_t)(number - number % size);
+		if ((port->block && port->block->size == size) ||
+		    !exists(registry, block_key(size).text))
+			continue;
+
+		const struct port_block *own = own_block(registry, size);
+
+		if (!own || own->ids[number % size] % UNFIT)
+			registry->error = EADDRINUSE;
+	}
+	registry->port = number;
+}
+
+static void file_block(struct port_block *block)
+{
+	list_remove(&block->node);
+	list_append(block->room ? blocks.next : &blocks, &block->node);
+}
+
+static void drop_if_unused(struct port_block *block)
+{
+	if (block->used)
+		return;
+	list_remove(&block->node);
+	release(&block->name);
+	free(block);
+}
+
+static void vacate(struct own_port *port, bool is_unfit)
+{
+	struct port_block *block = port->block;
+	uint8_t *ids = &block->ids[address_port(&port->place.local) - block->first];
+
+	block->room++;
+	if (!--*ids && is_unfit) {
+		*ids = UNFIT;
+		block->room -= block->depth;
+	}
+	block->used--;
+	chosen_ports--;
+	file_block(block);
+	port->block = NULL;
+}
+
+static void leave_block(struct own_port *port)
+{
+	struct port_block *block = port->block;
+
+	if (!block)
+		return;
+	vacate(port, false);
+	drop_if_unused(block);
+}
+
 /* A listener that was bound as a sharer lets the others stay. */
 static int claim(struct own_port *port, bool shares)
 {
@@ -201,30 +303,13 @@ static int claim(struct own_port *port, bool shares)
 		if (!port->place.share_port)
 			yield_to_sharers(&registry, &hosts[i]);
 	}
-	if (!port->is_whole)
-		yield_to(&registry, whole);
+	yield_to_blocks(&registry, port);
 
 	int error = registry_close(&registry, &port->claim);
 
 	if (!error)
-		port->is_whole = false;
+		leave_block(port);
 	return error;
-}
-
-/* Most such ports are only dialled from, and one name is the least that they can cost. */
-static int claim_whole(struct own_port *port)
-{
-	struct registry registry = registry_of(port);
-
-	take(&registry, whole);
-	yield_to_marks(&registry, family_key(AF_INET), bound);
-	yield_to_marks(&registry, family_key(AF_INET6), bound);
-	yield_to_marks(&registry, every_family, shared);
-
-	int error = registry_close(&registry, &port->claim);
-
-	port->is_whole = !error;
-	return error || !port->place.share_port ? error : claim(port, true);
 }
 
 static roi_status fail_to_bind(const struct own_port *port, int error)
@@ -248,29 +333,165 @@ static roi_status try_tcp(struct link_place place, uint16_t *number)
 	return ROI_OK;
 }
 
-static roi_status bind_any(struct own_port *port)
-{
-	int error = EADDRINUSE;
-
-	for (int i = 0; i < CHOICES && error == EADDRINUSE; i++) {
-		uint16_t number = 0;
-		roi_status status = try_tcp(port->place, &number);
-
-		if (status)
-			return status;
-		address_set_port(&port->place.local, number);
-		error = claim_whole(port);
-	}
-	return error ? fail_to_bind(port, error) : ROI_OK;
-}
-
 /* The TCP port itself is tried only where it needs privilege, which the kernel's rdma_cm asks too. */
-static roi_status bind_given(struct own_port *port)
+static roi_status check_address(const struct own_port *port, uint16_t given)
 {
-	uint16_t given = address_port(&port->place.local);
 	roi_status status = try_tcp(port->place, &(uint16_t){given < IPPORT_RESERVED ? given : 0});
 
-	if (status && status != ROI_ADDRESS_IN_USE)
+	return status == ROI_ADDRESS_IN_USE ? ROI_OK : status;
+}
+
+/* Whoever came before the block keeps its port. */
+static roi_status check_chosen(const struct own_port *port)
+{
+	struct registry registry = registry_of(port);
+
+	yield_to_blocks(&registry, port);
+	yield_to_marks(&registry, family_key(AF_INET), bound);
+	yield_to_marks(&registry, family_key(AF_INET6), bound);
+	yield_to_marks(&registry, every_family, shared);
+	fd_close(registry.prober);
+	if (registry.error)
+		return fail_to_bind(port, registry.error);
+	return port->block->size > 1 ? try_tcp(port->place, &registry.port) : ROI_OK;
+}
+
+static roi_status choose_from(struct own_port *port, struct port_block *block)
+{
+	roi_status status = ROI_ADDRESS_IN_USE;
+
+	while (status == ROI_ADDRESS_IN_USE && block->room) {
+		do
+			block->cursor = (uint16_t)((block->cursor + 1) % block->size);
+		while (block->ids[block->cursor] >= block->depth);
+		block->ids[block->cursor]++;
+		block->room--;
+		block->used++;
+		chosen_ports++;
+		file_block(block);
+		port->block = block;
+		address_set_port(&port->place.local, (uint16_t)(block->first + block->cursor));
+		if ((status = block->ids[block->cursor] == 1 ? check_chosen(port)
+							     : check_address(port, 0)))
+			vacate(port, status == ROI_ADDRESS_IN_USE);
+	}
+	drop_if_unused(block);
+	return status;
+}
+
+/* The block around a port that the kernel has chosen, less what lies outside the kernel's range. */
+static roi_status add_block(const struct own_port *port, uint16_t size, struct port_block **added)
+{
+	struct port_range range = {0, UINT16_MAX};
+	uint16_t number = 0;
+	roi_status status = try_tcp(port->place, &number);
+
+	if (status)
+		return status;
+
+	struct registry registry =
+		registry_open(port->place.zone, port->space, (uint16_t)(number - number % size));
+	struct port_block *block = calloc(1, sizeof *block + size);
+	struct port_names name = {0};
+
+	if (size > 1)
+		range = netns_local_ports(registry.zone);
+	if (!block)
+		registry.error = ENOMEM;
+	take(&registry, block_key(size).text);
+	if (registry_close(&registry, &name) || !block) {
+		free(block);
+		return fail_to_bind(port, registry.error);
+	}
+	*block = (struct port_block){.zone = registry.zone,
+				     .space = registry.space,
+				     .first = registry.port,
+				     .size = size,
+				     .depth = 1,
+				     .name = name};
+	for (uint16_t i = 0; i < size; i++) {
+		bool fits = block->first + i >= range.first && block->first + i <= range.last;
+
+		block->ids[i] = fits ? 0 : UNFIT;
+		block->room += fits;
+	}
+	*added = block;
+	return ROI_OK;
+}
+
+static struct port_block *block_with_room(const struct own_port *port)
+{
+	LIST_EACH(node, &blocks) {
+		struct port_block *block = CONTAINER_OF(node, struct port_block, node);
+
+		if (!block->room)
+			break;
+		if (block->zone == port->place.zone && block->space == port->space)
+			return block;
+	}
+	return NULL;
+}
+
+static roi_status choose_from_own(struct own_port *port)
+{
+	roi_status status = ROI_ADDRESS_IN_USE;
+
+	for (struct port_block *block; status == ROI_ADDRESS_IN_USE && (block = block_with_room(port));)
+		status = choose_from(port, block);
+	return status;
+}
+
+static roi_status choose_from_new(struct own_port *port, uint16_t size)
+{
+	roi_status status = ROI_ADDRESS_IN_USE;
+	struct port_block *block = NULL;
+
+	for (int i = 0; status == ROI_ADDRESS_IN_USE && i < CHOICES; i++)
+		if (!(status = add_block(port, size, &block)) && block)
+			status = choose_from(port, block);
+	return status;
+}
+
+/* The kernel too gives one port to several ids, if their destinations differ. Nothing is found by the
+ * port that an id dials from. */
+static void deepen_blocks(const struct own_port *port)
+{
+	LIST_EACH(node, &blocks) {
+		struct port_block *block = CONTAINER_OF(node, struct port_block, node);
+
+		if (block->zone != port->place.zone || block->space != port->space ||
+		    block->size != LARGEST_BLOCK || block->depth == UNFIT - 1)
+			continue;
+		block->depth++;
+		for (size_t i = 0; i < block->size; i++)
+			block->room += block->ids[i] != UNFIT;
+		file_block(block);
+	}
+}
+
+static roi_status bind_any(struct own_port *port)
+{
+	roi_status status = choose_from_own(port);
+
+	for (uint16_t size = LARGEST_BLOCK; size && status == ROI_ADDRESS_IN_USE; size /= BLOCK_STEP) {
+		if (size <= MAX(chosen_ports, 1U))
+			status = choose_from_new(port, size);
+		if (status == ROI_ADDRESS_IN_USE && size == LARGEST_BLOCK) {
+			deepen_blocks(port);
+			status = choose_from_own(port);
+		}
+	}
+
+	int error = !status && port->place.share_port ? claim(port, true) : 0;
+
+	return error ? fail_to_bind(port, error) : status;
+}
+
+static roi_status bind_given(struct own_port *port)
+{
+	roi_status status = check_address(port, address_port(&port->place.local));
+
+	if (status)
 		return status;
 
 	int error = claim(port, port->place.share_port);
@@ -309,12 +530,13 @@ void own_port_close(struct own_port *port)
 	if (!port)
 		return;
 	release(&port->claim);
+	leave_block(port);
 	free(port);
 }
 
 roi_status own_port_prepare_to_listen(struct own_port *port)
 {
-	int error = port->is_whole || port->place.share_port ? claim(port, false) : 0;
+	int error = port->block || port->place.share_port ? claim(port, false) : 0;
 
 	if (error)
 		return fail_errno(error, "cannot listen on %s", address_text(&port->place.local).text);

@@ -17,9 +17,12 @@ struct port_names {
 struct own_port {
 	struct link_place place; /* with the port that was bound */
 	uint8_t space;
-	bool is_whole; /* chosen by us, and held on every address by one name */
+	struct port_block *block; /* while it is held on every address, since we chose it */
 	struct port_names claim, directions;
 };
+
+/* Forgets a parent's. All but the look-up are called with the control lock held. */
+void own_ports_start(void);
 
 /* Of a connection with these flags. */
 uint8_t own_port_space(uint32_t flags);

@@ -27,12 +27,25 @@
 
 enum { SILENT_PEERS = 64, ANSWERS_PER_RUN = 16 };
 
+/* The questions to one port of another host. Searches that overlap share them, and so one descriptor.
+ */
+struct inquiry {
+	struct actor actor; /* it watches `udp` */
+	struct list node, searches;
+	roi_zone zone;
+	union address local, peer;
+	struct port_query question;
+	int udp;
+	uint64_t asked_at; /* or 0, once something has come back */
+	uint16_t found;	   /* the TCP port that an answer has named */
+};
+
 struct port_search {
-	struct actor actor;	       /* it watches `udp` */
+	struct actor actor;
 	struct connection *connection; /* NULL once it has ended */
 	struct dial dial;
-	struct port_query question;
-	int udp;	 /* -1 if the peer is on this host, or cannot be asked */
+	struct inquiry *inquiry; /* NULL if the peer is on this host, or cannot be asked */
+	struct list in_inquiry;
 	bool is_silent;	 /* it has been asked, and nothing has come back */
 	uint16_t called; /* the TCP port, or 0 */
 	uint64_t began, pause, next_question;
@@ -41,6 +54,13 @@ struct port_search {
 	uint64_t fails_at;
 	char cause[CAUSE_SIZE];
 };
+
+static struct list inquiries;
+
+void port_searches_start(void)
+{
+	list_init(&inquiries);
+}
 
 /* Peers that were reached with no answer, as behind a firewall, and are not waited for again. */
 static union address silent_peers[SILENT_PEERS];
@@ -54,6 +74,19 @@ static union address *find_silent(const union address *peer)
 	return NULL;
 }
 
+static void leave_inquiry(struct port_search *search)
+{
+	struct inquiry *inquiry = search->inquiry;
+
+	list_remove(&search->in_inquiry);
+	if (!inquiry || !list_is_empty(&inquiry->searches))
+		return;
+	list_remove(&inquiry->node);
+	actor_stop(&inquiry->actor);
+	fd_close(inquiry->udp);
+	actor_unref(&inquiry->actor);
+}
+
 void port_search_end(struct connection *connection, bool has_connected)
 {
 	struct port_search *search = connection->search;
@@ -65,7 +98,7 @@ void port_search_end(struct connection *connection, bool has_connected)
 	connection->search = NULL;
 	search->connection = NULL;
 	actor_stop(&search->actor);
-	fd_close(search->udp);
+	leave_inquiry(search);
 	actor_unref(&search->actor);
 }
 
@@ -89,38 +122,60 @@ static void call_listener(struct port_search *search, uint16_t tcp_port)
 	connection_call(connection, &dial);
 }
 
-/* The TCP port that an answer names, or 0. */
-static uint16_t take_answers(struct port_search *search)
+/* Those that have heard nothing yet are the newest. */
+static void end_silence(struct inquiry *inquiry)
 {
-	for (int i = 0; i < ANSWERS_PER_RUN; i++) {
+	inquiry->asked_at = 0;
+	for (struct list *node = inquiry->searches.prev; node != &inquiry->searches;
+	     node = node->prev) {
+		struct port_search *search = CONTAINER_OF(node, struct port_search, in_inquiry);
+
+		if (!search->is_silent && !inquiry->found)
+			break;
+		search->is_silent = false;
+		actor_kick(&search->actor);
+	}
+}
+
+/* The TCP port that an answer names, or 0. */
+static uint16_t take_answers(struct inquiry *inquiry)
+{
+	for (int i = 0; i < ANSWERS_PER_RUN && !inquiry->found; i++) {
 		uint8_t bytes[PORT_QUERY_SIZE];
 		struct port_query answer;
-		ssize_t length = recv(search->udp, bytes, sizeof bytes, 0);
+		ssize_t length = recv(inquiry->udp, bytes, sizeof bytes, 0);
 
 		if (length < 0) {
-			search->is_silent &= errno == EAGAIN;
+			if (errno != EAGAIN)
+				end_silence(inquiry);
 			break;
 		}
 		if (!port_query_decode(bytes, (size_t)length, &answer) ||
 		    answer.kind == PORT_QUESTION ||
-		    memcmp(answer.token, search->question.token, sizeof answer.token) != 0)
+		    memcmp(answer.token, inquiry->question.token, sizeof answer.token) != 0)
 			continue;
-		search->is_silent = false;
-		if (answer.kind != PORT_NOBODY)
-			return answer.port ? answer.port : address_port(&search->dial.peer);
+		if (answer.kind != PORT_NOBODY) {
+			inquiry->found = answer.port ? answer.port : address_port(&inquiry->peer);
+			actor_watch(&inquiry->actor, -1, 0);
+		}
+		end_silence(inquiry);
 	}
-	return 0;
+	return inquiry->found;
 }
 
 static void ask(struct port_search *search, uint64_t now)
 {
+	struct inquiry *inquiry = search->inquiry;
 	uint8_t bytes[PORT_QUERY_SIZE];
 
-	port_query_encode(bytes, &search->question);
-	if (search->udp >= 0 && send(search->udp, bytes, sizeof bytes, 0) < 0)
-		search->is_silent = false;
 	search->next_question = now + search->pause;
 	search->pause *= 2;
+	if (!inquiry || (inquiry->asked_at && now < inquiry->asked_at + FIRST_PAUSE))
+		return;
+	inquiry->asked_at = now;
+	port_query_encode(bytes, &inquiry->question);
+	if (send(inquiry->udp, bytes, sizeof bytes, 0) < 0)
+		end_silence(inquiry);
 }
 
 static bool is_on_this_host(const struct dial *dial)
@@ -133,10 +188,11 @@ static uint16_t look(struct port_search *search)
 {
 	const struct dial *dial = &search->dial;
 
-	if (search->udp >= 0)
-		return take_answers(search);
+	if (search->inquiry)
+		return take_answers(search->inquiry);
 	return is_on_this_host(dial)
-		       ? own_port_look_up(dial->place.zone, search->question.space, &dial->peer)
+		       ? own_port_look_up(dial->place.zone,
+					  own_port_space(search->connection->attr.flags), &dial->peer)
 		       : 0;
 }
 
@@ -199,24 +255,77 @@ static void search_free(struct actor *actor)
 	free(CONTAINER_OF(actor, struct port_search, actor));
 }
 
-/* Whatever keeps the question from being asked, the call finds it too and reports it. */
-static void open_udp(struct port_search *search)
+static void inquiry_run(struct actor *actor, uint32_t events)
 {
-	const struct dial *dial = &search->dial;
-	union address local = dial->place.local;
+	struct inquiry *inquiry = CONTAINER_OF(actor, struct inquiry, actor);
+
+	(void)events;
+	control_lock();
+	if (!list_is_empty(&inquiry->searches))
+		take_answers(inquiry);
+	control_unlock();
+}
+
+static void inquiry_free(struct actor *actor)
+{
+	free(CONTAINER_OF(actor, struct inquiry, actor));
+}
+
+/* Whatever keeps the question from being asked, the call finds it too and reports it. */
+static struct inquiry *open_inquiry(const struct dial *dial, const union address *local, uint8_t space)
+{
+	static const struct actor_ops ops = {.run = inquiry_run, .free = inquiry_free};
+	struct inquiry *inquiry = malloc(sizeof *inquiry);
+
+	if (!inquiry)
+		return NULL;
+
 	int fd = netns_socket(dial->place.zone, dial->peer.any.sa_family, SOCK_DGRAM, 0);
 
-	address_set_port(&local, 0);
+	*inquiry = (struct inquiry){.zone = dial->place.zone,
+				    .local = *local,
+				    .peer = dial->peer,
+				    .question = {.kind = PORT_QUESTION, .space = space},
+				    .udp = fd};
+	list_init(&inquiry->searches);
+	actor_init(&inquiry->actor, &ops, control_loop());
 	if (fd < 0 ||
-	    (!address_is_wildcard(&local) && bind(fd, &local.any, address_length(&local)) != 0) ||
+	    (!address_is_wildcard(local) && bind(fd, &local->any, address_length(local)) != 0) ||
 	    connect(fd, &dial->peer.any, address_length(&dial->peer)) != 0 ||
-	    actor_watch(&search->actor, fd, EPOLLIN)) {
+	    actor_watch(&inquiry->actor, fd, EPOLLIN)) {
 		fd_close(fd);
-		return;
+		free(inquiry);
+		return NULL;
 	}
 	tcp_set_traffic_class(fd, dial->place.traffic_class);
-	random_fill(search->question.token, sizeof search->question.token);
-	search->udp = fd;
+	random_fill(inquiry->question.token, sizeof inquiry->question.token);
+	list_append(&inquiries, &inquiry->node);
+	return inquiry;
+}
+
+static struct inquiry *find_inquiry(const struct dial *dial, const union address *local, uint8_t space)
+{
+	LIST_EACH(node, &inquiries) {
+		struct inquiry *inquiry = CONTAINER_OF(node, struct inquiry, node);
+
+		if (address_equal(&inquiry->peer, &dial->peer) &&
+		    address_equal(&inquiry->local, local) && inquiry->zone == dial->place.zone &&
+		    inquiry->question.space == space && !inquiry->found)
+			return inquiry;
+	}
+	return open_inquiry(dial, local, space);
+}
+
+static void join_inquiry(struct port_search *search)
+{
+	union address local = search->dial.place.local;
+
+	address_set_port(&local, 0);
+	search->inquiry =
+		find_inquiry(&search->dial, &local, own_port_space(search->connection->attr.flags));
+	if (!search->inquiry)
+		return;
+	list_append(&search->inquiry->searches, &search->in_inquiry);
 	search->is_silent = true;
 }
 
@@ -232,15 +341,13 @@ void port_search_start(struct connection *connection, const struct dial *dial)
 	*search = (struct port_search){
 		.connection = connection,
 		.dial = *dial,
-		.question = {.kind = PORT_QUESTION, .space = own_port_space(connection->attr.flags)},
-		.udp = -1,
 		.began = clock_now(),
 		.pause = FIRST_PAUSE,
 	};
 	actor_init(&search->actor, &ops, control_loop());
 	connection->search = search;
 	if (!is_on_this_host(dial) && handshake_check_interface(dial) == ROI_OK)
-		open_udp(search);
+		join_inquiry(search);
 	step(search, search->began);
 }
 

@@ -13,3 +13,6 @@ void port_search_start(struct connection *connection, const struct dial *dial);
  * it finds the right one. */
 bool port_search_takes_failure(struct connection *connection, roi_status status, const char *cause);
 void port_search_end(struct connection *connection, bool has_connected);
+
+/* Forgets a parent's. */
+void port_searches_start(void);

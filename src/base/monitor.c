@@ -123,3 +123,21 @@ int monitor_take_page(int fd, struct monitor_page *page)
 	}
 	return 0;
 }
+
+int monitor_take_lanes(int fd, struct monitor_lanes *page)
+{
+	ssize_t size = recv(fd, page, sizeof(*page), MSG_TRUNC | MSG_DONTWAIT);
+
+	if (size <= 0)
+		return receive_error(size);
+	if (size != sizeof(*page) || page->version != MONITOR_VERSION ||
+	    page->count > MONITOR_PAGE_LANES)
+		return EPROTO;
+	for (uint32_t i = 0; i < page->count; i++) {
+		if (page->lanes[i].state >= MONITOR_LANE_STATES)
+			return EPROTO;
+		END_TEXT(page->lanes[i].local);
+		END_TEXT(page->lanes[i].peer);
+	}
+	return 0;
+}

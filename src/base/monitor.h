@@ -2,8 +2,8 @@
  *
  * It listens on an abstract SOCK_SEQPACKET socket, named MONITOR_PREFIX and a random number. To a
  * caller of its own user it sends a summary. If the caller then shuts down its sending, pages follow,
- * up to one that is not full. It reads nothing. Both ends are on one host, so these are plain
- * structures; change MONITOR_VERSION with them. */
+ * up to one that is not full, and then pages of lanes in the same way. It reads nothing. Both ends are
+ * on one host, so these are plain structures; change MONITOR_VERSION with them. */
 #pragma once
 
 #include "base/nics.h"
@@ -16,7 +16,7 @@
 
 #define MONITOR_PREFIX "roi-top-"
 
-enum { MONITOR_VERSION = 2, MONITOR_PAGE_QPS = 32, MONITOR_NAME_SIZE = 64 };
+enum { MONITOR_VERSION = 3, MONITOR_PAGE_QPS = 32, MONITOR_PAGE_LANES = 128, MONITOR_NAME_SIZE = 64 };
 
 enum resource {
 	RESOURCE_PD,
@@ -68,6 +68,28 @@ static inline size_t monitor_page_size(uint32_t count)
 	return offsetof(struct monitor_page, qps) + count * sizeof(struct monitor_qp);
 }
 
+enum monitor_lane_state {
+	MONITOR_JOINING,
+	MONITOR_UP,
+	MONITOR_LOST,
+	MONITOR_ENDED,
+	MONITOR_LANE_STATES
+};
+
+struct monitor_lane {
+	uint32_t starts_trunk; /* or else it is of the same as the one before */
+	uint32_t in_memory;
+	uint32_t state; /* enum monitor_lane_state */
+	uint32_t channels;
+	char local[MONITOR_NAME_SIZE], peer[MONITOR_NAME_SIZE]; /* its trunk's hosts */
+};
+
+struct monitor_lanes {
+	uint32_t version;
+	uint32_t count;
+	struct monitor_lane lanes[MONITOR_PAGE_LANES];
+};
+
 bool monitor_peer_is_own_user(int fd);
 pid_t monitor_peer(int fd);
 
@@ -97,3 +119,4 @@ enum process_state monitor_look_at(pid_t pid, char name[MONITOR_NAME_SIZE]);
  * not come, ECONNRESET if it never will, and EPROTO for another version's. */
 int monitor_take_summary(int fd, struct monitor_summary *summary);
 int monitor_take_page(int fd, struct monitor_page *page);
+int monitor_take_lanes(int fd, struct monitor_lanes *page);

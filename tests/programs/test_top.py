@@ -82,6 +82,21 @@ def test_a_busy_program_has_rates(host, stage, need):
     assert qp["bytes_sent_per_second"] > 0 and qp["bytes_received_per_second"] > 0
 
 
+@pytest.mark.links("tcp", "shm")
+def test_shows_trunks(host, stage, link, need):
+    need("rping")
+    host.env["ROI_LINK"] = link
+    server = host.serve("rping", "-s", "-P", "-a", "127.0.0.1", port=7174)
+    clients = [host.start("rping", "-c", "-a", "127.0.0.1") for _ in range(2)]
+    trunk = {"link": link, "local": "127.0.0.1", "peer": "127.0.0.1", "channels": 1,
+             "lanes": [{"state": "up", "channels": 1}]}
+    wanted = {server.pid: [trunk, trunk]} | {client.pid: [trunk] for client in clients}
+    eventually(lambda: survey(host, stage),
+               lambda seen: all(seen.get(pid, {}).get("trunks") == wanted[pid] for pid in wanted))
+    table = host.run(stage.roi, "top", server.pid, roi=False)
+    assert table.count(f"{link} trunk to 127.0.0.1: 1 channel, 1 lane up\n") == 2
+
+
 def test_a_pid_or_name_picks_processes(host, stage):
     name = f"{host.pid}-has-a-long-name"
     named, other = hang(host, stage, 0, name), hang(host, stage)
@@ -168,7 +183,7 @@ def test_a_name_stays_text(host, stage):
     program = hang(host, stage, 0, name)
     process = survey(host, stage)[program.pid]
     assert (process["program"], process["status"]) == (name, "answering")
-    assert list(process) == ["pid", "program", "status", "queue_pairs", "host"]
+    assert list(process) == ["pid", "program", "status", "queue_pairs", "host", "trunks"]
     table = host.run(stage.roi, "top", roi=False)
     assert "a) T \\x1b[2J" in table and "\x1b" not in table
 

@@ -11,6 +11,7 @@
 
 /* A survey ends when all have been silent for the first, or after the second. */
 enum { SILENCE_MS = 1000, LONGEST_SECONDS = 10 };
+enum { MOST_LANES = 1 << 20 };
 
 void *top_grow(void *array, size_t count, size_t item_size)
 {
@@ -23,14 +24,22 @@ void *top_grow(void *array, size_t count, size_t item_size)
 	return array;
 }
 
+static void drop_trunks(struct top_process *process)
+{
+	while (process->trunk_count)
+		free(process->trunks[--process->trunk_count].lanes);
+}
+
 static void hang_up(struct top_process *process, enum reach reach)
 {
 	fd_close(process->fd);
 	process->fd = -1;
 	process->reach = reach;
 	process->answered_at = clock_now();
-	if (reach != REACH_ANSWERED)
-		process->qp_count = 0;
+	if (reach == REACH_ANSWERED)
+		return;
+	process->qp_count = 0;
+	drop_trunks(process);
 }
 
 /* False if it cannot follow what has come. Rising numbers also bound how much can. */
@@ -64,14 +73,44 @@ static int take_page(struct top_process *process)
 
 	for (uint32_t i = 0; !error && i < page.count; i++)
 		error = add_qp(process, &page.qps[i]) ? 0 : EPROTO;
-	if (!error && page.count < MONITOR_PAGE_QPS)
+	process->has_all_qps = !error && page.count < MONITOR_PAGE_QPS;
+	return error;
+}
+
+static bool add_lane(struct top_process *process, const struct monitor_lane *lane)
+{
+	if (process->lane_count++ == MOST_LANES)
+		return false;
+	if (lane->starts_trunk || !process->trunk_count) {
+		process->trunks =
+			top_grow(process->trunks, process->trunk_count, sizeof(*process->trunks));
+		process->trunks[process->trunk_count++] = (struct top_trunk){0};
+	}
+
+	struct top_trunk *trunk = &process->trunks[process->trunk_count - 1];
+
+	trunk->lanes = top_grow(trunk->lanes, trunk->lane_count, sizeof(*lane));
+	trunk->lanes[trunk->lane_count++] = *lane;
+	return true;
+}
+
+static int take_lanes(struct top_process *process)
+{
+	struct monitor_lanes page;
+	int error = monitor_take_lanes(process->fd, &page);
+
+	for (uint32_t i = 0; !error && i < page.count; i++)
+		error = add_lane(process, &page.lanes[i]) ? 0 : EPROTO;
+	if (!error && page.count < MONITOR_PAGE_LANES)
 		hang_up(process, REACH_ANSWERED);
 	return error;
 }
 
 static void take_message(struct top_process *process)
 {
-	int error = process->has_summary ? take_page(process) : take_summary(process);
+	int error = process->has_all_qps   ? take_lanes(process)
+		    : process->has_summary ? take_page(process)
+					   : take_summary(process);
 
 	if (error && error != EAGAIN)
 		hang_up(process, error == EPROTO ? REACH_OTHER_VERSION : REACH_SILENT);
@@ -164,7 +203,10 @@ void survey_renew(struct survey *survey)
 
 void survey_free(struct survey *survey)
 {
-	for (size_t i = 0; i < survey->count; i++)
+	for (size_t i = 0; i < survey->count; i++) {
+		drop_trunks(&survey->processes[i]);
+		free(survey->processes[i].trunks);
 		free(survey->processes[i].qps);
+	}
 	free(survey->processes);
 }

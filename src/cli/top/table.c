@@ -9,7 +9,16 @@
 enum { NARROWEST = 80, WIDEST = 120, NOTE_INDENT = 8, CELL_SIZE = 16, FEW_QPS = 8 };
 enum { NAME_WIDTH = 9, LONGEST_NAME = 15, PEER_WIDTH = 15, LONGEST_HOST = 7 };
 
-enum rank { RANK_STUCK, RANK_UNANSWERED, RANK_FAILED, RANK_ORDINARY, RANK_EMPTY, RANKS };
+enum rank {
+	RANK_STUCK,
+	RANK_UNANSWERED,
+	RANK_LOST_TRUNK,
+	RANK_FAILED,
+	RANK_ORDINARY,
+	RANK_EMPTY,
+	RANK_TRUNK,
+	RANKS
+};
 
 struct cell {
 	char text[CELL_SIZE];
@@ -17,6 +26,8 @@ struct cell {
 
 static enum rank rank_of(const struct top_row *row)
 {
+	if (row->trunk)
+		return top_lanes_in(row->trunk, MONITOR_LOST) ? RANK_LOST_TRUNK : RANK_TRUNK;
 	if (!row->qp)
 		return row->process->reach == REACH_SILENT || row->process->reach == REACH_STOPPED
 			       ? RANK_UNANSWERED
@@ -46,6 +57,8 @@ static int compare_rows(const void *first, const void *second)
 		return traffic_of(a) > traffic_of(b) ? -1 : 1;
 	if (a->process != b->process)
 		return a->process->pid - b->process->pid;
+	if (a->trunk != b->trunk)
+		return a->trunk > b->trunk ? 1 : -1;
 	return (a->qp > b->qp) - (a->qp < b->qp);
 }
 
@@ -106,6 +119,9 @@ static struct top_table sorted_rows(const struct survey *survey)
 			add_row(&list, (struct top_row){.process = process});
 		for (size_t j = 0; j < process->qp_count; j++)
 			add_row(&list, (struct top_row){.process = process, .qp = &process->qps[j]});
+		for (size_t j = 0; j < process->trunk_count; j++)
+			add_row(&list,
+				(struct top_row){.process = process, .trunk = &process->trunks[j]});
 	}
 	if (list.count)
 		qsort(list.rows, list.count, sizeof(*list.rows), compare_rows);
@@ -235,9 +251,15 @@ void top_row_text(const struct top_table *table, const struct top_row *row, char
 	} else if (row->qp) {
 		qp_text(table, row, name, text);
 	} else {
-		top_explain_process(row->process, words);
+		char plain[TOP_TEXT_SIZE];
+
+		if (row->trunk)
+			top_explain_trunk(row->trunk, words);
+		else
+			top_explain_process(row->process, words);
+		make_plain(plain, words);
 		snprintf(text, TOP_TEXT_SIZE, "%7d %-*.*s %.*s", row->process->pid, name_width(table),
-			 name_width(table), name, WIDEST, words);
+			 name_width(table), name, WIDEST, plain);
 	}
 	if (!row->is_note)
 		put_host_first(table, row->process->host, text);

@@ -42,20 +42,36 @@ static json_t *qp_json(const struct top_qp *qp)
 		"messages_per_second", qp->message_rate);
 }
 
+static json_t *trunk_json(const struct top_trunk *trunk)
+{
+	json_t *lanes = json_array();
+
+	for (size_t i = 0; i < trunk->lane_count; i++)
+		json_array_append_new(
+			lanes, json_pack("{ss so}", "state", top_lane_state_name(trunk->lanes[i].state),
+					 "channels", count_json(trunk->lanes[i].channels)));
+	return json_pack("{ss so so so so}", "link", top_trunk_link(trunk), "local",
+			 json_text(trunk->lanes->local), "peer", json_text(trunk->lanes->peer),
+			 "channels", count_json(top_channels_of(trunk)), "lanes", lanes);
+}
+
 static json_t *survey_json(const struct survey *survey)
 {
 	json_t *list = json_array();
 
 	for (size_t i = 0; i < survey->count; i++) {
 		const struct top_process *process = &survey->processes[i];
-		json_t *qps = json_array();
+		json_t *qps = json_array(), *trunks = json_array();
 
 		for (size_t j = 0; j < process->qp_count; j++)
 			json_array_append_new(qps, qp_json(&process->qps[j]));
-		json_array_append_new(list, json_pack("{si so ss so so}", "pid", process->pid,
+		for (size_t j = 0; j < process->trunk_count; j++)
+			json_array_append_new(trunks, trunk_json(&process->trunks[j]));
+		json_array_append_new(list, json_pack("{si so ss so so so}", "pid", process->pid,
 						      "program", json_text(process->name), "status",
 						      top_reach_name(process->reach), "queue_pairs",
-						      qps, "host", json_optional(process->host)));
+						      qps, "host", json_optional(process->host),
+						      "trunks", trunks));
 	}
 	return list;
 }
@@ -123,7 +139,8 @@ const struct command top_command = {
 	.synopsis = "[--once] [--json] [PID|NAME]",
 	.summary = "Watch your programs' queue pairs, and see why one is stuck",
 	.description =
-		"Shows the queue pairs of each of your processes that has opened roi's device. "
+		"Shows the queue pairs and trunks of each of your processes that has opened roi's "
+		"device. "
 		"With a pid or a program's name, it shows only those. The programs need no setting. "
 		"One that has waited without progress between two "
 		"looks is stuck: it comes first, with what it waits for. OUT/s and IN/s are bytes.",

@@ -23,16 +23,23 @@ struct top_qp {
 	double sent_rate, received_rate, message_rate;
 };
 
+struct top_trunk {
+	struct monitor_lane *lanes; /* at least one */
+	size_t lane_count;
+};
+
 struct top_process {
 	pid_t pid;
 	char name[MONITOR_NAME_SIZE];
 	char host[HOST_NAME_MAX + 1]; /* empty if it has not answered */
-	bool has_summary;
+	bool has_summary, has_all_qps;
 	enum reach reach;
 	int fd; /* while its answer is awaited, or -1 */
 	uint64_t answered_at;
 	struct top_qp *qps; /* by rising number */
 	size_t qp_count;
+	struct top_trunk *trunks;
+	size_t trunk_count, lane_count;
 };
 
 /* All zeros is empty. */
@@ -54,11 +61,12 @@ void survey_find(struct survey *survey);
 void survey_renew(struct survey *survey);
 void survey_free(struct survey *survey);
 
-/* A line of the table: a queue pair, or a process that has none to show. */
+/* A line of the table: a queue pair, a trunk, or a process that has none to show. */
 struct top_row {
 	const struct top_process *process;
-	const struct top_qp *qp; /* or NULL */
-	bool is_note;		 /* the words under the row before */
+	const struct top_qp *qp;       /* or NULL */
+	const struct top_trunk *trunk; /* or NULL */
+	bool is_note;		       /* the words under the row before */
 	size_t note_offset;
 };
 
@@ -79,9 +87,15 @@ const char *top_type_name(const struct monitor_qp *qp);
 const char *top_state_name(const struct monitor_qp *qp);
 const char *top_wait_name(const struct monitor_qp *qp); /* NULL if it waits for nothing */
 const char *top_reach_name(enum reach reach);
+const char *top_lane_state_name(enum monitor_lane_state state);
+const char *top_trunk_link(const struct top_trunk *trunk);
+
+size_t top_lanes_in(const struct top_trunk *trunk, enum monitor_lane_state state);
+size_t top_channels_of(const struct top_trunk *trunk);
 
 /* What it is doing or waiting for, in words. */
 void top_explain_qp(const struct top_qp *qp, char text[TOP_TEXT_SIZE]);
+void top_explain_trunk(const struct top_trunk *trunk, char text[TOP_TEXT_SIZE]);
 void top_explain_process(const struct top_process *process, char text[TOP_TEXT_SIZE]);
 
 /* Shows surveys on the terminal until the user leaves. Returns the exit status. */

@@ -120,3 +120,52 @@ void top_explain_process(const struct top_process *process, char text[TOP_TEXT_S
 
 	snprintf(text, TOP_TEXT_SIZE, "%s", NAME_IN(phrases, process->reach));
 }
+
+const char *top_lane_state_name(enum monitor_lane_state state)
+{
+	static const char *const names[] = {[MONITOR_JOINING] = "joining",
+					    [MONITOR_UP] = "up",
+					    [MONITOR_LOST] = "lost",
+					    [MONITOR_ENDED] = "ended"};
+
+	return names[state];
+}
+
+const char *top_trunk_link(const struct top_trunk *trunk)
+{
+	return trunk->lanes->in_memory ? "shm" : "tcp";
+}
+
+size_t top_lanes_in(const struct top_trunk *trunk, enum monitor_lane_state state)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < trunk->lane_count; i++)
+		count += trunk->lanes[i].state == state;
+	return count;
+}
+
+size_t top_channels_of(const struct top_trunk *trunk)
+{
+	size_t count = 0;
+
+	for (size_t i = 0; i < trunk->lane_count; i++)
+		count += trunk->lanes[i].channels;
+	return count;
+}
+
+void top_explain_trunk(const struct top_trunk *trunk, char text[TOP_TEXT_SIZE])
+{
+	size_t channels = top_channels_of(trunk);
+	int length = snprintf(text, TOP_TEXT_SIZE, "%s trunk to %s: %zu channel%s",
+			      top_trunk_link(trunk), trunk->lanes->peer, channels, PLURAL(channels));
+
+	for (enum monitor_lane_state state = 0; state < MONITOR_LANE_STATES; state++) {
+		size_t count = top_lanes_in(trunk, state);
+
+		if (count)
+			length += snprintf(text + length, (size_t)(TOP_TEXT_SIZE - length),
+					   ", %zu lane%s %s", count, PLURAL(count),
+					   top_lane_state_name(state));
+	}
+}

@@ -11,6 +11,7 @@
 #include "drivers/soft/operations.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/report.h"
+#include "drivers/soft/trunk/trunks.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -31,7 +32,8 @@ struct reader {
 	struct actor actor;
 	struct list node;
 	int fd;
-	uint32_t next_number;
+	uint32_t next_number, next_lane;
+	bool has_all_qps;
 	uint64_t deadline;
 };
 
@@ -61,6 +63,12 @@ static uint32_t completions_in(const struct cq *cq)
 	return count <= INT32_MAX ? count : 0;
 }
 
+static void name_host(char *text, size_t size, union address address)
+{
+	address_set_port(&address, 0);
+	snprintf(text, size, "%.*s", (int)size - 1, address_text(&address).text);
+}
+
 static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 {
 	const struct link *link = qp->progress.link;
@@ -73,8 +81,7 @@ static void describe_peer(const struct qp *qp, struct monitor_qp *entry)
 	if (link || entry->peer_number) {
 		union address peer = link ? link->peer : address_from_gid(&qp->params.route.gid, 0);
 
-		address_set_port(&peer, 0);
-		snprintf(report->peer, sizeof report->peer, "%s", address_text(&peer).text);
+		name_host(report->peer, sizeof report->peer, peer);
 	}
 	if (!link && !report->cause[0])
 		snprintf(report->cause, sizeof report->cause, "%s", qp_trouble(qp));
@@ -140,16 +147,54 @@ static uint32_t fill_page(struct monitor_page *page, uint32_t number)
 	return number;
 }
 
-/* False once there is no more to send. */
+static void describe_lane(const struct lane *lane, struct monitor_lane *entry)
+{
+	static const uint32_t states[] = {[LANE_JOINING] = MONITOR_JOINING,
+					  [LANE_UP] = MONITOR_UP,
+					  [LANE_LOST] = MONITOR_LOST,
+					  [LANE_ENDED] = MONITOR_ENDED};
+
+	entry->starts_trunk = &lane->in_trunk == lane->trunk->lanes.next;
+	entry->in_memory = lane->is_in_memory;
+	entry->state = states[lane->state];
+	entry->channels = lane->channels;
+	name_host(entry->local, sizeof entry->local, lane->trunk->local);
+	name_host(entry->peer, sizeof entry->peer, lane->trunk->peer);
+}
+
+/* These two give false once there is no more to send. */
+static bool send_lanes(struct reader *reader)
+{
+	struct monitor_lanes page = {.version = MONITOR_VERSION};
+	uint32_t place = 0;
+
+	control_lock();
+	for (const struct trunk *trunk = NULL;
+	     page.count < MONITOR_PAGE_LANES && (trunk = trunk_after(trunk));)
+		LIST_EACH(node, &trunk->lanes)
+			if (place++ >= reader->next_lane && page.count < MONITOR_PAGE_LANES)
+				describe_lane(CONTAINER_OF(node, struct lane, in_trunk),
+					      &page.lanes[page.count++]);
+	control_unlock();
+	if (send(reader->fd, &page, sizeof page, MSG_NOSIGNAL) < 0)
+		return errno == EAGAIN;
+	reader->next_lane += page.count;
+	return page.count == MONITOR_PAGE_LANES;
+}
+
 static bool send_page(struct reader *reader)
 {
+	if (reader->has_all_qps)
+		return send_lanes(reader);
+
 	struct monitor_page page;
 	uint32_t next_number = fill_page(&page, reader->next_number);
 
 	if (send(reader->fd, &page, monitor_page_size(page.count), MSG_NOSIGNAL) < 0)
 		return errno == EAGAIN;
 	reader->next_number = next_number;
-	return page.count == MONITOR_PAGE_QPS;
+	reader->has_all_qps = page.count < MONITOR_PAGE_QPS;
+	return true;
 }
 
 static void dismiss(struct reader *reader)

@@ -170,6 +170,13 @@ void trunk_drop_if_bare(struct trunk *trunk)
 	free(trunk);
 }
 
+const struct trunk *trunk_after(const struct trunk *trunk)
+{
+	struct list *next = trunk ? trunk->node.next : trunks.all.next;
+
+	return next == &trunks.all ? NULL : CONTAINER_OF(next, struct trunk, node);
+}
+
 struct trunk *trunk_named(uint64_t name)
 {
 	EACH_TRUNK(trunk)

@@ -56,6 +56,10 @@ bool trunk_is_to_self(const struct trunk *trunk);
 /* In LANE_JOINING. Its maker gives the address that it `dialled`, and the other end NULL. */
 struct lane *trunk_add_lane(struct trunk *trunk, const struct lane_terms *terms,
 			    const union address *dialled);
+
+/* The oldest for NULL, and NULL after the newest. */
+const struct trunk *trunk_after(const struct trunk *trunk);
+
 struct lane *trunk_find_lane(const struct trunk *trunk, uint32_t id);
 
 /* For a call about a lane. */

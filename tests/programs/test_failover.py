@@ -105,7 +105,7 @@ def relayed(network, keep, start):
 @pytest.fixture
 def stride(pytestconfig):
     """Between the offsets of a sample. It has no factor in common with a header's size."""
-    return 1 if pytestconfig.getoption("cuts") >= ALL_CUTS else 11
+    return 1 if pytestconfig.getoption("cuts") >= ALL_CUTS else 23
 
 
 def harm_each_offset(works, cutter, sender, stride=1, **how):

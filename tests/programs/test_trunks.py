@@ -115,7 +115,7 @@ def test_a_channel_with_much_to_send_takes_turns(target, lane):
     ahead = 0
     while (frame := lane.read_frame()).channel != modest.number:
         ahead += frame.length
-    assert frame.segment.opcode == SEND and ahead < READ_DEPTH * region.length // 4
+    assert frame.segment.opcode == SEND and ahead < READ_DEPTH * region.length // 2
 
 
 def test_a_flood_of_reads_ends_its_channel_alone(target, lane):

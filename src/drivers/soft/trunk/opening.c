@@ -123,7 +123,7 @@ static void agree_on_failover(struct channel *channel)
 			 address_text(&channel->link.peer).text);
 		return;
 	}
-	channel->link.has_failover = lane->host.source.times_silences = true;
+	channel->link.has_failover = true;
 	lane->own_paths = *own;
 	lane->peer_paths = *peers;
 }

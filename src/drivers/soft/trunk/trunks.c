@@ -304,6 +304,7 @@ struct lane *trunk_add_lane(struct trunk *trunk, const struct lane_terms *terms,
 		return NULL;
 	lane->id = lane->host.source.number = terms->lane;
 	lane->flags = terms->flags;
+	lane->host.source.times_silences |= terms->flags & LANE_FAILOVER;
 	lane->traffic_class = terms->traffic_class;
 	lane->is_maker = dialled;
 	if (dialled)

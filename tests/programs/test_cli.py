@@ -245,7 +245,8 @@ def test_an_unusable_tree_is_explained(stage, tmp_path):
 def test_devices_lists_the_hosts_addresses(host, stage):
     device, = json.loads(host.run(stage.roi, "devices", "--json", roi=False))
     assert (device["name"], device["state"], device["profile"]) == ("roi0", "active", "roce")
-    assert list(device) == ["name", "driver", "profile", "guid", "state", "mtu", "lid", "sm_lid", "gids"]
+    assert list(device) == ["name", "driver", "profile", "guid", "state", "mtu", "lid", "sm_lid",
+                            "gids"]
     assert device["gids"][:4] == [
         {"index": index, "address": host.address, "interface": "eth0"} for index in range(4)]
     assert "lo" not in [gid["interface"] for gid in device["gids"]]

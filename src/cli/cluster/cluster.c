@@ -119,12 +119,15 @@ const struct command cluster_command = {
 	.description =
 		"Makes the hosts node1, node2 and so on, each with an RDMA device on each rail, runs "
 		"COMMAND on node1, and returns its status. They share this host's files, and have no "
-		"other network. Inside, `ssh HOST COMMAND` and `roi cluster exec HOST COMMAND` reach a "
-		"host. `roi cluster cut HOST[:RAIL]` takes away its link on one rail, counted from 0, "
-		"or on all, and `roi cluster mend HOST[:RAIL]` gives it back.",
+		"other network. Inside, `ssh` reaches a host, and `exec` does so with no shell. `cut` "
+		"takes away a host's link on one rail, counted from 0, or on all, and `mend` gives "
+		"it back.",
 	.examples = "  roi cluster -- ssh node2 ibv_devinfo\n"
 		    "  roi cluster -n 4 --rails 2 -- ./job.sh\n"
-		    "  roi cluster -n 4 --nics mlx5_0=ib0,mlx5_1=ib1 --profile ib -- ./job.sh\n",
+		    "  roi cluster -n 4 --nics mlx5_0=ib0,mlx5_1=ib1 --profile ib -- ./job.sh\n"
+		    "  roi cluster exec node2 hostname       inside a cluster\n"
+		    "  roi cluster cut node2:1\n"
+		    "  roi cluster mend node2:1\n",
 	.flags =
 		(const struct flag[]){
 			{"n", "HOSTS", "How many hosts, up to 128. The default is 2.", &hosts_option},

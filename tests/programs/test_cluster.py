@@ -137,13 +137,13 @@ def test_top_sees_all_hosts_from_inside_and_out(user, stage):
     assert {each["host"]: len(each["queue_pairs"]) for each in seen} == {"node1": 8, "node2": 8}
 
 
-def members_of(namespace):
+def members_of(namespace, name=""):
     def is_member(path):
         try:
-            return os.readlink(path) == namespace
+            return os.readlink(path / "ns/net") == namespace and name in (path / "comm").read_text()
         except OSError:
             return False
-    return [path for path in Path("/proc").glob("[0-9]*") if is_member(path / "ns/net")]
+    return [path for path in Path("/proc").glob("[0-9]*") if is_member(path)]
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 9)])
@@ -153,7 +153,7 @@ def test_a_signal_ends_it_and_nothing_stays(user, number, status):
         sleep 1000 & wait""")
     job.wait_for_output("]\n")
     # Held open, so that its number cannot pass to another namespace.
-    with open(members_of(namespace := job.output.strip())[0] / "ns/net"):
+    with open(members_of(namespace := job.output.strip(), "roi-host")[0] / "ns/net"):
         job.signal(number)
         assert job.wait() == status
         deadline = time.monotonic() + TIMEOUT

@@ -18,7 +18,7 @@ define build
 	@cmake --build $(BUILD) --parallel $(JOBS)
 endef
 
-.PHONY: all demo test stress interop bench install package dist test-dist test-minimal test-arm64 lint interface format clean help
+.PHONY: all demo test programs stress interop bench install package dist test-dist test-minimal test-arm64 lint interface format clean help
 .NOTPARALLEL:
 
 all: ## Build build/bin/roi, which works in place
@@ -30,6 +30,9 @@ demo: needs-demo all ## Run a stock client and server over roi
 test: needs-test with-tests ## Run the tests; ARGS go to pytest
 	ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(PYTHON) -m pytest tests/programs --build=$(BUILD) -n $(JOBS) $(ARGS)
+
+programs: needs-programs with-tests ## Run real software from Debian and conda-forge, and check its data
+	$(PYTHON) -m pytest tests/programs --build=$(BUILD) -m program -v $(ARGS)
 
 stress: needs-test all ## Run the stock programs 50 times each, then again with every core busy
 	$(PYTHON) -m pytest --build=$(BUILD) tests/programs/test_stock_programs.py --repeat=50 $(ARGS)

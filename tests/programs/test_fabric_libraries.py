@@ -11,7 +11,7 @@ FI_PORT = 47592
 UCX_PORT = 13337
 ITERATIONS = 100
 
-pytestmark = pytest.mark.links("tcp", "shm")
+pytestmark = [pytest.mark.program, pytest.mark.links("tcp", "shm")]
 
 
 @pytest.fixture(params=["debian", "conda"])

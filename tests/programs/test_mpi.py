@@ -1,17 +1,20 @@
 """MPI jobs of eight ranks on four hosts. The ranks of one host meet over the shm link."""
 
 import re
+import sys
 from contextlib import contextmanager, nullcontext
 
 import pytest
 
 from hosts import Rails
 from mpi import HOSTS, Cluster, linking_with
-from stacks import COUNTING, bytes_moved, compile_program
+from stacks import COUNTING, SOURCES, bytes_moved, compile_program
 
 RANKS = 8
 # Each rank sends its largest message, of 1 MiB, to every rank on another host.
 LEAST_BYTES = (RANKS - RANKS // HOSTS) << 20
+
+pytestmark = pytest.mark.program
 
 
 @pytest.fixture
@@ -34,9 +37,11 @@ OPEN_MPI = {
 }
 
 
-def run_open_mpi(cluster, stage, need, library, *settings, mca=None, arguments=(), meanwhile=None):
+def run_open_mpi(cluster, stage, need, library, *settings, mca=None, program=None, arguments=(),
+                 meanwhile=None):
     need("mpicc.openmpi", "mpirun.openmpi")
-    program = compile_program(stage, "mpi_check.c", "open_mpi_check", compiler="mpicc.openmpi")
+    program = program or compile_program(stage, "mpi_check.c", "open_mpi_check",
+                                         compiler="mpicc.openmpi")
     launcher = cluster.open_mpi("mpirun.openmpi", RANKS,
                                 OPEN_MPI[library] | {"btl": "self"} | (mca or {}))
     run(cluster, launcher, stage.roi, "run", *settings, program, *arguments,
@@ -46,6 +51,32 @@ def run_open_mpi(cluster, stage, need, library, *settings, mca=None, arguments=(
 @pytest.mark.parametrize("library", OPEN_MPI)
 def test_open_mpi(cluster, stage, need, library):
     run_open_mpi(cluster, stage, need, library)
+
+
+@pytest.mark.slow
+def test_mpi4py(cluster, stage, need):
+    pytest.importorskip("mpi4py")
+    run_open_mpi(cluster, stage, need, "ucx", program=sys.executable,
+                 arguments=[stage.add(SOURCES / "mpi_check.py")])
+
+
+@pytest.mark.slow
+def test_the_newest_open_mpi(cluster, stage, conda):
+    """Its ofi BTL picks libfabric's ofi_rxd, on which MPI_Win_lock hangs even over plain UDP."""
+    prefix = conda("openmpi", "ucx")
+    program = compile_program(stage, "mpi_check.c", "newest_open_mpi_check", *linking_with(prefix))
+    run(cluster, cluster.open_mpi(prefix / "bin/mpiexec", RANKS, {"btl": "^ofi"}), stage.roi, "run",
+        program, env={})
+
+
+@pytest.mark.slow
+def test_the_newest_open_mpi_with_its_defaults(cluster, stage, conda):
+    prefix, exchanges = conda("openmpi", "ucx"), 5
+    program = compile_program(stage, "../../../bench/mpi_work.c", "mpi_work", *linking_with(prefix))
+    output = cluster.start(cluster.open_mpi(prefix / "bin/mpiexec", RANKS), stage.roi, "run", program,
+                           20, exchanges, 5, env=COUNTING).finish(timeout=120)
+    least = exchanges * (RANKS - RANKS // HOSTS) * 65536
+    assert "job_s" in output and sum(moved >= least for moved in bytes_moved(output)) == RANKS
 
 
 def test_open_mpi_across_a_cut_link(network, cluster, stage, need):
@@ -69,10 +100,12 @@ def test_open_mpi_across_a_cut_link(network, cluster, stage, need):
 MPICH = {
     "ucx": {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "rc_v,ud_v,self"},
     "libfabric": {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "verbs;ofi_rxm"},
+    "defaults": {},
 }
 
 
-@pytest.mark.parametrize("library", MPICH)
+@pytest.mark.parametrize("library", ["ucx", "libfabric",
+                                     pytest.param("defaults", marks=pytest.mark.slow)])
 def test_the_newest_mpich(cluster, stage, conda, library):
     prefix = conda("mpich", "ucx")
     program = compile_program(stage, "mpi_check.c", "mpich_check", *linking_with(prefix))

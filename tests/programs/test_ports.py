@@ -82,6 +82,7 @@ def test_a_ucx_listener_serves_a_client(pair, stage, port):
     assert "200000 bytes came back" in output and max(bytes_moved(output)) >= 200000
 
 
+@pytest.mark.program
 @two_links
 def test_tgtd_serves_iscsi_and_iser_on_one_port(pair, stage, need):
     need("tgtd", "tgtadm")

@@ -17,7 +17,7 @@ FIRST_DIRTIED, LAST_DIRTIED = 0x200000, 0x21ff000
 class Qemu:
     def __init__(self, host, guest, *options):
         self.host = host
-        path = host.directory / "qmp"
+        path = host.directory / f"qmp{len(host.processes)}"
         self.process = host.start(
             "qemu-system-x86_64", "-nodefaults", "-display", "none", "-accel", "tcg", "-m",
             f"{MEMORY}B", "-kernel", guest, "-qmp", f"unix:{path},server=on,wait=off", *options)
@@ -49,13 +49,15 @@ class Qemu:
         self.process.wait_until(reached, what)
 
 
+@pytest.mark.program
+@pytest.mark.links("tcp", pytest.param("shm", marks=pytest.mark.slow))
 @pytest.mark.parametrize("pin_all", [True, False], ids=["pin-all", "dynamic"])
-def test_guest_that_dirties_its_memory_migrates(network, stage, need, pin_all):
+def test_guest_that_dirties_its_memory_migrates(pair, stage, need, pin_all):
     need("qemu-system-x86_64")
     guest = compile_program(stage, "dirtying_guest.S", "dirtying_guest", "-m32", "-nostdlib", "-static",
                             "-Wl,-Ttext=0x100000,--build-id=none,-z,noseparate-code,-z,noexecstack")
-    source = Qemu(network.add_host(), guest)
-    target = Qemu(network.add_host(), guest, "-S", "-incoming", "defer")
+    source = Qemu(pair.client, guest)
+    target = Qemu(pair.server, guest, "-S", "-incoming", "defer")
     uri = f"rdma:{target.host.address}:{PORT}"
     source.process.wait_until(lambda: any(source.memory(LAST_DIRTIED, 4)), "start its guest")
     for end in source, target:

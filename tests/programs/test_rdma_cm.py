@@ -24,6 +24,7 @@ two_links = pytest.mark.links("tcp", "shm")
 
 @two_links
 @pytest.mark.parametrize("family", ["address", "address6"])
+@pytest.mark.program
 def test_udaddy(pair, need, family):
     need("udaddy")
     address = getattr(pair.server, family)
@@ -53,6 +54,7 @@ def test_multicast_from_loopback_does_not_leave_the_host(host, need):
     sender.wait_for_output("multicast on loopback needs")
 
 
+@pytest.mark.program
 def test_mckey(network, need):
     """Both families run at once, since mckey sleeps for three seconds before it sends."""
     need("mckey")
@@ -87,6 +89,7 @@ def test_lost_multicast_is_reported(host, need):
 
 @two_links
 @pytest.mark.parametrize("transport", ["r", "x"])
+@pytest.mark.program
 def test_rdma_xclient(pair, need, transport):
     """It sends inline without having asked for room, over RC or XRC, with ids that have no channel."""
     need("rdma_xclient")
@@ -96,6 +99,7 @@ def test_rdma_xclient(pair, need, transport):
 
 
 @two_links
+@pytest.mark.program
 def test_cmtime(pair, need):
     need("cmtime")
     pair.server.serve("cmtime", port=EXAMPLES_PORT)
@@ -109,6 +113,7 @@ def test_cmtime(pair, need):
 @pytest.mark.parametrize("program, waiting", [
     ("rstream", "blocking"), ("rstream", "nonblocking"), ("riostream", "blocking"),
     ("riostream", "async")])
+@pytest.mark.program
 def test_rsocket_streams(pair, need, program, waiting):
     need(program)
     command = [program, "-T", "verify", "-T", waiting, "-S", 100_000, "-C", 4, "-I", 5]
@@ -119,6 +124,7 @@ def test_rsocket_streams(pair, need, program, waiting):
 
 
 @two_links
+@pytest.mark.program
 def test_rcopy(pair, need):
     need("rcopy")
     content = random.Random(1).randbytes(3_000_000)
@@ -131,6 +137,7 @@ def test_rcopy(pair, need):
 
 @two_links
 @pytest.mark.parametrize("origin", ["debian", "conda"])
+@pytest.mark.program
 def test_a_socket_program_under_librspreload(pair, stage, conda, origin):
     libraries = DEBIAN_LIBRARIES if origin == "debian" else conda("rdma-core") / "lib"
     env = COUNTING | {"LD_PRELOAD": str(libraries / "rsocket/librspreload.so")}

@@ -8,6 +8,8 @@ PERFTEST_PORT = PINGPONG_PORT = 18515
 RPING_PORT = 7174
 CM_EXAMPLES_PORT = 7471
 
+pytestmark = pytest.mark.program
+
 
 @pytest.fixture
 def converse(pair, rounds, need):

@@ -52,8 +52,8 @@ static void review_trial(struct width *width, uint64_t now, uint64_t bytes, bool
 {
 	double rate = rate_of(width, now, bytes);
 
-	if (rate || now - width->phase_at >= WIDTH_LONGEST_TRIAL) {
-		if (!rate && width->window_at && now > width->window_at)
+	if (rate > 0 || now - width->phase_at >= WIDTH_LONGEST_TRIAL) {
+		if (rate == 0 && width->window_at && now > width->window_at)
 			rate = (double)(bytes - width->window_bytes) / (double)(now - width->window_at);
 		judge(width, now, bytes, rate);
 	} else if (!width->window_at &&

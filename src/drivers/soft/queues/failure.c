@@ -87,8 +87,8 @@ static void record(struct qp *qp, roi_wc_status send_status, roi_status end_stat
 	if (qp_has_failed(qp))
 		return;
 	qp->progress.has_failure = true;
-	qp->failure.send_status = send_status;
-	qp->failure.end_status = end_status;
+	qp->failure.send_status = (uint8_t)send_status;
+	qp->failure.end_status = (uint8_t)end_status;
 	qp->failure.is_lost_link = is_lost_link;
 }
 
@@ -182,7 +182,7 @@ void qp_reject(struct qp *qp, enum term_code term, roi_wc_status receive_status,
 		receive_complete(qp,
 				 &(roi_completion){.status = receive_status, .opcode = ROI_OP_RECEIVE});
 	else
-		qp->failure.event = event_of((uint16_t)term);
+		qp->failure.event = (uint8_t)event_of((uint16_t)term);
 	if (!qp_uses_acks(qp) || !qp_owes_response(qp)) {
 		qp_fail_quietly(qp, ROI_WC_FLUSHED);
 		return;
@@ -201,7 +201,7 @@ void qp_reject_response(struct qp *qp, enum term_code term, const char *cause)
 {
 	quote_arrival(qp, term);
 	if (!qp_has_pending_send(qp))
-		qp->failure.event = event_of((uint16_t)term);
+		qp->failure.event = (uint8_t)event_of((uint16_t)term);
 	qp_fail(qp, ROI_WC_BAD_RESPONSE_ERR, cause);
 }
 
@@ -279,7 +279,7 @@ void qp_take_terminate(struct qp *qp, const uint8_t *body, size_t length)
 			  term_text(terminate.term));
 	}
 	if (!exact)
-		qp->failure.event = event_of(terminate.term);
+		qp->failure.event = (uint8_t)event_of(terminate.term);
 	/* Nothing may follow a Terminate, in either direction: RFC 5040, 5.4. */
 	progress_set_output(&qp->progress, OUTPUT_BROKEN);
 	record(qp, status, ROI_PROTOCOL_ERROR, false);

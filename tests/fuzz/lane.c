@@ -90,6 +90,7 @@ static void make_call(unsigned index)
 	if (!is_for_new_trunk && options & (WRONG_PROOF | WRONG_NAME))
 		REQUIRE(answer.word == LANE_UNKNOWN && !memcmp(answer.proof, pristine, PROOF_SIZE));
 	line->notices = terms.received;
+	line->may_go_unread = terms.word == LANE_STRAND;
 	if (answer.word != LANE_WELCOME)
 		reset(line);
 	if (answer.word == LANE_WELCOME && is_for_new_trunk)
@@ -123,6 +124,7 @@ static void answer_call(unsigned index)
 	answer.proof[0] ^= terms.word > LANE_FRESH && options & WRONG_PROOF;
 	answer.door = 1;
 	line->notices = terms.received;
+	line->may_go_unread = terms.word == LANE_STRAND;
 	send_terms(line, &answer);
 	if (answer.word != LANE_WELCOME || terms.word == LANE_POKE)
 		reset(line);
@@ -187,6 +189,7 @@ static void send_any_frame(unsigned index)
 		line->out[0] ^= 3;
 	if (options & SPOIL_PAYLOAD)
 		line->out[WIDE_HEADER_SIZE] ^= 1;
+	expects_call |= !line->is_maker && segment.control == CONTROL_WIDTH;
 	release(line, options & HOLD ? line->held_to * next(1) / 256 : line->held_to);
 }
 

@@ -20,6 +20,7 @@ enum { FIRST_PROBE = 256, PROBES = 256 };
 
 struct line {
 	bool is_up, is_maker, crc;
+	bool may_go_unread; /* it is a strand, or has sent the victim to one */
 	int fd;
 	size_t held_from, held_to; /* the rest of a frame in `out`, which waits */
 	/* What the victim has said. */
@@ -86,7 +87,7 @@ static void write_all(struct line *line, const uint8_t *bytes, size_t length)
 		if (sent >= 0) {
 			bytes += sent;
 			length -= (size_t)sent;
-		} else if (errno != EAGAIN) {
+		} else if (errno != EAGAIN || line->may_go_unread) {
 			reset(line);
 		} else {
 			REQUIRE(poll(&ready, 1, PATIENCE_MS) == 1);
@@ -112,12 +113,14 @@ static void compose(struct line *line, const struct segment *segment, const uint
 	uint8_t *payload = line->out + WIDE_HEADER_SIZE;
 
 	release(line, line->held_to);
+	line->may_go_unread |= segment->control == CONTROL_MARK;
 	wide_encode(line->out, segment, line->crc);
 	memset(payload, 0, segment->length);
 	memcpy(payload, start, length < segment->length ? length : segment->length);
 	crc32c_put(payload + segment->length, crc32c_add(CRC32C_START, payload, segment->length));
 	line->held_from = 0;
-	line->held_to = WIDE_HEADER_SIZE + segment->length + wide_trailer_size(segment->length, line->crc);
+	line->held_to =
+		WIDE_HEADER_SIZE + segment->length + wide_trailer_size(segment->length, line->crc);
 }
 
 static struct segment control(uint32_t channel, enum control_message message, uint8_t flags)
@@ -145,6 +148,11 @@ static void catch_up(struct line *line)
 	struct segment open = control(channel, CONTROL_OPEN, SEGMENT_NOTICE);
 	uint8_t hello[HELLO_MAX_SIZE];
 
+	/* Nothing can prove it then, and a pause changes only what is covered. */
+	if (line->is_up && line->may_go_unread) {
+		poll(NULL, 0, 1);
+		return;
+	}
 	open.immediate = UINT64_MAX;
 	line->closed = 0;
 	send_frame(line, open, hello, hello_encode(hello, &(struct hello){.version = HELLO_VERSION}));
@@ -157,8 +165,9 @@ static void hang_up(struct line *line)
 {
 	if (line->is_up)
 		shutdown(line->fd, SHUT_WR);
-	while (line->is_up)
+	while (line->is_up && !line->may_go_unread)
 		read_frame(line);
+	reset(line);
 }
 
 /* Start-up. */
@@ -168,8 +177,9 @@ static void send_fpdu(struct line *line, const struct segment *segment, const ui
 	size_t header = ddp_encode(line->out + FPDU_ULPDU_AT, segment);
 
 	memcpy(line->out + FPDU_ULPDU_AT + header, payload, segment->length);
-	write_all(line, line->out,
-		  fpdu_seal(&(struct fpdu_flow){.crc = line->crc}, line->out, header + segment->length));
+	write_all(
+		line, line->out,
+		fpdu_seal(&(struct fpdu_flow){.crc = line->crc}, line->out, header + segment->length));
 }
 
 static void send_terms(struct line *line, const struct lane_terms *terms)
@@ -203,19 +213,19 @@ static struct lane_terms read_terms(struct line *line)
 	struct hello hello;
 
 	if (length > DDP_UNTAGGED_HEADER &&
-	    hello_decode(line->out + FPDU_ULPDU_AT + DDP_UNTAGGED_HEADER, length - DDP_UNTAGGED_HEADER, &hello))
+	    hello_decode(line->out + FPDU_ULPDU_AT + DDP_UNTAGGED_HEADER, length - DDP_UNTAGGED_HEADER,
+			 &hello))
 		REQUIRE(lane_terms_decode(hello.lane.bytes, hello.lane.length, &terms));
 	return terms;
 }
 
 static void send_start_up(struct line *line, enum mpa_kind kind)
 {
-	struct mpa_frame frame = {
-		.flags = MPA_ENHANCED | MPA_ROI_TRUNKS | (line->crc ? MPA_CRC : 0) |
-			 (kind == MPA_REQUEST ? MPA_ROI_OFFER : MPA_ROI_CONSENT),
-		.revision = 2,
-		.peer_to_peer = true,
-		.rtr = RTR_WRITE};
+	struct mpa_frame frame = {.flags = MPA_ENHANCED | MPA_ROI_TRUNKS | (line->crc ? MPA_CRC : 0) |
+					   (kind == MPA_REQUEST ? MPA_ROI_OFFER : MPA_ROI_CONSENT),
+				  .revision = 2,
+				  .peer_to_peer = true,
+				  .rtr = RTR_WRITE};
 
 	write_all(line, line->out, mpa_encode(line->out, kind, &frame));
 }
@@ -233,6 +243,7 @@ static void begin(struct line *line, int fd, bool is_maker, bool crc)
 	line->fd = fd;
 	line->is_maker = is_maker;
 	line->crc = crc;
+	line->may_go_unread = false;
 }
 
 /* Gives the answer. */

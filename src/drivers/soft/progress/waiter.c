@@ -34,7 +34,8 @@ struct waiter {
 	uint64_t left_at;
 	struct spin_record spin;
 	struct followed followed[MOST_SOURCES];
-	struct pollfd fds[MOST_SOURCES + MOST_DESCRIPTORS]; /* theirs first */
+	const struct pollfd *callers;
+	struct pollfd fds[MOST_SOURCES + MOST_DESCRIPTORS]; /* the sources', then the caller's */
 };
 
 _Thread_local unsigned waiter_notifications;
@@ -145,6 +146,8 @@ static int ask(struct waiter *waiter, unsigned count, uint64_t time)
 {
 	struct timespec timeout = timespec_of(time);
 
+	/* Each time, since a source may have been dropped. */
+	memcpy(waiter->fds + waiter->count, waiter->callers, count * sizeof *waiter->callers);
 	/* Not through libc, whose call is the one that may have brought the thread here. */
 	return (int)syscall(SYS_ppoll, waiter->fds, waiter->count + count, &timeout, NULL, 0);
 }
@@ -216,7 +219,9 @@ static void wake(struct progress_source *source, const struct pollfd *fd)
 	if (fd->fd < 0)
 		return;
 	progress_lock(source);
-	progress_end_doze(source);
+	/* Its lease may have expired, and another thread may be dozing on it. */
+	if (waiter_has(source))
+		progress_end_doze(source);
 	progress_unlock(source);
 	if (fd->revents)
 		move(source, (uint32_t)fd->revents);
@@ -274,13 +279,14 @@ static roi_status wait_leased(struct waiter *waiter, unsigned count, uint64_t be
 	     (now = clock_now()) < deadline;) {
 		int ready = sleep_once(waiter, count, deadline - now, notifications);
 
+		/* First, since the notification may be for a descriptor that is not the caller's. */
+		if (ready < 0 && errno == EINTR)
+			return ROI_INTERRUPTED;
 		if (notifications != waiter_notifications ||
 		    (ready > 0 && callers_are_ready(waiter, count))) {
 			spin_note_sleep(&waiter->spin, clock_now() - began);
 			return ROI_OK;
 		}
-		if (ready < 0 && errno == EINTR)
-			return ROI_INTERRUPTED;
 		if (ready < 0 || !take_leases(waiter))
 			break;
 		move_all(waiter, count, false, notifications);
@@ -301,7 +307,7 @@ roi_status waiter_wait(const struct pollfd *fds, uint32_t count, uint64_t timeou
 	waiter->is_waiting = true;
 	/* For a lone message, taking a lease costs more than it saves. */
 	if (count <= MOST_DESCRIPTORS && now - waiter->left_at < BUSY_WAIT_GAP && take_leases(waiter)) {
-		memcpy(waiter->fds + waiter->count, fds, count * sizeof *fds);
+		waiter->callers = fds;
 		status = wait_leased(waiter, count, now, timeout_ns);
 		now = clock_now();
 	}

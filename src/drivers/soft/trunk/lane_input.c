@@ -176,10 +176,13 @@ NEVER_INLINE void take_segments(struct lane *lane)
 		if (in->state == INPUT_STAGED && !in->channel)
 			route(lane);
 		if (in->channel) {
+			struct progress_source *guest = in->channel->link.guest;
+
 			in->may_pull = goes_on;
-			guest_visit(in->channel->link.guest, false);
+			guest_visit(guest, false);
 			in->may_pull = false;
-			if (in->state != INPUT_STAGED)
+			/* One that has left stopped early, and no descriptor shows what is buffered. */
+			if (in->state != INPUT_STAGED && progress_is_guest(guest))
 				return;
 		} else if (!source->link || in->has_broken ||
 			   (in->state == INPUT_PLACING && !discard_payload(lane)) || !goes_on ||

@@ -105,7 +105,12 @@ static enum link_result channel_receive(struct link *link, struct arrival *arriv
 	in->state = is_whole ? INPUT_NONE : INPUT_PLACING;
 	in->channel = is_whole ? NULL : channel;
 	in->payload_left = arrival->segment.length;
-	return result;
+	if (LIKELY(is_whole || !link->is_unreliable))
+		return result;
+	/* It is no notice, as it should be. The guest would not hear if the rest were lost. */
+	lane_drop_input(lane);
+	lane->host.source.unfinished = true;
+	return LINK_AGAIN;
 }
 
 /* The kernel found the memory missing, which harms the carrier too. Replaying would do so again. */
@@ -129,7 +134,8 @@ static enum link_result channel_place(struct link *link, const struct iovec *iov
 	struct link *carrier = carrier_of(channel->lane);
 
 	*placed = 0;
-	if (UNLIKELY(in->channel != channel || channel->state == CHANNEL_ENDED))
+	if (UNLIKELY(in->channel != channel || channel->state == CHANNEL_ENDED ||
+		     channel->is_interrupted))
 		return give_news(channel, NULL);
 
 	enum link_result result = carrier->ops->place(carrier, iov, count, placed);

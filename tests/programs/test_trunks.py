@@ -289,6 +289,12 @@ def test_a_peer_that_never_counts_its_answers_loses_its_lane(target, lane):
     assert target.resident_bytes() <= memory + 64 * MEGABYTE
 
 
+def test_retiring_strands_that_never_were_ends_the_lane(target, lane):
+    _, end = lane.connect(target)
+    lane.send(replace(control(Control.RETIRE, 0), flags=0))
+    assert end.wait_ended() == Status.PROTOCOL_ERROR and "never had" in end.describe().cause
+
+
 def test_the_lanes_of_a_trunk_are_bounded(lab, descriptors, target, lane):  # noqa: F811
     """Each has a channel, since an idle one would close."""
     lane.connect(target)

@@ -11,7 +11,7 @@ from iwarp import (CRC, ENHANCED, ROI_CONSENT, ROI_OFFER, ROI_TRUNKS, TERMINATE,
 
 EXTENSION, CONTROL_QUEUE = 0xF, 4
 Control = SimpleNamespace(ACK=1, NOT_READY=2, READY=3, RESUME=7, OPEN=8, ACCEPT=9, ESTABLISHED=10,
-                          CLOSE=11)
+                          CLOSE=11, RETIRE=14)
 Flag = SimpleNamespace(WANTS_ACK=0x10, REPLAY=0x20, COPIED=0x40, NOTICE=0x80)
 Option = SimpleNamespace(REFUSAL=3, LANE=8, IRD=9, ORD=10, PRIVATE_DATA=12)
 Word = SimpleNamespace(FIRST=1, FRESH=2, ADD=3, RESUME=4, POKE=5, WELCOME=16, TWIN=17, UNKNOWN=18,

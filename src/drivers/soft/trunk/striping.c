@@ -114,6 +114,11 @@ void striping_take_word(struct lane *lane, const struct segment *segment)
 
 	if (lane->is_in_memory)
 		return;
+	/* The answer goes even if there is no room, so a peer must not be able to ask for ever. */
+	if (segment->control == CONTROL_RETIRE && !lane->is_maker && !striping->unretired--) {
+		lane_condemn(lane, ROI_PROTOCOL_ERROR, "the peer retired strands that it never had");
+		return;
+	}
 	striping->peers = MIN(segment->msn, settings()->lanes);
 	if (!lane->is_maker)
 		striping->announced = segment->control == CONTROL_RETIRE ? 0 : segment->immediate;
@@ -136,6 +141,7 @@ void striping_add(struct lane *lane, unsigned number, struct link *strand)
 			      : is_stripe(source->link)			  ? source->link
 									  : stripe_wrap(source->link);
 
+	lane->striping.unretired++;
 	if (!stripe) {
 		strand->ops->destroy(strand);
 		return;

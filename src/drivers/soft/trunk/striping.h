@@ -12,6 +12,7 @@ struct striping {
 	struct width width;   /* that this end wants */
 	unsigned told, peers; /* what it has said that it wants, and what the peer has */
 	uint64_t announced;   /* the strands that the maker has said that it has */
+	unsigned unretired;   /* strands added, less the peer's requests to close them */
 	bool is_retiring;     /* the maker has asked to close them */
 	bool wants_calls;
 };

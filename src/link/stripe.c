@@ -66,9 +66,13 @@ static enum link_result pass_on(struct stripe *stripe, const struct link *strand
 		stripe->link.was_closed = strand->was_closed;
 		stripe->link.outwaited = strand->outwaited;
 	}
-	if (result == LINK_AGAIN)
-		publish(stripe);
-	return result;
+	if (result != LINK_AGAIN)
+		return result;
+	/* A failure elsewhere is reported once all that had arrived has been taken. */
+	if (stripe->link.failure->status)
+		return LINK_BROKEN;
+	publish(stripe);
+	return LINK_AGAIN;
 }
 
 static bool is_mark(const struct segment *segment)
@@ -76,14 +80,24 @@ static bool is_mark(const struct segment *segment)
 	return !segment->channel && segment->control == CONTROL_MARK && !segment->length;
 }
 
+/* After a failure LINK_AGAIN is final, so it must come from the kernel. */
+static struct link *strand_to_read(struct stripe *stripe)
+{
+	struct link *strand = stripe->strands[stripe->reading];
+
+	if (UNLIKELY(stripe->link.failure->status))
+		strand->ops->on_event(strand, EPOLLIN, 0);
+	return strand;
+}
+
 static enum link_result stripe_receive(struct link *link, struct arrival *arrival)
 {
 	struct stripe *stripe = stripe_of(link);
 
-	if (UNLIKELY(link->failure->status))
+	if (UNLIKELY(link->failure->status == ROI_PROTOCOL_ERROR))
 		return LINK_BROKEN;
 	for (;;) {
-		struct link *strand = stripe->strands[stripe->reading];
+		struct link *strand = strand_to_read(stripe);
 		enum link_result result = strand->ops->receive(strand, arrival);
 
 		if (result != LINK_DONE || stripe->reading || !is_mark(&arrival->segment)) {
@@ -111,7 +125,7 @@ static enum link_result stripe_place(struct link *link, const struct iovec *iov,
 				     size_t *placed)
 {
 	struct stripe *stripe = stripe_of(link);
-	struct link *strand = stripe->strands[stripe->reading];
+	struct link *strand = strand_to_read(stripe);
 	enum link_result result = strand->ops->place(strand, iov, count, placed);
 
 	stripe->payload_left -= MIN((uint32_t)*placed, stripe->payload_left);

@@ -1,6 +1,7 @@
 /* Segments through the MPA link, with its stream stopping anywhere. */
 #include "mpa_support.h"
 
+#include "link/stripe.h"
 #include "wire/wide.h"
 
 enum { MOST = LONGEST_FRAME };
@@ -357,6 +358,24 @@ static void input_outlives_a_failed_write(void **state)
 	pair_free(&pair);
 }
 
+static void a_stripes_input_outlives_a_failed_write(void **state)
+{
+	struct pair pair;
+	struct arrival arrival;
+
+	(void)state;
+	connect_with(&pair, framings[0], 1448);
+	assert_non_null(pair.responder = stripe_wrap(pair.responder));
+	send_bytes(pair.initiator, "last", 4, 0);
+	pair.initiator->ops->flush(pair.initiator);
+	pair.back.reset = true;
+	assert_int_equal(send_bytes(pair.responder, source, 100000, 0), LINK_BROKEN);
+	assert_int_equal(receive(pair.responder, &arrival), LINK_DONE);
+	assert_memory_equal(arrival.payload, "last", 4);
+	assert_int_equal(receive(pair.responder, &arrival), LINK_BROKEN);
+	pair_free(&pair);
+}
+
 static uint32_t observed_segment_size;
 
 static void expect_aligned(const uint8_t *bytes, size_t length)
@@ -448,6 +467,26 @@ static void a_refused_sender_is_woken_although_the_flush_succeeds(void **state)
 	}
 }
 
+static void a_sender_whose_flush_fell_short_is_woken_although_the_next_succeeds(void **state)
+{
+	struct pair pair;
+
+	(void)state;
+	connect_with(&pair, framings[0], 1460);
+
+	struct link *link = pair.initiator;
+
+	pair.forth.write_limit = pair.forth.written;
+	assert_int_equal(send_bytes(link, source, 4096, 0), LINK_DONE);
+	assert_int_equal(link->ops->flush(link), LINK_AGAIN);
+	pair.forth.write_limit = SIZE_MAX;
+	assert_int_equal(link->ops->flush(link), LINK_DONE);
+	assert_true(link->events & EPOLLOUT);
+	link->ops->on_event(link, EPOLLOUT, clock_now());
+	assert_false(link->events & EPOLLOUT);
+	pair_free(&pair);
+}
+
 static void a_poller_is_told_of_input_that_the_descriptor_hides(void **state)
 {
 	enum { LENGTH = 60000 };
@@ -489,9 +528,11 @@ int main(void)
 		cmocka_unit_test(copies_and_notices_are_given_only_whole),
 		cmocka_unit_test(only_an_end_between_frames_is_orderly),
 		cmocka_unit_test(input_outlives_a_failed_write),
+		cmocka_unit_test(a_stripes_input_outlives_a_failed_write),
 		cmocka_unit_test(no_standard_frame_crosses_a_tcp_segment),
 		cmocka_unit_test(messages_share_system_calls),
 		cmocka_unit_test(a_refused_sender_is_woken_although_the_flush_succeeds),
+		cmocka_unit_test(a_sender_whose_flush_fell_short_is_woken_although_the_next_succeeds),
 		cmocka_unit_test(a_poller_is_told_of_input_that_the_descriptor_hides),
 	};
 

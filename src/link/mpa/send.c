@@ -126,8 +126,16 @@ static enum link_result drain(struct mpa_link *mpa)
 
 enum link_result mpa_flush(struct link *link)
 {
-	mpa_of(link)->out.in_batch = false;
-	return drain(mpa_of(link));
+	struct mpa_link *mpa = mpa_of(link);
+
+	mpa->out.in_batch = false;
+
+	enum link_result result = drain(mpa);
+
+	/* As in mpa_send(): a lane holds back its channels until it hears of room. */
+	if (UNLIKELY(result == LINK_AGAIN))
+		mpa->out.refused |= mpa->wide && mpa->out.blocked;
+	return result;
 }
 
 static bool enlarge(struct mpa_output *out, size_t size)

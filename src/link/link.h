@@ -230,10 +230,11 @@ struct link {
 
 	uint64_t silence; /* as in struct stream */
 
-	bool has_room;	 /* after LINK_AGAIN from `flush`: on another strand */
-	bool has_early;	 /* after LINK_AGAIN from `receive` */
-	bool was_closed; /* by the peer and in good order, though perhaps within a segment */
-	bool outwaited;	 /* it broke only after the limits that its owner set */
+	bool was_backlogged; /* between hosts, much has waited for the path; the owner clears it */
+	bool has_room;	     /* after LINK_AGAIN from `flush`: on another strand */
+	bool has_early;	     /* after LINK_AGAIN from `receive` */
+	bool was_closed;     /* by the peer and in good order, though perhaps within a segment */
+	bool outwaited;	     /* it broke only after the limits that its owner set */
 	struct link_failure *failure;
 };
 

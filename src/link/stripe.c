@@ -189,6 +189,8 @@ static enum link_result stripe_flush(struct link *link)
 			stripe->unflushed &= ~BIT(number);
 	}
 	link->has_room = stripe->used & ~stripe->unflushed;
+	link->was_backlogged = stripe->strands[0]->was_backlogged;
+	stripe->strands[0]->was_backlogged = false;
 	publish(stripe);
 	return stripe->unflushed ? LINK_AGAIN : LINK_DONE;
 }

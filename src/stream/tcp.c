@@ -88,6 +88,14 @@ static void keep_alive(struct stream *stream)
 		       MIN(MAX(longest_rto_ms, SHORTEST_RTO_MAX_MS), LONGEST_RTO_MAX_MS));
 }
 
+uint32_t tcp_unsent(const struct stream *stream)
+{
+	int unsent = 0;
+
+	ioctl(stream->fd, SIOCOUTQNSD, &unsent);
+	return (uint32_t)unsent;
+}
+
 /* Between hosts the window must be free to cover the path. */
 void tcp_keep_queues_short(const struct stream *stream)
 {

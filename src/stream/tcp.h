@@ -25,6 +25,9 @@ roi_status tcp_listen(int fd, const union address *address, uint8_t traffic_clas
 /* 0 leaves the socket as it is. */
 void tcp_set_traffic_class(int fd, uint8_t traffic_class);
 
+/* Bytes that wait for the path. For any stream that stands on TCP. */
+uint32_t tcp_unsent(const struct stream *stream);
+
 /* So that a short message does not wait behind megabytes. For any stream that stands on TCP. */
 void tcp_keep_queues_short(const struct stream *stream);
 

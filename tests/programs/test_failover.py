@@ -11,13 +11,14 @@ from pathlib import Path
 import pytest
 
 from cutter import Cutter
-from hosts import CUTS, Rails, address_on, allow_multipath, rail_of, shape, unshape
+from hosts import CUTS, Rails, address_on, allow_multipath, shape, unshape
 from iwarp import Peer
+from mixed_load import MIXED_PORT, Load
 from sockets import Sockets
 from target import Buffer, Done, Op, Status, Target, connect, exchange, noise
 from trunk_wire import HEADER_SIZE, Lane, Terms, Word
 
-PORT, MIXED_PORT, CLIENT_PORT, SERVER_PORT = 7174, 7472, 40000, 41000
+PORT, CLIENT_PORT, SERVER_PORT = 7174, 40000, 41000
 SEEDS, ALL_CUTS, PEER_TIMEOUT_MS = 4, 1000, 10000
 # A caller's Request, RTR and hello. The answer is shorter.
 START_UP_SIZE = 24 + 20 + 112
@@ -163,34 +164,6 @@ def test_a_path_that_damages_every_header_ends_the_connection(relayed):
     assert work.near.run(Op.WRITE) == Done.RETRY_EXCEEDED
     assert work.near.wait_ended() == Status.CONNECTION_LOST
     assert "keeps breaking" in work.near.describe().cause
-
-
-class Load:
-    """bench/mixed.c between two hosts. It checks all that it moves."""
-
-    def __init__(self, stage, server, client, *options):
-        program = stage.add("bench/mixed")
-        self.server = server.serve(program, *options, port=MIXED_PORT, roi=False)
-        self.client = client.start(program, *options, server.address, roi=False)
-        self.client.wait_for_output("running")
-
-    @property
-    def moves(self):
-        return re.findall(r"^migration \d+: (\S+)", self.client.output, re.MULTILINE)
-
-    @property
-    def rail(self):
-        return rail_of(self.moves[-1]) if self.moves else 0
-
-    def survive(self, cut):
-        before = len(self.moves)
-        with cut:
-            self.client.wait_until(lambda: len(self.moves) > before, "migrate")
-
-    def finish(self):
-        self.client.signal(signal.SIGTERM)
-        self.server.finish()
-        return self.client.finish()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

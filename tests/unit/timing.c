@@ -40,6 +40,24 @@ TEST(only_a_burst_starts_a_spin_and_any_segment_prolongs_it)
 	assert_int_equal(spin_deadline(deadline, 0, deadline), 0);
 }
 
+TEST(a_waiter_whose_spins_fail_sleeps_ever_longer_before_the_next)
+{
+	struct spin_record record = {0};
+	unsigned spins = 0;
+
+	for (int wait = 0; wait < 10000; wait++) {
+		if (spin_is_worthwhile(&record)) {
+			spin_note_outcome(&record, false);
+			spins++;
+		}
+		spin_note_sleep(&record, SPIN_TIME);
+	}
+	assert_in_range(spins, 10, 30);
+	for (int wait = 0; wait < 10000; wait++)
+		spin_note_sleep(&record, MILLISECOND);
+	assert_false(spin_is_worthwhile(&record));
+}
+
 TEST(idle_poller_yields_each_time_and_naps_seldom)
 {
 	uint64_t idle_since = START, now = START + POLLER_PATIENCE;
@@ -159,6 +177,7 @@ int main(void)
 		cmocka_unit_test(only_a_burst_starts_a_spin_and_any_segment_prolongs_it),
 		cmocka_unit_test(idle_poller_yields_each_time_and_naps_seldom),
 		cmocka_unit_test(acknowledgements_ride_only_on_quick_answers),
+		cmocka_unit_test(a_waiter_whose_spins_fail_sleeps_ever_longer_before_the_next),
 		cmocka_unit_test(retry_time_is_an_adapters),
 		cmocka_unit_test(setting_is_the_floor_of_a_silence_unless_exact),
 		cmocka_unit_test(request_never_fails_sooner_than_on_an_adapter),

@@ -44,6 +44,10 @@ roi_test(verbs-transfer.crc verbs-transfer PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_
 roi_test(verbs-errors.crc verbs-errors PRELOAD ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 roi_test(verbs-last_byte.crc verbs-processes PRELOAD ARGS last_byte* ENVIRONMENT ROI_LINK=tcp ROI_CRC=on)
 
+verbs_program(waiting waiting.c)
+roi_test_every_link(verbs-waiting verbs-waiting PRELOAD)
+roi_test_under_tls(verbs-waiting verbs-waiting PRELOAD)
+
 verbs_program(descriptors descriptors.c)
 verbs_program(leaving leaving.c)
 roi_test_every_link(verbs-leaving verbs-leaving PRELOAD)

@@ -61,7 +61,8 @@ struct mpa_input {
 struct mpa_output {
 	uint8_t *bytes; /* only while it holds some; borrowed, unless `capacity` is larger */
 	uint32_t start, end, capacity;
-	uint8_t *spare; /* of SPARE_SIZE, kept while long frames keep being cut short */
+	uint32_t unsampled; /* bytes written since it last looked for a backlog */
+	uint8_t *spare;	    /* of SPARE_SIZE, kept while long frames keep being cut short */
 
 	bool in_batch; /* something has been sent since the last flush */
 	bool blocked;  /* the stream was full */

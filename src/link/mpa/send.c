@@ -3,6 +3,7 @@
 
 #include "base/buffer.h"
 #include "stream/cursor.h"
+#include "stream/tcp.h"
 #include "wire/crc32c.h"
 #include "wire/ddp.h"
 #include "wire/wide.h"
@@ -66,6 +67,11 @@ static enum link_result write_stream(struct mpa_link *mpa, const struct iovec *i
 	if (UNLIKELY(result == STREAM_FAILED))
 		return break_output(mpa, true);
 	mpa->out.blocked = *written < length;
+	if (UNLIKELY((mpa->out.unsampled += (uint32_t)*written) >= LONGEST_FRAME)) {
+		mpa->out.unsampled = 0;
+		mpa->link.was_backlogged |= !stream->within_host &&
+					    (mpa->out.blocked || tcp_unsent(stream) >= MEDIUM_PAYLOAD);
+	}
 	mpa_publish(mpa);
 	return mpa->out.blocked ? LINK_AGAIN : LINK_DONE;
 }

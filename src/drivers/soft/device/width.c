@@ -2,8 +2,10 @@
 
 #include "base/util.h"
 
-/* Less is noise. The same margin of strands is kept, as flows share a cap by chance. */
+/* Less is noise. */
 #define LEAST_GAIN 1.5
+/* A short trial is a rough measure, and flows share a cap by chance. */
+#define MARGIN 2
 
 static void open_window(struct width *width, uint64_t now, uint64_t bytes)
 {
@@ -35,7 +37,7 @@ static void judge(struct width *width, uint64_t now, uint64_t bytes, double rate
 	double gain = rate / width->narrow_rate;
 
 	if (gain >= LEAST_GAIN) {
-		enter(width, WIDTH_WIDE, (unsigned)MIN(gain * LEAST_GAIN + 1, (double)width->wanted),
+		enter(width, WIDTH_WIDE, (unsigned)MIN(gain * MARGIN + 0.5, (double)width->wanted),
 		      now);
 		open_window(width, now, bytes);
 		width->rest = 0;
@@ -44,6 +46,20 @@ static void judge(struct width *width, uint64_t now, uint64_t bytes, double rate
 	enter(width, WIDTH_NARROW, 0, now);
 	width->rest = MIN(MAX(2 * width->rest, WIDTH_FIRST_REST), WIDTH_LONGEST_REST);
 	width->rests_until = now + width->rest;
+}
+
+/* The first window counts the filling of buffers too. */
+static void review_narrow(struct width *width, uint64_t now, uint64_t bytes, unsigned most)
+{
+	double rate = rate_of(width, now, bytes);
+
+	if (!rate)
+		return;
+	if (width->narrow_rate)
+		enter(width, WIDTH_ON_TRIAL, most, now);
+	else
+		open_window(width, now, bytes);
+	width->narrow_rate = rate;
 }
 
 /* A window opens once the new strands' buffers are full too, or once it is clear that they will not be.
@@ -78,8 +94,9 @@ void width_review(struct width *width, uint64_t now, uint64_t bytes, bool is_bac
 			open_window(width, now, bytes);
 	} else if (has_paused || !width->window_at || now < width->rests_until) {
 		open_window(width, now, bytes);
-	} else if (most > 1 && (width->narrow_rate = rate_of(width, now, bytes)) > 0) {
-		enter(width, WIDTH_ON_TRIAL, most, now);
+		width->narrow_rate = 0;
+	} else if (most > 1) {
+		review_narrow(width, now, bytes, most);
 	}
 }
 

@@ -11,7 +11,7 @@
 #define WIDTH_WINDOW (20 * MILLISECOND)
 enum { WIDTH_WINDOW_BYTES = 1 << 20 };
 
-/* A sender that has found room for this long is not backlogged. */
+/* A backlog that has not been seen for this long has ended. */
 #define WIDTH_LULL (100 * MILLISECOND)
 #define WIDTH_LONGEST_TRIAL (3 * SECOND)
 #define WIDTH_IDLE_TIME (5 * SECOND)
@@ -31,6 +31,7 @@ struct width {
 	double narrow_rate;
 };
 
-/* Called whenever the sender finds no room, and at the deadline. `bytes` counts what it has sent. */
+/* Called whenever the sender finds itself backlogged, and at the deadline. `bytes` counts what it has
+ * sent. */
 void width_review(struct width *width, uint64_t now, uint64_t bytes, bool is_backlogged, unsigned most);
 uint64_t width_deadline(const struct width *width);

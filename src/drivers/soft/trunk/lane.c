@@ -47,6 +47,8 @@ void lane_flush(struct lane *lane)
 		progress_set_output(&lane->host.source, OUTPUT_BLOCKED);
 	else if (UNLIKELY(result != LINK_DONE))
 		lane_note_refusal(lane, result);
+	if (UNLIKELY(carrier->was_backlogged))
+		striping_note_backlog(lane);
 }
 
 void lane_settle(struct lane *lane)

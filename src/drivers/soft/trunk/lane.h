@@ -161,8 +161,6 @@ ALWAYS_INLINE bool lane_put(struct lane *lane, struct segment *segment, const st
 	lane->is_unflushed = true;
 	if (UNLIKELY(result != LINK_DONE)) {
 		lane_note_refusal(lane, result);
-		if (carrier && result == LINK_AGAIN)
-			striping_note_backlog(lane);
 		return false;
 	}
 	lane->sends++;

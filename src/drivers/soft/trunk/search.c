@@ -35,7 +35,7 @@ enum {
 #define FIRST_PAUSE (5 * MILLISECOND)
 #define LONGEST_PAUSE (100 * MILLISECOND)
 /* After a reset, a maker that lives calls at once. One that was killed cannot say so. */
-#define TIME_TO_CALL_AGAIN SECOND
+#define TIME_TO_CALL_AGAIN (2 * SECOND)
 
 struct search {
 	struct lane *lane;

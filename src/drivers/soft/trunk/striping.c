@@ -84,15 +84,18 @@ static void review(struct lane *lane, uint64_t now, bool is_backlogged)
 	if (width->wanted > before)
 		ask_for_calls(lane);
 	settle(lane);
+	/* For the word that says so. */
+	lane->host.source.unfinished = true;
 	actor_wake_by(&lane->host.source.actor, width_deadline(width));
 }
 
-/* Within a host only the processor is a limit, and multipath has ways of its own. */
+/* Multipath has ways of its own. */
 void striping_note_backlog(struct lane *lane)
 {
-	if (!address_is_loopback(&lane->peer) && !address_same_host(&lane->local, &lane->peer) &&
-	    !settings()->multipath)
-		review(lane, clock_now(), true);
+	carrier_of(lane)->was_backlogged = false;
+	if (settings()->multipath)
+		return;
+	review(lane, clock_now(), true);
 }
 
 uint64_t striping_on_timer(struct lane *lane, uint64_t now)
@@ -101,7 +104,6 @@ uint64_t striping_on_timer(struct lane *lane, uint64_t now)
 		return 0;
 	if (has_passed(width_deadline(&lane->striping.width), now)) {
 		review(lane, now, false);
-		lane_flush(lane);
 	}
 	return width_deadline(&lane->striping.width);
 }

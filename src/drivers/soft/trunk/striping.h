@@ -17,7 +17,7 @@ struct striping {
 	bool wants_calls;
 };
 
-/* The carrier has no room. */
+/* The carrier `was_backlogged`. */
 void striping_note_backlog(struct lane *lane);
 
 /* CONTROL_WIDTH or CONTROL_RETIRE has come. */

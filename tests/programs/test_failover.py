@@ -188,9 +188,9 @@ def test_random_resets_under_load_with_default_settings(rails, stage, pytestconf
     assert "migration" not in load.finish()
 
 
-@pytest.mark.parametrize("seconds", [0, 1.5])
+@pytest.mark.parametrize("seconds", [0, 2.5])
 def test_an_idle_queue_pair_notices_no_outage(rails, start, seconds):
-    """Both hosts forget the connection. After a second, the end that was called forgets the lane."""
+    """Both hosts forget the connection. After two seconds, the end that was called forgets the lane."""
     hosts = rails.add_host(), rails.add_host()
     near, far = (start(host).queue_pair() for host in hosts)
     near.ready(hosts[1].address, far.number)

@@ -155,6 +155,53 @@ TEST(signal_ends_a_blocking_wait)
 	assert_true(channel_ended && events_ended);
 }
 
+enum { RESTARTED_WAITS = 100 };
+
+static atomic_int signals, waits_begun, waits_failed;
+
+static void count_signal(int signal)
+{
+	(void)signal;
+	signals++;
+}
+
+static void *wait_again_and_again(void *unused)
+{
+	struct ibv_cq *cq;
+	void *context;
+	for (int i = 0; i < RESTARTED_WAITS; i++) {
+		waits_failed += ibv_req_notify_cq(b->receive_cq, false) != 0;
+		waits_begun++;
+		while (ibv_get_cq_event(b->channel, &cq, &context))
+			waits_failed++;
+		ibv_ack_cq_events(cq, 1);
+	}
+	return unused;
+}
+
+TEST(signal_with_restart_ends_no_wait_although_another_would)
+{
+	pthread_t thread;
+	pair(.channel = true);
+	carries(a);
+	sigaction(SIGUSR1, &(struct sigaction){.sa_handler = ignore}, NULL);
+	sigaction(SIGUSR2, &(struct sigaction){.sa_handler = count_signal, .sa_flags = SA_RESTART},
+		  NULL);
+	assert_int_equal(pthread_create(&thread, NULL, wait_again_and_again, NULL), 0);
+	for (int i = 0; i < RESTARTED_WAITS; i++) {
+		while (waits_begun == i)
+			usleep(50);
+		pthread_kill(thread, SIGUSR2);
+		while (signals == i)
+			usleep(50);
+		send_to_b(0);
+		next_completion(b->receive_cq);
+	}
+	pthread_join(thread, NULL);
+	signal(SIGUSR2, SIG_DFL);
+	assert_int_equal(waits_failed, 0);
+}
+
 static atomic_bool destroyed;
 static atomic_int destroyer;
 
@@ -372,6 +419,7 @@ MAIN(CASE(more_busy_queue_pairs_than_a_poll_visits_all_make_progress), CASE(arme
      CASE(solicited_only_waits_for_a_solicited_message_or_an_error),
      CASE(arming_for_solicited_does_not_narrow_an_armed_queue), CASE(no_notification_is_lost),
      CASE(descriptors_honour_nonblock_and_go_into_epoll), CASE(signal_ends_a_blocking_wait),
+     CASE(signal_with_restart_ends_no_wait_although_another_would),
      CASE(destroying_a_queue_waits_for_the_acknowledgement),
      CASE(destroying_a_queue_pair_waits_for_the_acknowledgement),
      CASE(events_not_yet_taken_go_with_their_object), CASE(object_in_use_cannot_be_destroyed),

@@ -7,6 +7,8 @@
 #include <poll.h>
 #include <signal.h>
 
+#define HANDLERS_AGE (100 * MILLISECOND)
+
 roi_status roi_notifier_create(roi_device *device, roi_notifier **notifier)
 {
 	roi_notifier *made;
@@ -118,18 +120,28 @@ static roi_status move_traffic(roi_notifier *notifier, uint64_t deadline)
 	return status;
 }
 
-/* ppoll() ends at any handler, and does not say whose it was. */
-static bool any_signal_interrupts(void)
-{
-	struct sigaction action;
+enum { SOME_INTERRUPT = 1 << 0, SOME_RESTART = 1 << 1 };
 
+/* Which kinds of signal handler the program has. Finding out takes a system call for each signal. */
+static unsigned kinds_of_handler(uint64_t greatest_age)
+{
+	static _Thread_local struct {
+		unsigned kinds;
+		uint64_t at;
+	} seen __attribute__((tls_model("initial-exec")));
+	struct sigaction action;
+	uint64_t now = clock_now();
+
+	if (seen.at && now - seen.at < greatest_age)
+		return seen.kinds;
+	seen.kinds = 0;
+	seen.at = now;
 	for (int number = 1; number < NSIG; number++)
 		if (number != SIGSEGV && number != SIGBUS && number != SIGILL && number != SIGFPE &&
 		    number != SIGABRT && !sigaction(number, NULL, &action) &&
-		    action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN &&
-		    !(action.sa_flags & SA_RESTART))
-			return true;
-	return false;
+		    action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN)
+			seen.kinds |= action.sa_flags & SA_RESTART ? SOME_RESTART : SOME_INTERRUPT;
+	return seen.kinds;
 }
 
 roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq, void **context)
@@ -137,11 +149,17 @@ roi_status roi_notifier_get(roi_notifier *notifier, int timeout_ms, roi_cq **cq,
 	uint64_t deadline = deadline_after(timeout_ms);
 
 	TRY(object_check(notifier, KIND_NOTIFIER));
-	for (roi_status moved = ROI_OK; timeout_ms && moved == ROI_OK;) {
+
+	/* Moving traffic ends at any handler, and does not say whose it was. So with both kinds, only
+	 * the semaphore will do. */
+	bool moves = timeout_ms &&
+		     (deadline || kinds_of_handler(HANDLERS_AGE) != (SOME_INTERRUPT | SOME_RESTART));
+
+	for (roi_status moved = ROI_OK; moves && moved == ROI_OK;) {
 		if (take(notifier, false, cq, context))
 			return ROI_OK;
 		moved = move_traffic(notifier, deadline);
-		if (moved == ROI_INTERRUPTED && (deadline || any_signal_interrupts()))
+		if (moved == ROI_INTERRUPTED && (deadline || (kinds_of_handler(0) & SOME_INTERRUPT)))
 			return take(notifier, false, cq, context)
 				       ? ROI_OK
 				       : fail(moved, "a signal came before any notification");

@@ -11,6 +11,8 @@
 
 /* Where an adapter has its PCI function, each device has a directory here, under /sys. */
 #define PARENTS "/devices/virtual/roi"
+/* Programs tell adapters apart by a parent that is named as on PCI. No host has this domain. */
+#define SLOT "ffff:00:%02x.0"
 
 #define SAY(text, ...) (snprintf(text, TREE_TEXT_SIZE, __VA_ARGS__) >= 0)
 #define LABEL(...) (snprintf(label, TREE_NAME_SIZE, __VA_ARGS__) >= 0)
@@ -49,6 +51,11 @@ EACH(absent_pci_bus)
 {
 	return !index && real_fstatat(AT_FDCWD, PCI_BUS, &(struct stat){0}, 0) != 0 &&
 	       LABEL("%s", "pci");
+}
+
+EACH(each_parent)
+{
+	return face_device(index) && LABEL(SLOT, index);
 }
 
 EACH(each_verbs_node)
@@ -114,12 +121,12 @@ EACH(each_total)
 #define TOTAL(name) facts_usage(facts)->totals.of[name]
 
 /* clang-format off */
-FORMATTED(class_link, "../.." PARENTS "/%s/infiniband/%s", OWN_NAME, OWN_NAME)
-FORMATTED(verbs_class_link, "../.." PARENTS "/%s/infiniband_verbs/%s", OWN_NAME, facts->device->ibv.dev_name)
-FORMATTED(parent_link, "../../../%s", OWN_NAME)
+FORMATTED(class_link, "../.." PARENTS "/" SLOT "/infiniband/%s", facts->index, OWN_NAME)
+FORMATTED(verbs_class_link, "../.." PARENTS "/" SLOT "/infiniband_verbs/%s", facts->index, facts->device->ibv.dev_name)
+FORMATTED(parent_link, "../../../" SLOT, facts->index)
 /* These two cross between the host's files and ours, at a depth that only the host knows. */
 FORMATTED(interface_link, "/sys/class/net/%s", facts->device->attr.interface)
-FORMATTED(link_from_interface, "/sys" PARENTS "/%s/infiniband/%s", OWN_NAME, OWN_NAME)
+FORMATTED(link_from_interface, "/sys" PARENTS "/" SLOT "/infiniband/%s", facts->index, OWN_NAME)
 
 FORMATTED(name_text, "%s", OWN_NAME)
 FORMATTED(interface_text, "%s", facts->device->attr.interface)
@@ -316,5 +323,5 @@ const struct node tree_root = PASSAGE("",
 		{.name = "class", .kind = NODE_PASSAGE, .children = class_nodes},
 		PASSAGE("devices",
 			PASSAGE("virtual",
-				FOLDER("roi", {.entry = each_device, .per_device = true, .children = parent_nodes})))));
+				FOLDER("roi", {.entry = each_parent, .per_device = true, .children = parent_nodes})))));
 /* clang-format on */

@@ -86,8 +86,9 @@ static void ascend(struct place *place)
 
 bool tree_read_link(const struct place *link, char target[TREE_TEXT_SIZE])
 {
-	return link->node->text(&(struct facts){.device = face_device(link->device)}, link->index,
-				target);
+	return link->node->text(
+		&(struct facts){.device = face_device(link->device), .index = link->device},
+		link->index, target);
 }
 
 static bool take_steps(struct walk *walk, const char *steps);

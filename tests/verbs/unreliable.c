@@ -160,6 +160,18 @@ TEST(receive_that_was_too_short_is_flushed_first)
 	receive_failed(b, 2, IBV_WC_WR_FLUSH_ERR);
 }
 
+TEST(receive_that_cannot_be_written_fails_the_queue_pair)
+{
+	pair(.type = IBV_QPT_UD);
+	receive(b, .id = 1, .at = b->shape.size, .length = KIB);
+	receive(b, .id = 2, .length = KIB);
+	post(a, IBV_WR_SEND, .length = 8);
+	post(a, IBV_WR_SEND, .length = 8);
+	receive_failed(b, 1, IBV_WC_LOC_PROT_ERR);
+	assert_int_equal(state_of(b), IBV_QPS_ERR);
+	receive_failed(b, 2, IBV_WC_WR_FLUSH_ERR);
+}
+
 TEST(datagram_longer_than_the_mtu_fails)
 {
 	pair(.type = IBV_QPT_UD);
@@ -304,6 +316,7 @@ MAIN(CASE(datagram_follows_a_40_byte_header), CASE(ipv4_header_fills_the_last_20
      CASE(datagram_takes_immediate_inline_and_scattered_data), CASE(wrong_qkey_or_number_is_dropped),
      CASE(datagram_with_no_receive_is_dropped), CASE(message_too_long_for_its_receive_is_dropped),
      CASE(receive_that_was_too_short_is_flushed_first), CASE(datagram_longer_than_the_mtu_fails),
+     CASE(receive_that_cannot_be_written_fails_the_queue_pair),
      CASE(datagrams_cross_processes_and_outlive_their_sender),
      CASE(send_error_stops_only_the_send_queue), CASE(operation_that_the_type_lacks_is_refused),
      CASE(unreliable_connection_sends_and_writes),

@@ -240,7 +240,7 @@ void qp_reset(struct qp *qp)
 	qp_clear_outbound(qp);
 	qp->params = (roi_qp_params){0};
 	qp_forget_failure(qp);
-	qp->overflowed = false;
+	qp->overflowed = qp->receive_failed = false;
 	qp->announced = connection->path_answers = connection->has_met_peer = false;
 	connection->tried_ahead = 0;
 	connection->was_overdue = connection->is_cut_off = false;
@@ -349,7 +349,7 @@ roi_status qp_query(roi_qp *handle, roi_qp_params *params)
 	qp_lock(qp);
 	*params = qp->params;
 	params->size = sizeof *params;
-	params->state = params->current_state = qp->state;
+	params->state = params->current_state = qp->receive_failed ? ROI_QP_ERROR : qp->state;
 	params->send_requests = qp->sq.ring.capacity;
 	params->receive_requests = qp->receive_queue_count ? qp->receives.capacity : 0;
 	qp_unlock(qp);

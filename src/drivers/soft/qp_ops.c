@@ -62,6 +62,10 @@ static uint64_t qp_on_timer(struct progress_source *source, uint64_t now)
 		qp->failure.event = ROI_QP_FATAL_EVENT;
 		qp_fail(qp, ROI_WC_FLUSHED, "its completion queue has overflowed");
 	}
+	if (qp->receive_failed && qp->state != ROI_QP_ERROR) {
+		qp->counters.errors++;
+		qp_fail_quietly(qp, ROI_WC_FLUSHED);
+	}
 	migration_notice(qp);
 	if (has_passed(rnr_deadline(qp), now))
 		qp_fail(qp, ROI_WC_RNR_EXCEEDED_ERR,

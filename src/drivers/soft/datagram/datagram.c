@@ -177,7 +177,7 @@ static const char *objection(const struct qp *qp, const struct datagram *datagra
 {
 	if (inject_has_outage(qp->nic))
 		return "the fault setting has taken the port down";
-	if (qp->state < ROI_QP_RTR || qp->state == ROI_QP_ERROR)
+	if (qp->state < ROI_QP_RTR || qp->state == ROI_QP_ERROR || qp->receive_failed)
 		return "it is not in a state that receives";
 	if (datagram->qkey != qp->params.qkey)
 		return "it has another Q_Key";
@@ -223,6 +223,10 @@ void datagram_deliver_to(struct qp *qp, const struct delivery *delivery)
 		receive_outgrown(qp, completion.length);
 	} else {
 		completion.status = place(qp, delivery, &completion.flags);
+		if (UNLIKELY(completion.status)) {
+			qp->receive_failed = true;
+			actor_kick(&qp->progress.actor);
+		}
 		completion.pkey_index = qp->params.pkey_index;
 		qp->counters.messages_received++;
 		qp->counters.bytes_received += datagram->length;

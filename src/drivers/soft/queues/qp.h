@@ -106,7 +106,8 @@ struct inbound {
 	uint8_t resumption;    /* enum resumption */
 	bool is_deaf;	       /* it is not ready to receive, and its link cannot be paused */
 	bool found_corruption; /* since it last resumed */
-	uint8_t setbacks : 4, corruptions : 4; /* since `progress_mark` last changed, at `progressed_at` */
+	uint8_t setbacks : 4,
+		corruptions : 4; /* since `progress_mark` last changed, at `progressed_at` */
 	uint64_t progressed_at;
 	struct arrival arrival;
 	uint32_t progress_mark;
@@ -272,11 +273,12 @@ struct qp {
 	roi_qp_params params;
 	struct failure failure;
 	uint8_t receive_queue_count;
-	bool announced;		/* ROI_QP_ESTABLISHED_EVENT has been raised */
-	bool warned_of_length;	/* under qp_lock_receiving() */
-	atomic_bool overflowed; /* a completion of its own was lost */
-	uint16_t range_size;	/* for the first of a datagram range */
-	uint16_t groups;	/* under the control lock */
+	bool announced;		    /* ROI_QP_ESTABLISHED_EVENT has been raised */
+	bool warned_of_length;	    /* under qp_lock_receiving() */
+	atomic_bool overflowed;	    /* a completion of its own was lost */
+	atomic_bool receive_failed; /* for a datagram, where its own lock could not be taken */
+	uint16_t range_size;	    /* for the first of a datagram range */
+	uint16_t groups;	    /* under the control lock */
 	struct region_cache regions;
 	struct qp_connection connection;
 	struct qp_notes *notes; /* or NULL */

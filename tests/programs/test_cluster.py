@@ -72,6 +72,32 @@ def test_ssh_and_exec_reach_a_host(user):
         'roi: there is no host "node3"; the cluster has node1 to node2', "255", "255"]
 
 
+def test_a_remote_command_has_its_own_session_and_the_device(user):
+    assert user.script("""
+        ssh node2 'kill 0' || echo $?
+        mkfifo out
+        ssh node2 'echo started; exec sleep 1000' >out &
+        { read word; kill $!; cat; } <out
+        ssh node2 cat /etc/hostname 2>/dev/null || echo node2
+        LD_PRELOAD=libm.so.6 ssh node2 ibv_devices | grep -c roi0
+        LD_PRELOAD=libm.so.6 roi cluster exec node2 ibv_devices | grep -c roi0""").split() == [
+        "255", "node2", "1", "1"]
+
+
+def test_scp_reaches_a_host(user, need):
+    need("scp", "/usr/lib/openssh/sftp-server")
+    assert user.script("""
+        echo text >file; scp -F /dev/null file node2:/dev/shm/copy
+        ls /dev/shm; ssh node2 cat /dev/shm/copy""") == "text\n"
+
+
+def test_clusters_differ_in_their_process_ids(user):
+    """Or Open MPI, which names its files in /tmp by host and process, cannot run in two at once."""
+    if not Path("/proc/sys/kernel/ns_last_pid").exists():
+        pytest.skip("the kernel cannot choose process ids")
+    assert len({user.script("echo $$", "-n", 1) for _ in range(3)}) > 1
+
+
 def test_the_status_is_the_commands_and_silence_draws_a_warning(user):
     job = user.cluster("--", "sh", "-c", "ibv_devices; exit 3")
     assert job.wait() == 3 and NOTHING in job.output
@@ -177,6 +203,7 @@ def test_a_refusal_says_what_to_change(user, restriction, advice):
     ("", 2, "name a command"), ("-n 0 true", 2, "-n"), ("-n 129 true", 2, "128"), ("-n", 2, "-n needs"),
     ("--rails 9 true", 2, "--rails"), ("--rails 2 --nics a true", 2, "one device"),
     ("--nics a=ib0,b=ib0 true", 2, "ib0 is taken"), ("--nics a,b,c,d,e,f,g,h,i true", 2, "more than 8"),
+    ("--nics a=all true", 2, 'named "all"'), ("--nics a=ib%d true", 2, 'named "ib%d"'),
     ("cut node1", 1, "only inside"), ("-n 1 roi cluster true", 1, "already")])
 def test_a_wrong_command_line_gets_advice(user, words, status, advice):
     job = user.cluster(*words.split())
@@ -215,9 +242,9 @@ def documented(name):
                      re.DOTALL)[1]
 
 
-def run_the_manuals_job(user, mpi_check, *words):
+def run_the_manuals_job(user, mpi_check, *words, rail=0):
     for name in "job.sh", "cut.sh":
-        (user.directory / name).write_text(documented(name))
+        (user.directory / name).write_text(documented(name).replace("cut node2:0", f"cut node2:{rail}"))
         (user.directory / name).chmod(0o755)
     (user.directory / "app").symlink_to(mpi_check)
     page = (ROOT / "docs/cluster.md").read_text()
@@ -239,9 +266,10 @@ def test_an_mpi_job_uses_both_rails(user, mpi_check):
     assert sum(words[1::2]) == pytest.approx(sent_by_device(output)["mlx5_1"] / 4, abs=4)
 
 
-def test_an_mpi_job_finishes_across_the_cut_of_a_rail(user, mpi_check):
-    output = run_the_manuals_job(user, mpi_check, "--failover", "on", "--", "./cut.sh")
-    assert re.search(r"roi: mlx5_0 .* 0 errors, [1-9]\d* changes of path", output)
+@pytest.mark.parametrize("rail", [0, 1])
+def test_an_mpi_job_finishes_across_the_cut_of_a_rail(user, mpi_check, rail):
+    output = run_the_manuals_job(user, mpi_check, "--failover", "on", "--", "./cut.sh", rail=rail)
+    assert re.search(rf"roi: mlx5_{rail} .* 0 errors, [1-9]\d* changes of path", output)
 
 
 def test_plain_mpirun_reaches_the_hosts(user, need):

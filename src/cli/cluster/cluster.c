@@ -21,6 +21,13 @@ static bool has_interface(const struct plan *plan, const char *name)
 	return !strcmp(name, "lo");
 }
 
+/* The kernel refuses these, or takes them for a pattern. */
+static bool is_reserved(const char *name)
+{
+	return !strcmp(name, "all") || !strcmp(name, "default") || !strcmp(name, ".") ||
+	       !strcmp(name, "..") || strchr(name, '%');
+}
+
 static int add_rail(struct plan *plan, struct nic_spec spec)
 {
 	if (plan->networks == COUNT_OF(plan->on))
@@ -29,6 +36,9 @@ static int add_rail(struct plan *plan, struct nic_spec spec)
 				MAX_RAILS);
 	if (!*spec.interface)
 		snprintf(spec.interface, sizeof(spec.interface), "rail%u", plan->networks - FIRST_RAIL);
+	if (is_reserved(spec.interface))
+		return complain(EXIT_USAGE, "in --nics, no interface can be named \"%s\"",
+				spec.interface);
 	if (has_interface(plan, spec.interface))
 		return complain(EXIT_USAGE,
 				"in --nics, %s needs an interface of its own, and %s is taken",

@@ -36,6 +36,10 @@ static int give_identity(unsigned host)
 	if (sethostname(name, (size_t)snprintf(name, sizeof(name), HOST_NAME, host)))
 		return errno;
 
+	/* A container may have none. */
+	if (!write_file(OWN "/hostname", 0444, "%s\n", name))
+		mount_over("/etc/hostname", OWN "/hostname");
+
 	int error = write_file(OWN "/boot_id", 0444, "%04x%04x-%04x-%04x-%04x-%04x%04x%04x\n", id[0],
 			       id[1], id[2], id[3], id[4], id[5], id[6], id[7]);
 

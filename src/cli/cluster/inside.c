@@ -7,15 +7,24 @@
 
 #include <errno.h>
 #include <netdb.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { EXIT_SSH = 255 };
 
 /* OpenSSH's. */
 #define SSH_OPTIONS "+46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
-#define SSH_OPTIONS_REFUSED "DGLNOQRsVWw"
+#define SSH_OPTIONS_REFUSED "DGLNOQRVWw"
+/* What scp and sftp talk to, in the places where distributions keep it. */
+#define SFTP_SERVER                                                                                \
+	"PATH=/usr/lib/openssh:/usr/libexec/openssh:/usr/lib/ssh:/usr/libexec; "                   \
+	"command -v sftp-server >/dev/null && exec sftp-server; "                                  \
+	"echo 'roi: this needs sftp-server (in Debian, openssh-sftp-server), or use scp -O' >&2; " \
+	"exit 255"
 
 int run_on_host(const struct plan *plan, unsigned host, char **command)
 {
@@ -78,8 +87,9 @@ static unsigned find_host(const struct plan *plan, const char *name)
 	return host;
 }
 
-/* A launcher may have emptied the environment, counting on a login to fill it. */
-static void restore_missing_variables(void)
+/* A launcher may have emptied the environment, counting on a login to fill it, or have set
+ * an LD_PRELOAD of its own. */
+static int restore_environment(void)
 {
 	FILE *file = fopen(ENVIRONMENT_FILE, "re");
 	char *entry = NULL, *equals;
@@ -93,6 +103,7 @@ static void restore_missing_variables(void)
 	free(entry);
 	if (file)
 		fclose(file);
+	return launch_arrange_preloads();
 }
 
 int inside_exec(char **words)
@@ -110,8 +121,9 @@ int inside_exec(char **words)
 
 	unsigned host = find_host(&plan, *words);
 
-	restore_missing_variables();
-	return host ? run_on_host(&plan, host, command) : EXIT_USAGE;
+	if (!host)
+		return EXIT_USAGE;
+	return restore_environment() ? EXIT_FAILURE : run_on_host(&plan, host, command);
 }
 
 static bool names_rail(const struct plan *plan, unsigned network, const char *word)
@@ -162,7 +174,7 @@ int inside_mend(char **words)
 }
 
 struct ssh_options {
-	bool has_no_input, goes_to_background;
+	bool has_no_input, goes_to_background, wants_terminal, is_subsystem;
 };
 
 /* Moves `*words` past them. Those about logging in have nothing to do here. */
@@ -181,6 +193,8 @@ static bool take_ssh_options(char ***words, struct ssh_options *options)
 				letter == '?' ? optopt : letter, letter == '?' ? " like this" : "");
 		options->has_no_input |= letter == 'n' || letter == 'f';
 		options->goes_to_background |= letter == 'f';
+		options->wants_terminal |= letter == 't';
+		options->is_subsystem |= letter == 's';
 	}
 	*words = arguments + optind;
 	return true;
@@ -210,6 +224,28 @@ static int run_shell(const struct plan *plan, unsigned host, char **words)
 	return EXIT_SSH;
 }
 
+/* As under sshd, the command has a session of its own, so its `kill 0` reaches no further. This returns
+ * only in the child, which gets SIGTERM if the caller is killed. */
+static void start_session(void)
+{
+	/* Were it ignored, the child would leave no status. */
+	signal(SIGCHLD, SIG_DFL);
+
+	pid_t caller = getpid(), child = fork();
+	int status;
+
+	if (!child) {
+		prctl(PR_SET_PDEATHSIG, SIGTERM);
+		if (getppid() != caller)
+			_exit(EXIT_SSH);
+		setsid();
+		return;
+	}
+	if (child < 0 || waitpid(child, &status, 0) < 0)
+		_exit(complain(EXIT_SSH, "cannot start a session: %s", strerror(errno)));
+	_exit(WIFEXITED(status) ? WEXITSTATUS(status) : EXIT_SSH);
+}
+
 int inside_remote_shell(char **words)
 {
 	struct ssh_options options = {0};
@@ -226,9 +262,16 @@ int inside_remote_shell(char **words)
 	words++;
 	if (!host || !take_ssh_options(&words, &options))
 		return EXIT_SSH;
+	if (options.is_subsystem && (!*words || strcmp(*words, "sftp") != 0))
+		return complain(EXIT_SSH, "a cluster's only subsystem is sftp");
 	if ((options.has_no_input && !freopen("/dev/null", "r", stdin)) ||
 	    (options.goes_to_background && daemon(true, true)))
 		return complain(EXIT_SSH, "cannot leave the terminal: %s", strerror(errno));
-	restore_missing_variables();
+	if (restore_environment())
+		return EXIT_SSH;
+	if (*words && !options.wants_terminal && !options.goes_to_background)
+		start_session();
+	if (options.is_subsystem)
+		return run_on_host(&plan, host, (char *[]){"/bin/sh", "-c", SFTP_SERVER, NULL});
 	return run_shell(&plan, host, words);
 }

@@ -1,4 +1,5 @@
 /* The cluster's outermost process, and its init. */
+#include "base/random.h"
 #include "cli/cluster/cluster.h"
 #include "cli/common/output.h"
 
@@ -16,7 +17,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { EXIT_BY_SIGNAL = 128, MAP_SIZE = 4096 };
+enum { EXIT_BY_SIGNAL = 128, MAP_SIZE = 4096, FIRST_PIDS = 30000 };
 
 static sigset_t awaited, callers_mask;
 static struct sigaction callers_action;
@@ -113,6 +114,16 @@ static int save_plan(const struct plan *plan)
 	return EXIT_SUCCESS;
 }
 
+/* Programs name their files in /tmp by host and process id, and other clusters have the same host
+ * names. A kernel may lack the file. */
+static void scatter_pids(void)
+{
+	uint32_t number;
+
+	random_fill(&number, sizeof(number));
+	write_file("/proc/sys/kernel/ns_last_pid", 0, "%u", 1 + number % FIRST_PIDS);
+}
+
 static int build(struct plan *plan)
 {
 	int status;
@@ -121,6 +132,7 @@ static int build(struct plan *plan)
 		return explain_refusal("mount /proc");
 	if (!hand_down_capabilities())
 		return explain_refusal("keep capabilities");
+	scatter_pids();
 	/* The first host goes alone, so that what is wrong with all is said once. */
 	if ((status = make_shared_files(plan)) || (status = make_switches(plan)) ||
 	    (status = start_hosts(plan, 1, 1)) || (status = start_hosts(plan, 2, plan->hosts)))

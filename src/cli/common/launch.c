@@ -90,7 +90,7 @@ static int require_modules(void)
 }
 
 /* What the user preloads keeps its place, except that the hooks must see free() before an allocator. */
-static int arrange_preloads(void)
+int launch_arrange_preloads(void)
 {
 	int status = arrange_preload(PRELOAD_NAME, AT_END);
 
@@ -242,7 +242,7 @@ int launch_prepare(void)
 {
 	int status;
 
-	if ((status = require_modules()) || (status = arrange_preloads()) ||
+	if ((status = require_modules()) || (status = launch_arrange_preloads()) ||
 	    (status = prepare_capture()) || (status = prepare_report()) || (status = anchor_files()))
 		return status;
 	return arrange_for_checkers();

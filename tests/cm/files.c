@@ -10,7 +10,7 @@
 #include <sys/stat.h>
 
 #define DEVICE "/sys/class/infiniband/roi0"
-#define PARENT "/sys/devices/virtual/roi/ffff:00:00.0"
+#define PARENT "/sys/devices/virtual/roi/ff:00.0"
 
 static void assert_holds(int fd, const char *expected)
 {

@@ -79,7 +79,7 @@ def test_links_lead_between_devices_and_interfaces(railed):
             echo $(ls) $(ls /sys/class/net/$(ls)/device/infiniband) $(cat ../vendor) $(realpath $path)
         done"""
     assert railed.run("sh", "-ec", script).splitlines() == [
-        f"{interface} {name} 0x726f69 /sys/devices/virtual/roi/ffff:00:{slot:02x}.0/infiniband/{name}"
+        f"{interface} {name} 0x726f69 /sys/devices/virtual/roi/ff:{slot:02x}.0/infiniband/{name}"
         for slot, (name, interface) in enumerate(NICS.items())]
 
 

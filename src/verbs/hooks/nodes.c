@@ -11,8 +11,9 @@
 
 /* Where an adapter has its PCI function, each device has a directory here, under /sys. */
 #define PARENTS "/devices/virtual/roi"
-/* Programs tell adapters apart by a parent that is named as on PCI. No host has this domain. */
-#define SLOT "ffff:00:%02x.0"
+/* Programs tell adapters apart by a parent that is named as on PCI. It has no domain, since a whole
+ * address would be looked up on the bus, and programs crash when it is not there. */
+#define SLOT "ff:%02x.0"
 
 #define SAY(text, ...) (snprintf(text, TREE_TEXT_SIZE, __VA_ARGS__) >= 0)
 #define LABEL(...) (snprintf(label, TREE_NAME_SIZE, __VA_ARGS__) >= 0)

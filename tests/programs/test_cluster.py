@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from hosts import IS_ROOT, TIMEOUT, Machine, why_no_network
+from mpi import linking_with
 from stacks import compile_program
 
 ROOT = Path(__file__).parents[2]
@@ -275,3 +276,12 @@ def test_an_mpi_job_finishes_across_the_cut_of_a_rail(user, mpi_check, rail):
 def test_plain_mpirun_reaches_the_hosts(user, need):
     need("mpirun")
     assert sorted(user.script("mpirun --host node1,node2 hostname").split()) == ["node1", "node2"]
+
+
+def test_the_newest_ucx_tells_the_rails_apart(user, stage, conda):
+    prefix = conda("mpich", "ucx")
+    program = compile_program(stage, "mpi_check.c", "mpich_rails_check", *linking_with(prefix))
+    job = user.cluster("--rails", 2, "--", prefix / "bin/mpiexec", "-hosts", "node1,node2",
+                       "-n", 2, program)
+    sent = sent_by_device(job.finish(timeout=180))
+    assert min(sent["roi0"], sent["roi1"]) >= 1 << 19

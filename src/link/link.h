@@ -193,31 +193,33 @@ struct link {
 	struct actor *owner;
 	/* Set by the owner, as in struct stream. It takes effect at the next `check_health`. */
 	uint32_t silence_limit_ms;
+	uint32_t affinity; /* set by a guest, as in struct link_place */
 	/* Of a channel: its lane, and what has been attached to it. From then on the lane's lock is
 	 * held for every call, and before then no source's is. See drivers/soft/progress/progress.h. */
 	struct progress_source *host, *guest;
-	uint32_t affinity;     /* set by the guest, as in struct link_place */
 	uint32_t copied_bytes; /* set by the guest: so many more payloads' bytes go as SEGMENT_COPIED */
 	bool is_unreliable;    /* set by the guest: it cannot replay, so the lane keeps copies */
+	bool outwaited;	       /* it broke only after the limits that its owner set */
 
 	/* What the owner should wait for; any call may change them. */
+	bool has_input;	   /* so an owner that polls `fd` must come back whatever that says */
 	int fd;		   /* or -1 */
 	uint32_t events;   /* EPOLLIN, EPOLLOUT */
 	uint64_t deadline; /* or 0 */
-	bool has_input;	   /* so an owner that polls `fd` must come back whatever that says */
 
 	union address local, peer;
-	uint16_t lane; /* tells apart links that share those addresses; the same at both ends */
 	const char *peer_identity; /* proven by TLS, or NULL */
 	/* From LINK_STEP_REQUESTED; for the dialling end, from the answer. A channel's lasts until
 	 * `establish`. */
 	struct link_offer *peer_offer;
+	uint16_t lane;	  /* tells apart links with the same addresses; the same at both ends */
 	bool extended;	  /* both ends are roi, and all of struct segment travels */
 	bool is_carrier;  /* and on MPA, so it is for a lane, and its offers hold only `lane` */
 	bool awaits_peer; /* a channel that was accepted, until CONTROL_ESTABLISHED comes */
 
 	/* From LINK_STEP_READY. */
 	bool in_memory; /* `receive` costs no system call when idle */
+	bool has_failover;
 	uint16_t ird, ord;
 	uint32_t max_payload, max_copied; /* they may change between segments */
 	/* MSNs that ready-to-receive messages used, on QUEUE_SEND and QUEUE_READ: 0 or 1. */
@@ -225,16 +227,13 @@ struct link {
 
 	const void *next_line; /* where the next segment will be written, if in memory; only a hint */
 
-	bool has_failover;
+	uint64_t silence;    /* as in struct stream */
 	uint32_t migrations; /* how often its lane has been resumed, perhaps at other addresses */
-
-	uint64_t silence; /* as in struct stream */
 
 	bool was_backlogged; /* between hosts, much has waited for the path; the owner clears it */
 	bool has_room;	     /* after LINK_AGAIN from `flush`: on another strand */
 	bool has_early;	     /* after LINK_AGAIN from `receive` */
 	bool was_closed;     /* by the peer and in good order, though perhaps within a segment */
-	bool outwaited;	     /* it broke only after the limits that its owner set */
 	struct link_failure *failure;
 };
 

@@ -15,6 +15,7 @@
 #include "drivers/soft/transport/teardown.h"
 #include "drivers/soft/transport/transmit.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define SET(name) ROI_QP_SET_##name
@@ -69,19 +70,20 @@ static const struct type {
 	[ROI_QP_DDP] = {"DDP", SET(QKEY), 0},
 };
 
-#define MEMBER(name) offsetof(roi_qp_params, name), sizeof((roi_qp_params){0}.name)
+#define MEMBER(name) \
+	offsetof(roi_qp_params, name), offsetof(struct qp_params, name), sizeof((roi_qp_params){0}.name)
 
 /* In the order of enum roi_qp_changes. */
 static const struct attribute {
 	const char *name;
-	size_t offset, size;
+	size_t offset, own_offset, size;
 } attributes[] = {
-	{"state", 0, 0},
-	{"current state", 0, 0},
-	{"drain notification", 0, 0},
+	{"state", 0, 0, 0},
+	{"current state", 0, 0, 0},
+	{"drain notification", 0, 0, 0},
 	{"access flags", MEMBER(access)},
 	{"P_Key index", MEMBER(pkey_index)},
-	{"port", 0, 0},
+	{"port", 0, 0, 0},
 	{"Q_Key", MEMBER(qkey)},
 	{"address vector", MEMBER(route)},
 	{"path MTU", MEMBER(path_mtu)},
@@ -90,12 +92,12 @@ static const struct attribute {
 	{"RNR retry count", MEMBER(rnr_retry)},
 	{"receive PSN", MEMBER(receive_psn)},
 	{"read depth (max_rd_atomic)", MEMBER(read_depth)},
-	{"alternate path", MEMBER(alternate_route)},
+	{"alternate path", 0, 0, 0},
 	{"minimum RNR timer", MEMBER(min_rnr_timer)},
 	{"send PSN", MEMBER(send_psn)},
 	{"peer's read depth (max_dest_rd_atomic)", MEMBER(peer_read_depth)},
 	{"migration state", MEMBER(migration)},
-	{"capacity", 0, 0},
+	{"capacity", 0, 0, 0},
 	{"peer's queue pair number", MEMBER(peer_qp_number)},
 };
 
@@ -206,8 +208,10 @@ static void copy_attributes(struct qp *qp, const roi_qp_params *params, uint32_t
 
 	for (size_t bit = 0; bit < COUNT_OF(attributes); bit++)
 		if (changes >> bit & 1)
-			memcpy((char *)&qp->params + attributes[bit].offset,
+			memcpy((char *)&qp->params + attributes[bit].own_offset,
 			       (const char *)params + attributes[bit].offset, attributes[bit].size);
+	if (changes & SET(ALTERNATE_ROUTE))
+		*qp->params.alternate_route = params->alternate_route;
 	qp->params.send_psn &= PSN_MASK;
 	qp->params.receive_psn &= PSN_MASK;
 	if (changes & SET(ACCESS))
@@ -238,7 +242,8 @@ void qp_reset(struct qp *qp)
 	qp_set_link_state(qp, QP_LINK_UNWANTED);
 	qp_stop_connecting(qp);
 	qp_clear_outbound(qp);
-	qp->params = (roi_qp_params){0};
+	free(qp->params.alternate_route);
+	qp->params = (struct qp_params){0};
 	qp_forget_failure(qp);
 	qp->overflowed = qp->receive_failed = false;
 	qp->announced = connection->path_answers = connection->has_met_peer = false;
@@ -307,6 +312,9 @@ static roi_status apply(struct qp *qp, roi_qp_params *params, uint32_t changes)
 		return status;
 	if (names_peer_by_hand(qp, params, changes) && (status = qpn_take_calls()))
 		return status;
+	if ((changes & SET(ALTERNATE_ROUTE)) && !qp->params.alternate_route &&
+	    !(qp->params.alternate_route = calloc(1, sizeof(roi_route))))
+		return fail(ROI_NO_RESOURCES, "no memory for an alternate path");
 	if ((changes & SET(CAPACITY)) && (status = resize(qp, params)))
 		return status;
 	copy_attributes(qp, params, changes);
@@ -347,8 +355,14 @@ roi_status qp_query(roi_qp *handle, roi_qp_params *params)
 	struct qp *qp = roi_driver_get(handle);
 
 	qp_lock(qp);
-	*params = qp->params;
-	params->size = sizeof *params;
+	*params = ROI_STRUCT(roi_qp_params, .notify_drained = qp->params.notify_drained,
+			     .draining = qp->params.draining);
+	for (const struct attribute *each = attributes; each < attributes + COUNT_OF(attributes);
+	     each++)
+		memcpy((char *)params + each->offset, (const char *)&qp->params + each->own_offset,
+		       each->size);
+	if (qp->params.alternate_route)
+		params->alternate_route = *qp->params.alternate_route;
 	params->state = params->current_state = qp->receive_failed ? ROI_QP_ERROR : qp->state;
 	params->send_requests = qp->sq.ring.capacity;
 	params->receive_requests = qp->receive_queue_count ? qp->receives.capacity : 0;

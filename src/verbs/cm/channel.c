@@ -24,6 +24,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 /* The process that this memory belongs to. A child of vfork() sees its parent here. */
 static pid_t process;
 
+/* Its descriptor has been looked at since the lock was taken. */
+static struct cm_channel *just_found;
+
 void cm_lock(void)
 {
 	pthread_mutex_lock(&lock);
@@ -31,6 +34,7 @@ void cm_lock(void)
 
 void cm_unlock(void)
 {
+	just_found = NULL;
 	pthread_mutex_unlock(&lock);
 }
 
@@ -94,7 +98,8 @@ struct cm_channel *cm_channel_find(int fd)
 {
 	struct cm_channel *channel = last_seen_at(fd);
 
-	return channel && is_intact(channel) ? channel : NULL;
+	just_found = channel && is_intact(channel) ? channel : NULL;
+	return just_found;
 }
 
 bool cm_channel_is_inherited(const struct cm_channel *channel)
@@ -104,7 +109,7 @@ bool cm_channel_is_inherited(const struct cm_channel *channel)
 
 static bool may_signal(const struct cm_channel *channel)
 {
-	return channel->fd >= 0 && is_intact(channel);
+	return channel->fd >= 0 && (channel == just_found || is_intact(channel));
 }
 
 void cm_channel_add(struct cm_channel *channel, struct cm_event *event)

@@ -25,6 +25,9 @@
 
 enum { ACCEPTS_PER_RUN = 32, DESCRIPTORS_FOR_PROGRAM = 8 };
 
+/* Dials that can wait start together, and so share a wake-up and a packet. */
+#define GATHERING_TIME (MILLISECOND / 2)
+
 #define OUT_OF_DESCRIPTORS_PAUSE (100 * MILLISECOND)
 /* Callers wait this long for a descriptor to come free, and are then turned away. */
 #define OUT_OF_DESCRIPTORS_PATIENCE (300 * MILLISECOND)
@@ -234,7 +237,7 @@ void handshake_set_timeout(struct handshake *handshake, uint32_t timeout_ms)
 	handshake->deadline = clock_now() + timeout_ms * MILLISECOND;
 }
 
-/* Takes over the link, and takes the first step soon. */
+/* Takes over the link. */
 static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms)
 {
 	static const struct actor_ops ops = {.run = handshake_run, .free = handshake_free};
@@ -248,7 +251,6 @@ static struct handshake *handshake_create(struct link *link, uint32_t timeout_ms
 	handshake->link = link;
 	link->owner = &handshake->actor;
 	handshake_set_timeout(handshake, timeout_ms);
-	actor_kick(&handshake->actor);
 	return handshake;
 }
 
@@ -299,6 +301,11 @@ roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *o
 	(*handshake)->dialled = true;
 	(*handshake)->waits_for_program = dial->waits_for_program;
 	keep_for_capture(*handshake, &dial->offer);
+	if (dial->can_wait)
+		actor_wake_by(&(*handshake)->actor,
+			      (clock_now() / GATHERING_TIME + 1) * GATHERING_TIME);
+	else
+		actor_kick(&(*handshake)->actor);
 	return ROI_OK;
 }
 
@@ -355,6 +362,8 @@ static struct handshake *admit(struct acceptor *acceptor, struct link *link)
 	handshake->acceptor = acceptor;
 	list_append(&acceptor->pending, &handshake->node);
 	acceptor->pending_count++;
+	if (!link->ops->establish)
+		actor_kick(&handshake->actor);
 	return handshake;
 }
 

@@ -49,6 +49,7 @@ struct dial {
 	uint32_t timeout_ms;
 	/* The timeout covers only the host's answer. A roi peer that runs times the rest itself. */
 	bool waits_for_program;
+	bool can_wait; /* a moment for others, unless its actor is kicked */
 };
 
 /* Fails if the settings forbid the call, as handshake_dial() would. */

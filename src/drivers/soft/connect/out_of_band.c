@@ -238,7 +238,7 @@ static bool is_own_peer(const struct qp *qp)
 
 static roi_status dial_peer(struct qp *qp, enum dial_purpose purpose)
 {
-	const roi_qp_params *params = &qp->params;
+	const struct qp_params *params = &qp->params;
 	struct dial_message message = {
 		.kind = kind_to_dial[qp->attr.type],
 		.pkey = port_pkey(qp->nic, params->pkey_index),
@@ -263,6 +263,7 @@ static roi_status dial_peer(struct qp *qp, enum dial_purpose purpose)
 	dial.place.wants_only_trunk = purpose == DIALLED_FOR_TRUNK;
 	dial.waits_for_program = waits_for_program(qp);
 	dial.timeout_ms = dial_timeout_ms(qp);
+	dial.can_wait = purpose == DIALLED_FOR_CHANNEL;
 	migration_choose_lane(qp, &dial.place);
 	migration_offer(qp, &dial.offer);
 	if (is_own_peer(qp))
@@ -324,7 +325,7 @@ static bool leads_to(const roi_route *route, const union address *peer)
 static bool names_peer(const struct qp *qp, const union address *peer)
 {
 	return leads_to(&qp->params.route, peer) ||
-	       (migration_has_alternate(qp) && leads_to(&qp->params.alternate_route, peer));
+	       (migration_has_alternate(qp) && leads_to(qp->params.alternate_route, peer));
 }
 
 /* Why the queue pair refuses a request as things stand, or 0. */

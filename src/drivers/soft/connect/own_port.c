@@ -28,7 +28,7 @@ struct registry {
 
 /* Ports that we choose are claimed in aligned blocks, so that thousands cost few descriptors. A process
  * takes no block larger than what it has in use. */
-enum { LARGEST_BLOCK = 256, BLOCK_STEP = 16, UNFIT = UINT8_MAX };
+enum { LARGEST_BLOCK = 256, BLOCK_STEP = 16, BLOCK_MARKS = 256, UNFIT = UINT8_MAX };
 
 struct port_block {
 	struct list node; /* those with room come first */
@@ -45,10 +45,14 @@ struct port_block {
 static struct list blocks;
 static unsigned chosen_ports;
 
+/* Of zone 0, or -1. A process with many ids keeps one. */
+static int kept_prober;
+
 void own_ports_start(void)
 {
 	list_init(&blocks);
 	chosen_ports = 0;
+	kept_prober = -1;
 }
 
 struct key {
@@ -57,9 +61,19 @@ struct key {
 
 static struct registry registry_open(roi_zone zone, uint8_t space, uint16_t port)
 {
-	int prober = netns_socket(zone, AF_UNIX, SOCK_DGRAM, 0);
+	int prober =
+		!zone && kept_prober >= 0 ? kept_prober : netns_socket(zone, AF_UNIX, SOCK_DGRAM, 0);
+
+	if (!zone && chosen_ports >= BLOCK_STEP)
+		kept_prober = prober;
 
 	return (struct registry){zone, space, port, prober, .error = prober < 0 ? errno : 0};
+}
+
+static void drop_prober(const struct registry *registry)
+{
+	if (registry->prober != kept_prober)
+		fd_close(registry->prober);
 }
 
 static void release(struct port_names *names)
@@ -71,7 +85,7 @@ static void release(struct port_names *names)
 /* Puts what was taken in place of `names`, unless there was an error, which it returns. */
 static int registry_close(struct registry *registry, struct port_names *names)
 {
-	fd_close(registry->prober);
+	drop_prober(registry);
 	release(registry->error ? &registry->taken : names);
 	if (!registry->error)
 		*names = registry->taken;
@@ -220,16 +234,52 @@ static struct key block_key(unsigned size)
 	return key_with("whole", size > 1 ? "/" : "", 0, size > 1 ? size : 0);
 }
 
-static const struct port_block *own_block(const struct registry *registry, unsigned size)
+static void file_block(struct port_block *block)
+{
+	list_remove(&block->node);
+	list_append(block->room ? blocks.next : &blocks, &block->node);
+}
+
+/* A port that no id has from the block is not to be chosen any more. */
+static void strike_off(struct port_block *block, uint16_t number)
+{
+	block->ids[number - block->first] = UNFIT;
+	block->room -= block->depth;
+	file_block(block);
+}
+
+static struct port_block *own_block(const struct registry *registry, unsigned size)
 {
 	LIST_EACH(node, &blocks) {
-		const struct port_block *block = CONTAINER_OF(node, struct port_block, node);
+		struct port_block *block = CONTAINER_OF(node, struct port_block, node);
 
 		if (block->first == registry->port && block->size == size &&
 		    block->space == registry->space && block->zone == registry->zone)
 			return block;
 	}
 	return NULL;
+}
+
+/* It tells whoever takes the largest block around a port to look at each of them. If all marks are
+ * taken, those speak for this holder too. */
+static void mark_block(struct registry *registry)
+{
+	struct port_range range = netns_local_ports(registry->zone);
+	uint16_t number = registry->port;
+	bool is_wanted = number >= range.first && number <= range.last;
+
+	registry->port = (uint16_t)(number - number % LARGEST_BLOCK);
+	for (unsigned mark = 0; is_wanted && !registry->error && mark < BLOCK_MARKS; mark++) {
+		struct key key = key_with("given", "/", 1, mark);
+
+		if (exists(registry, key.text))
+			continue;
+		take(registry, key.text);
+		is_wanted = registry->error == EADDRINUSE;
+		if (is_wanted)
+			registry->error = 0;
+	}
+	registry->port = number;
 }
 
 /* A block of this process's is in the way only where it is used. */
@@ -243,18 +293,14 @@ static void yield_to_blocks(struct registry *registry, const struct own_port *po
 		    !exists(registry, block_key(size).text))
 			continue;
 
-		const struct port_block *own = own_block(registry, size);
+		struct port_block *own = own_block(registry, size);
 
-		if (!own || own->ids[number % size] % UNFIT)
+		if (!own || (own->ids[number % size] && own->ids[number % size] != UNFIT))
 			registry->error = EADDRINUSE;
+		else if (!own->ids[number % size])
+			strike_off(own, number);
 	}
 	registry->port = number;
-}
-
-static void file_block(struct port_block *block)
-{
-	list_remove(&block->node);
-	list_append(block->room ? blocks.next : &blocks, &block->node);
 }
 
 static void drop_if_unused(struct port_block *block)
@@ -269,26 +315,24 @@ static void drop_if_unused(struct port_block *block)
 static void vacate(struct own_port *port, bool is_unfit)
 {
 	struct port_block *block = port->block;
-	uint8_t *ids = &block->ids[address_port(&port->place.local) - block->first];
+	uint16_t number = address_port(&port->place.local);
 
 	block->room++;
-	if (!--*ids && is_unfit) {
-		*ids = UNFIT;
-		block->room -= block->depth;
-	}
+	if (!--block->ids[number - block->first] && is_unfit)
+		strike_off(block, number);
 	block->used--;
 	chosen_ports--;
 	file_block(block);
 	port->block = NULL;
 }
 
-static void leave_block(struct own_port *port)
+static void leave_block(struct own_port *port, bool is_unfit)
 {
 	struct port_block *block = port->block;
 
 	if (!block)
 		return;
-	vacate(port, false);
+	vacate(port, is_unfit);
 	drop_if_unused(block);
 }
 
@@ -303,12 +347,13 @@ static int claim(struct own_port *port, bool shares)
 		if (!port->place.share_port)
 			yield_to_sharers(&registry, &hosts[i]);
 	}
+	mark_block(&registry);
 	yield_to_blocks(&registry, port);
 
 	int error = registry_close(&registry, &port->claim);
 
 	if (!error)
-		leave_block(port);
+		leave_block(port, true);
 	return error;
 }
 
@@ -341,19 +386,15 @@ static roi_status check_address(const struct own_port *port, uint16_t given)
 	return status == ROI_ADDRESS_IN_USE ? ROI_OK : status;
 }
 
-/* Whoever came before the block keeps its port. */
+/* A listener that takes it would like the TCP port of its number. The kernel has just chosen a lone
+ * one. */
 static roi_status check_chosen(const struct own_port *port)
 {
-	struct registry registry = registry_of(port);
+	uint16_t number = address_port(&port->place.local);
 
-	yield_to_blocks(&registry, port);
-	yield_to_marks(&registry, family_key(AF_INET), bound);
-	yield_to_marks(&registry, family_key(AF_INET6), bound);
-	yield_to_marks(&registry, every_family, shared);
-	fd_close(registry.prober);
-	if (registry.error)
-		return fail_to_bind(port, registry.error);
-	return port->block->size > 1 ? try_tcp(port->place, &registry.port) : ROI_OK;
+	if (port->block->ids[number - port->block->first] > 1)
+		return check_address(port, 0);
+	return port->block->size > 1 ? try_tcp(port->place, &number) : ROI_OK;
 }
 
 static roi_status choose_from(struct own_port *port, struct port_block *block)
@@ -371,49 +412,88 @@ static roi_status choose_from(struct own_port *port, struct port_block *block)
 		file_block(block);
 		port->block = block;
 		address_set_port(&port->place.local, (uint16_t)(block->first + block->cursor));
-		if ((status = block->ids[block->cursor] == 1 ? check_chosen(port)
-							     : check_address(port, 0)))
+		if ((status = check_chosen(port)))
 			vacate(port, status == ROI_ADDRESS_IN_USE);
 	}
 	drop_if_unused(block);
 	return status;
 }
 
-/* The block around a port that the kernel has chosen, less what lies outside the kernel's range. */
+/* Whether there is a name at the start of the block of this size that holds `number`. */
+static bool block_has(struct registry registry, uint16_t number, unsigned size, struct key key)
+{
+	registry.port = (uint16_t)(number - number % size);
+	return exists(&registry, key.text);
+}
+
+static bool has_given_ports(const struct registry *registry)
+{
+	bool found = false;
+
+	for (unsigned mark = 0; !found && mark < BLOCK_MARKS; mark++)
+		found = block_has(*registry, registry->port, LARGEST_BLOCK,
+				  key_with("given", "/", 1, mark));
+	return found;
+}
+
+static bool is_given(struct registry registry, uint16_t number)
+{
+	registry.port = number;
+	yield_to_marks(&registry, family_key(AF_INET), bound);
+	yield_to_marks(&registry, family_key(AF_INET6), bound);
+	yield_to_marks(&registry, every_family, shared);
+	return registry.error;
+}
+
+/* Whoever came before the block keeps its ports, and so does what lies outside the kernel's range. */
+static void survey(const struct registry *registry, struct port_block *block)
+{
+	struct port_range range =
+		block->size > 1 ? netns_local_ports(block->zone) : (struct port_range){0, UINT16_MAX};
+	bool may_be_given = block->size < LARGEST_BLOCK || has_given_ports(registry);
+
+	for (unsigned size = LARGEST_BLOCK; size; size /= BLOCK_STEP)
+		for (uint16_t i = 0; size != block->size && i < block->size; i += (uint16_t)size)
+			if (block_has(*registry, (uint16_t)(block->first + i), size, block_key(size)))
+				memset(block->ids + i, UNFIT, MIN(size, block->size));
+	for (uint16_t i = 0; i < block->size; i++) {
+		uint16_t number = (uint16_t)(block->first + i);
+
+		if (block->ids[i] || number < range.first || number > range.last ||
+		    (may_be_given && is_given(*registry, number)))
+			block->ids[i] = UNFIT;
+		else
+			block->room++;
+	}
+}
+
+/* The block around a port that the kernel has chosen. */
 static roi_status add_block(const struct own_port *port, uint16_t size, struct port_block **added)
 {
-	struct port_range range = {0, UINT16_MAX};
 	uint16_t number = 0;
 	roi_status status = try_tcp(port->place, &number);
 
 	if (status)
 		return status;
 
-	struct registry registry =
-		registry_open(port->place.zone, port->space, (uint16_t)(number - number % size));
 	struct port_block *block = calloc(1, sizeof *block + size);
-	struct port_names name = {0};
 
-	if (size > 1)
-		range = netns_local_ports(registry.zone);
 	if (!block)
-		registry.error = ENOMEM;
+		return fail(ROI_NO_RESOURCES, "no memory for a port");
+	*block = (struct port_block){.zone = port->place.zone,
+				     .space = port->space,
+				     .first = (uint16_t)(number - number % size),
+				     .size = size,
+				     .depth = 1};
+
+	struct registry registry = registry_open(block->zone, block->space, block->first);
+
 	take(&registry, block_key(size).text);
-	if (registry_close(&registry, &name) || !block) {
+	if (!registry.error)
+		survey(&registry, block);
+	if (registry_close(&registry, &block->name)) {
 		free(block);
 		return fail_to_bind(port, registry.error);
-	}
-	*block = (struct port_block){.zone = registry.zone,
-				     .space = registry.space,
-				     .first = registry.port,
-				     .size = size,
-				     .depth = 1,
-				     .name = name};
-	for (uint16_t i = 0; i < size; i++) {
-		bool fits = block->first + i >= range.first && block->first + i <= range.last;
-
-		block->ids[i] = fits ? 0 : UNFIT;
-		block->room += fits;
 	}
 	*added = block;
 	return ROI_OK;
@@ -530,7 +610,11 @@ void own_port_close(struct own_port *port)
 	if (!port)
 		return;
 	release(&port->claim);
-	leave_block(port);
+	leave_block(port, false);
+	if (chosen_ports < BLOCK_STEP) {
+		fd_close(kept_prober);
+		kept_prober = -1;
+	}
 	free(port);
 }
 
@@ -616,6 +700,6 @@ uint16_t own_port_look_up(roi_zone zone, uint8_t space, const union address *add
 	uint16_t found =
 		at_exact == at_wildcard ? 0 : read_directions(&registry, at_exact ? exact : wildcard);
 
-	fd_close(registry.prober);
+	drop_prober(&registry);
 	return found;
 }

@@ -21,7 +21,7 @@ struct own_port {
 	struct port_names claim, directions;
 };
 
-/* Forgets a parent's. All but the look-up are called with the control lock held. */
+/* Forgets a parent's. All are called with the control lock held. */
 void own_ports_start(void);
 
 /* Of a connection with these flags. */

@@ -238,7 +238,7 @@ void progress_lease(struct progress_source *source, struct lease_timer *timer, e
 	if (now < polling_of(source)->ban.until)
 		return;
 	set_owner(source, as == OWNER_WAITER ? OWNER_POLLER : as);
-	source->waiter = as == OWNER_WAITER ? &lock_thread_is_ours : NULL;
+	polling_of(source)->waiter = as == OWNER_WAITER ? &lock_thread_is_ours : NULL;
 	source->lease_expired = false;
 	source->spin_until = 0;
 	polling_of(source)->lease_timer = timer;
@@ -258,7 +258,7 @@ void progress_poll_in_post(struct progress_source *source)
 	if (lease_timer)
 		progress_lease(source, lease_timer, OWNER_POSTER);
 	/* Arming does not wait for a post, so it may have missed the lease. */
-	if (!source->waiter && any_queue_is_armed(source))
+	if (!polling_of(source)->waiter && any_queue_is_armed(source))
 		progress_end_lease(source);
 	if (!progress_is_leased(source))
 		return;
@@ -273,7 +273,7 @@ static void drop_lease(struct progress_source *source)
 	if (!progress_is_leased(source))
 		return;
 	set_owner(source, OWNER_THREAD);
-	source->waiter = NULL;
+	polling_of(source)->waiter = NULL;
 	source->is_dozing = false;
 	lock_take(&polling_of(source)->lease_timer->lock);
 	list_remove(&polling_of(source)->lease);
@@ -334,7 +334,7 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 {
 	bool expired = progress_is_leased(source) && source->lease_expired && !source->polled;
 	bool had_gathered = source->output == OUTPUT_GATHERING,
-	     had_waiter = source->waiter && !source->is_dozing;
+	     had_waiter = polling_of(source)->waiter && !source->is_dozing;
 	unsigned served = source->served, segments = source->segments;
 
 	source->lease_expired = false;
@@ -354,10 +354,10 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 	bool was_spinning = source->spin_until;
 
 	/* Lone requests that keep coming are worth staying awake for, as a burst is. */
-	if (source->served != served && !was_spinning) {
-		if (now - source->served_at < 2 * SPIN_TIME && cores_are_free(now))
+	if (source->served != served && !was_spinning && source->polling != &unpolled) {
+		if (now - polling_of(source)->served_at < 2 * SPIN_TIME && cores_are_free(now))
 			moved += SEGMENTS_OF_A_BURST;
-		source->served_at = now;
+		polling_of(source)->served_at = now;
 	}
 
 	if (progress_is_leased(source) || source->polled || !source->link)

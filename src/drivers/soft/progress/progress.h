@@ -62,8 +62,11 @@ struct polling {
 	struct progress_source *source;
 	struct lease_timer *lease_timer;
 	pthread_t leaseholder;
+	_Atomic(const void *)
+		waiter;	   /* the thread that has the lease as one, as base/lock.h names it */
 	struct list lease; /* in the lease timer's list, under its lock */
 	struct lease_ban ban;
+	uint64_t served_at;
 };
 
 extern struct polling unpolled;
@@ -77,8 +80,6 @@ struct progress_source {
 
 	/* Pollers read these without the lock. A guest's are unused, but for OWNER_NONE. */
 	_Atomic enum progress_owner owner;
-	_Atomic(const void *)
-		waiter;		   /* the thread that has the lease as one, named as in base/lock.h */
 	atomic_bool polled;	   /* since the lease timer last looked */
 	atomic_bool polled_lately; /* since its leaseholder last had nothing to do */
 	atomic_bool has_work;	   /* a poll is due whatever the descriptor says */
@@ -104,7 +105,7 @@ struct progress_source {
 	atomic_bool lease_expired;
 	unsigned served;   /* Writes, Reads and atomics carried out for the peer */
 	unsigned segments; /* of data that came in; a long one counts as several */
-	uint64_t spin_until, served_at;
+	uint64_t spin_until;
 	uint64_t check_at;
 	unsigned checked_activity;
 	uint32_t number;       /* for traces: the queue pair's */

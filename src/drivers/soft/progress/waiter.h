@@ -14,7 +14,8 @@ bool waiter_follow(struct progress_source *source, struct lease_timer *timer);
 /* Whether this thread's next wait will move the source. */
 static inline bool waiter_has(const struct progress_source *source)
 {
-	return atomic_load_explicit(&source->waiter, memory_order_relaxed) == &lock_thread_is_ours;
+	return atomic_load_explicit(&polling_of(source)->waiter, memory_order_relaxed) ==
+	       &lock_thread_is_ours;
 }
 
 /* It rises whenever this thread gives a notification. */

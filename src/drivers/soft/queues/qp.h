@@ -241,6 +241,17 @@ struct qp_traits {
 	bool has_srq;
 };
 
+/* The members of roi_qp_params that are kept as they were given. */
+struct qp_params {
+	roi_route route;
+	roi_route *alternate_route; /* or NULL */
+	uint32_t access, qkey, path_mtu, peer_qp_number, receive_psn, send_psn;
+	roi_migration migration;
+	uint16_t pkey_index;
+	uint8_t read_depth, peer_read_depth, min_rnr_timer, timeout, retry_count, rnr_retry;
+	bool notify_drained, draining;
+};
+
 struct counters {
 	uint64_t messages_sent, messages_received;
 	uint64_t bytes_sent, bytes_received;
@@ -270,7 +281,7 @@ struct qp {
 
 	roi_qp *handle;
 	struct nic *nic;
-	roi_qp_params params;
+	struct qp_params params;
 	struct failure failure;
 	uint8_t receive_queue_count;
 	bool announced;		    /* ROI_QP_ESTABLISHED_EVENT has been raised */

@@ -10,7 +10,7 @@
 
 bool migration_has_alternate(const struct qp *qp)
 {
-	return !gid_is_zero(&qp->params.alternate_route.gid);
+	return qp->params.alternate_route && !gid_is_zero(&qp->params.alternate_route->gid);
 }
 
 static bool is_listed(const struct paths *terms, const roi_gid *gid)
@@ -90,7 +90,7 @@ void migration_offer_for_datagrams(uint32_t number, struct link_offer *offer)
 
 static struct link_steering alternate_of(const struct qp *qp)
 {
-	const roi_route *route = &qp->params.alternate_route;
+	const roi_route *route = qp->params.alternate_route;
 	struct link_steering steering = {0};
 
 	if (migration_has_alternate(qp)) {
@@ -155,8 +155,8 @@ void migration_change(struct qp *qp, roi_migration before)
 
 static void take_alternate(struct qp *qp)
 {
-	qp->params.route = qp->params.alternate_route;
-	qp->params.alternate_route = (roi_route){0};
+	qp->params.route = *qp->params.alternate_route;
+	*qp->params.alternate_route = (roi_route){0};
 	qp->params.migration = ROI_MIGRATED;
 }
 

@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "base/stack.h"
 #include "drivers/soft/device/partition.h"
+#include "drivers/soft/progress/guest.h"
 #include "drivers/soft/queues/failure.h"
 #include "drivers/soft/transport/migration.h"
 
@@ -96,7 +97,13 @@ void qp_adopt_link(struct qp *qp, struct link *link, bool establishes)
 		 link->extended ? "" : ", in standard iWARP",
 		 link->peer_identity ? ", and TLS has proved it to be " : "",
 		 link->peer_identity ? link->peer_identity : "");
-	progress_move(&qp->progress);
+	/* A lane's input is not this queue pair's to fetch. */
+	if (progress_is_guest(&qp->progress)) {
+		qp->progress.unfinished = false;
+		guest_visit(&qp->progress, true);
+	} else {
+		progress_move(&qp->progress);
+	}
 }
 
 void qp_note_established(struct qp *qp)

@@ -240,7 +240,7 @@ static enum link_result channel_flush(struct link *link)
 	struct lane *lane = channel_of(link)->lane;
 
 	if (LIKELY(link->guest) && !lane->is_polling && lane->is_unflushed)
-		lane_flush(lane);
+		lane_flush_soon(lane);
 	return LINK_DONE;
 }
 

@@ -51,12 +51,21 @@ void lane_flush(struct lane *lane)
 		striping_note_backlog(lane);
 }
 
+void lane_flush_soon(struct lane *lane)
+{
+	if (UNLIKELY(lock_thread_is_ours) && control_is_mine() && !lane->is_in_memory &&
+	    lane->host.source.output < OUTPUT_BLOCKED)
+		actor_kick(&lane->keeper);
+	else
+		lane_flush(lane);
+}
+
 void lane_settle(struct lane *lane)
 {
 	if (lane->is_polling)
 		return;
 	if (lane->is_unflushed)
-		lane_flush(lane);
+		lane_flush_soon(lane);
 	progress_rearm(&lane->host.source);
 }
 

@@ -147,6 +147,9 @@ void lane_set_state(struct lane *lane, enum lane_state to);
 void lane_note_refusal(struct lane *lane, enum link_result result) COLD;
 void lane_flush(struct lane *lane);
 
+/* While one of our threads makes connections, its keeper flushes once for all that are ready. */
+void lane_flush_soon(struct lane *lane);
+
 /* The same with a rearm, unless the lane is in a poll, which does both. */
 void lane_settle(struct lane *lane);
 

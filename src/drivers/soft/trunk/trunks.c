@@ -269,6 +269,12 @@ static void keep(struct lane *lane)
 {
 	bool has_ended = lane->state == LANE_ENDED;
 
+	lane_lock(lane);
+	if (lane->is_unflushed)
+		lane_flush(lane);
+	progress_rearm(&lane->host.source);
+	progress_unlock(&lane->host.source);
+
 	opening_admit_newcomers(lane);
 	if (has_ended) {
 		reap(lane);

@@ -1,6 +1,7 @@
 /* Binding, listening, and resolving addresses and routes. seeking.c waits for a next hop. */
 #include "verbs/cm/internal.h"
 
+#include "base/clock.h"
 #include "base/gid.h"
 #include "base/log.h"
 #include "base/netns.h"
@@ -11,6 +12,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#define ROUTE_LIFETIME (MILLISECOND / 2)
 
 enum { SELECT_EXACTLY = 2, FIRST_MULTICAST_LID = 0xc000 };
 
@@ -289,21 +292,47 @@ static void aim_at_this_host(union address *peer, const union address *local)
 		peer->v6.sin6_addr = in6addr_loopback;
 }
 
+static bool is_same_place(const union address *a, const union address *b)
+{
+	union address first = *a, second = *b;
+
+	address_set_port(&first, 0);
+	address_set_port(&second, 0);
+	return memcmp(&first, &second, address_length(a)) == 0;
+}
+
 /* Checks that `peer` can be reached from `local`, and fills in a wildcard `local`. */
 static roi_status find_source(union address *local, const union address *peer)
 {
-	struct sockaddr_storage found;
+	/* Ids are often resolved in bursts, and asking the kernel is a large part of their cost. */
+	static struct {
+		union address local, peer;
+		struct sockaddr_storage found;
+		uint64_t until;
+	} last;
 	union address source;
 
 	/* A group is reached through the interface of the bound address, with no route. */
 	if (address_is_multicast(peer) && !address_is_wildcard(local))
 		return ROI_OK;
-	roi_status status =
-		roi_route_resolve(face_device(0)->handle, 0, &local->any, &peer->any, &found);
-	if (status == ROI_OK && address_is_wildcard(local) &&
-	    address_from_sockaddr(&source, (struct sockaddr *)&found))
+
+	uint64_t now = clock_now();
+
+	if (now >= last.until || !is_same_place(&last.local, local) ||
+	    !is_same_place(&last.peer, peer)) {
+		roi_status status = roi_route_resolve(face_device(0)->handle, 0, &local->any,
+						      &peer->any, &last.found);
+
+		last.until = status ? 0 : now + ROUTE_LIFETIME;
+		last.local = *local;
+		last.peer = *peer;
+		if (status)
+			return status;
+	}
+	if (address_is_wildcard(local) &&
+	    address_from_sockaddr(&source, (struct sockaddr *)&last.found))
 		set_host(local, &source);
-	return status;
+	return ROI_OK;
 }
 
 /* An address may be a device's and yet find no room among its GIDs. */

@@ -5,6 +5,7 @@
 #include "base/fd.h"
 #include "base/netns.h"
 #include "base/settings.h"
+#include "drivers/soft/device/port.h"
 
 #include <errno.h>
 #include <roi/connection.h>
@@ -386,15 +387,19 @@ static roi_status check_address(const struct own_port *port, uint16_t given)
 	return status == ROI_ADDRESS_IN_USE ? ROI_OK : status;
 }
 
-/* A listener that takes it would like the TCP port of its number. The kernel has just chosen a lone
- * one. */
+/* A listener would like the TCP port of its number too. The kernel has just chosen a lone one, and
+ * those of the largest blocks are nearly all dialled from. */
 static roi_status check_chosen(const struct own_port *port)
 {
-	uint16_t number = address_port(&port->place.local);
+	const union address *local = &port->place.local;
 
-	if (port->block->ids[number - port->block->first] > 1)
-		return check_address(port, 0);
-	return port->block->size > 1 ? try_tcp(port->place, &number) : ROI_OK;
+	if (port->block->size == 1)
+		return ROI_OK;
+	if (port->block->size < LARGEST_BLOCK)
+		return try_tcp(port->place, &(uint16_t){address_port(local)});
+	return !port->place.zone && !address_is_link_local(local) && port_is_local(local)
+		       ? ROI_OK
+		       : check_address(port, 0);
 }
 
 static roi_status choose_from(struct own_port *port, struct port_block *block)

@@ -27,7 +27,7 @@ void own_ports_start(void);
 /* Of a connection with these flags. */
 uint8_t own_port_space(uint32_t flags);
 
-/* With port 0, it chooses one whose TCP port is free too. */
+/* With port 0, it chooses one, and but for a process with hundreds, one whose TCP port is free too. */
 roi_status own_port_bind(const struct link_place *place, uint8_t space, struct own_port **port);
 void own_port_close(struct own_port *port);
 

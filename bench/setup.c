@@ -7,6 +7,7 @@
 #include <rdma/rdma_cma.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/prctl.h>
 #include <time.h>
 
 /* As with an adapter, the local ports run out unless the connections go to several listeners. */
@@ -140,6 +141,8 @@ int main(int argc, char **argv)
 		fprintf(stderr, "usage: setup hand|cm N   N is a multiple of %d\n", PAIR_BATCH);
 		return 2;
 	}
+	/* Huge pages would round the memory up by megabytes. */
+	prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
 	pair_start();
 	if (by_hand)
 		use_device(pair_open_device());

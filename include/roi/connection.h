@@ -46,6 +46,12 @@ typedef struct roi_connection_attr {
 	void *context;
 } roi_connection_attr;
 
+/* What InfiniBand's request and reply tell the peer's program. roi only passes them on. */
+enum roi_connect_hints {
+	ROI_HINT_NO_FLOW_CONTROL = 1 << 0,
+	ROI_HINT_SRQ = 1 << 1,
+};
+
 typedef struct roi_connect_params {
 	size_t size;
 	roi_qp *qp; /* or NULL, to exchange private data alone */
@@ -61,7 +67,8 @@ typedef struct roi_connect_params {
 	/* With no `qp`: a datagram look-up's answer, or the number for a manual connection to name. */
 	uint32_t qp_number, qkey;
 	uint8_t retry_count; /* dialling with ROI_CONNECTION_MANUAL: for the peer's queue pair too */
-	uint8_t reserved[3];
+	uint8_t hints;	     /* with ROI_CONNECTION_MANUAL: enum roi_connect_hints */
+	uint8_t reserved[2];
 } roi_connect_params;
 
 typedef struct roi_connection_info {
@@ -79,7 +86,7 @@ typedef struct roi_connection_info {
 	/* What a roi peer with ROI_CONNECTION_MANUAL asks this end to use. From any other, 7, 7 and 0.
 	 */
 	uint8_t retry_count, rnr_retry, traffic_class;
-	uint8_t reserved;
+	uint8_t hints; /* such a peer's, or 0 */
 } roi_connection_info;
 
 /* Creates a connection, binds it and listens. `host` is an address, a name for the first of its

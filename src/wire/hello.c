@@ -34,6 +34,7 @@ static size_t put_end(uint8_t *bytes, const struct hello_end *end)
 	uint8_t value[END_SIZE] = {[4] = end->retry_count, end->traffic_class};
 
 	put_be32(value, end->qp_number);
+	value[0] = end->hints;
 	return end->is_given ? put_option(bytes, OPTION_END, (struct hello_value){value, END_SIZE}) : 0;
 }
 
@@ -41,8 +42,9 @@ static bool take_end(struct hello_end *end, struct hello_value value)
 {
 	if (value.length < END_SIZE)
 		return false;
-	*end = (struct hello_end){true, value.bytes[4], value.bytes[5], get_be32(value.bytes)};
-	return end->qp_number <= MAX_QP_NUMBER && end->retry_count <= MAX_RETRY_COUNT;
+	*end = (struct hello_end){true, value.bytes[4], value.bytes[5],
+				  get_be32(value.bytes) & MAX_QP_NUMBER, value.bytes[0]};
+	return end->retry_count <= MAX_RETRY_COUNT;
 }
 
 static size_t put_number(uint8_t *bytes, enum option_type type, uint16_t number)

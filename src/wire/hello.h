@@ -1,4 +1,5 @@
-/* The hello with which each roi end closes the start-up of a connection or a channel. See docs/wire.md. */
+/* The hello with which each roi end closes the start-up of a connection or a channel. See docs/wire.md.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -23,6 +24,7 @@ struct hello_end {
 	bool is_given;
 	uint8_t retry_count, traffic_class; /* the initiator's, for both ends to use */
 	uint32_t qp_number;
+	uint8_t hints;
 };
 
 struct hello {
@@ -30,9 +32,9 @@ struct hello {
 	uint32_t features; /* none is assigned */
 	uint8_t rnr_retry;
 	struct hello_end end;
-	uint16_t pkey;		    /* absent if 0 */
-	uint16_t chunk_size;	    /* over SCTP; absent if 0 */
-	struct hello_value shm;	    /* the shared-memory link's own */
+	uint16_t pkey;			/* absent if 0 */
+	uint16_t chunk_size;		/* over SCTP; absent if 0 */
+	struct hello_value shm;		/* the shared-memory link's own */
 	struct hello_value paths, lane; /* see wire/trunk.h */
 	/* Of a channel. */
 	uint16_t ird, ord, port;

@@ -72,7 +72,7 @@ static void parameters_cross_in_both_directions(void **state)
 static void each_end_learns_the_others_number_and_retries(void **state)
 {
 	struct rdma_conn_param ask = {.retry_count = 3, .rnr_retry_count = 4};
-	struct rdma_conn_param answer = {.rnr_retry_count = 5};
+	struct rdma_conn_param answer = {.rnr_retry_count = 5, .flow_control = 1};
 	struct pair pair;
 
 	(void)state;
@@ -89,6 +89,8 @@ static void each_end_learns_the_others_number_and_retries(void **state)
 	assert_int_equal(request.conn.qp_num, request_tells ? client : 2);
 	assert_int_equal(request.conn.retry_count, request_tells ? 3 : 7);
 	assert_int_equal(request.conn.rnr_retry_count, request_tells ? 4 : 7);
+	assert_int_equal(request.conn.flow_control, !request_tells);
+	assert_true(reply.conn.flow_control && !reply.conn.srq && !request.conn.srq);
 	assert_int_equal(reply.conn.qp_num, is_iwarp() ? 2 : server);
 	assert_int_equal(reply.conn.rnr_retry_count, is_iwarp() ? 7 : 5);
 	if (!is_iwarp()) {
@@ -383,9 +385,11 @@ static void a_connection_may_carry_private_data_alone(void **state)
 	assert_ok(rdma_connect(pair.client.id, &ask));
 	end_take_request(&pair.server, &pair.listener);
 	rdma_destroy_qp(pair.server.id);
+	answer.srq = 1;
 	assert_ok(rdma_accept(pair.server.id, &answer));
 	struct event reply = expect(&pair.client, is_iwarp() ? RDMA_CM_EVENT_ESTABLISHED
 							     : RDMA_CM_EVENT_CONNECT_RESPONSE);
+	assert_int_equal(reply.conn.srq, !is_iwarp());
 	assert_says(&reply, "reply", ROOM_REPLY);
 	if (!is_iwarp())
 		assert_ok(rdma_establish(pair.client.id));

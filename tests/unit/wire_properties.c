@@ -371,8 +371,8 @@ static void a_channels_hello_fits_and_carries_every_field(void **state)
 		sent.ord = draw_length(&seed, UINT16_MAX);
 		sent.port = draw_length(&seed, UINT16_MAX);
 		sent.pkey = draw_length(&seed, UINT16_MAX);
-		sent.end =
-			(struct hello_end){true, round % 8, round % 256, draw_length(&seed, 0xffffff)};
+		sent.end = (struct hello_end){true, round % 8, round % 256,
+					      draw_length(&seed, 0xffffff), round % 4};
 		sent.paths = (struct hello_value){values, draw_length(&seed, PATHS_MAX_SIZE)};
 		sent.private_data =
 			(struct hello_value){values + 1, draw_length(&seed, MPA_MAX_PRIVATE_DATA)};
@@ -381,6 +381,7 @@ static void a_channels_hello_fits_and_carries_every_field(void **state)
 			    got.pkey == sent.pkey);
 		assert_true(got.end.qp_number == sent.end.qp_number &&
 			    got.end.retry_count == sent.end.retry_count &&
+			    got.end.hints == sent.end.hints &&
 			    got.end.traffic_class == sent.end.traffic_class);
 		expect_same_value(got.paths, sent.paths);
 		expect_same_value(got.private_data, sent.private_data);

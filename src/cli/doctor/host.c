@@ -19,7 +19,7 @@
 #include <unistd.h>
 
 enum {
-	AMPLE_DESCRIPTORS = 16384,
+	AMPLE_DESCRIPTORS = 4096,
 	AMPLE_TCP_BUFFER = 4 << 20,
 	AMPLE_UDP_BUFFER = 4 << 20,
 	ETHERNET_MTU = 1500,
@@ -87,8 +87,7 @@ static void check_descriptors(void)
 
 	doctor_find("descriptors", ample ? VERDICT_OK : VERDICT_WARNING,
 		    ample ? NULL : "Raise the hard limit (ulimit -Hn). roi raises the soft one itself.",
-		    "up to %llu, and each connection needs its own",
-		    (unsigned long long)limit.rlim_max);
+		    "up to %llu, and each peer needs a few", (unsigned long long)limit.rlim_max);
 }
 
 /* A child tries its parent, as Yama would always let a parent try its child. Gives a wait status. */

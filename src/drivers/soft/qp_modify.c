@@ -211,7 +211,7 @@ static void copy_attributes(struct qp *qp, const roi_qp_params *params, uint32_t
 			memcpy((char *)&qp->params + attributes[bit].own_offset,
 			       (const char *)params + attributes[bit].offset, attributes[bit].size);
 	if (changes & SET(ALTERNATE_ROUTE))
-		*qp->params.alternate_route = params->alternate_route;
+		qp->params.alternate->route = params->alternate_route;
 	qp->params.send_psn &= PSN_MASK;
 	qp->params.receive_psn &= PSN_MASK;
 	if (changes & SET(ACCESS))
@@ -242,7 +242,7 @@ void qp_reset(struct qp *qp)
 	qp_set_link_state(qp, QP_LINK_UNWANTED);
 	qp_stop_connecting(qp);
 	qp_clear_outbound(qp);
-	free(qp->params.alternate_route);
+	free(qp->params.alternate);
 	qp->params = (struct qp_params){0};
 	qp_forget_failure(qp);
 	qp->overflowed = qp->receive_failed = false;
@@ -250,7 +250,6 @@ void qp_reset(struct qp *qp)
 	connection->tried_ahead = 0;
 	connection->was_overdue = connection->is_cut_off = false;
 	connection->by = CONNECTED_OUT_OF_BAND;
-	connection->migration = (struct migration){0};
 }
 
 static void start_draining(struct qp *qp, bool notify)
@@ -312,8 +311,8 @@ static roi_status apply(struct qp *qp, roi_qp_params *params, uint32_t changes)
 		return status;
 	if (names_peer_by_hand(qp, params, changes) && (status = qpn_take_calls()))
 		return status;
-	if ((changes & SET(ALTERNATE_ROUTE)) && !qp->params.alternate_route &&
-	    !(qp->params.alternate_route = calloc(1, sizeof(roi_route))))
+	if ((changes & (SET(ALTERNATE_ROUTE) | SET(MIGRATION))) && !qp->params.alternate &&
+	    !(qp->params.alternate = calloc(1, sizeof(struct migration))))
 		return fail(ROI_NO_RESOURCES, "no memory for an alternate path");
 	if ((changes & SET(CAPACITY)) && (status = resize(qp, params)))
 		return status;
@@ -361,8 +360,8 @@ roi_status qp_query(roi_qp *handle, roi_qp_params *params)
 	     each++)
 		memcpy((char *)params + each->offset, (const char *)&qp->params + each->own_offset,
 		       each->size);
-	if (qp->params.alternate_route)
-		params->alternate_route = *qp->params.alternate_route;
+	if (qp->params.alternate)
+		params->alternate_route = qp->params.alternate->route;
 	params->state = params->current_state = qp->receive_failed ? ROI_QP_ERROR : qp->state;
 	params->send_requests = qp->sq.ring.capacity;
 	params->receive_requests = qp->receive_queue_count ? qp->receives.capacity : 0;

@@ -36,6 +36,8 @@ static roi_connect_params translate(const struct cm_id *id, const struct rdma_uc
 	params.qp = connected_qp(param->qp_num);
 	params.read_depth = param->initiator_depth;
 	params.peer_read_depth = param->responder_resources;
+	params.hints =
+		(param->flow_control ? 0 : ROI_HINT_NO_FLOW_CONTROL) | (param->srq ? ROI_HINT_SRQ : 0);
 	params.retry_count = MIN(param->retry_count, CM_MAX_RETRIES);
 	params.peer_rnr_retry = MIN(param->rnr_retry_count, CM_MAX_RETRIES);
 	return params;

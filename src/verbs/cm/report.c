@@ -41,7 +41,8 @@ static void meet_peer(struct cm_id *id, const roi_connection_info *info,
 	id->peer_read_depth = conn->responder_resources = info->peer_read_depth;
 	id->peer_qp_number = conn->qp_num =
 		info->peer_qp_number ? info->peer_qp_number : ROI_QP_NUMBER_CONNECTED;
-	conn->flow_control = 1;
+	conn->flow_control = !(info->hints & ROI_HINT_NO_FLOW_CONTROL);
+	conn->srq = !!(info->hints & ROI_HINT_SRQ);
 	conn->retry_count = id->state == CM_REQUESTED ? id->retry_count : 0;
 	id->rnr_retry = conn->rnr_retry_count = info->rnr_retry;
 }

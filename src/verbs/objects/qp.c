@@ -7,20 +7,66 @@
 
 static const char create_verb[] = "ibv_create_qp";
 
-static int compare_numbers(const void *a, const void *b)
+/* Numbers are given in runs, so the registry's tree has a node for each run. */
+enum { RUN = 64 };
+
+struct run {
+	uint32_t first, used;
+	struct endpoint *endpoints[RUN];
+};
+
+static int compare_runs(const void *a, const void *b)
 {
-	return (int)((const struct endpoint *)a)->number - (int)((const struct endpoint *)b)->number;
+	uint32_t x = *(const uint32_t *)a, y = *(const uint32_t *)b;
+
+	return (x > y) - (x < y);
+}
+
+static struct run *run_of(uint32_t number)
+{
+	struct run **found =
+		tfind(&(uint32_t){number - number % RUN}, &registry.endpoints, compare_runs);
+
+	ASSERT_LOCKED(&face_lock);
+	return found ? *found : NULL;
 }
 
 static struct endpoint *find_locked(uint32_t number)
 {
-	struct endpoint key = {.number = number};
-	struct endpoint **found = number <= ROI_QP_NUMBER_MULTICAST
-					  ? tfind(&key, &registry.endpoints, compare_numbers)
-					  : NULL;
+	struct run *run = run_of(number);
 
-	ASSERT_LOCKED(&face_lock);
-	return found ? *found : NULL;
+	return run ? run->endpoints[number % RUN] : NULL;
+}
+
+static bool add_locked(struct endpoint *endpoint)
+{
+	struct run *run = run_of(endpoint->number);
+
+	if (!run) {
+		if (!(run = calloc(1, sizeof(*run))))
+			return false;
+		run->first = endpoint->number - endpoint->number % RUN;
+		if (!tsearch(run, &registry.endpoints, compare_runs)) {
+			free(run);
+			return false;
+		}
+	}
+	run->endpoints[endpoint->number % RUN] = endpoint;
+	run->used++;
+	return true;
+}
+
+static void remove_locked(const struct endpoint *endpoint)
+{
+	struct run *run = run_of(endpoint->number);
+
+	if (!run)
+		return;
+	run->endpoints[endpoint->number % RUN] = NULL;
+	if (--run->used)
+		return;
+	tdelete(run, &registry.endpoints, compare_runs);
+	free(run);
 }
 
 roi_qp *face_find_qp(uint32_t number)
@@ -52,7 +98,7 @@ static void leave(struct qp *qp)
 	list_remove(&qp->opener);
 	bool last = list_is_empty(&endpoint->openers);
 	if (last)
-		tdelete(endpoint, &registry.endpoints, compare_numbers);
+		remove_locked(endpoint);
 	pthread_mutex_unlock(&face_lock);
 	if (last) {
 		face_result("ibv_destroy_qp", roi_qp_destroy(endpoint->handle));
@@ -190,7 +236,7 @@ static int create_endpoint(struct qp *qp, roi_qp_attr *attr)
 	endpoint->number = roi_qp_number(endpoint->handle);
 	pthread_mutex_lock(&face_lock);
 	join_locked(qp, endpoint);
-	bool added = tsearch(endpoint, &registry.endpoints, compare_numbers);
+	bool added = add_locked(endpoint);
 	pthread_mutex_unlock(&face_lock);
 	if (added)
 		return 0;

@@ -258,6 +258,7 @@ void connection_note_peer(struct connection *connection, const struct link *link
 	info->retry_count = offer->end.is_given ? offer->end.retry_count : MAX_RETRY_COUNT;
 	info->rnr_retry = offer->end.is_given ? offer->rnr_retry : ROI_RNR_FOREVER;
 	info->traffic_class = offer->end.traffic_class;
+	info->hints = offer->end.hints;
 	info->private_data_length =
 		(uint32_t)(offer->private_length - MIN(skip, offer->private_length));
 	memcpy(info->private_data, offer->private_data + skip, info->private_data_length);
@@ -447,6 +448,7 @@ static struct hello_end describe_end(const roi_connect_params *params)
 	return (struct hello_end){.is_given = true,
 				  .retry_count = MIN(params->retry_count, MAX_RETRY_COUNT),
 				  .traffic_class = params->traffic_class,
+				  .hints = params->hints,
 				  .qp_number = qp ? qp->number : params->qp_number & QP_NUMBER_MASK};
 }
 

@@ -325,7 +325,7 @@ static bool leads_to(const roi_route *route, const union address *peer)
 static bool names_peer(const struct qp *qp, const union address *peer)
 {
 	return leads_to(&qp->params.route, peer) ||
-	       (migration_has_alternate(qp) && leads_to(qp->params.alternate_route, peer));
+	       (migration_has_alternate(qp) && leads_to(&qp->params.alternate->route, peer));
 }
 
 /* Why the queue pair refuses a request as things stand, or 0. */

@@ -151,8 +151,9 @@ struct response {
 	};
 };
 
-/* See transport/migration.h. */
+/* An alternate path. See transport/migration.h. */
 struct migration {
+	roi_route route;
 	roi_gid peer;	/* where the link led when it was last steered */
 	bool is_forced; /* the program has asked for the next move */
 	bool is_untold; /* the alternate has replaced a first path that never had a link */
@@ -198,9 +199,8 @@ struct qp_connection {
 	bool was_overdue;	/* and the checker has been told */
 	bool path_answers;	/* so dialling need not hurry on to the alternate */
 	uint8_t peer_rnr_retry; /* what the peer asked this end to use */
-	struct migration migration;
-	uint64_t wanted_at; /* since when a request has waited for a link, or 0 */
-	uint64_t idle_at;   /* the last time in an outage at which no request waited */
+	uint64_t wanted_at;	/* since when a request has waited for a link, or 0 */
+	uint64_t idle_at;	/* the last time in an outage at which no request waited */
 	uint64_t redial_at;
 	uint64_t fail_at; /* pending sends fail then */
 
@@ -244,7 +244,7 @@ struct qp_traits {
 /* The members of roi_qp_params that are kept as they were given. */
 struct qp_params {
 	roi_route route;
-	roi_route *alternate_route; /* or NULL */
+	struct migration *alternate; /* NULL until one is given */
 	uint32_t access, qkey, path_mtu, peer_qp_number, receive_psn, send_psn;
 	roi_migration migration;
 	uint16_t pkey_index;

@@ -10,7 +10,7 @@
 
 bool migration_has_alternate(const struct qp *qp)
 {
-	return qp->params.alternate_route && !gid_is_zero(&qp->params.alternate_route->gid);
+	return qp->params.alternate && !gid_is_zero(&qp->params.alternate->route.gid);
 }
 
 static bool is_listed(const struct paths *terms, const roi_gid *gid)
@@ -90,10 +90,11 @@ void migration_offer_for_datagrams(uint32_t number, struct link_offer *offer)
 
 static struct link_steering alternate_of(const struct qp *qp)
 {
-	const roi_route *route = qp->params.alternate_route;
 	struct link_steering steering = {0};
 
 	if (migration_has_alternate(qp)) {
+		const roi_route *route = &qp->params.alternate->route;
+
 		steering.peer = address_from_gid(&route->gid, 0);
 		if (!port_source(qp->nic, route->source_gid_index, &steering.local, NULL) ||
 		    steering.local.any.sa_family != steering.peer.any.sa_family)
@@ -105,7 +106,7 @@ static struct link_steering alternate_of(const struct qp *qp)
 static void steer(struct qp *qp, const char *leave_because)
 {
 	struct link_steering steering = alternate_of(qp);
-	struct migration *migration = &qp->connection.migration;
+	struct migration *migration = qp->params.alternate;
 	struct link *link = qp->progress.link;
 
 	migration->peer = address_gid(&link->peer);
@@ -118,8 +119,8 @@ void migration_arm(struct qp *qp)
 {
 	const struct link *link = qp->progress.link;
 
-	if (link && qp->connection.migration.is_untold) {
-		qp->connection.migration.is_untold = false;
+	if (link && qp->params.alternate && qp->params.alternate->is_untold) {
+		qp->params.alternate->is_untold = false;
 		roi_driver_event(qp->handle, ROI_QP_MIGRATED_EVENT, ROI_OK);
 	}
 	if (!link || !migration_has_alternate(qp) || qp->params.migration == ROI_MIGRATED)
@@ -155,15 +156,15 @@ void migration_change(struct qp *qp, roi_migration before)
 
 static void take_alternate(struct qp *qp)
 {
-	qp->params.route = *qp->params.alternate_route;
-	*qp->params.alternate_route = (roi_route){0};
+	qp->params.route = qp->params.alternate->route;
+	qp->params.alternate->route = (roi_route){0};
 	qp->params.migration = ROI_MIGRATED;
 }
 
 void migration_fall_back(struct qp *qp)
 {
 	take_alternate(qp);
-	qp->connection.migration.is_untold = true;
+	qp->params.alternate->is_untold = true;
 }
 
 /* This end's address counts only if nothing else sets the alternate apart, since a peer that dials may
@@ -172,7 +173,7 @@ static bool is_on_alternate(const struct qp *qp)
 {
 	const struct link *link = qp->progress.link;
 	struct link_steering alternate = alternate_of(qp);
-	union address old_peer = address_from_gid(&qp->connection.migration.peer, 0);
+	union address old_peer = address_from_gid(&qp->params.alternate->peer, 0);
 
 	return address_same_host(&link->peer, &alternate.peer) &&
 	       (!address_same_host(&alternate.peer, &old_peer) || !alternate.local.any.sa_family ||
@@ -182,7 +183,7 @@ static bool is_on_alternate(const struct qp *qp)
 /* The link has gone back to its path, or on to a third, so the alternate is still to be used. */
 static void stay_armed(struct qp *qp)
 {
-	if (qp->connection.migration.is_forced) {
+	if (qp->params.alternate->is_forced) {
 		log_warn("queue pair %#x could not migrate to its alternate path, and goes on with %s",
 			 qp->number, address_text(&qp->progress.link->peer).text);
 		roi_driver_event(qp->handle, ROI_QP_MIGRATION_FAILED_EVENT, ROI_UNREACHABLE);

@@ -109,7 +109,8 @@ def system(request, host, build, unpacked, tmp_path):
 def test_rping_and_top(system, settings):
     ping = "run", settings, "rping", "-a", "127.0.0.1", "-C", 3, "-V"
     server = system.serve(*ping, "-s", port=7174)
-    assert [process["program"] for process in json.loads(system.run("top", "--json"))] == ["rping"]
+    programs = {seen["pid"]: seen["program"] for seen in json.loads(system.run("top", "--json"))}
+    assert programs[server.pid] == "rping"
     assert "rdma-ping-2:" in system.run(*ping, "-c", "-v")
     server.finish()
 

@@ -53,9 +53,9 @@ static void review_narrow(struct width *width, uint64_t now, uint64_t bytes, uns
 {
 	double rate = rate_of(width, now, bytes);
 
-	if (!rate)
+	if (rate == 0)
 		return;
-	if (width->narrow_rate)
+	if (width->narrow_rate > 0)
 		enter(width, WIDTH_ON_TRIAL, most, now);
 	else
 		open_window(width, now, bytes);

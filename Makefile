@@ -66,9 +66,10 @@ test-arm64: needs-arm64 ## Cross-compile for arm64, and run the engine's tests u
 lint: needs-lint ## Check formatting, static analysis and layering
 	scripts/lint $(BUILD)/lint
 
-interface: needs-lint ## Record libroi's ABI and reference page, after a change to its headers
+interface: needs-lint all ## Record libroi's ABI and the reference pages, after a change to headers or settings
 	scripts/abi record
 	scripts/reference record
+	scripts/settings-page $(BUILD)/bin/roi >docs/settings.md
 
 format: ## Format the C code
 	git ls-files -z '*.[ch]' | xargs -0 clang-format -i

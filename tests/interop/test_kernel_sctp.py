@@ -108,17 +108,16 @@ def cable(sites, interface, subnet, subnet6=None):
     return script
 
 
-def documented(heading, command):
-    """The lines that a section of docs/sctp.md gives for a command."""
-    section = (TESTS.parent / "docs/sctp.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    lines = re.findall(f"^{command} .*\n", section, re.MULTILINE)
+def documented(page, command):
+    """The lines that a page of the manual gives for a command."""
+    lines = re.findall(f"^{command} .*\n", (TESTS.parent / "docs" / page).read_text(), re.MULTILINE)
     assert lines
     return "".join(lines)
 
 
 def protect(machines, sites):
     for here, there in sites, sites[::-1]:
-        commands = documented("Under IPsec", "ip xfrm")
+        commands = documented("security.md", "ip xfrm")
         if here.stack == "usrsctp":
             commands = commands.replace("proto sctp", "proto udp")
         keys = [f"0x{site.ipv4[-1] * 40}" for site in (here, there)]
@@ -160,7 +159,7 @@ def sites(machines, prepared, path, port):
             protect(machines, sites)
         prepared.update(names)
     if KERNEL in sites:
-        KERNEL.admin(machines, documented("Which SCTP", "sysctl").replace("7174", str(port)))
+        KERNEL.admin(machines, documented("links.md", "sysctl").replace("7174", str(port)))
     before = protected_bytes(machines, sites[0]) if "ipsec" in path else None
     yield sites
     assert before is None or protected_bytes(machines, sites[0]) - before > 20000
@@ -273,7 +272,7 @@ def test_the_verbs_suite(machines, prepared, topic, protection, family):
     script = ""
     if protection == "ipsec":
         script += "sysctl -qw net.ipv4.conf.lo.disable_xfrm=0 net.ipv4.conf.lo.disable_policy=0\n"
-        commands = documented("Under IPsec", "ip xfrm").split("\n", 1)[1]
+        commands = documented("security.md", "ip xfrm").split("\n", 1)[1]
         script += f"for here in 127.0.0.1 ::1; do there=$here in_key=0x{'5a' * 20}\n{commands}done"
     output = run_suite(machines, topic, family, *KERNEL.settings, before=script,
                        after="ip -s xfrm state")

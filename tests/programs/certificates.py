@@ -1,4 +1,4 @@
-"""Certificates for the first two test hosts, made by the commands in docs/tls.md, and unsound ones."""
+"""Certificates for the first two test hosts, made by the commands in docs/security.md, and unsound ones."""
 
 import re
 import shutil
@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/tls.md"
+PAGE = Path(__file__).parents[2] / "docs/security.md"
 
 # Each unsound kind fits both hosts in every other way.
 MORE = """

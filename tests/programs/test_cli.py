@@ -137,14 +137,17 @@ def test_the_members_of_a_setting(roi):
         "name": "pcap", "variable": "ROI_PCAP", "value": None, "default": None, "accepts": "FILE"}
 
 
-def test_every_setting_accepts_its_default_and_is_documented(roi):
-    manual = (ROOT / "docs/cli.md").read_text()
+def test_every_setting_accepts_its_default(roi):
     for setting in json.loads(roi("settings", "--json").stdout):
         name, default = setting["name"], setting["default"] or ""
         if not name.startswith("tls-"):
             result = roi("run", f"--{name}={default}", "printenv", setting["variable"])
             assert result.stdout == default + "\n"
-        assert re.search(rf"^\| `--{name}( .*)?` \| {default or 'none'} \|", manual, re.MULTILINE), name
+
+
+def test_the_page_of_settings_is_current(stage):
+    page = subprocess.check_output([ROOT / "scripts/settings-page", stage.roi], text=True)
+    assert (ROOT / "docs/settings.md").read_text() == page, "run: make interface"
 
 
 @pytest.mark.parametrize("slip, meant", [

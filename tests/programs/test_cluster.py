@@ -239,7 +239,7 @@ def mpi_check(stage, need):
 
 def documented(name):
     """The first block of the manual that starts with this comment."""
-    return re.search(rf"```sh\n(#!/bin/bash\n# {name}\n.*?)```", (ROOT / "docs/cluster.md").read_text(),
+    return re.search(rf"```sh\n(#!/bin/bash\n# {name}\n.*?)```", (ROOT / "docs/ci.md").read_text(),
                      re.DOTALL)[1]
 
 
@@ -248,7 +248,7 @@ def run_the_manuals_job(user, mpi_check, *words, rail=0):
         (user.directory / name).write_text(documented(name).replace("cut node2:0", f"cut node2:{rail}"))
         (user.directory / name).chmod(0o755)
     (user.directory / "app").symlink_to(mpi_check)
-    page = (ROOT / "docs/cluster.md").read_text()
+    page = (ROOT / "docs/ci.md").read_text()
     user.env |= dict(re.findall(r"^export (OMPI_MCA_\w+)=(\S+)", page, re.M))
     output = user.cluster("-n", 4, "--nics", "mlx5_0=ib0,mlx5_1=ib1", *words).finish(timeout=180)
     assert len(set(re.findall(r"rank (\d) of 8 passed", output))) == 8

@@ -1,4 +1,4 @@
-"""Each test that docs/guarantees.md cites is registered and run, on the links that the page claims."""
+"""Each test that tests/README.md cites is registered and run, on the links that the page claims."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parents[1]
-PAGE = (TESTS.parent / "docs/guarantees.md").read_text()
+PAGE = (TESTS / "README.md").read_text()
 CITED = sorted({(path, name)
                 for path, names in re.findall(r"`([\w/]+\.(?:c|py))`: ((?:`\w+`(?:, )?)+)", PAGE)
                 for name in re.findall(r"\w+", names)})

@@ -2,7 +2,7 @@
  *
  * One lock guards the whole module, and is taken after the owner's. The module's thread moves chunks
  * from associations to sessions and kicks their owners; an owner that polls does the same itself.
- * `struct link` is written only within the owner's calls. See docs/sctp.md and docs/wire.md. */
+ * `struct link` is written only within the owner's calls. See docs/links.md and docs/wire.md. */
 #pragma once
 
 #include "base/clock.h"

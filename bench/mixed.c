@@ -210,9 +210,9 @@ static roi_device *set_up(uint32_t qp_flags)
 	OK(roi_pd_create(device, &pd));
 	OK(roi_cq_create(device, &ROI_STRUCT(roi_cq_attr, .entries = STEPS * WINDOW + RECEIVES), &cq));
 	OK(roi_qp_create(pd,
-			 &ROI_STRUCT(roi_qp_attr, .flags = qp_flags, .send_cq = cq,
-				     .receive_cq = cq, .send_requests = STEPS * WINDOW,
-				     .receive_requests = RECEIVES, .send_sge = 1, .receive_sge = 1),
+			 &ROI_STRUCT(roi_qp_attr, .flags = qp_flags, .send_cq = cq, .receive_cq = cq,
+				     .send_requests = STEPS * WINDOW, .receive_requests = RECEIVES,
+				     .send_sge = 1, .receive_sge = 1),
 			 &qp));
 	OK(roi_mr_register(pd,
 			   &ROI_STRUCT(roi_mr_attr, .address = &memory, .length = sizeof memory,

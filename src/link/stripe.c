@@ -22,9 +22,9 @@ struct stripe {
 };
 
 #define BIT(number) (UINT64_C(1) << (number))
-#define EACH_STRAND(number, set)                                                                      \
-	for (uint64_t left = (set), number; left && (number = (uint64_t)__builtin_ctzll(left), true); \
-	     left &= left - 1)
+#define EACH_STRAND(number, set)              \
+	for (uint64_t left = (set), (number); \
+	     left && ((number) = (uint64_t)__builtin_ctzll(left), true); left &= left - 1)
 
 static struct stripe *stripe_of(const struct link *link)
 {
@@ -48,8 +48,7 @@ static void watch(struct stripe *stripe, uint64_t number, uint32_t events)
 static void publish(struct stripe *stripe)
 {
 	stripe->link.deadline = 0;
-	EACH_STRAND(number, stripe->present)
-	{
+	EACH_STRAND(number, stripe->present) {
 		const struct link *strand = stripe->strands[number];
 
 		watch(stripe, number, strand->events & (number == stripe->reading ? ~0U : EPOLLOUT));
@@ -178,8 +177,7 @@ static enum link_result stripe_flush(struct link *link)
 {
 	struct stripe *stripe = stripe_of(link);
 
-	EACH_STRAND(number, stripe->unflushed)
-	{
+	EACH_STRAND(number, stripe->unflushed) {
 		struct link *strand = stripe->strands[number];
 		enum link_result result = strand->ops->flush(strand);
 
@@ -209,7 +207,7 @@ static void stripe_on_event(struct link *link, uint32_t events, uint64_t now)
 	struct stripe *stripe = stripe_of(link);
 
 	EACH_STRAND(number, stripe->present)
-	stripe->strands[number]->ops->on_event(stripe->strands[number], events, now);
+		stripe->strands[number]->ops->on_event(stripe->strands[number], events, now);
 }
 
 static bool stripe_check_health(struct link *link, uint64_t now)
@@ -218,8 +216,7 @@ static bool stripe_check_health(struct link *link, uint64_t now)
 	bool again = false;
 
 	link->silence = 0;
-	EACH_STRAND(number, stripe->present)
-	{
+	EACH_STRAND(number, stripe->present) {
 		struct link *strand = stripe->strands[number];
 
 		strand->silence_limit_ms = link->silence_limit_ms;
@@ -241,8 +238,7 @@ static enum link_result stripe_finish(struct link *link)
 	enum link_result result = LINK_DONE;
 
 	link->deadline = 0;
-	EACH_STRAND(number, stripe->present)
-	{
+	EACH_STRAND(number, stripe->present) {
 		struct link *strand = stripe->strands[number];
 		bool goes_on = strand->ops->finish(strand) == LINK_AGAIN;
 
@@ -271,8 +267,7 @@ static void stripe_destroy(struct link *link)
 
 	if (link->owner)
 		actor_watch(link->owner, -1, 0);
-	EACH_STRAND(number, stripe->present)
-	{
+	EACH_STRAND(number, stripe->present) {
 		struct link *strand = take_out(stripe, number);
 
 		strand->failure->status = link->failure->status;

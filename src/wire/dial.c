@@ -22,7 +22,7 @@ bool dial_decode(const uint8_t *bytes, size_t length, struct dial_message *messa
 		return false;
 	*message = (struct dial_message){
 		.kind = bytes[5] & (TENTATIVE - 1),
-.is_tentative = bytes[5] & TENTATIVE,
+		.is_tentative = bytes[5] & TENTATIVE,
 		.pkey = get_be16(bytes + 6),
 		.target = get_be32(bytes + 8),
 		.source = get_be32(bytes + 12),

@@ -53,7 +53,9 @@ enum term_code wide_decode(const uint8_t *bytes, bool crc, struct segment *segme
 	segment->immediate = get_be64(bytes + IMMEDIATE_AT);
 	segment->target = get_be32(bytes + TARGET_AT);
 	segment->channel = get_be32(bytes + CHANNEL_AT);
-	if (term == TERM_NONE && segment->length > (segment->flags & (SEGMENT_COPIED | SEGMENT_NOTICE) ? WIDE_MAX_COPIED : WIDE_MAX_PAYLOAD))
+	if (term == TERM_NONE &&
+	    segment->length > (segment->flags & (SEGMENT_COPIED | SEGMENT_NOTICE) ? WIDE_MAX_COPIED
+										  : WIDE_MAX_PAYLOAD))
 		return TERM_DDP_LOCAL;
 	return term;
 }

@@ -17,7 +17,8 @@ enum {
 };
 
 _Static_assert((int)FPDU_MAX_SIZE <= (int)BUFFER_SIZE, "a standard frame is checked whole");
-_Static_assert(WIDE_HEADER_SIZE + WIDE_MAX_COPIED + CRC32C_SIZE <= BUFFER_SIZE, "and so is a copied one");
+_Static_assert(WIDE_HEADER_SIZE + WIDE_MAX_COPIED + CRC32C_SIZE <= BUFFER_SIZE,
+	       "and so is a copied one");
 
 static uint32_t buffered(const struct mpa_input *in)
 {

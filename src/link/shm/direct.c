@@ -213,7 +213,8 @@ static int index_of(const struct shm_direct *direct, uint32_t channel, uint32_t 
 
 static uint32_t rights_of(const struct link_grant *grant)
 {
-	return (grant->readable ? SHM_READABLE : 0U) | (grant->writable ? SHM_WRITABLE : 0U) | grant->channel << SHM_CHANNEL_SHIFT;
+	return (grant->readable ? SHM_READABLE : 0U) | (grant->writable ? SHM_WRITABLE : 0U) |
+	       grant->channel << SHM_CHANNEL_SHIFT;
 }
 
 static bool is_published(const struct shm_grant *entry, const struct link_grant *grant)
@@ -321,7 +322,8 @@ static bool can_reach(struct shm_direct *direct)
 static struct shm_grant *find_grant(struct shm_lane *lane, uint32_t channel, uint32_t stag)
 {
 	for (unsigned i = 0; i < SHM_GRANTS; i++)
-		if (atomic_load_explicit(&lane->grants[i].stag, memory_order_acquire) == stag && lane->grants[i].rights >> SHM_CHANNEL_SHIFT == channel)
+		if (atomic_load_explicit(&lane->grants[i].stag, memory_order_acquire) == stag &&
+		    lane->grants[i].rights >> SHM_CHANNEL_SHIFT == channel)
 			return &lane->grants[i];
 	return NULL;
 }
@@ -347,7 +349,8 @@ static uintptr_t resolve(const struct shm_grant *grant, const struct copy *copy)
 
 	uint32_t rights = grant->rights;
 
-	if (rights >> SHM_CHANNEL_SHIFT != copy->channel || !(rights & (copy->write ? SHM_WRITABLE : SHM_READABLE)))
+	if (rights >> SHM_CHANNEL_SHIFT != copy->channel ||
+	    !(rights & (copy->write ? SHM_WRITABLE : SHM_READABLE)))
 		return 0;
 	start = grant->offset;
 	length = grant->length;
@@ -478,8 +481,8 @@ static bool write_in_order(struct shm_direct *direct, const struct shm_grant *gr
 	return carry_out(direct, grant, copy);
 }
 
-bool shm_direct_copy(struct shm_direct *direct, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
-		     const struct iovec *iov, int count)
+bool shm_direct_copy(struct shm_direct *direct, uint32_t channel, bool write, uint32_t stag,
+		     uint64_t offset, const struct iovec *iov, int count)
 {
 	const struct shm_grant *grant;
 	struct copy copy;

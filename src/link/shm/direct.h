@@ -33,5 +33,5 @@ void shm_direct_check_peer(struct shm_direct *direct);
 /* As in struct link_ops. */
 void shm_direct_grant(struct shm_direct *direct, const struct link_grant *grant);
 void shm_direct_revoke(struct shm_direct *direct, uint32_t stag);
-bool shm_direct_copy(struct shm_direct *direct, uint32_t channel, bool write, uint32_t stag, uint64_t offset,
-		     const struct iovec *iov, int count);
+bool shm_direct_copy(struct shm_direct *direct, uint32_t channel, bool write, uint32_t stag,
+		     uint64_t offset, const struct iovec *iov, int count);

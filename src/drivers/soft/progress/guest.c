@@ -8,8 +8,8 @@
 struct shared_lock {
 	struct lock lock;
 	atomic_uint users;
-	/* A source has moved on to another, and a thread that read the old pointer may yet take this. So
-	 * it is never freed, but used again. */
+	/* A source has moved on to another, and a thread that read the old pointer may yet take this.
+	 * So it is never freed, but used again. */
 	atomic_bool was_left;
 	struct shared_lock *next;
 };

@@ -320,7 +320,7 @@ static inline bool should_look_up(const struct qp *qp, bool was_quiet)
 
 	return source->link->in_memory &&
 	       (source->host->on_thread ? source->host->spin_until && qp->in.ack.is_urgent
-				  : progress_is_leased(source->host) && was_quiet);
+					: progress_is_leased(source->host) && was_quiet);
 }
 
 /* `result` is the link's first, unless a segment was in progress. */

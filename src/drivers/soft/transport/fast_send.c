@@ -10,9 +10,9 @@ static inline bool can_start(const struct qp *qp)
 {
 	const struct outbound *out = &qp->out;
 
-	return qp->progress.link->extended && !out->offset &&
-	       !out->window && out->state == REQUESTER_SENDING &&
-	       qp->in.state != RESPONDER_TERMINATING && !qp->sq.halted && qp_state(qp) == ROI_QP_RTS;
+	return qp->progress.link->extended && !out->offset && !out->window &&
+	       out->state == REQUESTER_SENDING && qp->in.state != RESPONDER_TERMINATING &&
+	       !qp->sq.halted && qp_state(qp) == ROI_QP_RTS;
 }
 
 /* The payload of a Send or Write of one piece and at most `longest` bytes, or NULL. */

@@ -17,7 +17,8 @@ bool replay_discards(struct qp *qp, const struct segment *segment) COLD;
 
 static inline bool replay_owes_word(const struct qp *qp)
 {
-	return (qp->in.resumption == RESUME_DUE || qp->in.resumption == RESUME_ANSWER_DUE) && !qp->in.is_deaf;
+	return (qp->in.resumption == RESUME_DUE || qp->in.resumption == RESUME_ANSWER_DUE) &&
+	       !qp->in.is_deaf;
 }
 
 /* The word is CONTROL_RESUME. */

@@ -11,7 +11,8 @@ struct channel closing = {.state = CHANNEL_ENDED};
 void channel_set_state(struct channel *channel, enum channel_state to)
 {
 	static const struct state states[] = {
-		[CHANNEL_SEEKING] = {"seeking", TO(CHANNEL_OPENING) | TO(CHANNEL_ASKED) | TO(CHANNEL_ENDED)},
+		[CHANNEL_SEEKING] = {"seeking",
+				     TO(CHANNEL_OPENING) | TO(CHANNEL_ASKED) | TO(CHANNEL_ENDED)},
 		[CHANNEL_OPENING] = {"opening", TO(CHANNEL_AGREED) | TO(CHANNEL_ENDED)},
 		[CHANNEL_ASKED] = {"asked", TO(CHANNEL_AGREED) | TO(CHANNEL_ENDED)},
 		[CHANNEL_AGREED] = {"agreed", TO(CHANNEL_OPEN) | TO(CHANNEL_ENDED)},
@@ -44,7 +45,8 @@ static bool grow(struct channel_table *table, uint32_t index)
 /* The table is kept at most half full while it can grow, so a search is short. 0 if there is none. */
 static uint32_t free_index(struct channel_table *table)
 {
-	if (2 * table->used >= table->size && !grow(table, table->size) && table->used + 1 >= table->size)
+	if (2 * table->used >= table->size && !grow(table, table->size) &&
+	    table->used + 1 >= table->size)
 		return 0;
 	do
 		table->cursor = (table->cursor + 1) & (table->size - 1);

@@ -1,6 +1,6 @@
 /* Notices: what a lane must get across by itself, since no queue pair would send it again. Those are
- * the opening and closing of channels, last words, and unreliable traffic. Each is copied, and kept until
- * the peer has counted it. With the lane's lock held. */
+ * the opening and closing of channels, last words, and unreliable traffic. Each is copied, and kept
+ * until the peer has counted it. With the lane's lock held. */
 #pragma once
 
 #include "link/link.h"

@@ -1,34 +1,27 @@
 #include "base/cores.h"
 
 #include "base/clock.h"
+#include "base/fd.h"
 #include "base/stack.h"
 
-#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define SAMPLE_PERIOD (2 * MILLISECOND)
 
 /* A timer's thread is often ready for a moment, so one crowded sample means little. */
-enum { CROWDED_SAMPLES = 3, TEXT_SIZE = 512 };
+enum { CROWDED_SAMPLES = 3, MOST_CROWDING = 8, TEXT_SIZE = 512 };
 
 static _Atomic uint64_t sample_at;
-static atomic_int crowded, usable, online;
+static atomic_int usable, online;
+static atomic_int samples[CROWDED_SAMPLES], runnable; /* the least of those */
 
-/* Empty if it cannot be read. Not an owned descriptor, which would cost more than the read. */
 static char *read_text(const char *path, char text[TEXT_SIZE])
 {
-	long fd = syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
-	long length = fd < 0 ? 0 : syscall(SYS_read, fd, text, TEXT_SIZE - 1);
-
-	if (fd >= 0)
-		syscall(SYS_close, fd);
-	text[MAX(length, 0)] = '\0';
-	return text;
+	return fd_read_text(path, text, TEXT_SIZE);
 }
 
 static long within_quota(long cores, long quota, long period)
@@ -75,15 +68,34 @@ static void sample(void *unused)
 	read_text("/proc/loadavg", text);
 	for (int i = 0; i < 3 && field; i++)
 		field = strchr(field + 1, ' ');
-	crowded = field && strtol(field, NULL, 10) > online ? MIN(crowded + 1, CROWDED_SAMPLES) : 0;
+
+	int latest = field ? (int)strtol(field, NULL, 10) : 0, least = latest;
+
+	for (int i = 0; i < CROWDED_SAMPLES; i++) {
+		samples[i] = i + 1 < CROWDED_SAMPLES ? samples[i + 1] : latest;
+		least = MIN(least, samples[i]);
+	}
+	runnable = least;
 }
 
-bool cores_are_free(uint64_t now)
+void cores_review(uint64_t now)
 {
 	uint64_t due = atomic_load_explicit(&sample_at, memory_order_relaxed);
 
 	if (UNLIKELY(now >= due) &&
 	    atomic_compare_exchange_strong(&sample_at, &due, now + SAMPLE_PERIOD))
 		stack_call_deep(sample, NULL);
-	return usable > 1 && crowded < CROWDED_SAMPLES;
+}
+
+bool cores_are_free(uint64_t now)
+{
+	cores_review(now);
+	return usable > 1 && runnable <= online;
+}
+
+unsigned cores_crowding(void)
+{
+	int cores = online, threads = runnable;
+
+	return cores && threads > 2 * cores ? (unsigned)MIN(threads / cores, MOST_CROWDING) : 1;
 }

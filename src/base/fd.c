@@ -466,3 +466,14 @@ void fd_on_close(int fd, void (*closing)(int fd))
 		slot->closing = closing;
 	fd_unlock();
 }
+
+/* Not through libc, where the thread could be cancelled. */
+char *fd_read_text(const char *path, char *text, size_t size)
+{
+	int fd = FD_OWN((int)syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC));
+	long length = fd < 0 ? 0 : FD_USE(fd, syscall(SYS_read, number, text, size - 1));
+
+	fd_close(fd);
+	text[MAX(length, 0)] = '\0';
+	return text;
+}

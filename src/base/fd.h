@@ -7,6 +7,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* Wraps a call that makes a close-on-exec descriptor without blocking: FD_OWN(eventfd(0, EFD_CLOEXEC)).
@@ -24,6 +25,9 @@ int fd_share_end(int fd);
 
 /* Closes an owned descriptor, keeping errno. -1 is ignored. */
 void fd_close(int fd);
+
+/* Reads the start of a small file, such as one of /proc's. It gives `text`, which is empty if that fails. */
+char *fd_read_text(const char *path, char *text, size_t size);
 
 /* Gives the result of `call`, in which `number` is the descriptor's and stays so:
  * FD_USE(fd, fstat(number, &status)). The call must not block for long, nor be cancelled. */

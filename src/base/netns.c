@@ -227,14 +227,11 @@ void netns_keep_to_host(roi_zone zone, int fd)
 struct port_range netns_local_ports(roi_zone zone)
 {
 	struct port_range range = {32768, 60999};
-	FILE *file = zone ? NULL : fopen("/proc/sys/net/ipv4/ip_local_port_range", "rce");
 	char line[32], *rest;
 
-	if (file && fgets(line, sizeof line, file)) {
+	if (!zone && *fd_read_text("/proc/sys/net/ipv4/ip_local_port_range", line, sizeof line)) {
 		range.first = (uint16_t)strtoul(line, &rest, 10);
 		range.last = (uint16_t)strtoul(rest, NULL, 10);
 	}
-	if (file)
-		fclose(file);
 	return range;
 }

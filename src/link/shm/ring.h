@@ -5,7 +5,6 @@
 #pragma once
 
 #include "base/util.h"
-#include "link/shm/bulk.h"
 #include "link/shm/layout.h"
 
 #include <stdbool.h>
@@ -18,6 +17,8 @@ enum {
 	/* Each line comes from the other core, so both ends ask for it early. */
 	SHM_WRITE_AHEAD = 16 * SHM_LINE,
 	SHM_READ_AHEAD = 16 * SHM_LINE,
+	/* memcpy gives a longer one to a string instruction, which a prefetch slows to half. */
+	SHM_PREFETCHED_PAYLOAD = 2048,
 };
 
 enum shm_outcome { SHM_OK, SHM_WAIT, SHM_CORRUPT };
@@ -30,13 +31,13 @@ struct shm_writer {
 	uint64_t reviewed; /* the tail at the last trim */
 	uint32_t extent;   /* bytes of the lane in use, a power of two */
 	uint32_t touched;  /* bytes of the lane that may be resident */
-	struct shm_bulk bulk;
 };
 
 struct shm_reader {
 	struct shm_lane *lane;
 	uint64_t head;
 	uint64_t published;
+	uint32_t slack; /* added to the step, so that long records do not each cost a fence */
 };
 
 void shm_writer_init(struct shm_writer *writer, struct shm_lane *lane);
@@ -128,9 +129,6 @@ static inline void shm_writer_put(struct shm_writer *writer, const struct segmen
 	for (int i = 0; i < count; i++) {
 		if (iov[i].iov_len == sizeof(uint64_t))
 			memcpy(payload, iov[i].iov_base, sizeof(uint64_t)); /* with no call */
-		else if (UNLIKELY(iov[i].iov_len == SHM_MAX_PAYLOAD &&
-				  segment->message_length >= SHM_BULK_MESSAGE))
-			shm_bulk_copy(&writer->bulk, payload, iov[i].iov_base, SHM_MAX_PAYLOAD);
 		else if (iov[i].iov_len)
 			memcpy(payload, iov[i].iov_base, iov[i].iov_len);
 		payload += iov[i].iov_len;
@@ -138,6 +136,8 @@ static inline void shm_writer_put(struct shm_writer *writer, const struct segmen
 	shm_copy_header(&record->segment, segment);
 	atomic_store_explicit(&record->stamp, position + SHM_RECORD_SEGMENT, memory_order_release);
 	writer->tail = end;
+	if (segment->length > SHM_PREFETCHED_PAYLOAD)
+		return;
 	for (uint64_t at = 0; at < MIN(end - position, SHM_WRITE_AHEAD); at += SHM_LINE)
 		prefetch_to_write((uint8_t *)next + SHM_WRITE_AHEAD - at);
 }
@@ -159,7 +159,7 @@ static inline bool shm_reader_has_input(const struct shm_reader *reader)
 /* A writer lacks room only behind a jump, and passing one always makes this true. */
 static inline bool shm_reader_should_publish(const struct shm_reader *reader)
 {
-	return reader->head - reader->published >= SHM_PUBLISH_STEP;
+	return reader->head - reader->published >= SHM_PUBLISH_STEP + reader->slack;
 }
 
 /* Lets the writer reuse every record taken so far. */
@@ -181,6 +181,7 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 		if (LIKELY(kind != SHM_RECORD_JUMP))
 			return SHM_WAIT;
 		reader->head = shm_next_lap(reader->head);
+		reader->slack = 0;
 		*payload = NULL;
 		return SHM_OK;
 	}
@@ -191,6 +192,7 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 		return SHM_CORRUPT;
 	*payload = (const uint8_t *)record + shm_payload_start(segment->length);
 	reader->head += shm_record_size(segment->length);
+	reader->slack = MIN(4 * segment->length, (uint32_t)SHM_MAX_PAYLOAD / 2);
 	for (uint32_t at = SHM_LINE; at < MIN(shm_record_size(segment->length), SHM_READ_AHEAD);
 	     at += SHM_LINE)
 		__builtin_prefetch((const uint8_t *)record + at);

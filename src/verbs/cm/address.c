@@ -61,11 +61,16 @@ bool cm_id_has_device(const struct cm_id *id)
 	       cm_is_datagram(id) || device_is_on_loopback(id->device);
 }
 
+enum { MAIN_GIDS = 4 };
+
 /* Several interfaces may have one link-local address. */
 static bool find_gid(const struct device *device, const union address *address, uint32_t *index)
 {
 	roi_gid gid = address_gid(address);
-	uint32_t count = face_port(device).gids;
+	/* Loopback needs no GID and seldom has one, and a search in vain is a sixth of a connection's
+	 * cost. */
+	uint32_t count =
+		MIN(face_port(device).gids, address_is_loopback(address) ? MAIN_GIDS : UINT32_MAX);
 	uint32_t scope = address->any.sa_family == AF_INET6 && address_is_link_local(address)
 				 ? address->v6.sin6_scope_id
 				 : 0;

@@ -10,11 +10,15 @@
 /* A shorter one is not worth its mark. */
 enum { STRIPED_PAYLOAD = 16 * 1024 };
 
+/* Marks go even if there is no room, so a peer that leaves them unread must not earn more. */
+enum { MOST_WAITING_MARKS = 1024 };
+
 struct stripe {
 	struct link link; /* its descriptor is an epoll set of the strands' */
 	uint64_t present, used, unflushed;
 	unsigned next;	       /* to be offered a segment */
 	unsigned reading;      /* it has been marked, or is 0 */
+	unsigned waiting_marks;
 	uint32_t payload_left; /* of a segment that is being placed */
 	struct link *strands[MAX_STRANDS];
 	uint32_t watched[MAX_STRANDS];
@@ -151,8 +155,9 @@ static enum link_result stripe_send(struct link *link, struct segment *segment, 
 			       .flags = SEGMENT_LAST,
 			       .queue = QUEUE_CONTROL,
 			       .control = CONTROL_MARK};
-	uint64_t offered =
-		segment->length < STRIPED_PAYLOAD || (flags & LINK_SEND_FORCE) ? 1 : stripe->used;
+	bool stripes = segment->length >= STRIPED_PAYLOAD && !(flags & LINK_SEND_FORCE) &&
+		       stripe->waiting_marks < MOST_WAITING_MARKS;
+	uint64_t offered = stripes ? stripe->used : 1;
 
 	while (offered) {
 		uint64_t later = offered & ~(BIT(stripe->next) - 1);
@@ -165,6 +170,7 @@ static enum link_result stripe_send(struct link *link, struct segment *segment, 
 		if (segment->length >= STRIPED_PAYLOAD)
 			stripe->next = (number + 1) % MAX_STRANDS;
 		mark.immediate = number;
+		stripe->waiting_marks += number != 0;
 		return result == LINK_DONE && number
 			       ? send_on(stripe, 0, &mark, iov, 0, LINK_SEND_FORCE)
 			       : result;
@@ -186,6 +192,8 @@ static enum link_result stripe_flush(struct link *link)
 		if (result == LINK_DONE)
 			stripe->unflushed &= ~BIT(number);
 	}
+	if (!(stripe->unflushed & 1))
+		stripe->waiting_marks = 0;
 	link->has_room = stripe->used & ~stripe->unflushed;
 	link->was_backlogged = stripe->strands[0]->was_backlogged;
 	stripe->strands[0]->was_backlogged = false;

@@ -90,10 +90,11 @@ static void keep_alive(struct stream *stream)
 
 uint32_t tcp_unsent(const struct stream *stream)
 {
-	int unsent = 0;
+	struct tcp_info info = {0};
 
-	ioctl(stream->fd, SIOCOUTQNSD, &unsent);
-	return (uint32_t)unsent;
+	/* valgrind does not know SIOCOUTQNSD. */
+	getsockopt(stream->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+	return info.tcpi_notsent_bytes;
 }
 
 /* Between hosts the window must be free to cover the path. */

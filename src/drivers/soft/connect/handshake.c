@@ -421,8 +421,11 @@ static bool turn_away_starved(struct acceptor *acceptor, int error)
 {
 	uint64_t now = clock_now();
 
-	if (!acceptor->starved_since)
+	/* A trunk that was only dialled ahead may hold the descriptor that this caller needs. */
+	if (!acceptor->starved_since) {
 		acceptor->starved_since = now;
+		trunks_trim();
+	}
 	if (now - acceptor->starved_since < OUT_OF_DESCRIPTORS_PATIENCE)
 		return false;
 	fd_close(spare_fd);

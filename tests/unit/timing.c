@@ -20,11 +20,11 @@ TEST(ban_grows_while_it_recurs_and_starts_again_after_a_pause)
 
 	for (size_t i = 0; i < sizeof milliseconds / sizeof *milliseconds;
 	     i++, now = ban.until + LEASE_TICK) {
-		ban_leases(&ban, now);
+		ban_leases(&ban, 1, now);
 		assert_int_equal(ban.until - now, milliseconds[i] * MILLISECOND);
 	}
 	now += 2 * SECOND;
-	ban_leases(&ban, now);
+	ban_leases(&ban, 1, now);
 	assert_int_equal(ban.until - now, 2 * MILLISECOND);
 }
 

@@ -253,6 +253,7 @@ roi_status send_post(roi_qp *handle, const roi_send *requests, uint32_t count, u
 	if (UNLIKELY(count != 1 || !is_usual(qp, requests)))
 		return post_any(qp, requests, count, posted);
 
+	__builtin_prefetch((const void *)(uintptr_t)requests->sge->address);
 	/* The reader has that line, and fetching it takes as long as the rest of the post. */
 	if (qp->progress.link && qp->out.acked == qp->out.sequence)
 		prefetch_to_write(qp->progress.link->next_line);

@@ -136,7 +136,7 @@ void mpa_become_ready(struct mpa_link *mpa)
 
 	mpa->wide = link->extended;
 	if (mpa->wide) {
-		link->max_payload = LONGEST_FRAME;
+		link->max_payload = mpa->stream->within_host ? LONGEST_FRAME : STRIPED_FRAME;
 		link->max_copied = WIDE_MAX_COPIED;
 		tcp_keep_queues_short(mpa->stream);
 	} else {

@@ -67,7 +67,7 @@ static enum link_result write_stream(struct mpa_link *mpa, const struct iovec *i
 	if (UNLIKELY(result == STREAM_FAILED))
 		return break_output(mpa, true);
 	mpa->out.blocked = *written < length;
-	if (UNLIKELY((mpa->out.unsampled += (uint32_t)*written) >= LONGEST_FRAME)) {
+	if (UNLIKELY((mpa->out.unsampled += (uint32_t)*written) >= STRIPED_FRAME)) {
 		mpa->out.unsampled = 0;
 		mpa->link.was_backlogged |= !stream->within_host &&
 					    (mpa->out.blocked || tcp_unsent(stream) >= MEDIUM_PAYLOAD);

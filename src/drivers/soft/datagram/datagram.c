@@ -59,9 +59,10 @@ static enum flow_result route(struct qp *qp, const struct destination *to,
 			      const struct datagram *datagram, const uint8_t *payload,
 			      bool awaits_policy)
 {
-	if (!to->is_multicast && to->is_this_host && qpn_is_ours(to->qp_number)) {
+	if (!to->is_multicast && to->is_this_host && !flow_leads_to(qp, to) &&
+	    qpn_is_ours(to->qp_number)) {
 		datagram_deliver(
-			&(struct delivery){datagram, payload, &to->source, &to->gid, NULL, NULL});
+			&(struct delivery){datagram, payload, &to->source, &to->gid, NULL, NULL}, NULL);
 		return FLOW_TAKEN;
 	}
 	if (UNLIKELY(awaits_policy))
@@ -247,11 +248,20 @@ static uint32_t member_for(const struct delivery *delivery, uint32_t range_size)
 	return (uint32_t)((uint64_t)hash * range_size >> 32);
 }
 
-void datagram_deliver(const struct delivery *delivery)
+void datagram_deliver(const struct delivery *delivery, struct qp **last)
 {
-	struct qp *qp = qpn_get(delivery->datagram->target_qp);
+	uint32_t number = delivery->datagram->target_qp;
 
-	if (qp && qp->range_size > 1) {
+	if (last && *last && (*last)->number == number &&
+	    progress_owner(&(*last)->progress) != OWNER_NONE) {
+		datagram_deliver_to(*last, delivery);
+		return;
+	}
+
+	struct qp *qp = qpn_get(number);
+	bool is_range = qp && qp->range_size > 1;
+
+	if (is_range) {
 		struct qp *first = qp;
 
 		qp = qpn_get(first->number + member_for(delivery, first->range_size));
@@ -265,8 +275,13 @@ void datagram_deliver(const struct delivery *delivery)
 	if (qp && qp->attr.type == ROI_QP_UD)
 		datagram_deliver_to(qp, delivery);
 	else
-		log_drop(delivery->datagram, delivery->datagram->target_qp,
-			 "no datagram queue pair has that number");
+		log_drop(delivery->datagram, number, "no datagram queue pair has that number");
+	if (last && qp && qp->attr.type == ROI_QP_UD && !is_range) {
+		struct qp *former = *last;
+
+		*last = qp;
+		qp = former;
+	}
 	if (qp)
 		actor_unref(&qp->progress.actor);
 }

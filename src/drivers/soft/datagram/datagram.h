@@ -34,8 +34,9 @@ struct delivery {
 	void *context;
 };
 
-/* Gives a datagram to the queue pair that it names, or drops it. */
-void datagram_deliver(const struct delivery *delivery);
+/* Gives a datagram to the queue pair that it names, or drops it. If `last` is given, it keeps that
+ * queue pair with a reference, which spares the next datagram the table's lock. */
+void datagram_deliver(const struct delivery *delivery, struct qp **last);
 
 /* The same for a queue pair that the caller keeps alive. */
 void datagram_deliver_to(struct qp *qp, const struct delivery *delivery);

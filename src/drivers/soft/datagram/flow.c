@@ -42,11 +42,13 @@ struct flow {
 	struct flow *next_in_bucket; /* under the table's lock */
 	struct dial *dial;	     /* until it is made */
 	struct handshake *handshake; /* under the control lock */
+	struct qp *receiver;	     /* the last, with a reference */
 	bool has_home;		     /* on a vector, and no longer on the control thread */
 	bool was_dialled;
 	atomic_bool is_unanswered; /* its handshake waits for the policy */
 	struct list backlog;
 	size_t backlog_size;
+	atomic_bool is_connected;
 	atomic_bool unflushed; /* in the backlog, or in the link */
 	uint64_t stuck_since, forget_at;
 	uint64_t idle_at; /* unless there is traffic until then */
@@ -134,6 +136,7 @@ static void remove_flow(struct flow *flow)
 	if (flow->progress.link)
 		linger(progress_detach(&flow->progress));
 	empty_backlog(flow, NULL);
+	flow->is_connected = false;
 	progress_close(&flow->progress);
 	progress_unlock(&flow->progress);
 	actor_unref(&flow->progress.actor);
@@ -149,7 +152,7 @@ static void lose(struct flow *flow, const char *cause, uint64_t redial_delay)
 	if (flow->progress.link)
 		linger(progress_detach(&flow->progress));
 	empty_backlog(flow, NULL);
-	flow->unflushed = false;
+	flow->unflushed = flow->is_connected = false;
 	flow->forget_at = clock_now() + redial_delay;
 	actor_wake_by(&flow->progress.actor, flow->forget_at);
 }
@@ -207,7 +210,8 @@ static bool take_arrival(struct flow *flow, const struct arrival *arrival)
 	flow->has_traffic = true;
 	flow->progress.host->segments++;
 	datagram_deliver(&(struct delivery){&datagram, arrival->payload, &flow->name.remote,
-					    &flow->name.local, move_to_receiver, flow});
+					    &flow->name.local, move_to_receiver, flow},
+			 &flow->receiver);
 	return true;
 }
 
@@ -298,7 +302,7 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	progress_lock(&flow->progress);
 	progress_attach(&flow->progress, link);
 	start_idle_time(flow, clock_now());
-	link->is_unreliable = true;
+	link->is_unreliable = flow->is_connected = true;
 	if (link->ops->establish)
 		link->ops->establish(link);
 	if (!link->extended)
@@ -364,6 +368,8 @@ static void flow_free(struct progress_source *source)
 {
 	struct flow *flow = CONTAINER_OF(source, struct flow, progress);
 
+	if (flow->receiver)
+		actor_unref(&flow->receiver->progress.actor);
 	free(flow->dial);
 	free(flow);
 }
@@ -553,6 +559,14 @@ enum flow_result flow_send(struct qp *qp, const struct destination *to, const st
 	return result;
 }
 
+bool flow_leads_to(const struct qp *qp, const struct destination *to)
+{
+	const struct flow *flow = qp->datagram->flow;
+
+	return flow && flow->is_connected && flow->name.port == qpn_listener_port(to->qp_number) &&
+	       !memcmp(&flow->name.remote, &to->gid, sizeof to->gid);
+}
+
 void flow_flush(struct qp *qp)
 {
 	struct flow *flow = qp->datagram->flow;
@@ -561,7 +575,11 @@ void flow_flush(struct qp *qp)
 		return;
 	progress_lock(&flow->progress);
 	if (flow->progress.link && flow->unflushed) {
-		flush(flow);
+		if (progress_gathers(&flow->progress, false) && !flow->backlog_size &&
+		    flow->progress.output < OUTPUT_BLOCKED)
+			progress_set_output(&flow->progress, OUTPUT_GATHERING);
+		else
+			flush(flow);
 		move_to(flow, qp->receive_cq);
 		progress_rearm(&flow->progress);
 	}

@@ -33,5 +33,9 @@ enum flow_result flow_send(struct qp *qp, const struct destination *to, const st
 void flow_flush(struct qp *qp);
 void flow_forget(struct qp *qp);
 
+/* Whether the queue pair's last flow is connected to that destination, which is then not this process.
+ */
+bool flow_leads_to(const struct qp *qp, const struct destination *to);
+
 /* Whether any flow has datagrams that its transport has not taken. With the control lock held. */
 bool flows_have_output(void);

@@ -6,12 +6,21 @@
 
 enum { MOST_SPIN_MISSES = 12 };
 
-void ban_leases(struct lease_ban *ban, uint64_t now)
+void ban_leases(struct lease_ban *ban, unsigned crowding, uint64_t now)
 {
-	bool recurs = now < ban->until + 2 * ban->length + 4 * LEASE_TICK;
+	bool recurs = now < ban->until + 2 * ban->length + 4 * lease_tick(crowding);
 
 	ban->length = recurs ? MIN(4 * ban->length, LONGEST_BAN) : SHORTEST_BAN;
 	ban->until = now + ban->length;
+}
+
+bool post_run_extend(struct post_run *run, unsigned segments, uint64_t now)
+{
+	bool goes_on = now - run->last_at < POST_GAP && segments == run->segments;
+
+	*run = (struct post_run){now, goes_on ? MIN(run->length + 1, (unsigned)POSTS_OF_A_STREAM) : 0,
+				 segments};
+	return run->length == POSTS_OF_A_STREAM;
 }
 
 uint64_t spin_deadline(uint64_t deadline, unsigned segments, uint64_t now)

@@ -14,8 +14,6 @@
 /* How long the thread keeps looking after a burst, which spares the sender a wake-up for the next. */
 #define SPIN_TIME (50 * MICROSECOND)
 #define HEALTH_CHECK_PERIOD SECOND
-/* A source leaves a completion queue's active set after two of these with no traffic. */
-#define SWEEP_PERIOD (4 * MILLISECOND)
 /* The longest pause between two posts of a stream of long messages. */
 #define BULK_GAP (50 * MICROSECOND)
 /* Posts closer together than this are a stream, which the ring carries faster than direct copies. */
@@ -30,7 +28,21 @@ static inline bool has_passed(uint64_t deadline, uint64_t now)
 	return deadline && deadline <= now;
 }
 
-/* A source stays with the thread for a while after a lease has held something up. */
+/* Where threads outnumber cores by `crowding`, a poller that misses a tick is only waiting for its
+ * turn. Taking its leases would double the time of an MPI job. */
+static inline uint64_t lease_tick(unsigned crowding)
+{
+	return LEASE_TICK * (crowding > 1 ? 2 * crowding : 1);
+}
+
+/* A source leaves a completion queue's active set after two of these with no traffic. */
+static inline uint64_t sweep_period(unsigned crowding)
+{
+	return lease_tick(crowding) * (crowding > 1 ? 8 : 4);
+}
+
+/* A source stays with the thread for a while after a lease has held something up. Without that, a
+ * program that polls and then spins on its memory waits 1.6 ms for each Write, and not 3 us. */
 
 #define SHORTEST_BAN (2 * MILLISECOND)
 #define LONGEST_BAN (512 * MILLISECOND)
@@ -39,7 +51,22 @@ struct lease_ban {
 	uint64_t until, length;
 };
 
-void ban_leases(struct lease_ban *ban, uint64_t now);
+void ban_leases(struct lease_ban *ban, unsigned crowding, uint64_t now);
+
+/* With no lease, posts gather once so many have come with nothing in between: no pause, no poll and no
+ * message. The thread then sends them in time. */
+
+#define POST_GAP (25 * MICROSECOND)
+#define GATHER_TIME (100 * MICROSECOND)
+
+enum { POSTS_OF_A_STREAM = 8 };
+
+struct post_run {
+	uint64_t last_at;
+	unsigned length, segments; /* that had come in by then */
+};
+
+bool post_run_extend(struct post_run *run, unsigned segments, uint64_t now);
 
 enum { SEGMENTS_OF_A_BURST = 3 };
 
@@ -76,7 +103,8 @@ void spin_note_sleep(struct spin_record *record, uint64_t length);
 bool poller_gives_way(uint64_t *idle_since, uint64_t crowded_until, uint64_t now);
 uint64_t crowded_after_yield(uint64_t yielded_at, uint64_t now);
 
-/* An acknowledgement waits to ride on the program's answer, if it has been answering at once. */
+/* An acknowledgement waits to ride on the program's answer, if it has been answering at once. Without
+ * that, the mean of ib_write_lat over TCP is twelve times as long. */
 
 #define QUICK_ANSWER (100 * MICROSECOND)
 #define RIDE_TIME (200 * MICROSECOND)

@@ -66,6 +66,19 @@ ALWAYS_INLINE uint8_t *region_cache_memory(struct region_cache *cache, const roi
 	return NULL;
 }
 
+/* Whether a cached region allows the access, and has been granted if `wants_grant`. */
+static inline bool region_cache_allows(struct region_cache *cache, const roi_pd *pd, uint32_t right,
+				       const roi_sge *sge, bool wants_grant)
+{
+	if (!region_cache_memory(cache, pd, right, sge))
+		return false;
+	region_cache_finish(cache);
+	for (size_t i = 0; wants_grant && i < CACHED_REGIONS; i++)
+		wants_grant =
+			cache->set->regions[i].stag != sge->key || !cache->set->entries[i].granted;
+	return !wants_grant;
+}
+
 /* The peer has just used this pinned key rightly, through a queue pair that allows `rights`. */
 void region_cache_grant(struct region_cache *cache, struct key *key, uint32_t rights);
 

@@ -1,5 +1,6 @@
 #include "drivers/soft/progress/active_set.h"
 
+#include "base/cores.h"
 #include "base/fd.h"
 #include "drivers/soft/progress/cq.h"
 #include "drivers/soft/progress/waiter.h"
@@ -111,7 +112,8 @@ static void sweep(struct cq *cq)
 	}
 }
 
-static inline void poll_source(struct active_set *active, struct progress_source *source)
+static inline void poll_source(struct active_set *active, struct progress_source *source,
+			       bool takes_input)
 {
 	if (!progress_try_lock(source))
 		return;
@@ -120,10 +122,15 @@ static inline void poll_source(struct active_set *active, struct progress_source
 
 	/* It may have become a guest since it was offered. */
 	if (LIKELY(owner != OWNER_NONE && !progress_is_guest(source))) {
+		if (UNLIKELY(owner != OWNER_POLLER))
+			atomic_store_explicit(&polling_of(source)->was_asked, true,
+					      memory_order_relaxed);
 		if (UNLIKELY(owner != OWNER_POLLER) && !source->is_dozing &&
 		    (owner == OWNER_POSTER || active->polls_since_arming >= POLLS_BEFORE_LEASE))
 			progress_lease(source, active->lease_timer, OWNER_POLLER);
+		source->only_sends = !takes_input && progress_is_leased(source);
 		progress_poll(source);
+		source->only_sends = false;
 		progress_rearm(source);
 		/* Again, since a poll that moves bulk can outlast a tick of the lease. */
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
@@ -141,7 +148,7 @@ static void poll_ready_sockets(struct active_set *active, struct progress_source
 		return;
 	for (unsigned i = 0; i < count; i++)
 		if (!ask || sockets[i].revents)
-			poll_source(active, sources[i]);
+			poll_source(active, sources[i], true);
 }
 
 static void poll_all(struct active_set *active)
@@ -159,7 +166,7 @@ static void poll_all(struct active_set *active)
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);
 		atomic_store_explicit(&source->polled_lately, true, memory_order_relaxed);
 		if (fd < 0 || source->has_work || !progress_is_leased(source)) {
-			poll_source(active, source);
+			poll_source(active, source, true);
 		} else {
 			sources[socket_count] = source;
 			sockets[socket_count++] =
@@ -190,7 +197,7 @@ static bool look_at_clock(struct cq *cq)
 	active->activity = activity;
 	active->polls_since_clock = 0;
 	if (now >= active->sweep_at) {
-		active->sweep_at = now + SWEEP_PERIOD;
+		active->sweep_at = now + sweep_period(cores_crowding());
 		sweep(cq);
 	}
 	return poller_gives_way(&active->idle_since, crowded_until, now);
@@ -202,9 +209,32 @@ bool active_set_poll(struct cq *cq)
 
 	admit_offered(cq);
 	poll_all(active);
+	active->tended_at = atomic_load_explicit(&cq->head, memory_order_relaxed);
+	active->filled_to = atomic_load_explicit(&cq->tail, memory_order_relaxed);
 	active->polls_since_arming += active->polls_since_arming < POLLS_BEFORE_LEASE;
 	active->idle_polls += active->idle_polls < POLLS_PER_CLOCK;
 	return UNLIKELY(++active->polls_since_clock >= POLLS_PER_CLOCK) && look_at_clock(cq);
+}
+
+/* Input waits until the backlog has gone, since it would use up the program's receives. */
+void active_set_tend(struct cq *cq)
+{
+	struct active_set *active = &cq->active;
+
+	active->tended_at = cq->head;
+	if (cq_is_armed(cq))
+		return;
+	if ((int32_t)(active->tended_at - active->filled_to) >= TENDING_STEP) {
+		active_set_poll(cq);
+		return;
+	}
+	for (unsigned i = 0; i < active->count; i++) {
+		struct progress_source *source = active->entries[i].source;
+
+		source->polled = source->polled_lately = true;
+		if (source->has_work)
+			poll_source(active, source, false);
+	}
 }
 
 void active_set_end_leases(struct cq *cq, bool is_armed)
@@ -214,6 +244,7 @@ void active_set_end_leases(struct cq *cq, bool is_armed)
 	for (unsigned i = 0; i < cq->active.count; i++) {
 		struct progress_source *source = cq->active.entries[i].source;
 
+		atomic_store_explicit(&polling_of(source)->was_asked, true, memory_order_relaxed);
 		if ((is_armed && waiter_follow(source, cq->active.lease_timer)) ||
 		    !progress_is_leased(source))
 			continue;

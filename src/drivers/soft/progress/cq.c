@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 static struct list xrc_queues;
-static atomic_uint serials;
+static atomic_uint affinities;
 
 void cqs_start(void)
 {
@@ -94,6 +94,22 @@ static roi_status find_vector(uint32_t handler_id, struct roi_loop **loop,
 	return *lease_timer ? ROI_OK : fail(ROI_NO_RESOURCES, "no memory for a completion vector");
 }
 
+/* A queue that is polled may well get a thread of its own. A thread that sleeps on many is serving them
+ * all, and one lane then carries all its posts in one system call. */
+static uint32_t affinity_of(const roi_cq_attr *attr)
+{
+	static _Thread_local uint32_t of_thread;
+
+	if (attr->notifier && of_thread)
+		return of_thread;
+
+	uint32_t affinity = ++affinities % UINT32_MAX + 1;
+
+	if (attr->notifier)
+		of_thread = affinity;
+	return affinity;
+}
+
 roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr)
 {
 	static const struct actor_ops ops = {.run = cq_run, .free = cq_free};
@@ -110,7 +126,7 @@ roi_status cq_create(roi_cq *handle, roi_device *device, const roi_cq_attr *attr
 		return status;
 	}
 	cq->handle = handle;
-	cq->serial = ++serials % UINT32_MAX + 1;
+	cq->affinity = affinity_of(attr);
 	cq->nic = roi_driver_get(device);
 	cq->poll_lock.may_bias = cq->fill_lock.may_bias = true;
 	cq->timestamps = attr->flags & ROI_CQ_TIMESTAMPS;
@@ -200,6 +216,10 @@ ALWAYS_INLINE bool poll_once(struct cq *cq, roi_completion *completions, uint32_
 	if (!*count) {
 		gives_way = active_set_poll(cq);
 		*count = take(cq, completions, room);
+	} else if (UNLIKELY(atomic_load_explicit(&cq->head, memory_order_relaxed) -
+				    cq->active.tended_at >=
+			    TENDING_STEP)) {
+		active_set_tend(cq);
 	}
 	if (*count)
 		cq->active.idle_polls = 0;

@@ -14,7 +14,7 @@ struct cq {
 	struct lock fill_lock;
 	_Atomic uint32_t head, tail;
 	uint32_t mask, entries;
-	uint32_t serial; /* never 0; its queue pairs share a lane by it */
+	uint32_t affinity; /* never 0; queue pairs share a lane by it */
 	roi_completion *ring;
 	bool timestamps;
 	atomic_bool overrun;

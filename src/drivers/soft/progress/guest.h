@@ -14,6 +14,11 @@ static inline struct progress_host *host_of(const struct progress_source *guest)
 	return CONTAINER_OF(guest->host, struct progress_host, source);
 }
 
+static inline bool progress_has_neighbours(const struct progress_source *source)
+{
+	return progress_is_guest(source) && host_of(source)->guests > 1;
+}
+
 /* With no lock. False if out of memory. */
 bool host_init(struct progress_host *host, const struct progress_ops *ops, struct roi_loop *loop);
 void guests_start(void);

@@ -55,17 +55,28 @@ static void lease_timer_run(struct actor *actor, uint32_t events)
 {
 	struct lease_timer *lease_timer = CONTAINER_OF(actor, struct lease_timer, actor);
 
+	bool has_expired = false;
+
 	(void)events;
 	lock_take(&lease_timer->lock);
 	LIST_EACH(node, &lease_timer->leases) {
 		struct progress_source *source = CONTAINER_OF(node, struct polling, lease)->source;
 
-		if (!atomic_exchange_explicit(&source->polled, false, memory_order_relaxed))
+		if (!atomic_exchange_explicit(&source->polled, false, memory_order_relaxed)) {
 			expire(source);
+			has_expired = true;
+		}
 	}
-	if (!list_is_empty(&lease_timer->leases))
-		actor_wake_by(actor, clock_now() + LEASE_TICK);
+
+	bool goes_on = !list_is_empty(&lease_timer->leases);
+	uint64_t now = clock_now();
+
 	lock_release(&lease_timer->lock);
+	/* A poller that keeps its leases is not held up for a look at the load. */
+	if (has_expired || cores_crowding() > 1)
+		cores_review(now);
+	if (goes_on)
+		actor_wake_by(actor, now + lease_tick(cores_crowding()));
 }
 
 void leases_give_up_idle(void)
@@ -193,6 +204,24 @@ void progress_rearm(struct progress_source *source)
 		actor_kick(&source->actor);
 }
 
+bool progress_gathers_for_thread(struct progress_source *host)
+{
+	struct polling *polling = polling_of(host);
+
+	if (progress_owner(host) != OWNER_THREAD || polling == &unpolled)
+		return false;
+
+	uint64_t now = clock_now();
+
+	if (atomic_exchange_explicit(&polling->was_asked, false, memory_order_relaxed))
+		polling->posts.last_at = 0;
+	if (!post_run_extend(&polling->posts, host->segments, now))
+		return false;
+	if (host->output == OUTPUT_IDLE)
+		actor_wake_by(&host->actor, now + GATHER_TIME);
+	return true;
+}
+
 void progress_move(struct progress_source *source)
 {
 	struct progress_source *host = source->host;
@@ -246,7 +275,7 @@ void progress_lease(struct progress_source *source, struct lease_timer *timer, e
 	watch_link(source, false);
 	lock_take(&timer->lock);
 	list_append(&timer->leases, &polling_of(source)->lease);
-	actor_wake_by(&timer->actor, now + LEASE_TICK);
+	actor_wake_by(&timer->actor, now + lease_tick(cores_crowding()));
 	lock_release(&timer->lock);
 }
 
@@ -348,7 +377,7 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 	/* The program polled and then turned away, while the peer or its own posts were waiting. */
 	if (expired &&
 	    (had_gathered || source->served != served || (had_waiter && source->segments != segments)))
-		ban_leases(&polling_of(source)->ban, now);
+		ban_leases(&polling_of(source)->ban, cores_crowding(), now);
 
 	unsigned moved = source->segments - segments;
 	bool was_spinning = source->spin_until;
@@ -360,7 +389,9 @@ static void poll_on_thread(struct progress_source *source, uint64_t now)
 		polling_of(source)->served_at = now;
 	}
 
-	if (progress_is_leased(source) || source->polled || !source->link)
+	if (moved >= SEGMENTS_OF_A_BURST && !was_spinning)
+		cores_review(now);
+	if (progress_is_leased(source) || source->polled || !source->link || cores_crowding() > 1)
 		source->spin_until = 0;
 	else
 		source->spin_until =

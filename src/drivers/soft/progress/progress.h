@@ -67,6 +67,8 @@ struct polling {
 	struct list lease; /* in the lease timer's list, under its lock */
 	struct lease_ban ban;
 	uint64_t served_at;
+	struct post_run posts;
+	atomic_bool was_asked; /* the program has polled or armed since its last post */
 };
 
 extern struct polling unpolled;
@@ -100,6 +102,7 @@ struct progress_source {
 	bool times_silences; /* so its link's health is checked often */
 	bool is_dozing;	     /* its waiter sleeps on its descriptor */
 	bool on_thread;	     /* during a poll by the vector's thread */
+	bool only_sends;     /* during one that had better leave the input */
 	bool hung_up;	     /* the peer closed while input was paused */
 	bool link_waiting;   /* what the link was last told */
 	atomic_bool lease_expired;
@@ -214,6 +217,21 @@ static inline void progress_poll(struct progress_source *source)
 	atomic_store_explicit(&source->has_work, false, memory_order_relaxed);
 	source->unfinished = source->has_posted = false;
 	source->ops->poll(source, has_work || !progress_is_leased(source) || source->on_thread);
+}
+
+bool progress_gathers_for_thread(struct progress_source *host);
+
+/* Notes a post, and says whether it may wait in the link for the next poll. The first after a poll goes
+ * at once, unless it `follows` others that are still in flight. */
+static inline bool progress_gathers(struct progress_source *source, bool follows)
+{
+	struct progress_source *host = source->host;
+	bool gathers = progress_owner(host) == OWNER_POLLER
+			       ? follows || host->has_posted
+			       : !source->link->in_memory && progress_gathers_for_thread(host);
+
+	host->has_posted = progress_is_guest(source);
+	return gathers;
 }
 
 /* Polls any source, by way of its host, with work to do. */

@@ -294,11 +294,20 @@ static roi_status wait_leased(struct waiter *waiter, unsigned count, uint64_t be
 	return notifications != waiter_notifications ? ROI_OK : ROI_TIMEOUT;
 }
 
+/* A signal handler may call poll() while its thread is in a verb. */
+static bool has_interrupted_a_verb(const struct waiter *waiter)
+{
+	for (unsigned i = 0; i < waiter->count; i++)
+		if (progress_is_mine(waiter->followed[i].source))
+			return true;
+	return false;
+}
+
 roi_status waiter_wait(const struct pollfd *fds, uint32_t count, uint64_t timeout_ns)
 {
 	struct waiter *waiter = own;
 
-	if (!waiter || waiter->generation != fork_generation || waiter->is_waiting)
+	if (!waiter || waiter->generation != fork_generation || waiter->is_waiting || has_interrupted_a_verb(waiter))
 		return ROI_TIMEOUT;
 
 	uint64_t now = clock_now();

@@ -87,7 +87,7 @@ roi_status receive_post(roi_qp *handle, const roi_receive *requests, uint32_t co
 	/* A queue pair with no queue of its own takes no scatter entry. */
 	if (UNLIKELY(count != 1 || requests->sge_count != 1 || requests->queue ||
 		     !qp->attr.receive_sge || ring_is_full(queue) || qp_lacks_receive(qp) ||
-		     qp_state(qp) != ROI_QP_RTS))
+		     qp_state(qp) == ROI_QP_RESET || qp_state(qp) == ROI_QP_ERROR))
 		return post_any(qp, requests, count, posted);
 	receive_enqueue(queue, 1, requests);
 	*posted = 1;

@@ -72,7 +72,7 @@ static void offer_at(uint32_t number, struct link_offer *offer)
 
 void migration_choose_lane(const struct qp *qp, struct link_place *place)
 {
-	place->affinity = qp_home(qp) ? qp_home(qp)->serial : 0;
+	place->affinity = qp_home(qp) ? qp_home(qp)->affinity : 0;
 	place->wants_own_lane = migration_has_alternate(qp);
 }
 

@@ -80,7 +80,7 @@ void qp_adopt_link(struct qp *qp, struct link *link, bool establishes)
 	link->is_unreliable = !qp_is_reliable(qp);
 	if (link->is_unreliable && link->host)
 		link->max_payload = link->max_copied;
-	link->affinity = qp_home(qp) ? qp_home(qp)->serial : 0;
+	link->affinity = qp_home(qp) ? qp_home(qp)->affinity : 0;
 	if (establishes && link->ops->establish)
 		link->ops->establish(link);
 	qp->connection.has_met_peer = true;

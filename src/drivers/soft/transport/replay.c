@@ -116,7 +116,7 @@ enum step replay_send_word(struct qp *qp)
 		.immediate = in->found_corruption,
 	};
 
-	if (!segmenter_send_whole(qp, header, NULL, 0, 0))
+	if (!segmenter_send_whole(qp, &header, NULL, 0, 0))
 		return STEP_BLOCKED;
 	in->found_corruption = false;
 	if (in->resumption == RESUME_DUE)

@@ -140,7 +140,7 @@ static enum step send_immediate_data(struct qp *qp, const struct request *reques
 	uint8_t body[RDMAP_IMMEDIATE_SIZE];
 
 	put_be64(body, request->immediate);
-	if (!segmenter_send_whole(qp, header, body, sizeof body, 0))
+	if (!segmenter_send_whole(qp, &header, body, sizeof body, 0))
 		return STEP_BLOCKED;
 	qp->out.msn[QUEUE_SEND]++;
 	qp->out.immediate_is_next = false;
@@ -212,7 +212,7 @@ static enum step send_read_or_atomic(struct qp *qp, const struct request *reques
 		       QUEUE_READ, qp->progress.link->extended);
 	header.flags |= replay_flag(qp);
 	header.immediate = qp->in.answered;
-	if (!segmenter_send_whole(qp, header, body,
+	if (!segmenter_send_whole(qp, &header, body,
 				  is_read ? RDMAP_READ_REQUEST_SIZE : RDMAP_ATOMIC_REQUEST_SIZE, 0))
 		return STEP_BLOCKED;
 	qp->out.reads++;
@@ -248,6 +248,8 @@ static inline bool is_done_at_once(struct qp *qp, struct request *request)
 	}
 	/* A list that is sent in one step is checked by that step. */
 	if (!(request->flags & ROI_SEND_INLINE) && list.count > (list.right ? 0 : 1) &&
+	    !(list.count == 1 && request->length &&
+	      region_cache_allows(&qp->regions, list.scope->pd, list.right, list.sge, false)) &&
 	    UNLIKELY(spans_check(&list, request->length))) {
 		refuse_memory(qp, request);
 		return true;

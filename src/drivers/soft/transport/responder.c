@@ -55,7 +55,14 @@ COLD static void refuse_access(struct qp *qp, const struct access *access, enum 
 
 static inline bool check_access(struct qp *qp, const struct access *access)
 {
-	if (!access->length)
+	/* The program was not polling, so next time the peer need not wait for the thread. */
+	bool grants = qp->progress.host->on_thread && qp->progress.link->ops->grant &&
+		      qp->attr.type == ROI_QP_RC;
+	roi_sge sge = {access->offset, (uint32_t)access->length, access->stag};
+
+	if (!access->length ||
+	    (sge.length == access->length &&
+	     region_cache_allows(&qp->regions, qp->scope.pd, access->right, &sge, grants)))
 		return true;
 
 	struct key *key;
@@ -66,8 +73,7 @@ static inline bool check_access(struct qp *qp, const struct access *access)
 		refuse_access(qp, access, refusal);
 		return false;
 	}
-	/* The program was not polling, so next time the peer need not wait for the thread. */
-	if (qp->progress.host->on_thread && qp->progress.link->ops->grant && qp->attr.type == ROI_QP_RC)
+	if (grants)
 		region_cache_grant(&qp->regions, key, qp->params.access);
 	key_unpin(key);
 	return true;
@@ -479,7 +485,7 @@ static enum step send_atomic_response(struct qp *qp, const struct response *resp
 	uint8_t body[RDMAP_ATOMIC_RESPONSE_SIZE];
 
 	atomic_response_encode(body, &response->atomic);
-	if (!segmenter_send_whole(qp, header, body, sizeof body, 0))
+	if (!segmenter_send_whole(qp, &header, body, sizeof body, 0))
 		return STEP_BLOCKED;
 	qp->out.msn[QUEUE_ATOMIC_RESPONSE]++;
 	return STEP_FINISHED;

@@ -21,12 +21,12 @@ static inline bool give(struct qp *qp, struct segment *header, const struct iove
 	return result == LINK_DONE;
 }
 
-bool segmenter_send_whole(struct qp *qp, struct segment header, const void *bytes, uint32_t length,
+bool segmenter_send_whole(struct qp *qp, struct segment *header, const void *bytes, uint32_t length,
 			  unsigned flags)
 {
-	header.flags |= SEGMENT_LAST;
-	header.length = header.message_length = length;
-	return give(qp, &header, &(struct iovec){(void *)bytes, length}, length != 0, flags);
+	header->flags |= SEGMENT_LAST;
+	header->length = header->message_length = length;
+	return give(qp, header, &(struct iovec){(void *)bytes, length}, length != 0, flags);
 }
 
 bool segmenter_send_short(struct qp *qp, struct segment *header, const void *bytes, uint32_t length)
@@ -71,14 +71,28 @@ COLD static enum step send_bounced(struct qp *qp, struct message *message, uint3
 
 enum step segmenter_send(struct qp *qp, struct message *message, uint32_t *offset)
 {
-	uint32_t length = MIN(message->header.message_length - *offset, qp->progress.link->max_payload);
+	uint32_t length = MIN(message->header.message_length - *offset, segmenter_limit(qp));
 	struct spans spans;
 
 	if (message->bytes)
 		return send_piece(qp, message, offset, length,
 				  &(struct iovec){(void *)(message->bytes + *offset), length},
 				  length != 0, 0);
-	if (UNLIKELY(spans_pin(&spans, &message->list, *offset, length)))
+
+	const struct buffer_list *list = &message->list;
+	uint8_t *memory =
+		list->count == 1 && length
+			? region_cache_memory(&qp->regions, list->scope->pd, list->right, list->sge)
+			: NULL;
+
+	if (memory) {
+		enum step step = send_piece(qp, message, offset, length,
+					    &(struct iovec){memory + *offset, length}, 1, 0);
+
+		region_cache_finish(&qp->regions);
+		return step;
+	}
+	if (UNLIKELY(spans_pin(&spans, list, *offset, length)))
 		return STEP_REFUSED;
 	if (UNLIKELY(spans.indirect)) {
 		spans_unpin(&spans);

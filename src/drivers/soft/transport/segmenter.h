@@ -2,6 +2,7 @@
  * lock held. */
 #pragma once
 
+#include "drivers/soft/progress/guest.h"
 #include "drivers/soft/queues/qp.h"
 
 enum step {
@@ -17,6 +18,15 @@ struct message {
 	struct buffer_list list;
 };
 
+/* A neighbour on the lane waits for one segment at most. */
+static inline uint32_t segmenter_limit(const struct qp *qp)
+{
+	enum { AMONG_OTHERS = 256 * 1024 };
+	uint32_t limit = qp->progress.link->max_payload;
+
+	return progress_has_neighbours(&qp->progress) ? MIN(limit, (uint32_t)AMONG_OTHERS) : limit;
+}
+
 /* Sends the next segment of a message of which `*offset` bytes have gone. */
 enum step segmenter_send(struct qp *qp, struct message *message, uint32_t *offset);
 
@@ -24,5 +34,5 @@ enum step segmenter_send(struct qp *qp, struct message *message, uint32_t *offse
 bool segmenter_send_short(struct qp *qp, struct segment *header, const void *bytes, uint32_t length);
 
 /* Sends a message of one short segment. False if the link did not take it. */
-bool segmenter_send_whole(struct qp *qp, struct segment header, const void *bytes, uint32_t length,
+bool segmenter_send_whole(struct qp *qp, struct segment *header, const void *bytes, uint32_t length,
 			  unsigned flags);

@@ -23,7 +23,7 @@ static bool send_control(struct qp *qp, enum control_message control, uint64_t v
 		.immediate = value,
 	};
 
-	return segmenter_send_whole(qp, header, NULL, 0, flags);
+	return segmenter_send_whole(qp, &header, NULL, 0, flags);
 }
 
 static bool owes_rnr(const struct qp *qp)
@@ -96,15 +96,14 @@ static inline bool fill_link(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
 	enum step step = STEP_FINISHED;
-	int64_t budget =
-		progress_is_guest(source) && host_of(source)->guests > 1 ? BUDGET_AMONG_OTHERS : BUDGET;
+	int64_t budget = progress_has_neighbours(source) ? BUDGET_AMONG_OTHERS : BUDGET;
 
 	while (step != STEP_BLOCKED && take_step(qp, &step)) {
 		if (UNLIKELY(step == STEP_REFUSED)) {
 			qp_fail_quietly(qp, ROI_WC_FLUSHED);
 			break;
 		}
-		budget -= STEP_COST + (step == STEP_MORE ? source->link->max_payload : 0);
+		budget -= STEP_COST + (step == STEP_MORE ? segmenter_limit(qp) : 0);
 		if (budget < 0) {
 			source->unfinished = true;
 			break;
@@ -193,14 +192,15 @@ void transmit_deferred(struct qp *qp)
 static inline void send_posted(struct qp *qp)
 {
 	struct progress_source *source = &qp->progress;
-	bool gather = progress_owner(source->host) == OWNER_POLLER &&
-		      (qp->out.acked != qp->out.sequence || source->host->has_posted);
+	bool gather = progress_gathers(source, qp->out.acked != qp->out.sequence);
 
-	source->host->has_posted = progress_is_guest(source);
-	/* First, so that the rest is done while the requests travel. */
+	/* First, so that the rest is done while the requests travel. The post that began a gathering
+	 * has done it. */
 	if (LIKELY(source->output < OUTPUT_BLOCKED && !qp_lacks_receive(qp) &&
-		   !may_copy_directly(qp, send_queue_at(&qp->sq, qp->sq.sent))))
-		fast_send(qp);
+		   !may_copy_directly(qp, send_queue_at(&qp->sq, qp->sq.sent))) &&
+	    fast_send(qp) && gather && source->output == OUTPUT_GATHERING &&
+	    qp->sq.sent == qp->sq.ring.end)
+		return;
 	qp_activate(qp);
 	if (UNLIKELY(qp->in.ack.ride.bare_at))
 		ride_note_post(&qp->in.ack.ride, clock_now());
@@ -269,7 +269,7 @@ static void send_terminate(struct qp *qp)
 		.ulp = RDMAP_VERSION_1 | RDMAP_TERMINATE, .queue = QUEUE_TERMINATE, .msn = 1};
 	uint8_t body[TERMINATE_MAX_SIZE];
 
-	segmenter_send_whole(qp, header, body, (uint32_t)terminate_encode(body, &terminate),
+	segmenter_send_whole(qp, &header, body, (uint32_t)terminate_encode(body, &terminate),
 			     LINK_SEND_FORCE);
 }
 

@@ -154,7 +154,7 @@ static void lane_poll(struct progress_source *source, bool has_work)
 		serve_guests(lane);
 		sends = lane->sends;
 	}
-	if (LIKELY(source->link && !lane->in.has_broken))
+	if (LIKELY(source->link && !lane->in.has_broken && !source->only_sends))
 		lane_take_input(lane);
 	if (UNLIKELY(lane->in.has_broken))
 		meet_trouble(lane);

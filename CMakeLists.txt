@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(roi VERSION 0.1.0 DESCRIPTION "RDMA over IP in user space" LANGUAGES C)
+project(roi VERSION 0.2.0 DESCRIPTION "RDMA over IP in user space" LANGUAGES C)
 
 include(GNUInstallDirs)
 include(cmake/options.cmake)

@@ -66,7 +66,7 @@ ROI_API const char *roi_wc_status_text(roi_wc_status status);
  * until the thread's next call. */
 ROI_API const char *roi_last_error(void);
 
-/* The library's release, such as "0.1.0". */
+/* The library's release, such as "0.2.0". */
 ROI_API const char *roi_version(void);
 
 ROI_END_DECLS

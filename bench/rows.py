@@ -196,8 +196,8 @@ def setup_rows(at: Place) -> list[Row]:
                 Row(f"{how}-{what}-60000", many, [Target(None, at_most=most),
                                                   Target(few, at_most=1.2)])]
 
-    # The memory is 2 KiB, and 0.4 for queues of depth 2.
-    return [*rows("hand", "cpu_us", Unit.TIME, 25), *rows("hand", "memory_kib", Unit.MEMORY, 2.4),
+    # The memory is 2 KiB, and 320 bytes for queues of depth 2.
+    return [*rows("hand", "cpu_us", Unit.TIME, 25), *rows("hand", "memory_kib", Unit.MEMORY, 2.31),
             *rows("cm", "cpu_us", Unit.TIME, 100)]
 
 

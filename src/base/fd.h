@@ -26,7 +26,8 @@ int fd_share_end(int fd);
 /* Closes an owned descriptor, keeping errno. -1 is ignored. */
 void fd_close(int fd);
 
-/* Reads the start of a small file, such as one of /proc's. It gives `text`, which is empty if that fails. */
+/* Reads the start of a small file, such as one of /proc's. It gives `text`, which is empty if that
+ * fails. */
 char *fd_read_text(const char *path, char *text, size_t size);
 
 /* Gives the result of `call`, in which `number` is the descriptor's and stays so:

@@ -16,8 +16,8 @@ enum { MOST_WAITING_MARKS = 1024 };
 struct stripe {
 	struct link link; /* its descriptor is an epoll set of the strands' */
 	uint64_t present, used, unflushed;
-	unsigned next;	       /* to be offered a segment */
-	unsigned reading;      /* it has been marked, or is 0 */
+	unsigned next;	  /* to be offered a segment */
+	unsigned reading; /* it has been marked, or is 0 */
 	unsigned waiting_marks;
 	uint32_t payload_left; /* of a segment that is being placed */
 	struct link *strands[MAX_STRANDS];

@@ -1,4 +1,4 @@
-"""Certificates for the first two test hosts, made by the commands in docs/security.md, and unsound ones."""
+"""Certificates for the first two test hosts, made as docs/security.md says, and unsound ones."""
 
 import re
 import shutil

@@ -37,7 +37,6 @@ struct shm_reader {
 	struct shm_lane *lane;
 	uint64_t head;
 	uint64_t published;
-	uint32_t slack; /* added to the step, so that long records do not each cost a fence */
 };
 
 void shm_writer_init(struct shm_writer *writer, struct shm_lane *lane);
@@ -159,7 +158,7 @@ static inline bool shm_reader_has_input(const struct shm_reader *reader)
 /* A writer lacks room only behind a jump, and passing one always makes this true. */
 static inline bool shm_reader_should_publish(const struct shm_reader *reader)
 {
-	return reader->head - reader->published >= SHM_PUBLISH_STEP + reader->slack;
+	return reader->head - reader->published >= SHM_PUBLISH_STEP;
 }
 
 /* Lets the writer reuse every record taken so far. */
@@ -181,7 +180,6 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 		if (LIKELY(kind != SHM_RECORD_JUMP))
 			return SHM_WAIT;
 		reader->head = shm_next_lap(reader->head);
-		reader->slack = 0;
 		*payload = NULL;
 		return SHM_OK;
 	}
@@ -192,7 +190,6 @@ static inline enum shm_outcome shm_reader_take(struct shm_reader *reader, struct
 		return SHM_CORRUPT;
 	*payload = (const uint8_t *)record + shm_payload_start(segment->length);
 	reader->head += shm_record_size(segment->length);
-	reader->slack = MIN(4 * segment->length, (uint32_t)SHM_MAX_PAYLOAD / 2);
 	for (uint32_t at = SHM_LINE; at < MIN(shm_record_size(segment->length), SHM_READ_AHEAD);
 	     at += SHM_LINE)
 		__builtin_prefetch((const uint8_t *)record + at);

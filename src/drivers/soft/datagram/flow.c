@@ -152,7 +152,8 @@ static void lose(struct flow *flow, const char *cause, uint64_t redial_delay)
 	if (flow->progress.link)
 		linger(progress_detach(&flow->progress));
 	empty_backlog(flow, NULL);
-	flow->unflushed = flow->is_connected = false;
+	flow->unflushed = false;
+	flow->is_connected = false;
 	flow->forget_at = clock_now() + redial_delay;
 	actor_wake_by(&flow->progress.actor, flow->forget_at);
 }
@@ -302,7 +303,8 @@ static void on_ready(void *owner, struct handshake *handshake, struct link *link
 	progress_lock(&flow->progress);
 	progress_attach(&flow->progress, link);
 	start_idle_time(flow, clock_now());
-	link->is_unreliable = flow->is_connected = true;
+	link->is_unreliable = true;
+	flow->is_connected = true;
 	if (link->ops->establish)
 		link->ops->establish(link);
 	if (!link->extended)

@@ -307,7 +307,8 @@ roi_status waiter_wait(const struct pollfd *fds, uint32_t count, uint64_t timeou
 {
 	struct waiter *waiter = own;
 
-	if (!waiter || waiter->generation != fork_generation || waiter->is_waiting || has_interrupted_a_verb(waiter))
+	if (!waiter || waiter->generation != fork_generation || waiter->is_waiting ||
+	    has_interrupted_a_verb(waiter))
 		return ROI_TIMEOUT;
 
 	uint64_t now = clock_now();

@@ -138,8 +138,8 @@ static inline void poll_source(struct active_set *active, struct progress_source
 	progress_unlock(source);
 }
 
-static void poll_ready_sockets(struct active_set *active, struct progress_source **sources,
-			       struct pollfd *sockets, unsigned count)
+static void poll_ready_sockets(struct active_set *active, const uint8_t *places, struct pollfd *sockets,
+			       unsigned count)
 {
 	bool ask = count > DIRECT_SOCKETS;
 
@@ -148,12 +148,12 @@ static void poll_ready_sockets(struct active_set *active, struct progress_source
 		return;
 	for (unsigned i = 0; i < count; i++)
 		if (!ask || sockets[i].revents)
-			poll_source(active, sources[i], true);
+			poll_source(active, active->entries[places[i]].source, true);
 }
 
 static void poll_all(struct active_set *active)
 {
-	struct progress_source *sources[ACTIVE_SOURCES];
+	uint8_t places[ACTIVE_SOURCES]; /* not pointers, since this may be a fibre's stack */
 	struct pollfd sockets[ACTIVE_SOURCES];
 	unsigned socket_count = 0;
 
@@ -168,13 +168,13 @@ static void poll_all(struct active_set *active)
 		if (fd < 0 || source->has_work || !progress_is_leased(source)) {
 			poll_source(active, source, true);
 		} else {
-			sources[socket_count] = source;
+			places[socket_count] = (uint8_t)i;
 			sockets[socket_count++] =
 				(struct pollfd){.fd = fd_number(fd), .events = POLLIN};
 		}
 	}
 	if (socket_count)
-		poll_ready_sockets(active, sources, sockets, socket_count);
+		poll_ready_sockets(active, places, sockets, socket_count);
 }
 
 static unsigned total_activity(const struct active_set *active)

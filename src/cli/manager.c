@@ -35,8 +35,8 @@ const struct command manager_command = {
 		"out its partition policy. Programs join with --manager. One manager needs nothing "
 		"else; several elect their master in etcd. It runs until SIGINT or SIGTERM.",
 	.examples = "  roi manager                                   for this host only\n"
-		    "  roi manager --listen [::] --policy policy.ini\n"
-		    "  roi manager --listen [::] --etcd http://a:2379,http://b:2379,http://c:2379\n",
+		    "  roi manager --listen :: --policy policy.ini\n"
+		    "  roi manager --listen :: --etcd http://a:2379,http://b:2379,http://c:2379\n",
 	.flags =
 		(const struct flag[]){
 			{"listen", "ADDR", "HOST or HOST:PORT. The default is 127.0.0.1:7470.",

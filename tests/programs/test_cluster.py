@@ -211,6 +211,11 @@ def test_a_wrong_command_line_gets_advice(user, words, status, advice):
     assert job.wait() == status and advice in job.output
 
 
+@pytest.mark.parametrize("verb", ["exec", "cut", "mend"])
+def test_a_verb_gives_help_outside_a_cluster(user, verb):
+    assert f"roi cluster {verb} node2" in user.cluster(verb, "--help").finish()
+
+
 def test_four_hosts_can_start_within_a_second(user):
     """Its best time counts, since every test that makes links takes one lock of the kernel's."""
     deadline = time.monotonic() + TIMEOUT

@@ -4,6 +4,7 @@
 #include "base/settings.h"
 #include "cli/common/command.h"
 #include "cli/common/launch.h"
+#include "cli/common/options.h"
 #include "cli/common/output.h"
 #include "cli/common/values.h"
 
@@ -105,6 +106,16 @@ static int start(char **command)
 	return cluster_run(&plan, command);
 }
 
+extern const struct command cluster_command;
+
+static int run_verb(int (*run)(char **words), char **words)
+{
+	if (run == inside_remote_shell || !*words || !is_help_option(*words))
+		return run(words);
+	print_command_help(&cluster_command);
+	return EXIT_SUCCESS;
+}
+
 static int cluster(char **operands)
 {
 	static const struct {
@@ -118,7 +129,7 @@ static int cluster(char **operands)
 
 	for (size_t i = 0; may_be_verb && i < COUNT_OF(verbs); i++)
 		if (!strcmp(*operands, verbs[i].name))
-			return verbs[i].run(operands + 1);
+			return run_verb(verbs[i].run, operands + 1);
 	return start(operands);
 }
 
@@ -129,7 +140,7 @@ const struct command cluster_command = {
 	.description =
 		"Makes the hosts node1, node2 and so on, each with an RDMA device on each rail, runs "
 		"COMMAND on node1, and returns its status. They share this host's files, and have no "
-		"other network. Inside, `ssh` reaches a host, and `exec` does so with no shell. `cut` "
+		"route outside. Inside, `ssh` reaches a host, and `exec` does so with no shell. `cut` "
 		"takes away a host's link on one rail, counted from 0, or on all, and `mend` gives "
 		"it back.",
 	.examples = "  roi cluster -- ssh node2 ibv_devinfo\n"

@@ -112,6 +112,18 @@ static void sweep(struct cq *cq)
 	}
 }
 
+/* What was unfinished stays so. It may be input that the link has buffered, which no descriptor shows.
+ */
+static void poll_output(struct progress_source *source)
+{
+	bool was_unfinished = source->unfinished;
+
+	source->only_sends = true;
+	progress_poll(source);
+	source->only_sends = false;
+	source->unfinished |= was_unfinished;
+}
+
 static inline void poll_source(struct active_set *active, struct progress_source *source,
 			       bool takes_input)
 {
@@ -128,9 +140,10 @@ static inline void poll_source(struct active_set *active, struct progress_source
 		if (UNLIKELY(owner != OWNER_POLLER) && !source->is_dozing &&
 		    (owner == OWNER_POSTER || active->polls_since_arming >= POLLS_BEFORE_LEASE))
 			progress_lease(source, active->lease_timer, OWNER_POLLER);
-		source->only_sends = !takes_input && progress_is_leased(source);
-		progress_poll(source);
-		source->only_sends = false;
+		if (takes_input || !progress_is_leased(source))
+			progress_poll(source);
+		else
+			poll_output(source);
 		progress_rearm(source);
 		/* Again, since a poll that moves bulk can outlast a tick of the lease. */
 		atomic_store_explicit(&source->polled, true, memory_order_relaxed);

@@ -62,7 +62,7 @@ static inline bool lock_is_held_by(const struct lock *lock, const void *thread)
 	return lock->owner_inside ? lock->bias_owner == thread : lock->held && lock->runner == thread;
 }
 
-/* For assertions, and only of a lock that `may_bias`. */
+/* Only of a lock that `may_bias`. It may be true for a moment of a thread that has just released it. */
 static inline bool lock_is_mine(const struct lock *lock)
 {
 	return (lock_is_bias_owner(lock) && lock->owner_inside) ||

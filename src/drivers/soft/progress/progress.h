@@ -2,7 +2,7 @@
  *
  * Its vector's thread serves it, unless a polling thread holds its lease. A lease keeps the thread from
  * waking for every packet, lets posts gather and acknowledgements wait for a ride, and ends one to two
- * milliseconds after the last poll.
+ * milliseconds after the last poll, or later where cores are crowded (lease_tick()).
  *
  * A source whose link is a channel is the guest of that channel's lane (guest.h). It takes the lane's
  * lock for its own, so that sending and receiving need only the one, and the lane moves its traffic. */
@@ -147,7 +147,7 @@ ALWAYS_INLINE void progress_unlock(struct progress_source *source)
 	lock_release(atomic_load_explicit(&source->lock, memory_order_relaxed));
 }
 
-/* For assertions. */
+/* For assertions, and where a wrong "yes" is harmless: see lock_is_mine(). */
 static inline bool progress_is_mine(const struct progress_source *source)
 {
 	return lock_is_mine(source->lock);

@@ -6,8 +6,7 @@
 /* Sends what it can, within a budget, and an acknowledgement that is owed if `acknowledge`. */
 void transmit(struct qp *qp, bool acknowledge);
 
-/* The same after a post. While earlier requests are unacknowledged and a poll is sure to come, it lets
- * the new ones gather in the link. */
+/* The same after a post. The new requests gather in the link if progress_gathers() says so. */
 void transmit_posted(struct qp *qp);
 
 /* In a stream of short posts to a link in memory, several wait to go as one burst. Like anything that

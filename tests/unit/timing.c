@@ -28,6 +28,71 @@ TEST(ban_grows_while_it_recurs_and_starts_again_after_a_pause)
 	assert_int_equal(ban.until - now, 2 * MILLISECOND);
 }
 
+TEST(a_crowd_lengthens_ticks_and_a_sweep_outlasts_a_lease)
+{
+	assert_int_equal(lease_tick(1), MILLISECOND);
+	assert_int_equal(sweep_period(1), 4 * MILLISECOND);
+	assert_int_equal(lease_tick(8), 16 * MILLISECOND);
+	for (unsigned crowding = 2; crowding <= 8; crowding++) {
+		assert_true(lease_tick(crowding) > lease_tick(crowding - 1));
+		assert_true(sweep_period(crowding) > 2 * lease_tick(crowding));
+	}
+}
+
+/* A lease that is taken as a ban ends needs two ticks to expire. */
+TEST(ban_recurs_in_a_crowd_though_leases_last_longer)
+{
+	for (unsigned crowding = 2; crowding <= 8; crowding++) {
+		struct lease_ban ban = {0};
+
+		ban_leases(&ban, crowding, START);
+		assert_int_equal(ban.length, SHORTEST_BAN);
+
+		struct lease_ban alone = ban;
+		uint64_t now = ban.until + 2 * lease_tick(crowding);
+
+		ban_leases(&ban, crowding, now);
+		assert_int_equal(ban.length, 4 * SHORTEST_BAN);
+		ban_leases(&alone, 1, now);
+		assert_int_equal(alone.length, SHORTEST_BAN);
+		ban_leases(&ban, crowding, now + SECOND);
+		assert_int_equal(ban.length, SHORTEST_BAN);
+	}
+}
+
+/* How many posts in quick succession go alone before one gathers. */
+static unsigned lone_posts(struct post_run *run, unsigned segments, uint64_t *now)
+{
+	unsigned count = 0;
+
+	for (; count < 1000 && !post_run_extend(run, segments, *now); count++)
+		*now += POST_GAP - 1;
+	return count;
+}
+
+TEST(posts_gather_until_a_pause_or_a_message)
+{
+	struct post_run run = {0};
+	uint64_t now = START;
+
+	assert_int_equal(lone_posts(&run, 0, &now), POSTS_OF_A_STREAM);
+	for (int i = 0; i < 1000; i++)
+		assert_true(post_run_extend(&run, 0, now += POST_GAP - 1));
+	now += POST_GAP;
+	assert_int_equal(lone_posts(&run, 0, &now), POSTS_OF_A_STREAM);
+	assert_int_equal(lone_posts(&run, 1, &now), POSTS_OF_A_STREAM);
+}
+
+TEST(slow_or_answered_posts_never_gather)
+{
+	struct post_run slow = {0}, answered = {0};
+
+	for (unsigned i = 0; i < 1000; i++) {
+		assert_false(post_run_extend(&slow, 0, START + i * POST_GAP));
+		assert_false(post_run_extend(&answered, i / POSTS_OF_A_STREAM, START + i));
+	}
+}
+
 TEST(only_a_burst_starts_a_spin_and_any_segment_prolongs_it)
 {
 	assert_int_equal(spin_deadline(0, 2, START), 0);
@@ -174,6 +239,10 @@ int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(ban_grows_while_it_recurs_and_starts_again_after_a_pause),
+		cmocka_unit_test(a_crowd_lengthens_ticks_and_a_sweep_outlasts_a_lease),
+		cmocka_unit_test(ban_recurs_in_a_crowd_though_leases_last_longer),
+		cmocka_unit_test(posts_gather_until_a_pause_or_a_message),
+		cmocka_unit_test(slow_or_answered_posts_never_gather),
 		cmocka_unit_test(only_a_burst_starts_a_spin_and_any_segment_prolongs_it),
 		cmocka_unit_test(idle_poller_yields_each_time_and_naps_seldom),
 		cmocka_unit_test(acknowledgements_ride_only_on_quick_answers),

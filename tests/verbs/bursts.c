@@ -1,4 +1,4 @@
-/* Streams of short posts from a program that polls, which the device may gather. */
+/* Streams of short posts from a program, which the device may gather. */
 #include "fixture/fixture.h"
 
 #include <linux/tcp.h>
@@ -155,6 +155,49 @@ TEST(posts_under_many_keys_arrive_though_the_sender_is_destroyed_at_once)
 	landed(b, 0, a, 0, (size_t)SENDS * SIZE);
 }
 
+/* The senders share a lane, and never poll, so no lease's end will send what has gathered. */
+static void post_a_long_run(bool destroys)
+{
+	enum { PAIRS = 12, ROUNDS = 40 };
+	struct ibv_cq *cq = make_cq(1, NULL);
+	struct end *senders[PAIRS];
+
+	for (int i = 0; i < PAIRS; i++) {
+		struct end *receiver = make_end(.size = KIB);
+
+		senders[i] = make_end(.size = KIB, .cq = cq);
+		join(senders[i], receiver);
+		receive(receiver);
+		post(senders[i], IBV_WR_SEND, .unsignalled = true);
+		received(receiver, 0, 0);
+		for (size_t round = 0; round < ROUNDS; round++)
+			receive(receiver, .id = round, .at = round * SIZE, .length = SIZE);
+	}
+	for (size_t round = 0; round < ROUNDS; round++)
+		for (int i = 0; i < PAIRS; i++)
+			post(senders[i], IBV_WR_SEND, .at = round * SIZE, .length = SIZE,
+			     .unsignalled = true);
+	for (int i = PAIRS; destroys && i--;)
+		destroy_qp(senders[i]);
+	for (int i = 0; i < PAIRS; i++) {
+		for (size_t round = 0; round < ROUNDS; round++)
+			received(senders[i]->peer, round, SIZE);
+		landed(senders[i]->peer, 0, senders[i], 0, (size_t)ROUNDS * SIZE);
+	}
+}
+
+TEST(a_long_run_over_many_queue_pairs_arrives_with_no_further_call)
+{
+	const char *link = getenv("ROI_LINK");
+
+	post_a_long_run(false);
+	/* Destroying drops what has found no room, and only a socket is sure to have enough. */
+	if (link && strcmp(link, "tcp") == 0) {
+		start_over();
+		post_a_long_run(true);
+	}
+}
+
 TEST(each_post_is_checked_against_its_own_key)
 {
 	enum { GOOD = 12 };
@@ -220,4 +263,5 @@ MAIN(CASE(posts_travel_together), CASE(a_refused_write_ends_a_stream_at_its_own_
      CASE(a_mixed_stream_is_replayed_from_the_send_that_found_no_receive),
      CASE(posts_arrive_with_no_further_call), CASE(posts_arrive_though_the_sender_is_destroyed_at_once),
      CASE(posts_under_many_keys_arrive_though_the_sender_is_destroyed_at_once),
+     CASE(a_long_run_over_many_queue_pairs_arrives_with_no_further_call),
      CASE(each_post_is_checked_against_its_own_key))

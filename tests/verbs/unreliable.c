@@ -211,6 +211,207 @@ TEST(datagrams_cross_processes_and_outlive_their_sender)
 	done(a, 0);
 }
 
+/* Enough for its queue's polls to take the traffic over from the device's thread. */
+static void poll_in_vain(struct end *end)
+{
+	for (int i = 0; i < 100; i++)
+		assert_int_equal(ibv_poll_cq(end->receive_cq, 1, &(struct ibv_wc){0}), 0);
+}
+
+enum { BURST = 50, MOST_BURSTS = 32, SLOT = 64 };
+
+static bool polls_first;
+static int bursts;
+static enum ending { STANDS_BY, DESTROYS, EXITS } ending;
+
+static void send_bursts(void)
+{
+	meet();
+	post(b, IBV_WR_SEND, .unsignalled = true);
+	for (int burst = 0; burst < bursts; burst++) {
+		meet();
+		if (polls_first)
+			poll_in_vain(b);
+		for (size_t i = 0; i < BURST; i++)
+			post(b, IBV_WR_SEND, .at = 8 * i, .length = 8, .unsignalled = true);
+	}
+	if (ending == EXITS)
+		exit(0);
+	if (ending == DESTROYS)
+		destroy_qp(b);
+	stand_by();
+}
+
+static void take_burst(void)
+{
+	for (size_t i = 0; i < BURST; i++)
+		receive(a, .id = i, .at = SLOT * i, .length = GRH + 8);
+	meet();
+	for (size_t i = 0; i < BURST; i++) {
+		received(a, i, GRH + 8);
+		undefined(a, SLOT * i, GRH);
+		landed(a, SLOT * i + GRH, b, 8 * i, 8);
+	}
+}
+
+/* The time allowed is for all the bursts, so one that waits for a check of the link's health does not
+ * pass. */
+static void bursts_arrive(int count, enum ending way)
+{
+	bursts = count;
+	ending = way;
+	for (int polls = 0; polls < 2; polls++, start_over()) {
+		polls_first = polls;
+		pair_across(send_bursts, .type = IBV_QPT_UD, .depth = 1 + BURST * MOST_BURSTS);
+		receive(a, .length = GRH);
+		meet();
+		datagram_at(a, 0);
+
+		uint64_t start = now_ms();
+
+		for (int burst = 0; burst < bursts; burst++) {
+			check(in_time(start), "only %d bursts came", burst);
+			take_burst();
+		}
+		if (ending != EXITS)
+			meet();
+		child_succeeds();
+	}
+}
+
+TEST(burst_of_datagrams_arrives_with_no_further_call)
+{
+	bursts_arrive(MOST_BURSTS, STANDS_BY);
+}
+
+TEST(burst_of_datagrams_arrives_though_its_sender_is_destroyed_at_once)
+{
+	bursts_arrive(1, DESTROYS);
+}
+
+TEST(burst_of_datagrams_arrives_though_its_process_exits_at_once)
+{
+	bursts_arrive(1, EXITS);
+}
+
+/* A datagram to itself is dropped, and completes as it is posted. */
+static void post_filler(void)
+{
+	post(a, IBV_WR_SEND, .destination = a->number, .qkey = QKEY + 1);
+}
+
+/* The time allowed is for all the echoes, so a timer that lets one in now and then does not pass. */
+TEST(messages_reach_a_program_that_never_finds_its_queue_empty)
+{
+	pair_across_of(NULL, echo_datagrams, SHAPE(.type = IBV_QPT_UD, .cq = make_cq(8, NULL)),
+		       SHAPE(.type = IBV_QPT_UD));
+	meet();
+
+	uint64_t start = now_ms();
+
+	for (size_t i = 0; i < 50; i++) {
+		receive(a, .id = 1, .at = KIB, .length = GRH + 8);
+		poll_in_vain(a);
+		post_filler();
+		post(a, IBV_WR_SEND, .at = 8 * i, .length = 8, .unsignalled = true);
+		for (; next_completion(a->receive_cq).wr_id != 1; post_filler())
+			check(in_time(start), "only %zu echoes came", i);
+		done(a, 0);
+		undefined(a, KIB, GRH);
+		landed(a, KIB + GRH, a, 8 * i, 8);
+	}
+	child_succeeds();
+}
+
+/* The parent names each destination in its memory, and 0 at the end. */
+static void send_where_told(void)
+{
+	for (uint32_t number; meet(), (number = (uint32_t)load_word(a, 0));) {
+		post(b, IBV_WR_SEND, .length = 8, .destination = number);
+		done(b, 0);
+		meet();
+	}
+}
+
+static void have_sent_to(uint32_t number)
+{
+	store_word(a, 0, number);
+	meet();
+	meet();
+}
+
+static void peer_reaches(struct end *end)
+{
+	receive(end, .at = KIB, .length = GRH + 8);
+	have_sent_to(end->number);
+	assert_int_equal(received(end, 0, GRH + 8).src_qp, b->number);
+	undefined(end, KIB, GRH);
+	landed(end, KIB + GRH, b, 0, 8);
+}
+
+static struct end *make_receiver(void)
+{
+	struct end *end = make_end(.type = IBV_QPT_UD);
+
+	connect_to(end, b);
+	return end;
+}
+
+static uint32_t use_a_number(void)
+{
+	struct ibv_qp_init_attr attr = {
+		.qp_type = IBV_QPT_UD, .send_cq = a->send_cq, .recv_cq = a->receive_cq};
+	struct ibv_qp *qp = ibv_create_qp(pd, &attr);
+
+	assert_non_null(qp);
+
+	uint32_t number = qp->qp_num;
+
+	assert_int_equal(ibv_destroy_qp(qp), 0);
+	return number;
+}
+
+/* Numbers come round in a fixed order. One lap finds the one before, and the next stops there. */
+static void make_next(uint32_t number)
+{
+	uint64_t start = now_ms();
+	uint32_t before = use_a_number();
+
+	for (uint32_t next; (next = use_a_number()) != number; before = next)
+		check(in_time(start), "the number was not used again");
+	while (use_a_number() != before)
+		check(in_time(start), "the numbers came in another order");
+}
+
+TEST(datagrams_from_one_peer_follow_its_receivers_as_they_come_and_go)
+{
+	pair_across(send_where_told, .type = IBV_QPT_UD);
+
+	struct end *first = make_receiver();
+
+	peer_reaches(first);
+	destroy_qp(first);
+
+	struct end *second = make_receiver();
+
+	receive(a, .at = KIB, .length = GRH + 8);
+	have_sent_to(first->number);
+	peer_reaches(second);
+	is_empty(a->receive_cq);
+	destroy_qp(second);
+	make_next(second->number);
+
+	struct end *heir = make_receiver();
+
+	assert_int_equal(heir->number, second->number);
+	peer_reaches(heir);
+	peer_reaches(a);
+	peer_reaches(heir);
+	store_word(a, 0, 0);
+	meet();
+	child_succeeds();
+}
+
 TEST(send_error_stops_only_the_send_queue)
 {
 	const enum ibv_qp_type types[] = {IBV_QPT_UD, IBV_QPT_UC};
@@ -318,6 +519,11 @@ MAIN(CASE(datagram_follows_a_40_byte_header), CASE(ipv4_header_fills_the_last_20
      CASE(receive_that_was_too_short_is_flushed_first), CASE(datagram_longer_than_the_mtu_fails),
      CASE(receive_that_cannot_be_written_fails_the_queue_pair),
      CASE(datagrams_cross_processes_and_outlive_their_sender),
+     CASE(burst_of_datagrams_arrives_with_no_further_call),
+     CASE(burst_of_datagrams_arrives_though_its_sender_is_destroyed_at_once),
+     CASE(burst_of_datagrams_arrives_though_its_process_exits_at_once),
+     CASE(messages_reach_a_program_that_never_finds_its_queue_empty),
+     CASE(datagrams_from_one_peer_follow_its_receivers_as_they_come_and_go),
      CASE(send_error_stops_only_the_send_queue), CASE(operation_that_the_type_lacks_is_refused),
      CASE(unreliable_connection_sends_and_writes),
      CASE(unreliable_connection_drops_what_it_cannot_place),

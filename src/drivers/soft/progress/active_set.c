@@ -19,6 +19,7 @@ enum {
 	POLLS_PER_CLOCK = 32,
 	/* Up to this many sockets, trying each is cheaper than asking which is ready. */
 	DIRECT_SOCKETS = 2,
+	TENDINGS_PER_POLL = 32,
 	IDLE_SWEEPS = 2,
 	/* With no traffic at all, this many stay, so that the next message is not left to the thread.
 	 */
@@ -229,7 +230,7 @@ bool active_set_poll(struct cq *cq)
 	return UNLIKELY(++active->polls_since_clock >= POLLS_PER_CLOCK) && look_at_clock(cq);
 }
 
-/* Input waits until the backlog has gone, since it would use up the program's receives. */
+/* Most input waits until the backlog has gone, since it would use up the program's receives. */
 void active_set_tend(struct cq *cq)
 {
 	struct active_set *active = &cq->active;
@@ -237,7 +238,8 @@ void active_set_tend(struct cq *cq)
 	active->tended_at = cq->head;
 	if (cq_is_armed(cq))
 		return;
-	if ((int32_t)(active->tended_at - active->filled_to) >= TENDING_STEP) {
+	if ((int32_t)(active->tended_at - active->filled_to) >= TENDING_STEP ||
+	    ++active->tendings % TENDINGS_PER_POLL == 0) {
 		active_set_poll(cq);
 		return;
 	}

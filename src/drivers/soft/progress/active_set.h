@@ -16,7 +16,7 @@ struct active_entry {
 struct active_set {
 	/* Under the queue's poll lock. */
 	unsigned count;
-	unsigned polls_since_arming, polls_since_clock, idle_polls;
+	unsigned polls_since_arming, polls_since_clock, idle_polls, tendings;
 	unsigned activity;	       /* of all members, when the clock was last read */
 	uint32_t tended_at, filled_to; /* the queue's head and tail, at the last look at its members */
 	uint64_t sweep_at, idle_since;

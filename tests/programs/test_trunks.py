@@ -236,6 +236,20 @@ def test_a_call_that_was_overtaken_or_is_repeated_does_not_take_the_lane(lab, ta
     check_service(channel, end)
 
 
+def test_a_call_that_is_given_up_as_it_is_answered_does_not_end_the_lane(lab, target, lane):
+    channel, end = lane.connect(target)
+    abandoned = dial(lab, target, lane.terms_to(Word.RESUME, epoch=1))
+    Channel(abandoned, channel.number).expect(Control.RESUME)
+    abandoned.peer.socket.shutdown(socket.SHUT_WR)
+    abandoned.wait_for_reset()
+    resumed = dial(lab, target, lane.terms_to(Word.RESUME, epoch=2))
+    assert resumed.answer.word == Word.WELCOME
+    channel = Channel(resumed, channel.number)
+    channel.expect(Control.RESUME)
+    channel.say(Control.RESUME)
+    check_service(channel, end)
+
+
 def test_notices_that_were_not_counted_come_again(lab, target, lane):
     channel, _ = lane.connect(target)
     resumed = dial(lab, target, lane.terms_to(Word.RESUME, received=0))

@@ -64,6 +64,7 @@ struct lane_input {
 	enum { INPUT_NONE, INPUT_STAGED, INPUT_PLACING } state;
 	bool may_pull; /* the channel that is being visited may take what follows too */
 	bool has_broken;
+	bool is_untried;	 /* the carrier resumed the lane, and has brought nothing yet */
 	enum link_result result; /* of the staged segment */
 	uint32_t payload_left;
 	struct channel *channel; /* whose segment it is, or NULL to drop it */

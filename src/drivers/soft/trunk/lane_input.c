@@ -169,6 +169,7 @@ NEVER_INLINE void take_segments(struct lane *lane)
 	struct lane_input *in = &lane->in;
 	unsigned segments = source->segments;
 
+	in->is_untried = false;
 	for (unsigned visits = 1;; visits++) {
 		bool goes_on = visits < VISITS && source->segments - segments < SEGMENTS;
 

@@ -123,7 +123,8 @@ void lane_close(struct lane *lane)
 }
 
 /* A close in good order is the end of the peer's process, which the kernel does for it. With failover
- * it is checked, since it may be a proxy's. */
+ * it is checked, since it may be a proxy's. So is one of a call that its maker may have given up just
+ * as it was answered. */
 void lane_take_failure(struct lane *lane)
 {
 	const struct link *carrier = carrier_of(lane);
@@ -135,7 +136,7 @@ void lane_take_failure(struct lane *lane)
 	bool is_damage = failure.term == TERM_MPA_CRC;
 
 	if (carrier->in_memory || (failure.term != TERM_NONE && !is_damage) ||
-	    (carrier->was_closed && !lane->peer_paths.port))
+	    (carrier->was_closed && !lane->peer_paths.port && !lane->in.is_untried))
 		lane_end(lane, carrier->was_closed ? ROI_OK : failure.status, failure.cause);
 	else
 		lane_lose(lane, carrier->outwaited ? LOSS_SILENCE : LOSS_RESET, failure.cause);
@@ -180,6 +181,7 @@ void lane_adopt(struct lane *lane, struct link *carrier, uint32_t received)
 	if (lane->state == LANE_LOST) {
 		log_new_path(lane, carrier);
 		lane->has_moved = true;
+		lane->in.is_untried = !lane->is_maker;
 	}
 	lane_let_go(lane);
 	outbox_rewind(&lane->outbox);

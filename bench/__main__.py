@@ -1,6 +1,6 @@
 """Measures roi in turn with UCX, libfabric and the bare machine, and prints the median ratios.
 
-Everything takes under a quarter of an hour, and one row a few seconds. A missed target is marked,
+Everything takes about 18 minutes, and one row a few seconds. A missed target is marked,
 and only a program that fails makes the exit status 1.
 """
 

@@ -4,6 +4,7 @@
 
 #include <poll.h>
 #include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/syscall.h>
@@ -155,6 +156,61 @@ TEST(a_signal_ends_the_wait)
 	end();
 }
 
+static sigjmp_buf way_out;
+static volatile sig_atomic_t may_jump;
+
+static void jump(int number)
+{
+	(void)number;
+	if (may_jump)
+		siglongjmp(way_out, 1);
+}
+
+static void take_alarms(int how)
+{
+	sigset_t alarm;
+
+	sigemptyset(&alarm);
+	sigaddset(&alarm, SIGALRM);
+	pthread_sigmask(how, &alarm, NULL);
+}
+
+static void *jump_out_of_a_wait(void *microseconds)
+{
+	take_alarms(SIG_UNBLOCK);
+	make_trips(BY_POLL, TRIPS / 10);
+	if (!sigsetjmp(way_out, true)) {
+		may_jump = true;
+		setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, (long)microseconds}}, NULL);
+		await_channel(BY_POLL, -1, PATIENCE_MS);
+		fail_msg("the handler did not jump");
+	}
+	may_jump = false;
+	make_trips(BY_BARE_CALL, 2);
+	return NULL;
+}
+
+/* The timers aim at the spin before the sleep. ThreadSanitizer delays handlers. */
+TEST(a_handler_may_jump_out_of_the_wait)
+{
+#ifdef __SANITIZE_THREAD__
+	skip();
+#endif
+	begin();
+	take_alarms(SIG_BLOCK);
+	sigaction(SIGALRM, &(struct sigaction){.sa_handler = jump}, NULL);
+	for (long microseconds = 5; microseconds < 60; microseconds += 3) {
+		pthread_t thread;
+
+		assert_int_equal(
+			pthread_create(&thread, NULL, jump_out_of_a_wait, (void *)microseconds), 0);
+		assert_int_equal(pthread_join(thread, NULL), 0);
+	}
+	signal(SIGALRM, SIG_DFL);
+	take_alarms(SIG_UNBLOCK);
+	end();
+}
+
 static void *make_trips_and_leave(void *unused)
 {
 	make_trips(BY_EPOLL, TRIPS);
@@ -174,4 +230,4 @@ TEST(traffic_goes_on_when_the_waiting_thread_has_ended)
 
 MAIN(CASE(every_way_of_waiting_gets_one_event_for_each_message), CASE(a_timeout_is_waited_out_in_full),
      CASE(another_descriptor_ends_the_wait), CASE(a_signal_ends_the_wait),
-     CASE(traffic_goes_on_when_the_waiting_thread_has_ended))
+     CASE(a_handler_may_jump_out_of_the_wait), CASE(traffic_goes_on_when_the_waiting_thread_has_ended))

@@ -6,6 +6,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -30,7 +31,8 @@ struct followed {
 
 struct waiter {
 	unsigned generation, count;
-	bool is_waiting;
+	bool is_waiting, was_interrupted;
+	sigset_t mask; /* the caller's */
 	uint64_t left_at;
 	struct spin_record spin;
 	struct followed followed[MOST_SOURCES];
@@ -142,14 +144,36 @@ static void move(struct progress_source *source, uint32_t events)
 	progress_unlock(source);
 }
 
-static int ask(struct waiter *waiter, unsigned count, uint64_t time)
+/* Signals come here alone. Elsewhere a handler would not end the wait, and one that is slow or jumps
+ * away would keep a lane locked. */
+static int poll_unmasked(struct waiter *waiter, unsigned count, uint64_t time)
 {
 	struct timespec timeout = timespec_of(time);
+	/* Not through libc, whose call is the one that may have brought the thread here. */
+	int ready = (int)syscall(SYS_ppoll, waiter->fds, count, &timeout, &waiter->mask,
+				 (size_t)(NSIG / 8));
 
+	waiter->was_interrupted |= ready < 0 && errno == EINTR;
+	return ready;
+}
+
+static void hold_signals(struct waiter *waiter)
+{
+	static const int faults[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGSYS};
+	sigset_t held;
+
+	sigfillset(&held);
+	for (size_t i = 0; i < COUNT_OF(faults); i++)
+		sigdelset(&held, faults[i]);
+	pthread_sigmask(SIG_BLOCK, &held, &waiter->mask);
+	waiter->was_interrupted = false;
+}
+
+static int ask(struct waiter *waiter, unsigned count, uint64_t time)
+{
 	/* Each time, since a source may have been dropped. */
 	memcpy(waiter->fds + waiter->count, waiter->callers, count * sizeof *waiter->callers);
-	/* Not through libc, whose call is the one that may have brought the thread here. */
-	return (int)syscall(SYS_ppoll, waiter->fds, waiter->count + count, &timeout, NULL, 0);
+	return poll_unmasked(waiter, waiter->count + count, time);
 }
 
 static bool callers_are_ready(const struct waiter *waiter, unsigned count)
@@ -160,7 +184,8 @@ static bool callers_are_ready(const struct waiter *waiter, unsigned count)
 	return false;
 }
 
-/* One round with no sleep. True if it `looks`, and a descriptor of the caller's is ready. */
+/* One round with no sleep. True after a signal, or if it `looks` and a descriptor of the caller's is
+ * ready. */
 static bool move_all(struct waiter *waiter, unsigned count, bool looks, unsigned notifications)
 {
 	unsigned sockets = 0;
@@ -185,7 +210,7 @@ static bool move_all(struct waiter *waiter, unsigned count, bool looks, unsigned
 	if (sockets <= 1 && (!looks || notifications != waiter_notifications))
 		return false;
 	if (ask(waiter, count, 0) <= 0)
-		return false;
+		return waiter->was_interrupted;
 	for (unsigned i = 0; i < waiter->count; i++)
 		if (waiter->fds[i].revents)
 			move(waiter->followed[i].source, 0);
@@ -235,12 +260,10 @@ static int sleep_once(struct waiter *waiter, unsigned count, uint64_t time, unsi
 	for (unsigned i = 0; i < waiter->count; i++)
 		is_idle &= prepare_to_sleep(waiter->followed[i].source, &waiter->fds[i]);
 
-	int ready = ask(waiter, count, is_idle && notifications == waiter_notifications ? time : 0),
-	    error = errno;
+	int ready = ask(waiter, count, is_idle && notifications == waiter_notifications ? time : 0);
 
 	for (unsigned i = 0; i < waiter->count; i++)
 		wake(waiter->followed[i].source, &waiter->fds[i]);
-	errno = error;
 	return ready;
 }
 
@@ -279,9 +302,6 @@ static roi_status wait_leased(struct waiter *waiter, unsigned count, uint64_t be
 	     (now = clock_now()) < deadline;) {
 		int ready = sleep_once(waiter, count, deadline - now, notifications);
 
-		/* First, since the notification may be for a descriptor that is not the caller's. */
-		if (ready < 0 && errno == EINTR)
-			return ROI_INTERRUPTED;
 		if (notifications != waiter_notifications ||
 		    (ready > 0 && callers_are_ready(waiter, count))) {
 			spin_note_sleep(&waiter->spin, clock_now() - began);
@@ -289,7 +309,8 @@ static roi_status wait_leased(struct waiter *waiter, unsigned count, uint64_t be
 		}
 		if (ready < 0 || !take_leases(waiter))
 			break;
-		move_all(waiter, count, false, notifications);
+		if (move_all(waiter, count, false, notifications))
+			return ROI_OK;
 	}
 	return notifications != waiter_notifications ? ROI_OK : ROI_TIMEOUT;
 }
@@ -299,6 +320,14 @@ static bool has_interrupted_a_verb(const struct waiter *waiter)
 {
 	for (unsigned i = 0; i < waiter->count; i++)
 		if (progress_is_mine(waiter->followed[i].source))
+			return true;
+	return false;
+}
+
+static bool has_leases(const struct waiter *waiter)
+{
+	for (unsigned i = 0; i < waiter->count; i++)
+		if (waiter_has(waiter->followed[i].source))
 			return true;
 	return false;
 }
@@ -313,17 +342,29 @@ roi_status waiter_wait(const struct pollfd *fds, uint32_t count, uint64_t timeou
 
 	uint64_t now = clock_now();
 	roi_status status = ROI_TIMEOUT;
-
-	waiter->is_waiting = true;
 	/* For a lone message, taking a lease costs more than it saves. */
-	if (count <= MOST_DESCRIPTORS && now - waiter->left_at < BUSY_WAIT_GAP && take_leases(waiter)) {
+	bool helps =
+		waiter->count && count <= MOST_DESCRIPTORS && now - waiter->left_at < BUSY_WAIT_GAP;
+
+	waiter->left_at = now;
+	if (!helps && !has_leases(waiter))
+		return status;
+	hold_signals(waiter);
+	waiter->is_waiting = true;
+	if (helps && take_leases(waiter)) {
 		waiter->callers = fds;
 		status = wait_leased(waiter, count, now, timeout_ns);
-		now = clock_now();
+		waiter->left_at = clock_now();
 	}
-	for (unsigned i = 0; status == ROI_TIMEOUT && timeout_ns && i < waiter->count; i++)
-		let_go(waiter->followed[i].source);
-	waiter->left_at = now;
+	if (status == ROI_TIMEOUT && timeout_ns) {
+		for (unsigned i = 0; i < waiter->count; i++)
+			let_go(waiter->followed[i].source);
+		poll_unmasked(waiter, 0, 0);
+	}
+	/* Even after a notification, which may be for a descriptor that is not the caller's. */
+	if (waiter->was_interrupted && timeout_ns)
+		status = ROI_INTERRUPTED;
 	waiter->is_waiting = false;
+	pthread_sigmask(SIG_SETMASK, &waiter->mask, NULL);
 	return status;
 }

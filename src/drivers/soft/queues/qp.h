@@ -75,6 +75,7 @@ struct outbound {
 
 	uint32_t migrations; /* of the link, as far as the program has been told */
 	unsigned polls_at_direct, direct_run;
+	uint32_t given; /* bytes of payload, to the link; it wraps */
 	uint64_t rnr_deadline;
 	uint64_t rnr_overdue_at; /* with it: when an adapter would give up */
 	uint64_t direct_at;

@@ -13,10 +13,12 @@ static inline bool give(struct qp *qp, struct segment *header, const struct iove
 
 	enum link_result result = link->ops->send(link, header, iov, count, flags);
 
-	if (LIKELY(result == LINK_DONE))
+	if (LIKELY(result == LINK_DONE)) {
 		ack_note_sent(qp);
-	else if (result == LINK_BROKEN)
+		qp->out.given += header->length;
+	} else if (result == LINK_BROKEN) {
 		progress_set_output(&qp->progress, OUTPUT_BROKEN);
+	}
 	qp->out.unflushed = true;
 	return result == LINK_DONE;
 }

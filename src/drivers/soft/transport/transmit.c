@@ -98,12 +98,13 @@ static inline bool fill_link(struct qp *qp)
 	enum step step = STEP_FINISHED;
 	int64_t budget = progress_has_neighbours(source) ? BUDGET_AMONG_OTHERS : BUDGET;
 
-	while (step != STEP_BLOCKED && take_step(qp, &step)) {
+	for (uint32_t given = qp->out.given; step != STEP_BLOCKED && take_step(qp, &step);
+	     given = qp->out.given) {
 		if (UNLIKELY(step == STEP_REFUSED)) {
 			qp_fail_quietly(qp, ROI_WC_FLUSHED);
 			break;
 		}
-		budget -= STEP_COST + (step == STEP_MORE ? segmenter_limit(qp) : 0);
+		budget -= STEP_COST + (qp->out.given - given);
 		if (budget < 0) {
 			source->unfinished = true;
 			break;

@@ -9,6 +9,9 @@
 #include "wire/wide.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum {
 	/* Two of loopback's segments. */
@@ -24,20 +27,32 @@ enum {
 
 _Static_assert((int)GATHER_LIMIT <= (int)BUFFER_SIZE, "a batch fits a borrowed buffer");
 
+/* A mapping, since the heap of each thread that had used one would keep its pages. */
+static uint8_t *map_spare(void)
+{
+	long address = syscall(SYS_mmap, NULL, (size_t)SPARE_SIZE, PROT_READ | PROT_WRITE,
+			       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0L);
+
+	return address == -1 ? NULL : (uint8_t *)address;
+}
+
 void mpa_free_spare(struct mpa_output *out)
 {
-	free(out->spare);
+	if (out->spare)
+		syscall(SYS_munmap, out->spare, (size_t)SPARE_SIZE);
 	out->spare = NULL;
 }
 
 void mpa_free_output(struct mpa_output *out)
 {
-	if (out->capacity == SPARE_SIZE && !out->spare)
+	if (out->capacity == SPARE_SIZE) {
+		mpa_free_spare(out);
 		out->spare = out->bytes;
-	else if (out->capacity > BUFFER_SIZE)
+	} else if (out->capacity > BUFFER_SIZE) {
 		free(out->bytes);
-	else
+	} else {
 		buffer_return(out->bytes);
+	}
 	out->bytes = NULL;
 	out->start = out->end = out->capacity = 0;
 }
@@ -148,7 +163,9 @@ static bool enlarge(struct mpa_output *out, size_t size)
 {
 	uint32_t pending = out->end - out->start;
 	size_t capacity = pending + size <= SPARE_SIZE ? SPARE_SIZE : pending + size + BUFFER_SIZE;
-	uint8_t *bytes = capacity == SPARE_SIZE && out->spare ? out->spare : malloc(capacity);
+	uint8_t *bytes = capacity != SPARE_SIZE ? malloc(capacity)
+			 : out->spare		? out->spare
+						: map_spare();
 
 	if (!bytes)
 		return false;

@@ -18,9 +18,7 @@ static int create_handle(const char *verb, struct cq *cq, const struct ibv_cq_in
 {
 	struct ibv_context *context = cq->ibv.context;
 	roi_device *device = context_device(context);
-	/* Most programs pass vector 0 whatever their threads, so those queues take turns among all. */
-	roi_cq_attr attr = ROI_STRUCT(roi_cq_attr, .entries = init->cqe,
-				      .flags = init->comp_vector ? ROI_CQ_HID : 0,
+	roi_cq_attr attr = ROI_STRUCT(roi_cq_attr, .entries = init->cqe, .flags = ROI_CQ_HID,
 				      .handler_id = init->comp_vector + 1,
 				      .notifier = channel_notifier(init->channel), .context = cq);
 

@@ -29,7 +29,7 @@ static inline bool has_passed(uint64_t deadline, uint64_t now)
 }
 
 /* Where threads outnumber cores by `crowding`, a poller that misses a tick is only waiting for its
- * turn. Taking its leases would double the time of an MPI job. */
+ * turn. Taking its leases can double the time of an MPI job. */
 static inline uint64_t lease_tick(unsigned crowding)
 {
 	return LEASE_TICK * (crowding > 1 ? 2 * crowding : 1);

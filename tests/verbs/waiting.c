@@ -156,6 +156,11 @@ TEST(a_signal_ends_the_wait)
 	end();
 }
 
+#ifdef __SANITIZE_THREAD__ /* It delays handlers. */
+#define JUMPING_CASE
+#else
+#define JUMPING_CASE , CASE(a_handler_may_jump_out_of_the_wait)
+
 static sigjmp_buf way_out;
 static volatile sig_atomic_t may_jump;
 
@@ -190,12 +195,9 @@ static void *jump_out_of_a_wait(void *microseconds)
 	return NULL;
 }
 
-/* The timers aim at the spin before the sleep. ThreadSanitizer delays handlers. */
+/* The timers aim at the spin before the sleep. */
 TEST(a_handler_may_jump_out_of_the_wait)
 {
-#ifdef __SANITIZE_THREAD__
-	skip();
-#endif
 	begin();
 	take_alarms(SIG_BLOCK);
 	sigaction(SIGALRM, &(struct sigaction){.sa_handler = jump}, NULL);
@@ -210,6 +212,7 @@ TEST(a_handler_may_jump_out_of_the_wait)
 	take_alarms(SIG_UNBLOCK);
 	end();
 }
+#endif
 
 static void *make_trips_and_leave(void *unused)
 {
@@ -230,4 +233,4 @@ TEST(traffic_goes_on_when_the_waiting_thread_has_ended)
 
 MAIN(CASE(every_way_of_waiting_gets_one_event_for_each_message), CASE(a_timeout_is_waited_out_in_full),
      CASE(another_descriptor_ends_the_wait), CASE(a_signal_ends_the_wait),
-     CASE(a_handler_may_jump_out_of_the_wait), CASE(traffic_goes_on_when_the_waiting_thread_has_ended))
+     CASE(traffic_goes_on_when_the_waiting_thread_has_ended) JUMPING_CASE)

@@ -13,6 +13,7 @@ enum {
 	PAIRS = 8,
 	MOST_BYTES = 1 << 20,
 	CHECKPOINTS = 10,
+	WARM_ROUNDS = 64,
 	WARM_CHECKPOINTS = 2,
 	/* What allocators and caches may keep. */
 	SLACK_BYTES = 1 << 20,
@@ -226,6 +227,11 @@ static void print_row(double seconds, const struct footprint *own)
 
 static void soak(double seconds)
 {
+	/* By work and not by time, since a busy host would leave each thread's cache of buffers
+	 * unfilled. */
+	for (int i = 0; i < WARM_ROUNDS; i++)
+		work_until(0);
+
 	double start = pair_seconds();
 	struct footprint base = {0};
 

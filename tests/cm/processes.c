@@ -1,6 +1,8 @@
 /* Children, and peers that die. */
 #include "support.h"
 
+#include "../quiet.h"
+
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
@@ -8,6 +10,8 @@
 
 static pid_t start_child(void)
 {
+	await_quiet_threads();
+
 	pid_t child = fork();
 
 	assert_int_not_equal(child, -1);

@@ -231,6 +231,7 @@ static void soak(double seconds)
 	 * unfilled. */
 	for (int i = 0; i < WARM_ROUNDS; i++)
 		work_until(0);
+	connections = 0;
 
 	double start = pair_seconds();
 	struct footprint base = {0};

@@ -8,6 +8,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -113,7 +114,7 @@ static struct fd_slot *make_slot(int number)
  * are too few. */
 struct room {
 	int floor;
-	bool low, high;
+	long low, high; /* how many more the library may have below it, and from it on */
 };
 
 static struct room find_room(void)
@@ -125,8 +126,20 @@ static struct room find_room(void)
 	rlim_t soft = fd_table->first_limit ? fd_table->first_limit : limit.rlim_cur;
 	rlim_t floor = MIN(MIN(soft, limit.rlim_max / 2), PROGRAM_DESCRIPTORS);
 
-	return (struct room){(int)floor, fd_table->low_count < MIN(floor / 4, LOW_DESCRIPTORS),
-			     fd_table->high_count < limit.rlim_max - floor};
+	long low = (long)MIN(floor / 4, LOW_DESCRIPTORS) - (long)fd_table->low_count;
+	long high = (long)(MIN(limit.rlim_max, INT_MAX) - floor) - (long)fd_table->high_count;
+
+	return (struct room){(int)floor, MAX(low, 0), MAX(high, 0)};
+}
+
+long fd_room(void)
+{
+	fd_lock();
+
+	struct room room = find_room();
+
+	fd_unlock();
+	return room.low + room.high;
 }
 
 static bool raise_limit(void)

@@ -23,6 +23,9 @@ bool fd_own_begin(void);
 int fd_own_end(int fd);
 int fd_share_end(int fd);
 
+/* How many more the library may own, if the program keeps to its own share. */
+long fd_room(void);
+
 /* Closes an owned descriptor, keeping errno. -1 is ignored. */
 void fd_close(int fd);
 

@@ -239,6 +239,15 @@ def test_a_listener_outlives_running_out_of_descriptors(lab):
     exchange(*connect(client, server, LOOPBACK, server.port), 1000)
 
 
+@pytest.mark.parametrize("silent", range(12, 20))
+def test_silent_callers_leave_the_program_descriptors_to_serve_with(lab, silent):
+    server, client = lab.target(log="off"), lab.target()
+    server.limit_descriptors(server.descriptors() + 20)
+    for _ in range(silent):
+        lab.peer(server.port)
+    exchange(*connect(client, server, LOOPBACK, server.port), 1000)
+
+
 def test_a_call_to_a_process_with_no_descriptors_fails_soon(lab, capfd):
     server, client = lab.target(), lab.target()
     near, far = client.queue_pair(), open_to_calls(server)

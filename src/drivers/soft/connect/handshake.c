@@ -406,7 +406,7 @@ static bool has_caller(const struct acceptor *acceptor)
 	return syscall(SYS_ppoll, &listener, 1, &(struct timespec){0}, NULL, 0) != 0;
 }
 
-/* The program needs some descriptors too, to serve the newest caller. False if none was freed. */
+/* For when the program has used more than its share. False if none was freed. */
 static bool thin_out(struct acceptor *acceptor, int error)
 {
 	uint32_t count = MIN(acceptor->pending_count / 2, (uint32_t)DESCRIPTORS_FOR_PROGRAM);
@@ -414,6 +414,15 @@ static bool thin_out(struct acceptor *acceptor, int error)
 	for (uint32_t i = 0; i < count; i++)
 		drop_oldest(acceptor, strerror(error));
 	return count;
+}
+
+/* Callers that have said nothing yet must stop short of the last descriptors, or one that has could
+ * not be served. */
+static void leave_room(struct acceptor *acceptor)
+{
+	while (acceptor->pending_count > 1 &&
+	       fd_room() < MIN(acceptor->pending_count, (uint32_t)DESCRIPTORS_FOR_PROGRAM))
+		drop_oldest(acceptor, strerror(EMFILE));
 }
 
 /* False if the caller has to wait. */
@@ -452,6 +461,7 @@ static void accept_some(struct acceptor *acceptor)
 		if (link) {
 			acceptor->starved_since = 0;
 			admit(acceptor, link);
+			leave_room(acceptor);
 		} else if (error == EAGAIN) {
 			break;
 		} else if (status_from_errno(error) != ROI_NO_RESOURCES || thin_out(acceptor, error)) {

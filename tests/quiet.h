@@ -1,4 +1,4 @@
-/* For a test that is about to fork. gcc's sanitizers leave their allocator locked in the child if
+/* fork() for tests. gcc's sanitizers leave their allocator locked in the child if
  * another thread was in it, as roi's may be for a moment after a verb. */
 #pragma once
 
@@ -30,10 +30,11 @@ static inline int running_threads(void)
 }
 #endif
 
-static inline void await_quiet_threads(void)
+static inline pid_t fork_when_quiet(void)
 {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 	for (int looks = 0, quiet = 0; looks < 500 && quiet < 3; looks++, usleep(500))
 		quiet = running_threads() > 1 ? 0 : quiet + 1;
 #endif
+	return fork();
 }

@@ -2,6 +2,8 @@
  */
 #include "support.h"
 
+#include "../quiet.h"
+
 #include <dirent.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -153,7 +155,7 @@ static void a_child_leaves_its_parents_listener_alone(void **state)
 	listen_at(&listener, RDMA_PS_TCP, "0.0.0.0", quiet_port());
 
 	union ip address = ip("0.0.0.0", port_of(&listener));
-	pid_t child = fork();
+	pid_t child = fork_when_quiet();
 	if (!child) {
 		int fd = socket(AF_INET, SOCK_STREAM, 0);
 		DIR *descriptors = opendir("/proc/self/fd");
@@ -335,7 +337,7 @@ static void chosen_ports_are_held_while_they_are_used(void **state)
 		assert_int_equal(open_bound(&ends[i], RDMA_PS_TCP, "127.0.0.1", 0, false), 0);
 
 	uint16_t port = port_of(&ends[IDS - 1]);
-	pid_t child = fork();
+	pid_t child = fork_when_quiet();
 
 	if (!child)
 		_exit(open_bound(&other, RDMA_PS_TCP, "127.0.0.1", port, false));

@@ -10,9 +10,7 @@
 
 static pid_t start_child(void)
 {
-	await_quiet_threads();
-
-	pid_t child = fork();
+	pid_t child = fork_when_quiet();
 
 	assert_int_not_equal(child, -1);
 	if (child == 0) {

@@ -1,5 +1,7 @@
 #include "fabric_lab.h"
 
+#include "../quiet.h"
+
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -33,7 +35,7 @@ static pid_t spawn(char *const *arguments, int namespace)
 
 	assert_int_equal(pipe2(output, O_CLOEXEC), 0);
 
-	pid_t pid = fork();
+	pid_t pid = fork_when_quiet();
 	if (pid == 0) {
 		prctl(PR_SET_PDEATHSIG, SIGKILL);
 		signal(SIGPIPE, SIG_IGN);

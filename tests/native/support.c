@@ -1,5 +1,7 @@
 #include "support.h"
 
+#include "../quiet.h"
+
 #include <arpa/inet.h>
 #include <poll.h>
 #include <stdio.h>
@@ -281,7 +283,7 @@ bool readable_within(int fd, int milliseconds)
 
 int run_in_child(int (*body)(void))
 {
-	pid_t child = fork();
+	pid_t child = fork_when_quiet();
 	int status;
 
 	if (child == 0)

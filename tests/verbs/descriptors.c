@@ -1,6 +1,8 @@
 /* A program that closes, replaces or uses up descriptors that it was never told of. */
 #include "fixture/fixture.h"
 
+#include "../quiet.h"
+
 #include <dirent.h>
 #include <fcntl.h>
 #include <linux/filter.h>
@@ -98,7 +100,7 @@ static void survive_closing(void)
 	assert_int_equal(ibv_req_notify_cq(b->receive_cq, 0), 0);
 	carries(a);
 	connect_and_carry();
-	pid_t grandchild = fork();
+	pid_t grandchild = fork_when_quiet();
 	for (int i = 0; i < FILES; i++)
 		check_untouched(files[i]);
 	if (!grandchild)

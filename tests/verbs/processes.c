@@ -1,6 +1,8 @@
 /* Two processes: targets that make no call, and peers that stop, die, exit or fork. */
 #include "fixture/fixture.h"
 
+#include "../quiet.h"
+
 #include <sched.h>
 #include <signal.h>
 #include <sys/resource.h>
@@ -238,7 +240,7 @@ static int lifeline[2];
 static void leave_a_child_behind(void)
 {
 	meet();
-	if (fork() == 0) {
+	if (fork_when_quiet() == 0) {
 		close(lifeline[1]);
 		_exit(readable(lifeline[0], 2 * PATIENCE_MS));
 	}

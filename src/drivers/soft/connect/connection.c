@@ -1,17 +1,15 @@
-/* A connection's life, and its dialling end. listener.c has the other. */
+/* A connection's life, from the end of start-up. caller.c and listener.c begin one. */
 #include "base/settings.h"
 #include "base/stack.h"
 #include "drivers/soft/connect/connection_state.h"
 #include "drivers/soft/connect/deferral.h"
 #include "drivers/soft/connect/own_port.h"
 #include "drivers/soft/connect/port_search.h"
-#include "drivers/soft/connect/qp_number.h"
 #include "drivers/soft/device/control.h"
 #include "drivers/soft/device/partition.h"
 #include "drivers/soft/device/port.h"
 #include "drivers/soft/progress/linger.h"
 #include "drivers/soft/queues/failure.h"
-#include "drivers/soft/transport/migration.h"
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/teardown.h"
 #include "wire/dial.h"
@@ -20,10 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_RETRY_COUNT = 7, PORTS = 1 << 16, PROBES_PER_RUN = 64 };
-
-/* A program may announce its port just before it listens. */
-#define REFUSAL_PATIENCE (250 * MILLISECOND)
+enum { PORTS = 1 << 16, PROBES_PER_RUN = 64 };
 
 roi_status connection_address_in(union address *address, const struct sockaddr *given)
 {
@@ -248,28 +243,6 @@ void connection_fail(struct connection *connection, roi_status status, const cha
 	conclude(connection, connection->state, ROI_CONNECT_FAILED_EVENT, status, cause);
 }
 
-void connection_note_peer(struct connection *connection, const struct link *link, size_t skip)
-{
-	roi_connection_info *info = &connection->info;
-	const struct link_offer *offer = link->peer_offer;
-
-	info->peer_is_roi = link->extended;
-	info->peer_qp_number = offer->end.qp_number;
-	info->retry_count = offer->end.is_given ? offer->end.retry_count : MAX_RETRY_COUNT;
-	info->rnr_retry = offer->end.is_given ? offer->rnr_retry : ROI_RNR_FOREVER;
-	info->traffic_class = offer->end.traffic_class;
-	info->hints = offer->end.hints;
-	info->private_data_length =
-		(uint32_t)(offer->private_length - MIN(skip, offer->private_length));
-	memcpy(info->private_data, offer->private_data + skip, info->private_data_length);
-	if (offer->has_depths) {
-		info->read_depth = (uint8_t)MIN(offer->ird, info->read_depth);
-		info->peer_read_depth = (uint8_t)MIN(offer->ord, MAX_READ_DEPTH);
-	}
-	stack_format(info->peer_identity, sizeof info->peer_identity, "%s",
-		     link->peer_identity ? link->peer_identity : "");
-}
-
 static void announce(struct connection *connection, const struct link *link)
 {
 	/* The dialling end has yet to hear the answer, and its own port. */
@@ -441,189 +414,11 @@ static void on_failed(void *owner, struct handshake *handshake, const struct lin
 
 const struct handshake_ops connection_handshake_ops = {.ready = on_ready, .failed = on_failed};
 
-static struct hello_end describe_end(const roi_connect_params *params)
-{
-	const struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
-
-	return (struct hello_end){.is_given = true,
-				  .retry_count = MIN(params->retry_count, MAX_RETRY_COUNT),
-				  .traffic_class = params->traffic_class,
-				  .hints = params->hints,
-				  .qp_number = qp ? qp->number : params->qp_number & QP_NUMBER_MASK};
-}
-
-roi_status connection_make_offer(const struct connection *connection, const roi_connect_params *params,
-				 size_t skip, struct link_offer *offer)
-{
-	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
-
-	if (params->private_data_length > ROI_MAX_PRIVATE_DATA - skip)
-		return fail(ROI_LIMIT, "%u bytes of private data are more than the limit of %zu",
-			    params->private_data_length, ROI_MAX_PRIVATE_DATA - skip);
-	if (MAX(params->read_depth, params->peer_read_depth) > MAX_READ_DEPTH)
-		return fail(ROI_LIMIT, "a read depth can be at most %d", MAX_READ_DEPTH);
-	*offer = (struct link_offer){
-		.ird = manual || params->peer_read_depth ? params->peer_read_depth : MAX_READ_DEPTH,
-		.ord = manual || params->read_depth ? params->read_depth : MAX_READ_DEPTH,
-		.has_depths = true,
-		.rnr_retry = manual ? MIN(params->peer_rnr_retry, ROI_RNR_FOREVER) : ROI_RNR_FOREVER,
-		.private_length = (uint16_t)(skip + params->private_data_length),
-	};
-	if (manual && !(connection->attr.flags & ROI_CONNECTION_DATAGRAM))
-		offer->end = describe_end(params);
-	if (params->private_data_length)
-		memcpy(offer->private_data + skip, params->private_data, params->private_data_length);
-	return ROI_OK;
-}
-
-static void make_ready(struct qp *qp, const struct link_offer *offer)
-{
-	qp->params.access = REMOTE_RIGHTS;
-	qp->params.path_mtu = PORT_MTU;
-	qp->params.peer_qp_number = ROI_QP_NUMBER_CONNECTED;
-	qp->params.rnr_retry = ROI_RNR_FOREVER;
-	qp->params.read_depth = (uint8_t)offer->ord;
-	qp->params.peer_read_depth = (uint8_t)offer->ird;
-	qp_set_state(qp, ROI_QP_RTS);
-}
-
-static roi_status offer_pkey(struct connection *connection, const struct qp *qp,
-			     struct link_offer *offer)
-{
-	uint16_t pkey_index = qp ? qp->params.pkey_index : 0;
-
-	if (connection->attr.flags & ROI_CONNECTION_DATAGRAM)
-		return ROI_OK;
-	connection->pkey = port_pkey(connection->nic ? connection->nic : nics, pkey_index);
-	if (!connection->pkey)
-		return fail(ROI_DENIED, "P_Key index %u holds no key", pkey_index);
-	offer->pkey = connection->pkey == PKEY_DEFAULT ? 0 : connection->pkey;
-	return ROI_OK;
-}
-
-roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
-			      struct link_offer *offer)
-{
-	struct qp *qp = params->qp ? roi_driver_get(params->qp) : NULL;
-	bool manual = connection->attr.flags & ROI_CONNECTION_MANUAL;
-
-	if (qp)
-		connection->nic = qp->nic;
-
-	roi_status status = offer_pkey(connection, qp, offer);
-
-	if (status || !qp || (connection->attr.flags & ROI_CONNECTION_DATAGRAM))
-		return status;
-	if (qp->attr.type == ROI_QP_UD)
-		return fail(ROI_INVALID, "a datagram queue pair cannot be connected");
-	qp_lock(qp);
-	if (qp->connection.by != CONNECTED_OUT_OF_BAND || qp->progress.link)
-		status = fail(ROI_BAD_STATE, "queue pair %#x has had a connection since its last reset",
-			      qp->number);
-	else if (!manual && qp->state > ROI_QP_INIT && settings()->profile != PROFILE_IWARP)
-		status = fail(ROI_BAD_STATE, "queue pair %#x is in %s, not in RESET or INIT",
-			      qp->number, qp_state_name(qp->state));
-	/* Its listener, which a resuming peer calls, is in zone 0. */
-	if (!status && !connection->attr.zone)
-		migration_offer(qp, offer);
-	if (!status && offer->paths.port)
-		status = qpn_take_calls();
-	if (!status) {
-		connection->qp = qp;
-		qp->connection.cm = connection;
-
-		qp->connection.by = manual ? CONNECTED_BY_RDMA_CM : CONNECTED_BY_ADDRESS;
-		qp_stop_connecting(qp);
-		if (!manual && qp->state != ROI_QP_ERROR)
-			make_ready(qp, offer);
-	}
-	qp_unlock(qp);
-	return status;
-}
-
 void connection_give_up(struct connection *connection, const union address *peer, roi_status status,
 			const char *cause)
 {
 	LOG_AT(failure_level(connection), "cannot connect to %s: %s", address_text(peer).text, cause);
 	connection_fail(connection, status, cause);
-}
-
-void connection_call(struct connection *connection, const struct dial *dial)
-{
-	roi_status status =
-		handshake_dial(dial, &connection_handshake_ops, connection, &connection->handshake);
-
-	if (status)
-		connection_give_up(connection, &dial->peer, status, error_message());
-}
-
-void connection_launch(struct connection *connection, struct dial *dial)
-{
-	roi_status status = offer_pkey(connection, connection->qp, &dial->offer);
-
-	if (status) {
-		link_port_close(dial->port);
-		connection_give_up(connection, &dial->peer, status, error_message());
-	} else if (trunks_are_used()) {
-		port_search_start(connection, dial);
-	} else {
-		connection_call(connection, dial);
-	}
-}
-
-static roi_status start_dialling(struct connection *connection, const struct sockaddr *address,
-				 const roi_connect_params *params)
-{
-	size_t skip = connection->attr.flags & ROI_CONNECTION_DATAGRAM ? DIAL_SIZE : 0;
-	struct dial dial = {
-		.place = {.zone = connection->attr.zone, .traffic_class = params->traffic_class},
-		.patience_ns = connection->attr.flags & ROI_DRIVER_TENTATIVE ? 0 : REFUSAL_PATIENCE,
-		.timeout_ms = params->timeout_ms,
-	};
-	roi_status status = connection_address_in(&dial.peer, address);
-
-	if (connection->own_port)
-		dial.place.local = connection->own_port->place.local;
-	if (!status && !dial.place.zone && !connection->port)
-		status = port_choose_source(connection->nic, &dial.peer, &dial.place.local);
-	if (status || (status = connection_make_offer(connection, params, skip, &dial.offer)) ||
-	    (status = connection_take_qp(connection, params, &dial.offer)))
-		return status;
-	if (skip)
-		dial_encode(dial.offer.private_data, &(struct dial_message){.kind = DIAL_LOOK_UP});
-	dial.place.plain_ddp = connection->qp && connection->qp->attr.type == ROI_QP_DDP;
-	dial.place.any_port_will_do = connection->own_port;
-	dial.offer.port = connection->own_port ? address_port(&dial.place.local) : 0;
-	if (connection->qp)
-		migration_choose_lane(connection->qp, &dial.place);
-	dial.nic = connection->nic;
-	dial.port = connection->port;
-	connection->port = NULL;
-	connection->dialled = true;
-	connection_set_state(connection, CONNECTION_STARTING);
-	connection->info.read_depth = (uint8_t)dial.offer.ord;
-	connection->info.peer_read_depth = (uint8_t)dial.offer.ird;
-	connection_address_out(&connection->info.peer, &dial.peer, true);
-	if (partitions_are_awaited())
-		deferral_add_dial(connection, &dial);
-	else
-		connection_launch(connection, &dial);
-	return ROI_OK;
-}
-
-roi_status connection_dial(roi_connection *handle, const struct sockaddr *address,
-			   const roi_connect_params *params)
-{
-	struct connection *connection = roi_driver_get(handle);
-
-	control_lock();
-
-	roi_status status = connection->state == CONNECTION_IDLE
-				    ? start_dialling(connection, address, params)
-				    : fail(ROI_BAD_STATE, "the connection has been used already");
-
-	control_unlock();
-	return status;
 }
 
 static void hang_up(struct connection *connection)

@@ -58,6 +58,10 @@ void connection_note_peer(struct connection *connection, const struct link *link
 roi_status connection_make_offer(const struct connection *connection, const roi_connect_params *params,
 				 size_t skip, struct link_offer *offer);
 
+/* Adds the queue pair's partition key to an offer. */
+roi_status connection_offer_pkey(struct connection *connection, const struct qp *qp,
+				 struct link_offer *offer);
+
 /* Ties the queue pair of `params` to the connection, if there is one that can carry it. */
 roi_status connection_take_qp(struct connection *connection, const roi_connect_params *params,
 			      struct link_offer *offer);

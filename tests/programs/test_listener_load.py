@@ -248,6 +248,17 @@ def test_silent_callers_leave_the_program_descriptors_to_serve_with(lab, silent)
     exchange(*connect(client, server, LOOPBACK, server.port), 1000)
 
 
+def test_callers_that_have_asked_keep_the_last_descriptors(lab):
+    server = lab.target()
+    server.limit_descriptors(server.descriptors() + 20)
+    with server.stopped():
+        peers = [lab.peer(server.port) for _ in range(13)]
+        for peer in peers:
+            peer.request(Start())
+    for _ in peers:
+        server.next_request()
+
+
 def test_a_call_to_a_process_with_no_descriptors_fails_soon(lab, capfd):
     server, client = lab.target(), lab.target()
     near, far = client.queue_pair(), open_to_calls(server)

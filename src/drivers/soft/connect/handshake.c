@@ -406,13 +406,41 @@ static bool has_caller(const struct acceptor *acceptor)
 	return syscall(SYS_ppoll, &listener, 1, &(struct timespec){0}, NULL, 0) != 0;
 }
 
-/* For when the program has used more than its share. False if none was freed. */
+/* The pending callers whose request has not been read. */
+static uint32_t count_unheard(const struct acceptor *acceptor)
+{
+	uint32_t count = 0;
+
+	LIST_EACH(node, &acceptor->pending)
+		count += !CONTAINER_OF(node, struct handshake, node)->is_put_off;
+	return count;
+}
+
+/* Reads the oldest of those, and drops it if it has yet to ask. False if there is none. */
+static bool hear_or_drop(struct acceptor *acceptor, int error)
+{
+	LIST_EACH(node, &acceptor->pending) {
+		struct handshake *oldest = CONTAINER_OF(node, struct handshake, node);
+
+		if (oldest->is_put_off)
+			continue;
+		actor_ref(&oldest->actor);
+		step(oldest);
+		if (oldest->acceptor && !oldest->is_put_off)
+			give_up(oldest, ROI_NO_RESOURCES, strerror(error));
+		actor_unref(&oldest->actor);
+		return true;
+	}
+	return false;
+}
+
+/* For when the program has used more than its share. False if it tried nobody. */
 static bool thin_out(struct acceptor *acceptor, int error)
 {
-	uint32_t count = MIN(acceptor->pending_count / 2, (uint32_t)DESCRIPTORS_FOR_PROGRAM);
+	uint32_t count = MIN(count_unheard(acceptor) / 2, (uint32_t)DESCRIPTORS_FOR_PROGRAM);
 
 	for (uint32_t i = 0; i < count; i++)
-		drop_oldest(acceptor, strerror(error));
+		hear_or_drop(acceptor, error);
 	return count;
 }
 
@@ -420,9 +448,11 @@ static bool thin_out(struct acceptor *acceptor, int error)
  * not be served. */
 static void leave_room(struct acceptor *acceptor)
 {
-	while (acceptor->pending_count > 1 &&
-	       fd_room() < MIN(acceptor->pending_count, (uint32_t)DESCRIPTORS_FOR_PROGRAM))
-		drop_oldest(acceptor, strerror(EMFILE));
+	long room;
+
+	while (acceptor->pending_count > 1 && (room = fd_room()) < DESCRIPTORS_FOR_PROGRAM &&
+	       count_unheard(acceptor) > MAX(room, 1))
+		hear_or_drop(acceptor, EMFILE);
 }
 
 /* False if the caller has to wait. */
@@ -454,7 +484,7 @@ static bool turn_away_starved(struct acceptor *acceptor, int error)
 static void accept_some(struct acceptor *acceptor)
 {
 	keep_spare_fd();
-	for (int i = 0; i < ACCEPTS_PER_RUN; i++) {
+	for (int i = 0; i < ACCEPTS_PER_RUN && !acceptor->is_held; i++) {
 		struct link *link = link_port_accept(acceptor->port);
 		int error = link ? 0 : errno;
 
@@ -468,14 +498,13 @@ static void accept_some(struct acceptor *acceptor)
 			continue;
 		} else if (!has_caller(acceptor)) {
 			break;
-		} else if (!drop_oldest(acceptor, strerror(error)) &&
-			   !turn_away_starved(acceptor, error)) {
+		} else if (!hear_or_drop(acceptor, error) && !turn_away_starved(acceptor, error)) {
 			actor_watch(&acceptor->actor, -1, 0);
 			actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
 			return;
 		}
 	}
-	if (actor_watch(&acceptor->actor, acceptor->fd, EPOLLIN))
+	if (!acceptor->is_held && actor_watch(&acceptor->actor, acceptor->fd, EPOLLIN))
 		actor_wake_by(&acceptor->actor, clock_now() + OUT_OF_DESCRIPTORS_PAUSE);
 }
 

@@ -22,7 +22,7 @@
 
 enum {
 	FABRIC_MAGIC = 0x726f6966, /* "roif" */
-	FABRIC_VERSION = 1,
+	FABRIC_VERSION = 2,
 	FABRIC_PORT = 7470, /* where an address names none */
 	FABRIC_HEADER_SIZE = 12,
 	FABRIC_MAX_FRAME = 2048,

@@ -14,7 +14,7 @@ import pytest
 from managers import NO_GRACE, PORT, Manager
 from sockets import Sockets
 
-MAGIC = 0x726F6966
+MAGIC, VERSION = 0x726F6966, 2
 REPLAY = 1
 NODE_CAME, NODE_WENT, GROUP_CREATED, GROUP_DELETED = 1, 2, 4, 8
 EVERYTHING = 15
@@ -87,7 +87,7 @@ def frame(request, number=1, flags=0, extra=b"", **values):
     return HEADER.pack(HEADER.size + len(packed), kind, flags, number) + packed
 
 
-HELLO = frame("hello", magic=MAGIC, version=1)
+HELLO = frame("hello", magic=MAGIC, version=VERSION)
 
 
 class Refused(Exception):
@@ -197,7 +197,7 @@ class Site(ExitStack):
 
     def observer(self, at="127.0.0.1", lasting=True):
         client = self.connect(at)
-        client.welcome, = client.hello(magic=MAGIC, version=1)
+        client.welcome, = client.hello(magic=MAGIC, version=VERSION)
         if lasting:
             client.keep_alive()
         return client

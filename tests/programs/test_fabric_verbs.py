@@ -93,7 +93,7 @@ def test_a_required_manager_is_waited_for(host, stage):
 
 
 @pytest.mark.parametrize("answer, cause", [
-    (HEADER.pack(HEADER.size + 18, 65, 0, 1) + struct.pack(">HQII", 2, 1, 3000, 0), "speaks version 2"),
+    (HEADER.pack(HEADER.size + 18, 65, 0, 1) + struct.pack(">HQII", 1, 1, 3000, 0), "speaks version 1"),
     (HEADER.pack(HEADER.size + 14, 64, 0, 1) + struct.pack(">BQ", 8, 0) + b"\4\x1b[2J", "\\x1b[2J"),
     (b"HTTP/1.1 400 Bad Request\r\n\r\n", "not the fabric protocol"),
 ], ids=["version", "escape", "garbage"])

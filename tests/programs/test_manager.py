@@ -146,10 +146,10 @@ def test_wrong_requests_are_refused_and_later_versions_served(site):
     site.manager()
     with refused(Result.INVALID, "not a hello"):
         site.connect().heartbeat()
-    with refused(Result.UNSUPPORTED, "version 1"):
-        site.connect().hello(magic=MAGIC, version=0)
+    with refused(Result.UNSUPPORTED, "version 2"):
+        site.connect().hello(magic=MAGIC, version=1)
     client = site.connect()
-    assert client.hello(magic=MAGIC, version=9, extra=b"more")[0].version == 1
+    assert client.hello(magic=MAGIC, version=9, extra=b"more")[0].version == 2
     with refused(Result.UNSUPPORTED):
         client.unknown()
     with refused(Result.INVALID, "registered"):

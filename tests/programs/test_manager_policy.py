@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 from certificates import Certificates
-from fabric_wire import GROUP_DELETED, MAGIC, Client, Result, refused
+from fabric_wire import GROUP_DELETED, MAGIC, VERSION, Client, Result, refused
 from managers import NO_GRACE, PORT, VERSION_1
 
 SERVER, GUEST, OTHER_GUEST, STRANGER = "198.51.100.1", "198.51.100.130", "2001:db8:1::3", "203.0.113.9"
@@ -163,7 +163,7 @@ def test_an_identity_comes_only_from_tls(site, need):
     def register(certificate, number):
         secured = certificates.wrap(site.sockets.connect("127.0.0.1", PORT), certificate)
         client = site.enter_context(closing(Client(secured)))
-        client.hello(magic=MAGIC, version=1)
+        client.hello(magic=MAGIC, version=VERSION)
         return client.register(id=number, gids=[SERVER], identity="a.example.com")[0].pkeys
 
     assert register("a", 1) == [0xFFFF, 0x8001]

@@ -10,7 +10,7 @@ import pytest
 
 GLIBC = re.compile(r"lib(c|dl|m|pthread|resolv|rt)\.so\.\d|ld-linux.*")
 LINKED_IN = {"bzip2", "curl", "elfutils", "jansson", "libinih", "libisal", "liblzma", "libncurses",
-             "libssl", "libusrsctp", "libzstd", "zlib1g"}
+             "libssl", "libusrsctp", "libzstd", "rdma-core", "zlib1g"}
 THEIR_SYMBOLS = re.compile(r" (SSL_|EVP_|curl_|json_|ini_|dw(fl|arf)_|usrsctp_|crc32|newterm|inflate)")
 DEBIANS = os.environ.get("SUITES", "bullseye sid").split()
 

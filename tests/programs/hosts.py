@@ -39,6 +39,12 @@ def environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     return kept | {"PATH": SEARCH_PATH, "LC_ALL": "C"} | dict(extra or {})
 
 
+def has_ended(pidfd: int, within: float) -> bool:
+    poller = select.poll()
+    poller.register(pidfd, select.POLLIN)
+    return bool(poller.poll(within * 1000))
+
+
 class Process:
     """A running program, with its standard output and error captured together."""
 
@@ -63,9 +69,7 @@ class Process:
         return time.clock_gettime(~self.pid << 3 | 2)  # clock_getcpuclockid(), which Python lacks
 
     def has_ended(self, within: float = 0) -> bool:
-        poller = select.poll()
-        poller.register(self._exited, select.POLLIN)
-        return bool(poller.poll(within * 1000))
+        return has_ended(self._exited, within)
 
     def error(self, what: str) -> ProcessError:
         return ProcessError(f"`{self.name}` {what}. It printed:\n{self.output[-4000:]}")
@@ -145,6 +149,15 @@ class Namespace:
 
     def ip(self, *lines: str) -> str:
         return self.admin("ip", "-batch", "-", stdin="\n".join(lines) + "\n")
+
+    def end_strays(self) -> None:
+        """Kills what is left inside, such as an MPI's daemon, which has a process group of its own."""
+        own = os.readlink(f"/proc/{self.pid}/ns/net")
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError), open(os.pidfd_open(int(entry.name))) as process:
+                if int(entry.name) != self.pid and os.readlink(entry / "ns/net") == own:
+                    signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                    has_ended(process.fileno(), TIMEOUT)
 
     def close(self) -> None:
         self._holder.communicate()
@@ -235,6 +248,8 @@ class Host(Machine, Namespace):
                 "link set eth0 addrgenmode none", "link set eth0 up")
 
     def close(self) -> None:
+        self.end_processes()
+        self.end_strays()
         Machine.close(self)
         Namespace.close(self)
 

@@ -66,6 +66,15 @@ def test_a_bad_hello_for_a_channel_ends_the_lane(lab, name):
     assert not target.event(Event.REQUEST, wait_ms=0)
 
 
+def test_an_invitation_that_has_ended_draws_no_warning(lab, capfd):
+    target = lab.target(link="shm")
+    invitation = option(Option.SHM, bytes([3, 8]) + noise(30))
+    peer = greet(lab.peer(target.port), SOUND + invitation)
+    assert b"the caller has left" in peer.receive().payload
+    peer.expect_end()
+    assert "warning" not in capfd.readouterr().err
+
+
 def test_a_peers_words_stay_text(lab, capfd):
     target = lab.target(log="info")
     greet(lab.peer(target.port), HELLO + option(Option.REFUSAL, b"\x1b[2J\n%s\xff")).expect_end()

@@ -13,7 +13,7 @@ EXTENSION, CONTROL_QUEUE = 0xF, 4
 Control = SimpleNamespace(ACK=1, NOT_READY=2, READY=3, RESUME=7, OPEN=8, ACCEPT=9, ESTABLISHED=10,
                           CLOSE=11, RETIRE=14)
 Flag = SimpleNamespace(WANTS_ACK=0x10, REPLAY=0x20, COPIED=0x40, NOTICE=0x80)
-Option = SimpleNamespace(REFUSAL=3, LANE=8, IRD=9, ORD=10, PRIVATE_DATA=12)
+Option = SimpleNamespace(SHM=2, REFUSAL=3, LANE=8, IRD=9, ORD=10, PRIVATE_DATA=12)
 Word = SimpleNamespace(FIRST=1, FRESH=2, ADD=3, RESUME=4, POKE=5, WELCOME=16, TWIN=17, UNKNOWN=18,
                        NOTED=19, FULL=20)
 Close = SimpleNamespace(ENDED=0, REJECTED=1, NO_DOOR=2, BUSY=3)

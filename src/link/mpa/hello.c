@@ -102,21 +102,24 @@ void mpa_send_first_hello(struct mpa_link *mpa)
 	startup_enter(mpa->startup, PHASE_HELLO);
 }
 
-/* NULL if the invitation was taken up, or else the reason. */
-static const char *take_up_shm(struct mpa_link *mpa)
+static roi_status take_up_shm(struct mpa_link *mpa)
 {
 	struct mpa_startup *own = mpa_startup_of(mpa);
 
 	if (!own->is_invited)
-		return "the peer did not offer it";
+		return fail(ROI_NOT_SUPPORTED, "the peer did not offer it");
 	if (!may_use_shm(mpa, &mpa->link.peer_offer->lane))
-		return "the listening end is set to another link, or is on another host";
-	if (shm_take_up(own->route.zone, own->shm_option, sizeof own->shm_option, &own->successor) ==
-	    ROI_OK)
-		return NULL;
-	own->successor = NULL;
-	log_info("staying on TCP: %s", error_message());
-	return error_message();
+		return fail(ROI_NOT_SUPPORTED,
+			    "the listening end is set to another link, or is on another host");
+
+	roi_status status =
+		shm_take_up(own->route.zone, own->shm_option, sizeof own->shm_option, &own->successor);
+
+	if (status) {
+		own->successor = NULL;
+		log_info("staying on TCP: %s", error_message());
+	}
+	return status;
 }
 
 void mpa_answer_hello(struct mpa_link *mpa, bool accept)
@@ -128,12 +131,18 @@ void mpa_answer_hello(struct mpa_link *mpa, bool accept)
 		return;
 	}
 
-	const char *reason = take_up_shm(mpa);
+	roi_status status = take_up_shm(mpa);
+	const char *reason = status ? error_message() : NULL;
 	uint8_t option[HELLO_MAX_VALUE] = {reason ? SHM_DECLINED : SHM_TAKEN};
 	size_t length = reason ? strnlen(reason, sizeof option - 1) : 0;
 
-	if (reason && insists_on_shm(mpa, reason))
+	if (reason && insists_on_shm(mpa, reason)) {
+		/* An invitation ends with its call, so this is no cause for a warning. A caller that is
+		 * still there has been told. */
+		if (status == ROI_UNREACHABLE || status == ROI_CONNECTION_LOST)
+			mpa->link.failure->status = status;
 		return;
+	}
 	if (reason)
 		memcpy(option + 1, reason, length);
 	queue_hello(mpa, (struct hello){

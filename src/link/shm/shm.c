@@ -190,8 +190,7 @@ static roi_status connect_to(roi_zone zone, const struct option *option, int *so
 	if (!connect(*socket, (struct sockaddr *)&address, length))
 		return ROI_OK;
 	if (errno == ECONNREFUSED)
-		return fail(ROI_UNREACHABLE,
-			    "the peer is on another host or in another network namespace");
+		return fail(ROI_UNREACHABLE, "the caller has left, or is in another network namespace");
 	return fail_errno(errno, "cannot reach the peer's Unix socket");
 }
 

@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import sysconfig
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -248,15 +249,18 @@ def test_a_silent_host_is_unreachable(host, need):
 
 @pytest.mark.links("tcp")
 def test_a_path_that_goes_silent_disconnects_both_ends(pair, network, need):
+    """An end with no request outstanding hears last: after the retry time of 4.3 s and a search of 6 s,
+    which with the reviews' whole seconds is 13 s. With the default peer timeout it would be 40 s."""
     need("rping")
     command = ["--peer-timeout-ms", 2000, "stdbuf", "-oL", "rping", "-v", "-a", pair.server.address]
     server = pair.server.serve(*command, "-s", port=RPING_PORT)
     client = pair.client.start(*command, "-c")
     client.wait_for_output("rdma-ping-10:")
     network.switch.ip("link set port1 nomaster")
+    deadline = time.monotonic() + 20
     for end in server, client:
         end.wait_until(lambda: re.search("DISCONNECT EVENT|cq completion failed status 12", end.output),
-                       "notice", timeout=10)
+                       "notice", timeout=deadline - time.monotonic())
 
 
 def test_shell_tools_and_python_read_the_device_files(host):

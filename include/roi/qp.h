@@ -154,7 +154,7 @@ typedef struct roi_qp_report {
 	uint64_t placed_early; /* segments placed before earlier ones had come */
 	uint64_t migrations;   /* changes of path */
 	char cause[256];       /* of the first error since the last reset */
-	/* The TCP connections that now carry it: more than one under the multipath setting. */
+	/* The TCP paths that now carry it: more than one under the multipath setting. */
 	uint64_t path_count;
 	char paths[1024]; /* "LOCAL to PEER" for each, with commas between */
 } roi_qp_report;

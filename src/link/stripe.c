@@ -303,6 +303,11 @@ bool is_stripe(const struct link *link)
 	return link->ops == &stripe_ops;
 }
 
+const struct link *stripe_first(const struct link *link)
+{
+	return is_stripe(link) ? stripe_of(link)->strands[0] : link;
+}
+
 struct link *stripe_wrap(struct link *first)
 {
 	struct stripe *stripe = calloc(1, sizeof *stripe);

@@ -14,6 +14,9 @@ enum { MAX_STRANDS = 64 };
 struct link *stripe_wrap(struct link *first);
 bool is_stripe(const struct link *link);
 
+/* Strand 0, or the link itself if it is no stripe. Its descriptor is the connection's. */
+const struct link *stripe_first(const struct link *link);
+
 /* Takes over a link as a strand that may be received from, in place of any that had that number. */
 void stripe_add(struct link *stripe, unsigned number, struct link *strand);
 

@@ -34,7 +34,7 @@ def test_a_capped_flow_gets_strands_again_after_each_reset(capped, stage, crc):
         host.admin("ss", "--kill", "--tcp", "state", "established")
         load.client.wait_until(lambda: load.client.output.count("goes on with") > count, "resume")
     eventually(lambda: connections(capped[0]) == 4, "have four strands")
-    load.finish()
+    assert f"paths 1: {capped[1].address}:" in load.finish()
 
 
 def test_strands_that_gain_nothing_are_closed(network, stage):

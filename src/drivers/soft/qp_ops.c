@@ -15,6 +15,7 @@
 #include "drivers/soft/transport/qp_connection.h"
 #include "drivers/soft/transport/teardown.h"
 #include "drivers/soft/transport/transmit.h"
+#include "link/stripe.h"
 #include "stream/multipath.h"
 
 #include <stdio.h>
@@ -322,8 +323,9 @@ void qp_describe(struct qp *qp, roi_qp_report *report)
 		snprintf(report->link, sizeof report->link, "%s", link->ops->name);
 		snprintf(report->peer, sizeof report->peer, "%s", address_text(&link->peer).text);
 		if (qp->progress.host->link)
-			report->path_count = multipath_describe(qp->progress.host->link->fd,
-								report->paths, sizeof report->paths);
+			report->path_count =
+				multipath_describe(stripe_first(qp->progress.host->link)->fd,
+						   report->paths, sizeof report->paths);
 	}
 	snprintf(report->cause, sizeof report->cause, "%s", qp_cause(qp));
 	qp_unlock(qp);

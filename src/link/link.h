@@ -165,7 +165,7 @@ struct link_ops {
 	bool (*check_health)(struct link *link, uint64_t now);
 
 	/* Closes gracefully: flushes, ends this direction and discards input. LINK_AGAIN until the
-	 * peer can lose nothing by `destroy`. */
+	 * peer can lose nothing by `destroy`. `events` has EPOLLOUT while the kernel lacks some. */
 	enum link_result (*finish)(struct link *link);
 	void (*destroy)(struct link *link);
 

@@ -246,11 +246,14 @@ static enum link_result stripe_finish(struct link *link)
 	enum link_result result = LINK_DONE;
 
 	link->deadline = 0;
+	link->events = EPOLLIN;
 	EACH_STRAND(number, stripe->present) {
 		struct link *strand = stripe->strands[number];
 		bool goes_on = strand->ops->finish(strand) == LINK_AGAIN;
 
 		watch(stripe, number, goes_on ? strand->events : 0);
+		/* An epoll set is never writable, so this only tells that output is held. */
+		link->events |= stripe->watched[number] & EPOLLOUT;
 		link->deadline = earlier_deadline(link->deadline, goes_on ? strand->deadline : 0);
 		result = goes_on ? LINK_AGAIN : result;
 	}

@@ -1,4 +1,5 @@
 /* Ports, dialling and closing, on real sockets over loopback. */
+#include "link/stripe.h"
 #include "mpa_support.h"
 
 #include <poll.h>
@@ -232,7 +233,7 @@ static void an_ipv6_wildcard_takes_ipv4_peers(void **state)
 	link_port_close(port);
 }
 
-static void finishing_loses_nothing(void **state)
+static void expect_finishing_to_lose_nothing(bool is_striped)
 {
 	static uint8_t block[8000];
 	struct link_port *port = open_port(loopback(0));
@@ -241,10 +242,15 @@ static void finishing_loses_nothing(void **state)
 	enum link_result result;
 	unsigned pending = 0;
 
-	(void)state;
 	complete(&sender, &receiver);
+	sender = is_striped ? stripe_wrap(sender) : sender;
 	while (send_bytes(sender, block, sizeof block, 0) == LINK_DONE)
 		pending++;
+	/* More than the kernel will take yet. A process that is leaving waits while this shows. */
+	for (size_t bytes = 0; bytes < 8 << 20; bytes += sizeof block, pending++)
+		assert_int_equal(send_bytes(sender, block, sizeof block, LINK_SEND_FORCE), LINK_DONE);
+	assert_int_equal(sender->ops->finish(sender), LINK_AGAIN);
+	assert_true(sender->events & EPOLLOUT);
 	/* Input that is never read would turn a plain close into a reset. */
 	send_bytes(receiver, block, sizeof block, 0);
 	receiver->ops->flush(receiver);
@@ -266,6 +272,13 @@ static void finishing_loses_nothing(void **state)
 		continue;
 	receiver->ops->destroy(receiver);
 	link_port_close(port);
+}
+
+static void finishing_loses_nothing(void **state)
+{
+	(void)state;
+	expect_finishing_to_lose_nothing(false);
+	expect_finishing_to_lose_nothing(true);
 }
 
 static void a_loop_receives_what_it_sends(void **state)

@@ -358,8 +358,14 @@ class Rails:
             wait_for_carrier(switch, port)
 
 
+def enable_mptcp(host: Host) -> None:
+    """Each namespace has its own setting, and some kernels start it at 0."""
+    host.admin("sh", "-c", "echo 1 >/proc/sys/net/mptcp/enabled")
+
+
 def allow_multipath(host: Host) -> None:
     """The set-up that docs/failover.md gives, for the end that listens or that dials."""
+    enable_mptcp(host)
     host.admin("ip", "mptcp", "limits", "set", "subflows", 4, "add_addr_accepted", 4)
     host.admin("ip", "mptcp", "endpoint", "add", address_on(host, 1), "dev", "eth1", "signal")
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from hosts import Rails
+from hosts import Rails, enable_mptcp
 from stacks import compile_program
 from target import Done, End, Op, Target, connect, eventually, exchange
 
@@ -18,6 +18,11 @@ MINUTE_MS = 60000
 @pytest.fixture
 def start(keep, stage):
     def run(host, launcher=(), **settings):
+        if settings.get("multipath") == "on":
+            try:
+                enable_mptcp(host)
+            except OSError as error:
+                pytest.skip(f"this kernel has no MPTCP: {error}")
         return keep(Target.start(host, *launcher, stage.add("tests/target"), **settings))
     return run
 

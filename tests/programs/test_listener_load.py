@@ -281,6 +281,18 @@ def test_the_last_descriptor_serves_a_caller(lab):
     exchange(near, far, 1000)
 
 
+def test_a_lane_that_falls_idle_gives_its_descriptor_to_a_caller(lab):
+    server = lab.target(log="off")
+    channel, _ = Lane(lab.peer(server.port)).connect(server)
+    server.limit_descriptors(server.descriptors())
+    lab.peer(server.port).expect_end()
+    channel.say(Control.CLOSE)
+    channel.expect(Control.CLOSE)
+    time.sleep(0.2)  # a starved listener looks for idle lanes every 0.1 s
+    lab.peer(server.port).request(Start())
+    server.next_request()
+
+
 def test_requests_that_have_ended_unanswered_are_bounded(lab, descriptors):
     server = lab.target(log="off")
     for _ in range(BACKLOG):

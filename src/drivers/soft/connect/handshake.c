@@ -43,6 +43,7 @@ struct acceptor {
 	void *owner;
 	struct list pending; /* oldest first */
 	uint32_t pending_count;
+	uint64_t trims_at;
 	uint64_t starved_since; /* or 0 */
 	bool is_held;
 };
@@ -460,10 +461,14 @@ static bool turn_away_starved(struct acceptor *acceptor, int error)
 {
 	uint64_t now = clock_now();
 
-	/* A trunk that was only dialled ahead may hold the descriptor that this caller needs. */
-	if (!acceptor->starved_since) {
+	if (!acceptor->starved_since)
 		acceptor->starved_since = now;
-		trunks_trim();
+	/* A trunk that was only dialled ahead may hold the descriptor that this caller needs, and may
+	 * fall idle only later. */
+	if (now >= acceptor->trims_at) {
+		acceptor->trims_at = now + OUT_OF_DESCRIPTORS_PAUSE;
+		if (trunks_trim())
+			acceptor->starved_since = now;
 	}
 	if (now - acceptor->starved_since < OUT_OF_DESCRIPTORS_PATIENCE)
 		return false;

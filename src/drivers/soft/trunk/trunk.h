@@ -33,8 +33,8 @@ bool channel_is_from_self(const struct link *link);
 /* Takes over a carrier that has called a listener, at LINK_STEP_REQUESTED. */
 void trunk_take_call(struct link *carrier, roi_zone zone, uint64_t door);
 
-/* Closes the lanes that have no channel. */
-void trunks_trim(void);
+/* Closes the lanes that have no channel. False if there were none. */
+bool trunks_trim(void);
 
 /* Sends what lanes hold. True if some is left. */
 bool trunks_have_output(void);

@@ -401,7 +401,7 @@ struct lane *trunk_choose_lane(const struct route *route, const struct link_plac
 	return added ? added : lightest;
 }
 
-void trunks_trim(void)
+bool trunks_trim(void)
 {
 	struct list bare;
 
@@ -421,8 +421,12 @@ void trunks_trim(void)
 			}
 		}
 	}
+
+	bool has_trimmed = !list_is_empty(&bare);
+
 	LIST_EACH(node, &bare)
 		keep(CONTAINER_OF(node, struct lane, in_trunk));
+	return has_trimmed;
 }
 
 bool trunks_have_output(void)

@@ -82,8 +82,9 @@ static void a_refused_bind_leaves_the_id_usable(void **state)
 
 	(void)state;
 	end_open(&first, RDMA_PS_TCP);
-	end_listen(&first, "127.0.0.1");
-	union ip taken = ip("127.0.0.1", port_of(&first)), foreign = ip("203.0.113.77", 0);
+	union ip taken = ip("127.0.0.1", quiet_port()), foreign = ip("203.0.113.77", 0);
+	assert_ok(rdma_bind_addr(first.id, &taken.any));
+	assert_ok(rdma_listen(first.id, 0));
 	end_open(&second, RDMA_PS_TCP);
 	assert_fails(rdma_bind_addr(second.id, &taken.any), EADDRINUSE);
 	assert_fails(rdma_bind_addr(second.id, &foreign.any), EADDRNOTAVAIL);
@@ -96,13 +97,12 @@ static void a_refused_bind_leaves_the_id_usable(void **state)
 static void a_port_is_shared_until_an_id_listens(void **state)
 {
 	struct end first, second, third;
-	union ip address = ip("127.0.0.1", 0);
+	union ip address = ip("127.0.0.1", quiet_port());
 
 	(void)state;
 	end_open(&first, RDMA_PS_TCP);
 	set_flag(&first, RDMA_OPTION_ID_REUSEADDR, 1);
 	assert_ok(rdma_bind_addr(first.id, &address.any));
-	address = ip("127.0.0.1", port_of(&first));
 	end_open(&second, RDMA_PS_TCP);
 	set_flag(&second, RDMA_OPTION_ID_REUSEADDR, 1);
 	assert_ok(rdma_bind_addr(second.id, &address.any));

@@ -6,6 +6,7 @@
 
 #include <dirent.h>
 #include <stdlib.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 
 static int open_socket(int type, bool reuses)
@@ -24,23 +25,6 @@ static uint16_t bind_socket(int fd, const char *host, uint16_t port)
 	assert_ok(bind(fd, &address.any, sizeof(address.v4)));
 	assert_ok(getsockname(fd, &address.any, &(socklen_t){sizeof(address)}));
 	return ntohs(address.v4.sin_port);
-}
-
-/* Below those that roi and the kernel choose, so that other programs do not come upon it meanwhile. */
-static uint16_t quiet_port(void)
-{
-	int fd = open_socket(SOCK_STREAM, false);
-	uint16_t port = 20000 + getpid() % 10000;
-
-	for (;; port++) {
-		union ip address = ip("0.0.0.0", port);
-
-		if (bind(fd, &address.any, sizeof(address.v4)) == 0)
-			break;
-		assert_int_equal(errno, EADDRINUSE);
-	}
-	close(fd);
-	return port;
 }
 
 static void assert_serves_tcp(int listener, uint16_t port)
@@ -246,7 +230,7 @@ static void a_source_port_serves_two_connections(void **state)
 	(void)state;
 	listen_at(&one.listener, RDMA_PS_TCP, "127.0.0.1", 0);
 	two.listener = one.listener;
-	assert_int_equal(open_bound(&one.client, RDMA_PS_TCP, "127.0.0.1", 0, true), 0);
+	assert_int_equal(open_bound(&one.client, RDMA_PS_TCP, "127.0.0.1", quiet_port(), true), 0);
 	join(&one, "127.0.0.1");
 	assert_int_equal(open_bound(&two.client, RDMA_PS_TCP, "127.0.0.1", port_of(&one.client), true),
 			 0);
@@ -356,6 +340,36 @@ static void chosen_ports_are_held_while_they_are_used(void **state)
 		end_close(&ends[i]);
 }
 
+/* As another process with many ids would take it; docs/wire.md has the name. */
+static int take_block_around(uint16_t port)
+{
+	struct sockaddr_un name = {.sun_family = AF_UNIX};
+	int length = snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1, "roi-port/06/%d/whole/100",
+			      port - port % 256);
+	int fd = socket(AF_UNIX, SOCK_DGRAM, 0);
+
+	if (bind(fd, (struct sockaddr *)&name, offsetof(struct sockaddr_un, sun_path) + 1 + length))
+		assert_int_equal(errno, EADDRINUSE);
+	return fd;
+}
+
+static void an_id_may_listen_though_a_block_has_been_taken_around_it(void **state)
+{
+	(void)state;
+	for (int shares = 0; shares < 2; shares++) {
+		struct end listener;
+
+		assert_int_equal(open_bound(&listener, RDMA_PS_TCP, "127.0.0.1", 0, shares), 0);
+
+		int block = take_block_around(port_of(&listener));
+
+		assert_ok(rdma_listen(listener.id, 0));
+		close(block);
+		assert_serves(&listener, RDMA_PS_TCP, "127.0.0.1");
+		end_close(&listener);
+	}
+}
+
 int test_ports(void)
 {
 	const struct CMUnitTest tests[] = {
@@ -369,6 +383,7 @@ int test_ports(void)
 		cmocka_unit_test(a_connected_id_keeps_its_source_port),
 		cmocka_unit_test(no_two_ids_are_given_one_port),
 		cmocka_unit_test(chosen_ports_are_held_while_they_are_used),
+		cmocka_unit_test(an_id_may_listen_though_a_block_has_been_taken_around_it),
 		cmocka_unit_test(thousands_of_connections_take_few_descriptors),
 	};
 

@@ -82,6 +82,22 @@ void end_open(struct end *end, enum rdma_port_space space)
 	assert_ok(rdma_create_id(end->channel, &end->id, end, space));
 }
 
+uint16_t quiet_port(void)
+{
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	uint16_t port = 20000 + getpid() % 10000;
+
+	for (;; port++) {
+		union ip address = ip("0.0.0.0", port);
+
+		if (bind(fd, &address.any, sizeof(address.v4)) == 0)
+			break;
+		assert_int_equal(errno, EADDRINUSE);
+	}
+	close(fd);
+	return port;
+}
+
 void end_listen(struct end *end, const char *address)
 {
 	union ip local = ip(address, 0);

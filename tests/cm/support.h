@@ -52,6 +52,8 @@ bool is_iwarp(void);
 bool is_sctp(void);
 union ip ip(const char *text, uint16_t port);
 uint16_t port_of(const struct end *end);
+/* Below those that roi and the kernel choose, so that other programs do not come upon it meanwhile. */
+uint16_t quiet_port(void);
 
 bool is_readable(int fd, int timeout_ms);
 struct event expect(const struct end *end, enum rdma_cm_event_type type);

@@ -284,14 +284,13 @@ static void mark_block(struct registry *registry)
 }
 
 /* A block of this process's is in the way only where it is used. */
-static void yield_to_blocks(struct registry *registry, const struct own_port *port)
+static void yield_to_blocks(struct registry *registry)
 {
 	uint16_t number = registry->port;
 
 	for (unsigned size = LARGEST_BLOCK; size; size /= BLOCK_STEP) {
 		registry->port = (uint16_t)(number - number % size);
-		if ((port->block && port->block->size == size) ||
-		    !exists(registry, block_key(size).text))
+		if (!exists(registry, block_key(size).text))
 			continue;
 
 		struct port_block *own = own_block(registry, size);
@@ -349,7 +348,9 @@ static int claim(struct own_port *port, bool shares)
 			yield_to_sharers(&registry, &hosts[i]);
 	}
 	mark_block(&registry);
-	yield_to_blocks(&registry, port);
+	/* A block that was taken after the port has passed over it. */
+	if (!port->block && !port->claim.count)
+		yield_to_blocks(&registry);
 
 	int error = registry_close(&registry, &port->claim);
 
@@ -444,9 +445,10 @@ static bool has_given_ports(const struct registry *registry)
 static bool is_given(struct registry registry, uint16_t number)
 {
 	registry.port = number;
+	/* First, since a sharer that starts to listen trades this mark for the others. */
+	yield_to_marks(&registry, every_family, shared);
 	yield_to_marks(&registry, family_key(AF_INET), bound);
 	yield_to_marks(&registry, family_key(AF_INET6), bound);
-	yield_to_marks(&registry, every_family, shared);
 	return registry.error;
 }
 
@@ -455,12 +457,15 @@ static void survey(const struct registry *registry, struct port_block *block)
 {
 	struct port_range range =
 		block->size > 1 ? netns_local_ports(block->zone) : (struct port_range){0, UINT16_MAX};
-	bool may_be_given = block->size < LARGEST_BLOCK || has_given_ports(registry);
 
 	for (unsigned size = LARGEST_BLOCK; size; size /= BLOCK_STEP)
 		for (uint16_t i = 0; size != block->size && i < block->size; i += (uint16_t)size)
 			if (block_has(*registry, (uint16_t)(block->first + i), size, block_key(size)))
 				memset(block->ids + i, UNFIT, MIN(size, block->size));
+
+	/* Only now, since a listener takes these names before it leaves its block. */
+	bool may_be_given = block->size < LARGEST_BLOCK || has_given_ports(registry);
+
 	for (uint16_t i = 0; i < block->size; i++) {
 		uint16_t number = (uint16_t)(block->first + i);
 

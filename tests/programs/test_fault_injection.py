@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from target import Done, Op, Target
+
 PORT = 18515
 
 
@@ -78,6 +80,16 @@ def test_a_refused_connection(pair):
     client = pair.client.start("--fault", "refuse", "rping", "-c", "-C", 1, "-a", pair.server.address)
     assert client.wait() != 0
     assert "RDMA_CM_EVENT_REJECTED" in client.output
+
+
+def test_a_peer_that_dials_ahead_does_not_save_a_refused_dial(pair, keep, stage):
+    program = stage.add("tests/target")
+    near = keep(Target.start(pair.client, program, fault="refuse", connect_timeout_ms=300)).queue_pair()
+    far = keep(Target.start(pair.server, program)).queue_pair()
+    near.ready(pair.server.address, far.number, timeout=12)
+    far.ready(pair.client.address, near.number, timeout=12)
+    time.sleep(0.3)  # for the peer's call
+    assert near.run(Op.WRITE) == Done.RETRY_EXCEEDED
 
 
 def test_a_timed_break_disconnects_both_ends(pair):

@@ -335,8 +335,10 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 
 	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
-	/* Either end may be the first to send, so a channel made ahead must suit both. */
-	if (message.is_tentative && (qp->state < ROI_QP_RTS || migration_has_alternate(qp)))
+	/* Either end may be the first to send, so a channel made ahead must suit both. It would also
+	 * save a dial that the fault setting may be waiting for. */
+	if (message.is_tentative &&
+	    (qp->state < ROI_QP_RTS || migration_has_alternate(qp) || injecting))
 		return DIAL_NOT_READY;
 	if (message.is_tentative &&
 	    get_be32(handshake->link->peer_offer->private_data + DIAL_SIZE) != qp->params.send_psn)

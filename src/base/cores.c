@@ -4,10 +4,12 @@
 #include "base/fd.h"
 #include "base/stack.h"
 
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define SAMPLE_PERIOD (2 * MILLISECOND)
@@ -16,8 +18,12 @@
 enum { CROWDED_SAMPLES = 3, MOST_CROWDING = 8, TEXT_SIZE = 512 };
 
 static _Atomic uint64_t sample_at;
-static atomic_int usable, online;
+static int usable, online;
 static atomic_int samples[CROWDED_SAMPLES], runnable; /* the least of those */
+
+/* Kept open. Each opening would take the lowest free number for a moment, which a program with one
+ * thread may be counting on: close(1), then dup(). */
+static int load_fd = -1;
 
 static char *read_text(const char *path, char text[TEXT_SIZE])
 {
@@ -53,19 +59,20 @@ static long limit_by_quota(long cores)
 			    strtol(read_text("/sys/fs/cgroup/cpu/cpu.cfs_period_us", text), NULL, 10));
 }
 
+void cores_start(void)
+{
+	online = (int)sysconf(_SC_NPROCESSORS_ONLN);
+	usable = (int)limit_by_quota(online);
+	load_fd = FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/loadavg", O_RDONLY | O_CLOEXEC));
+}
+
 static void sample(void *unused)
 {
-	char text[TEXT_SIZE];
+	char text[TEXT_SIZE] = "";
 	const char *field = text;
 
 	(void)unused;
-	if (!online) {
-		long cores = sysconf(_SC_NPROCESSORS_ONLN);
-
-		usable = (int)limit_by_quota(cores);
-		online = (int)cores;
-	}
-	read_text("/proc/loadavg", text);
+	FD_USE(load_fd, syscall(SYS_pread64, number, text, sizeof text - 1, 0L));
 	for (int i = 0; i < 3 && field; i++)
 		field = strchr(field + 1, ' ');
 

@@ -4,6 +4,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* Before the others, and again in a child of fork(). */
+void cores_start(void);
+
 /* The host has two cores or more, the cgroup's quota allows two, and lately no more threads have been
  * ready to run than there are cores. */
 bool cores_are_free(uint64_t now);

@@ -42,6 +42,18 @@ static bool is_open(int fd)
 	return fcntl(fd, F_GETFD) >= 0;
 }
 
+/* A new connection may have any free number for a moment, and close() waits that out. */
+static bool was_open(int fd)
+{
+	return close(fd) == 0;
+}
+
+static bool is_pipe(int fd)
+{
+	struct stat status;
+	return !fstat(fd, &status) && S_ISFIFO(status.st_mode);
+}
+
 static int make_file(void)
 {
 	int fd = memfd_create("the program's", 0);
@@ -91,8 +103,8 @@ static void survive_closing(void)
 	connect_and_carry();
 	assert_int_equal(pipe(ends), 0);
 	close_all();
-	check(!is_open(ends[0]) && !is_open(ends[1]), "the program's own are still open");
-	check(!is_open(device->async_fd) && !is_open(a->channel->fd),
+	check(!is_pipe(ends[0]) && !is_pipe(ends[1]), "the program's own are still open");
+	check(!was_open(device->async_fd) && !was_open(a->channel->fd),
 	      "those it was given are still open");
 	for (int i = 0; i < FILES; i++)
 		files[i] = make_file();
@@ -125,8 +137,10 @@ static void by_counting(void)
 static void by_listing(void)
 {
 	struct numbers open = list_open();
+	/* roi may since have closed one that it needed only to connect. */
 	for (int i = 0; i < open.count; i++)
-		assert_int_equal(syscall(SYS_close, open.at[i]), 0);
+		check(!syscall(SYS_close, open.at[i]) || (errno == EBADF && !is_open(open.at[i])),
+		      "%d could not be closed", open.at[i]);
 }
 
 static void by_syscall(void)
@@ -293,7 +307,7 @@ static void do_without_standard_streams(void)
 	for (int fd = 0; fd <= STDERR_FILENO; fd++)
 		close(fd);
 	connect_and_carry();
-	bool taken = is_open(0) || is_open(1) || is_open(2);
+	bool taken = was_open(0) || was_open(1) || was_open(2);
 	dup2(error_stream, STDERR_FILENO);
 	check(!taken, "roi took the number of a standard stream");
 }
@@ -301,6 +315,26 @@ static void do_without_standard_streams(void)
 TEST(standard_streams_stay_closed)
 {
 	apart(do_without_standard_streams);
+}
+
+static void redirect_amid_traffic(void)
+{
+	enum { ROUNDS = 500, REDIRECTIONS = 200 };
+	int file = make_file();
+	connect_and_carry();
+	for (int round = 0; round < ROUNDS; round++) {
+		post(a, IBV_WR_RDMA_WRITE, .length = 64);
+		for (int i = 0; i < REDIRECTIONS; i++) {
+			close(STDIN_FILENO);
+			check(dup(file) == STDIN_FILENO, "roi had the lowest free number");
+		}
+		done(a, 0);
+	}
+}
+
+TEST(traffic_leaves_the_lowest_number_to_the_program)
+{
+	apart(redirect_amid_traffic);
 }
 
 static void use_up_descriptors(void)
@@ -435,4 +469,4 @@ MAIN(CASE(closing_by_closefrom), CASE(closing_by_counting), CASE(closing_by_list
      CASE(event_does_not_go_to_what_replaced_async_fd), CASE(child_of_vfork_closes_its_own),
      CASE(fork_may_wait_for_a_thread_that_changes_descriptors),
      CASE(thread_that_unshares_misleads_nobody), CASE(standard_streams_stay_closed),
-     CASE(running_out_leaves_the_program_some))
+     CASE(traffic_leaves_the_lowest_number_to_the_program), CASE(running_out_leaves_the_program_some))

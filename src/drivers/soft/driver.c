@@ -1,5 +1,6 @@
 #include "drivers/soft/driver.h"
 
+#include "base/cores.h"
 #include "base/fd.h"
 #include "base/settings.h"
 #include "drivers/soft/connect/deferral.h"
@@ -204,6 +205,7 @@ roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id
 						 qpn_release_port};
 
 	fd_follow_forks();
+	cores_start();
 	control_start(vector_loop);
 	cqs_start();
 	handshakes_start();

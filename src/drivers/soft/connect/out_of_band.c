@@ -293,6 +293,12 @@ static void start_dialling(struct qp *qp)
 		note_failed_dial(qp, status, error_message());
 }
 
+/* A channel made ahead would settle the path, or save a dial that the fault setting is waiting for. */
+static bool must_dial_on_demand(const struct qp *qp)
+{
+	return migration_has_alternate(qp) || injecting;
+}
+
 /* So that the first request finds its way made: the trunk at RTR, and the channel at RTS, once the
  * queue pair's PSN and paths are known. Of two ends the later to be ready succeeds, and a failure is no
  * news. */
@@ -301,9 +307,9 @@ static void dial_ahead(struct qp *qp)
 	enum dial_purpose purpose = qp->state == ROI_QP_RTR ? DIALLED_FOR_TRUNK : DIALLED_FOR_CHANNEL;
 
 	if (qp->connection.tried_ahead >= purpose || !kind_to_dial[qp->attr.type] ||
-	    !trunks_are_used() || injecting || partitions_are_awaited() || is_own_peer(qp) ||
+	    !trunks_are_used() || partitions_are_awaited() || is_own_peer(qp) ||
 	    qp->params.peer_qp_number == ROI_QP_NUMBER_CONNECTED || qp->connection.has_met_peer ||
-	    migration_has_alternate(qp))
+	    must_dial_on_demand(qp))
 		return;
 	qp->connection.tried_ahead = (uint8_t)purpose;
 	dial_peer(qp, purpose);
@@ -335,10 +341,8 @@ static enum dial_refusal objection(const struct qp *qp, const struct handshake *
 
 	if (qp->state == ROI_QP_ERROR || qp->connection.state == QP_LINK_SPENT)
 		return DIAL_IN_ERROR;
-	/* Either end may be the first to send, so a channel made ahead must suit both. It would also
-	 * save a dial that the fault setting may be waiting for. */
-	if (message.is_tentative &&
-	    (qp->state < ROI_QP_RTS || migration_has_alternate(qp) || injecting))
+	/* Either end may be the first to send, so a channel made ahead must suit both. */
+	if (message.is_tentative && (qp->state < ROI_QP_RTS || must_dial_on_demand(qp)))
 		return DIAL_NOT_READY;
 	if (message.is_tentative &&
 	    get_be32(handshake->link->peer_offer->private_data + DIAL_SIZE) != qp->params.send_psn)

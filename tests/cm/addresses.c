@@ -81,10 +81,8 @@ static void a_refused_bind_leaves_the_id_usable(void **state)
 	struct end first, second;
 
 	(void)state;
-	end_open(&first, RDMA_PS_TCP);
-	union ip taken = ip("127.0.0.1", quiet_port()), foreign = ip("203.0.113.77", 0);
-	assert_ok(rdma_bind_addr(first.id, &taken.any));
-	assert_ok(rdma_listen(first.id, 0));
+	listen_at(&first, RDMA_PS_TCP, "127.0.0.1", quiet_port());
+	union ip taken = ip("127.0.0.1", port_of(&first)), foreign = ip("203.0.113.77", 0);
 	end_open(&second, RDMA_PS_TCP);
 	assert_fails(rdma_bind_addr(second.id, &taken.any), EADDRINUSE);
 	assert_fails(rdma_bind_addr(second.id, &foreign.any), EADDRNOTAVAIL);

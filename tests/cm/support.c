@@ -98,6 +98,23 @@ uint16_t quiet_port(void)
 	return port;
 }
 
+int open_bound(struct end *end, enum rdma_port_space space, const char *host, uint16_t port,
+	       bool reuses)
+{
+	union ip address = ip(host, port);
+
+	end_open(end, space);
+	assert_ok(rdma_set_option(end->id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &(int){reuses},
+				  sizeof(int)));
+	return rdma_bind_addr(end->id, &address.any) ? errno : 0;
+}
+
+void listen_at(struct end *end, enum rdma_port_space space, const char *host, uint16_t port)
+{
+	assert_int_equal(open_bound(end, space, host, port, false), 0);
+	assert_ok(rdma_listen(end->id, 0));
+}
+
 void end_listen(struct end *end, const char *address)
 {
 	union ip local = ip(address, 0);

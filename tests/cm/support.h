@@ -59,6 +59,10 @@ bool is_readable(int fd, int timeout_ms);
 struct event expect(const struct end *end, enum rdma_cm_event_type type);
 
 void end_open(struct end *end, enum rdma_port_space space);
+/* Gives 0 or an errno. */
+int open_bound(struct end *end, enum rdma_port_space space, const char *host, uint16_t port,
+	       bool reuses);
+void listen_at(struct end *end, enum rdma_port_space space, const char *host, uint16_t port);
 void end_listen(struct end *end, const char *address);
 void end_resolve(struct end *end, const char *address, uint16_t port);
 void end_add_qp(struct end *end);

@@ -201,14 +201,14 @@ static void take_request(void *unused, struct handshake *handshake)
 roi_status soft_driver_start(struct roi_loop *(*vector_loop)(uint32_t handler_id),
 			     resource_counter *count_resources)
 {
-	static const struct trunk_hooks hooks = {handshake_take_channel, qpn_hold_port,
+	static const struct trunk_hooks hooks = {acceptor_take_channel, qpn_hold_port,
 						 qpn_release_port};
 
 	fd_follow_forks();
 	cores_start();
 	control_start(vector_loop);
 	cqs_start();
-	handshakes_start();
+	acceptors_start();
 	entrances_start();
 	own_ports_start();
 	port_searches_start();

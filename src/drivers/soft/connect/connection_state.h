@@ -2,8 +2,8 @@
  * `cause`, which a queue pair's data path can reach. */
 #pragma once
 
+#include "drivers/soft/connect/acceptor.h"
 #include "drivers/soft/connect/connection.h"
-#include "drivers/soft/connect/handshake.h"
 
 enum connection_state {
 	CONNECTION_IDLE,

@@ -3,7 +3,7 @@
  * it tells other hosts which. With the control lock held, but for entrances_guard(). */
 #pragma once
 
-#include "drivers/soft/connect/handshake.h"
+#include "drivers/soft/connect/acceptor.h"
 #include "drivers/soft/connect/own_port.h"
 
 struct entrance;

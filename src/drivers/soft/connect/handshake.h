@@ -1,11 +1,10 @@
-/* Links in start-up, and the listeners that accept them. Everything here, callbacks included, runs with
- * the control lock held, and but for handshake_dial() with no source's. */
+/* Links in start-up. Everything here, callbacks included, runs with the control lock held, and but for
+ * handshake_dial() with no source's. */
 #pragma once
 
 #include "base/log.h"
 #include "link/link.h"
 
-struct acceptor;
 struct handshake;
 
 /* After `ready` or `failed` the handshake is gone. */
@@ -16,13 +15,21 @@ struct handshake_ops {
 	void (*failed)(void *owner, struct handshake *handshake, const struct link *link);
 };
 
+/* Where an acceptor's callers wait until their requests are claimed. */
+struct lobby {
+	struct list callers; /* oldest first */
+	uint32_t count;
+	/* Must claim, reject, release or put off the request. */
+	void (*hear)(struct lobby *lobby, struct handshake *handshake);
+};
+
 struct handshake {
 	struct actor actor;
 	struct link *link; /* NULL once it has ended */
 	const struct handshake_ops *ops;
 	void *owner;
-	struct acceptor *acceptor; /* until the peer's request is claimed */
-	struct list node;	   /* in the acceptor's list, and then free for the owner's use */
+	struct lobby *lobby; /* or NULL */
+	struct list node;    /* in the lobby, and then free for the owner's use */
 	uint32_t timeout_ms;
 	uint64_t deadline;
 	struct link_offer *offer; /* this end's, kept only for a capture */
@@ -30,13 +37,8 @@ struct handshake {
 	bool is_put_off; /* by the acceptor's handler */
 };
 
-void handshakes_start(void);
-
 /* Whether connections between roi ends are channels of trunks. */
 bool trunks_are_used(void);
-
-/* As in struct trunk_hooks. */
-enum close_reason handshake_take_channel(uint64_t door, struct link *link);
 
 /* Starts dialling. See link_dial(), which takes over `port`. */
 struct dial {
@@ -58,6 +60,9 @@ roi_status handshake_check_interface(const struct dial *dial);
 roi_status handshake_dial(const struct dial *dial, const struct handshake_ops *ops, void *owner,
 			  struct handshake **handshake);
 
+/* Takes over the link of a caller. NULL if there is no memory. */
+struct handshake *handshake_admit(struct link *link, struct lobby *lobby);
+
 /* From now. */
 void handshake_set_timeout(struct handshake *handshake, uint32_t timeout_ms);
 
@@ -70,25 +75,16 @@ void handshake_accept(struct handshake *handshake, const struct link_offer *offe
 /* Takes the next step now, which spares a thread's wake-up. The result may come during this call. */
 void handshake_hurry(struct handshake *handshake);
 
-/* These two end the handshake with no callback. */
+/* These three end the handshake with no callback. The first gives up its link to the caller. */
+struct link *handshake_release(struct handshake *handshake);
 void handshake_reject(struct handshake *handshake, const void *private_data, size_t length);
 void handshake_cancel(struct handshake *handshake);
+
+/* Ends it as a failure. */
+void handshake_give_up(struct handshake *handshake, roi_status status, const char *cause);
 
 void handshake_log_failure(enum log_level level, const struct link *link, bool dialled);
 
 /* Leaves a request with its acceptor, which offers it again after acceptor_wake(), and rejects it after
  * the connect-timeout setting. */
 void handshake_put_off(struct handshake *handshake);
-
-/* Must claim, reject or put off the request in `handshake->link`. */
-typedef void request_handler(void *owner, struct handshake *handshake);
-
-/* Listens on a port, which it takes over on success. */
-roi_status acceptor_open(struct link_port *port, roi_zone zone, request_handler *handler, void *owner,
-			 struct acceptor **acceptor);
-/* Goes on at another port, which listens already, and keeps those who have called. */
-void acceptor_move(struct acceptor *acceptor, struct link_port *port);
-/* Leaves new callers in the kernel's queue, until acceptor_wake(). */
-void acceptor_hold(struct acceptor *acceptor);
-void acceptor_wake(struct acceptor *acceptor);
-void acceptor_close(struct acceptor *acceptor);

@@ -5,14 +5,8 @@
  * They go with trunks. Otherwise a connection's port is the link's own: TCP's on iWARP, and SCTP's. */
 #pragma once
 
-#include "link/link.h"
+#include "drivers/soft/connect/port_names.h"
 #include "wire/port_query.h"
-
-/* Enough for two in each family, or for the digits of a TCP port in each. */
-struct port_names {
-	int fds[8];
-	unsigned count;
-};
 
 struct own_port {
 	struct link_place place; /* with the port that was bound */

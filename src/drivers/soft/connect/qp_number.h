@@ -1,7 +1,7 @@
 /* Handing out queue pair numbers, and the listeners that they lead to (queues/qp.h). */
 #pragma once
 
-#include "drivers/soft/connect/handshake.h"
+#include "drivers/soft/connect/acceptor.h"
 #include "drivers/soft/queues/qp.h"
 
 /* `take_request` serves the listeners. */

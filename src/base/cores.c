@@ -24,6 +24,7 @@ static atomic_int samples[CROWDED_SAMPLES], runnable; /* the least of those */
 /* Kept open. Each opening would take the lowest free number for a moment, which a program with one
  * thread may be counting on: close(1), then dup(). */
 static int load_fd = -1;
+static unsigned load_generation;
 
 static char *read_text(const char *path, char text[TEXT_SIZE])
 {
@@ -61,6 +62,9 @@ static long limit_by_quota(long cores)
 
 void cores_start(void)
 {
+	if (load_fd >= 0 && load_generation == fork_generation)
+		return;
+	load_generation = fork_generation;
 	online = (int)sysconf(_SC_NPROCESSORS_ONLN);
 	usable = (int)limit_by_quota(online);
 	load_fd = FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/loadavg", O_RDONLY | O_CLOEXEC));

@@ -213,6 +213,26 @@ def test_closed_standard_streams_stay_closed(host, build):
         }""", "-libverbs"))
 
 
+def test_starts_that_fail_use_up_no_descriptors(host, build):
+    host.run(build("retrying", r"""
+        #include <infiniband/verbs.h>
+        #include <stdlib.h>
+        #include <unistd.h>
+        static int fail_and_find_free_number(void) {
+            struct ibv_device **devices = ibv_get_device_list(NULL);
+            if (devices && *devices && ibv_open_device(*devices))
+                _exit(2);
+            int number = dup(1);
+            close(number);
+            return number;
+        }
+        int main(void) {
+            setenv("ROI_PCAP", "/dev/null/capture", 1);
+            int first = fail_and_find_free_number();
+            return fail_and_find_free_number() != first;
+        }""", "-libverbs"))
+
+
 def test_failure_is_explained_and_a_probe_is_quiet(host, build):
     program = build("failing", r"""
         #include <infiniband/verbs.h>

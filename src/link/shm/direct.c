@@ -32,6 +32,8 @@
 
 /* Far less than the kernel needs to go round all process numbers. */
 #define PID_REUSE_TIME (200 * MICROSECOND)
+/* Most copies end by then. To ask /proc sooner would take a descriptor amid ordinary traffic. */
+#define COPY_PATIENCE (2 * MILLISECOND)
 
 enum { SPAN_CANARY, SPAN_DATA };
 enum { PROC_TEXT_SIZE = 320, FIELDS_BEFORE_TIMES = 12, BLIND_WAITS = 10 };
@@ -161,10 +163,11 @@ static void end_copy(struct shm_direct *direct, uint32_t stag)
 		return;
 
 	struct copier copier = {.thread = lane->copier, .first_ticks = -1};
+	uint64_t asks_at = clock_now() + COPY_PATIENCE;
 
 	atomic_store(&lane->spans[SPAN_DATA].length, 0);
-	for (unsigned rounds = 0;
-	     atomic_load(&lane->copying) == stag && may_be_in_call(direct, &copier);)
+	for (unsigned rounds = 0; atomic_load(&lane->copying) == stag &&
+				  (clock_now() < asks_at || may_be_in_call(direct, &copier));)
 		back_off(&rounds);
 }
 

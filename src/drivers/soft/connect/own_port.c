@@ -26,7 +26,7 @@ static int claim(struct own_port *port, bool shares)
 	struct port_registry registry = registry_of(port);
 
 	port_registry_claim(&registry, &port->place, shares);
-	port_block_mark(&registry);
+	port_block_mark(&registry, &port->mark);
 	/* A block that was taken after the port has passed over it. */
 	if (!port->block && !port->claim.count)
 		port_blocks_yield(&registry);
@@ -89,6 +89,7 @@ void own_port_close(struct own_port *port)
 	if (!port)
 		return;
 	port_names_release(&port->claim);
+	port_names_release(&port->mark);
 	port_block_leave(port, false);
 	free(port);
 }

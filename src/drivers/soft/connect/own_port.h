@@ -12,7 +12,7 @@ struct own_port {
 	struct link_place place; /* with the port that was bound */
 	uint8_t space;
 	struct port_block *block; /* while it is held on every address, since we chose it */
-	struct port_names claim, directions;
+	struct port_names claim, mark, directions;
 };
 
 /* Forgets a parent's. All are called with the control lock held. */

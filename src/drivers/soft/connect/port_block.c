@@ -69,25 +69,31 @@ static struct port_block *own_block(const struct port_registry *registry, unsign
 }
 
 /* It tells whoever takes the largest block around a port to look at each of them. If all marks are
- * taken, those speak for this holder too. */
-void port_block_mark(struct port_registry *registry)
+ * taken, those speak for this holder too. A port keeps its mark, or a survey could miss both the old
+ * and the new. */
+void port_block_mark(struct port_registry *registry, struct port_names *mark)
 {
+	if (mark->count)
+		return;
+
 	struct port_range range = netns_local_ports(registry->zone);
-	uint16_t number = registry->port;
-	bool is_wanted = number >= range.first && number <= range.last;
+	struct port_registry block = *registry;
+	bool is_wanted = block.port >= range.first && block.port <= range.last;
 
-	registry->port = (uint16_t)(number - number % LARGEST_BLOCK);
-	for (unsigned mark = 0; is_wanted && !registry->error && mark < BLOCK_MARKS; mark++) {
-		struct name_key key = key_with("given", "/", 1, mark);
+	block.port = (uint16_t)(block.port - block.port % LARGEST_BLOCK);
+	block.taken.count = 0;
+	for (unsigned number = 0; is_wanted && !block.error && number < BLOCK_MARKS; number++) {
+		struct name_key key = key_with("given", "/", 1, number);
 
-		if (name_exists(registry, key.text))
+		if (name_exists(&block, key.text))
 			continue;
-		name_take(registry, key.text);
-		is_wanted = registry->error == EADDRINUSE;
+		name_take(&block, key.text);
+		is_wanted = block.error == EADDRINUSE;
 		if (is_wanted)
-			registry->error = 0;
+			block.error = 0;
 	}
-	registry->port = number;
+	*mark = block.taken;
+	registry->error = block.error;
 }
 
 /* A block of this process's is in the way only where it is used. */

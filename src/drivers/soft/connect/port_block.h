@@ -11,8 +11,8 @@ roi_status port_block_choose(struct own_port *port);
 /* With `is_unfit`, that number is not chosen again. */
 void port_block_leave(struct own_port *port, bool is_unfit);
 
-/* These two are for a port that is claimed by its own names. */
-void port_block_mark(struct port_registry *registry);
+/* These two are for a port that is claimed by its own names. The caller releases `mark`. */
+void port_block_mark(struct port_registry *registry, struct port_names *mark);
 void port_blocks_yield(struct port_registry *registry);
 
 /* Has the kernel judge the port's address. `given` is its number, or 0. */

@@ -63,3 +63,10 @@ def test_the_programs_own_race_is_still_reported(host, command):
     _, client = converse(host, host, command, "racy")
     assert client.wait() != 0
     assert "data race" in client.output and "post_rounds" in client.output
+
+
+def test_exit_amid_sends_draws_no_warning_from_valgrind(host, stage, need):
+    need("cc", "valgrind")
+    program = compile_program(stage, "hasty.c", "hasty", "-gdwarf-4", "-pthread", "-libverbs")
+    host.env["ROI_LINK"] = "tcp"
+    assert host.run("valgrind", "--quiet", "--fair-sched=yes", program) == ""

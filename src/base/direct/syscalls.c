@@ -8,9 +8,11 @@
  * They take a descriptor's name (base/fd.h), but for close(). Sanitizers need to see libc's calls, so
  * in their builds these go on to those. */
 #include "base/fd.h"
+#include "base/guest/intercept.h"
 #include "base/valgrind.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <stdint.h>
 #include <sys/syscall.h>
 
@@ -40,8 +42,18 @@ long syscall(long number, ...);
 #define DIRECT(name, call, ...) DEFINE(name, CALL(name, call, __VA_ARGS__))
 #define ON_FD(name, call, ...) DEFINE(name, FD_USE((int)a, CALL(name, call, (long)number, __VA_ARGS__)))
 /* A program may send bytes that it never set, such as padding. */
-#define SENDING(name, call, ...) \
-	DEFINE(name, FD_USE((int)a, UNCHECKED_BY_VALGRIND(CALL(name, call, (long)number, __VA_ARGS__))))
+#define SENDING(name, call, ...)                                                                    \
+	DEFINE(name, FD_USE((int)a, valgrind_is_watching()                                          \
+					    ? with_errno(UNCHECKED_CALL(call, number, __VA_ARGS__)) \
+					    : CALL(name, call, (long)number, __VA_ARGS__)))
+
+static long with_errno(long result)
+{
+	if (result >= 0)
+		return result;
+	errno = (int)-result;
+	return -1;
+}
 
 DIRECT(socket, SYS_socket, a, b, c)
 ON_FD(bind, SYS_bind, b, c)

@@ -37,6 +37,9 @@ void stack_vformat(char *text, size_t size, const char *format, va_list argument
 	{ libroi->stack_vformat(text, size, format, arguments); }
 roi_status status_from_errno(int error) { return libroi->status_from_errno(error); }
 int thread_call(void *(*main)(void *), void *argument) { return libroi->thread_call(main, argument); }
+bool valgrind_is_watching(void) { return libroi->valgrind_is_watching(); }
+long valgrind_run_unchecked(const struct system_call *call)
+	{ return libroi->valgrind_run_unchecked(call); }
 /* clang-format on */
 
 roi_status fail(roi_status status, const char *format, ...)

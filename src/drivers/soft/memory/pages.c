@@ -110,16 +110,16 @@ static bool is_writable(void *word)
 {
 	int unwaited = 0;
 
-	return SYSTEM_CALL(SYS_futex, (long)&unwaited, FUTEX_WAKE_OP_PRIVATE, 0, 0, (long)word,
-			   FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, -1)) >= 0;
+	return UNCHECKED_CALL(SYS_futex, (long)&unwaited, FUTEX_WAKE_OP_PRIVATE, 0, 0, (long)word,
+			      FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, -1)) >= 0;
 }
 
 /* The kernel compares it with something, and moves no waiter whatever it finds. */
 static bool is_readable(void *word)
 {
 	int unwaited = 0;
-	long result =
-		SYSTEM_CALL(SYS_futex, (long)word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0, (long)&unwaited, 0);
+	long result = UNCHECKED_CALL(SYS_futex, (long)word, FUTEX_CMP_REQUEUE_PRIVATE, 0, 0,
+				     (long)&unwaited, 0);
 
 	return result >= 0 || result == -EAGAIN;
 }
@@ -128,7 +128,7 @@ static bool has_each_page(uintptr_t start, uintptr_t end, bool for_writing)
 {
 	for (uintptr_t at = start & -sizeof(int); at < end;
 	     at = (at | ((uintptr_t)getpagesize() - 1)) + 1)
-		if (!UNCHECKED_BY_VALGRIND((for_writing ? is_writable : is_readable)((void *)at)))
+		if (!(for_writing ? is_writable : is_readable)((void *)at))
 			return false;
 	return true;
 }

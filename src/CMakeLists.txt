@@ -3,8 +3,8 @@ roi_layer(roi_base "base;base/guest" Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(base/guest/intercept.c base/guest/ranges.c base/guest/reach.c
 	drivers/soft/memory/mappings.c drivers/soft/memory/watch.c drivers/soft/memory/watched.c
 	PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
-# valgrind runs a function of each with no thread-local storage, which is where the canary is.
-set_property(SOURCE base/guest/intercept.c base/valgrind.c APPEND PROPERTY COMPILE_OPTIONS -fno-stack-protector)
+# valgrind runs a function of it with no thread-local storage, which is where the canary is.
+set_property(SOURCE base/valgrind.c APPEND PROPERTY COMPILE_OPTIONS -fno-stack-protector)
 roi_layer(roi_wire wire found::isal)
 roi_layer(roi_stream stream roi_wire roi_base)
 roi_layer(roi_fabric fabric roi_stream roi_wire)

@@ -8,7 +8,6 @@
  * They take a descriptor's name (base/fd.h), but for close(). Sanitizers need to see libc's calls, so
  * in their builds these go on to those. */
 #include "base/fd.h"
-#include "base/guest/intercept.h"
 #include "base/valgrind.h"
 
 #include <dlfcn.h>

@@ -6,12 +6,9 @@
  * syscall(). A call made by a bare instruction is not seen. Only libroi may use this. */
 #pragma once
 
-#include <stdbool.h>
+#include "base/system_call.h"
 
-struct system_call {
-	long number, arguments[6];
-	long result; /* as the kernel gives it: a negative errno on failure */
-};
+#include <stdbool.h>
 
 /* True if it has set the result; false lets the call go on, with the arguments as it leaves them. It
  * runs wherever the call is made: under an allocator's locks, in a signal handler, in a child of fork()
@@ -24,7 +21,3 @@ bool intercept(long number, call_handler *handler);
 
 /* Diverts again what another library has since restored. Cheap when nothing has changed. */
 void intercept_renew(void);
-
-/* Makes the call, past any handler, and leaves errno alone. */
-long system_call_run(const struct system_call *call);
-#define SYSTEM_CALL(number, ...) system_call_run(&(struct system_call){number, {__VA_ARGS__}, 0})

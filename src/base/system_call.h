@@ -9,19 +9,21 @@ struct system_call {
 /* It leaves errno alone. */
 static inline long system_call_run(const struct system_call *call)
 {
+	/* All are read first, since a sanitizer's check of a later read would spoil the registers. */
 	const long *in = call->arguments;
+	long number = call->number, a = in[0], b = in[1], c = in[2], d = in[3], e = in[4], f = in[5];
 #if defined(__x86_64__)
-	register long r10 __asm__("r10") = in[3], r8 __asm__("r8") = in[4], r9 __asm__("r9") = in[5];
-	long result = call->number;
+	register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+	long result = number;
 
 	__asm__ volatile("syscall"
 			 : "+a"(result)
-			 : "D"(in[0]), "S"(in[1]), "d"(in[2]), "r"(r10), "r"(r8), "r"(r9)
+			 : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
 			 : "rcx", "r11", "memory");
 #else
-	register long result __asm__("x0") = in[0], x1 __asm__("x1") = in[1], x2 __asm__("x2") = in[2];
-	register long x3 __asm__("x3") = in[3], x4 __asm__("x4") = in[4], x5 __asm__("x5") = in[5];
-	register long x8 __asm__("x8") = call->number;
+	register long result __asm__("x0") = a, x1 __asm__("x1") = b, x2 __asm__("x2") = c;
+	register long x3 __asm__("x3") = d, x4 __asm__("x4") = e, x5 __asm__("x5") = f;
+	register long x8 __asm__("x8") = number;
 
 	__asm__ volatile("svc 0"
 			 : "+r"(result)

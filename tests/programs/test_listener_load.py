@@ -288,7 +288,6 @@ def test_a_lane_that_falls_idle_gives_its_descriptor_to_a_caller(lab):
     lab.peer(server.port).expect_end()
     channel.say(Control.CLOSE)
     channel.expect(Control.CLOSE)
-    time.sleep(0.2)  # a starved listener looks for idle lanes every 0.1 s
     lab.peer(server.port).request(Start())
     server.next_request()
 

@@ -218,10 +218,12 @@ static void accept_some(struct acceptor *acceptor)
 			admit(acceptor, link);
 			leave_room(acceptor);
 		} else if (error == EAGAIN) {
+			acceptor->starved_since = 0;
 			break;
 		} else if (status_from_errno(error) != ROI_NO_RESOURCES || thin_out(acceptor, error)) {
 			continue;
 		} else if (!has_caller(acceptor)) {
+			acceptor->starved_since = 0;
 			break;
 		} else if (!hear_or_drop(acceptor, error) && !turn_away_starved(acceptor, error)) {
 			actor_watch(&acceptor->actor, -1, 0);

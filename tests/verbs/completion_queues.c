@@ -169,6 +169,9 @@ static void *wait_again_and_again(void *unused)
 {
 	struct ibv_cq *cq;
 	void *context;
+	/* gcc 12's ThreadSanitizer drops a thread's first signal if it is just then preparing for one.
+	 */
+	raise(SIGUSR1);
 	for (int i = 0; i < RESTARTED_WAITS; i++) {
 		waits_failed += ibv_req_notify_cq(b->receive_cq, false) != 0;
 		waits_begun++;

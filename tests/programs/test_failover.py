@@ -281,8 +281,8 @@ def test_with_every_path_gone_requests_fail_and_flush(rails, start):
     server, client = rails.add_host(), rails.add_host()
     near, _ = connected(start, server, client, failover_timeout_ms=700)
     near.receive(8)
+    began = time.monotonic()  # the lane may be lost at the first cut
     with rails.cut("black-hole", server, 0), rails.cut("black-hole", server, 1):
-        began = time.monotonic()
         near.post(Op.SEND)
         near.post(Op.SEND)
         statuses = sorted(near.poll().status for _ in range(3))

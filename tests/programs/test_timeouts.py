@@ -150,7 +150,8 @@ def test_a_request_that_went_with_a_reset_does_not_wait_in_vain(hosts, by_hand, 
     exchange(near, far, 8)
     with far.target.stopped():
         near.post(Op.WRITE)
-        eventually(lambda: hosts[1].admin("ss", "-Htn", "state", "established").split()[0] != "0",
+        eventually(lambda: any(row.split()[0] != "0" for row in
+                               hosts[1].admin("ss", "-Htn", "state", "established").splitlines()),
                    "nothing arrived")
         far.target.kill()  # with input unread, so its host resets the connection
     assert near.poll().status == Done.RETRY_EXCEEDED

@@ -23,8 +23,7 @@ static atomic_int samples[CROWDED_SAMPLES], runnable; /* the least of those */
 
 /* Kept open. Each opening would take the lowest free number for a moment, which a program with one
  * thread may be counting on: close(1), then dup(). */
-static int load_fd = -1;
-static unsigned load_generation;
+static struct kept_file load;
 
 static char *read_text(const char *path, char text[TEXT_SIZE])
 {
@@ -62,12 +61,11 @@ static long limit_by_quota(long cores)
 
 void cores_start(void)
 {
-	if (load_fd >= 0 && load_generation == fork_generation)
+	if (fd_is_kept(&load))
 		return;
-	load_generation = fork_generation;
 	online = (int)sysconf(_SC_NPROCESSORS_ONLN);
 	usable = (int)limit_by_quota(online);
-	load_fd = FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/loadavg", O_RDONLY | O_CLOEXEC));
+	fd_keep(&load, "/proc/loadavg", O_RDONLY);
 }
 
 static void sample(void *unused)
@@ -76,7 +74,8 @@ static void sample(void *unused)
 	const char *field = text;
 
 	(void)unused;
-	FD_USE(load_fd, syscall(SYS_pread64, number, text, sizeof text - 1, 0L));
+	if (fd_is_kept(&load))
+		FD_USE(load.fd, syscall(SYS_pread64, number, text, sizeof text - 1, 0L));
 	for (int i = 0; i < 3 && field; i++)
 		field = strchr(field + 1, ' ');
 

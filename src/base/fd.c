@@ -480,10 +480,24 @@ void fd_on_close(int fd, void (*closing)(int fd))
 	fd_unlock();
 }
 
+int fd_open(const char *path, int flags)
+{
+	return FD_OWN((int)syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC));
+}
+
+void fd_keep(struct kept_file *file, const char *path, int flags)
+{
+	if (fd_is_kept(file))
+		return;
+	file->fd = fd_open(path, flags);
+	file->generation = fork_generation;
+	file->was_opened = file->fd >= 0;
+}
+
 /* Not through libc, where the thread could be cancelled. */
 char *fd_read_text(const char *path, char *text, size_t size)
 {
-	int fd = FD_OWN((int)syscall(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC));
+	int fd = fd_open(path, O_RDONLY);
 	long length = fd < 0 ? 0 : FD_USE(fd, syscall(SYS_read, number, text, size - 1));
 
 	fd_close(fd);

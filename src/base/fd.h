@@ -29,6 +29,9 @@ long fd_room(void);
 /* Closes an owned descriptor, keeping errno. -1 is ignored. */
 void fd_close(int fd);
 
+/* Opens and owns a file. It is no cancellation point, as libc's open() is. */
+int fd_open(const char *path, int flags);
+
 /* Reads the start of a small file, such as one of /proc's. It gives `text`, which is empty if that
  * fails. */
 char *fd_read_text(const char *path, char *text, size_t size);
@@ -68,6 +71,21 @@ void fd_on_close(int fd, void (*closing)(int fd));
 
 /* Rises in a child of fork(). State made under another generation is the parent's. */
 extern unsigned fork_generation;
+
+/* A file that stays open for as long as the process that opened it. It starts as zeros. */
+struct kept_file {
+	bool was_opened;
+	unsigned generation;
+	int fd;
+};
+
+static inline bool fd_is_kept(const struct kept_file *file)
+{
+	return file->was_opened && file->generation == fork_generation;
+}
+
+/* Opens it, unless this process has. */
+void fd_keep(struct kept_file *file, const char *path, int flags);
 
 /* Starts counting forks, as the first FD_OWN does. */
 void fd_follow_forks(void);

@@ -38,8 +38,7 @@ static int open_without_blocking(void)
 	/* Opening the master of a pseudo-terminal again would make another. */
 	if ((flags & O_ACCMODE) == O_RDONLY || !syscall(SYS_ioctl, STDERR_FILENO, TIOCGPTN, &(int){0}))
 		return -1;
-	return FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/fd/2",
-				   O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+	return fd_open("/proc/thread-self/fd/2", O_WRONLY | O_NONBLOCK | O_NOCTTY);
 }
 
 static long write_through_own_descriptor(const char *text, size_t length)

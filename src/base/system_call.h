@@ -1,6 +1,8 @@
 /* A system call by the bare instruction, which no library can interpose. */
 #pragma once
 
+#include <errno.h>
+
 struct system_call {
 	long number, arguments[6];
 	long result; /* as the kernel gives it: a negative errno on failure */
@@ -31,6 +33,17 @@ static inline long system_call_run(const struct system_call *call)
 			 : "memory");
 #endif
 	return result;
+}
+
+/* Gives the kernel's result as libc does: -1 with errno on failure. */
+static inline long with_errno(long result)
+{
+	enum { LAST_ERRNO = 4095 };
+
+	if (result >= 0 || result < -LAST_ERRNO)
+		return result;
+	errno = (int)-result;
+	return -1;
 }
 
 #define SYSTEM_CALL(number, ...) system_call_run(&(struct system_call){number, {__VA_ARGS__}, 0})

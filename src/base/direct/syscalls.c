@@ -8,6 +8,7 @@
  * They take a descriptor's name (base/fd.h), but for close(). Sanitizers need to see libc's calls, so
  * in their builds these go on to those. */
 #include "base/fd.h"
+#include "base/system_call.h"
 #include "base/valgrind.h"
 
 #include <dlfcn.h>
@@ -45,14 +46,6 @@ long syscall(long number, ...);
 	DEFINE(name, FD_USE((int)a, valgrind_is_watching()                                          \
 					    ? with_errno(UNCHECKED_CALL(call, number, __VA_ARGS__)) \
 					    : CALL(name, call, (long)number, __VA_ARGS__)))
-
-static long with_errno(long result)
-{
-	if (result >= 0)
-		return result;
-	errno = (int)-result;
-	return -1;
-}
 
 DIRECT(socket, SYS_socket, a, b, c)
 ON_FD(bind, SYS_bind, b, c)

@@ -15,7 +15,7 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
-enum { CALL_NUMBERS = 512, LAST_ERRNO = 4095 };
+enum { CALL_NUMBERS = 512 };
 
 extern void *__curbrk;
 
@@ -34,12 +34,8 @@ static inline bool is_handled(struct system_call *call)
 static long new_syscall(long number, long a, long b, long c, long d, long e, long f)
 {
 	struct system_call call = {number, {a, b, c, d, e, f}, 0};
-	long result = is_handled(&call) ? call.result : system_call_run(&call);
 
-	if (LIKELY((unsigned long)result < -(unsigned long)LAST_ERRNO))
-		return result;
-	errno = (int)-result;
-	return -1;
+	return with_errno(is_handled(&call) ? call.result : system_call_run(&call));
 }
 
 static long new_mmap(long address, long length, int protection, int flags, int fd, long offset)

@@ -16,32 +16,18 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-/* The descriptor that reach_start() opened, if it was in this process. */
-static int kept = -1;
-static unsigned kept_generation;
-
-static int open_memory(void)
-{
-	return FD_OWN((int)syscall(SYS_openat, AT_FDCWD, "/proc/thread-self/mem", O_RDWR | O_CLOEXEC));
-}
-
-static bool has_kept(void)
-{
-	return kept >= 0 && kept_generation == fork_generation;
-}
+static const char memory_path[] = "/proc/thread-self/mem";
+static struct kept_file kept;
 
 void reach_start(void)
 {
-	if (has_kept())
-		return;
-	kept = open_memory();
-	kept_generation = fork_generation;
+	fd_keep(&kept, memory_path, O_RDWR);
 }
 
 bool reach_by_force(void *memory, void *bytes, size_t length, bool to_memory)
 {
-	bool is_kept = has_kept();
-	int fd = is_kept ? kept : open_memory();
+	bool is_kept = fd_is_kept(&kept);
+	int fd = is_kept ? kept.fd : fd_open(memory_path, O_RDWR);
 	long copied = FD_USE(fd, SYSTEM_CALL(to_memory ? SYS_pwrite64 : SYS_pread64, number,
 					     (long)bytes, (long)length, (long)memory));
 

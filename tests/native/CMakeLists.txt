@@ -1,17 +1,19 @@
 # Tests of libroi through its public headers. They use the default device, so ROI_DRIVERS and
 # ROI_DEVICE run them on another driver, where they skip what it does not report.
 
-add_library(native-support STATIC support.c)
+add_library(native-support STATIC support.c memory_pair.c)
 target_link_libraries(native-support PUBLIC roi PkgConfig::CMOCKA Threads::Threads)
 
-foreach(name clients drivers connections queues vectors memory datagrams ddp zones process)
+foreach(name clients drivers connections queues vectors memory areas user_bufs keys datagrams ddp zones
+	     process)
 	add_executable(native_${name} ${name}.c)
 	target_link_libraries(native_${name} PRIVATE native-support)
 endforeach()
 
 roi_test(native.clients native_clients)
 roi_test(native.drivers native_drivers)
-foreach(name connections queues vectors memory datagrams)
+roi_test(native.keys native_keys)
+foreach(name connections queues vectors memory areas user_bufs datagrams)
 	roi_test_every_link(native.${name} native_${name})
 	roi_test_over_sctp(native.${name} native_${name})
 endforeach()

@@ -91,6 +91,12 @@ def need():
 
 
 @pytest.fixture(scope="session")
+def need_mptcp():
+    if not Path("/proc/sys/net/mptcp").exists():
+        pytest.skip("this kernel has no MPTCP")
+
+
+@pytest.fixture(scope="session")
 def conda():
     """conda("ucx") is the prefix of conda-forge's newest build."""
     return lambda *packages: conda_prefix(*packages) or pytest.skip("micromamba is not installed")

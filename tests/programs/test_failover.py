@@ -335,14 +335,11 @@ def test_a_name_falls_back_to_its_next_address(host, stage, first):
 
 
 @pytest.fixture
-def multipath(rails):
+def multipath(rails, need_mptcp):
     hosts = rails.add_host(), rails.add_host()
     for host in hosts:
         host.env |= {"ROI_MULTIPATH": "on", "ROI_LOG": "info"}
-        try:
-            allow_multipath(host)
-        except OSError as error:
-            pytest.skip(f"this kernel has no MPTCP: {error}")
+        allow_multipath(host)
     return hosts
 
 

@@ -16,13 +16,11 @@ MINUTE_MS = 60000
 
 
 @pytest.fixture
-def start(keep, stage):
+def start(keep, stage, request):
     def run(host, launcher=(), **settings):
         if settings.get("multipath") == "on":
-            try:
-                enable_mptcp(host)
-            except OSError as error:
-                pytest.skip(f"this kernel has no MPTCP: {error}")
+            request.getfixturevalue("need_mptcp")
+            enable_mptcp(host)
         return keep(Target.start(host, *launcher, stage.add("tests/target"), **settings))
     return run
 

@@ -77,9 +77,9 @@ def test_a_busy_program_has_rates(host, stage, need):
     need("rping")
     server = host.serve("rping", "-s", "-a", "127.0.0.1", port=7174)
     host.start("rping", "-c", "-a", "127.0.0.1")
-    (qp,) = eventually(lambda: survey(host, stage)[server.pid]["queue_pairs"],
-                       lambda qps: qps and qps[0]["messages_per_second"] and not qps[0]["stuck"])
-    assert qp["bytes_sent_per_second"] > 0 and qp["bytes_received_per_second"] > 0
+    rates = "messages_per_second", "bytes_sent_per_second", "bytes_received_per_second"
+    eventually(lambda: survey(host, stage)[server.pid]["queue_pairs"],
+               lambda qps: len(qps) == 1 and not qps[0]["stuck"] and all(qps[0][r] > 0 for r in rates))
 
 
 @pytest.mark.links("tcp", "shm")

@@ -311,13 +311,13 @@ static int cost_of_pairs(enum ibv_qp_type type, int count, bool used)
 
 TEST(connections_are_opened_sparingly)
 {
-	enum { PAIRS = 30, LANES = 8, MOST_FOR_AN_END = 3 };
+	enum { PAIRS = 30, LANES = 8 };
 	/* The first completion queues each open a lane, which is not a cost of their queue pairs. */
 	cost_of_pairs(IBV_QPT_RC, 2 * LANES, true);
 	cost_of_pairs(IBV_QPT_UD, 2, true);
 	assert_true(cost_of_pairs(IBV_QPT_RC, PAIRS, false) < PAIRS / 2);
 	assert_true(cost_of_pairs(IBV_QPT_UD, PAIRS, true) < PAIRS / 2);
-	assert_true(cost_of_pairs(IBV_QPT_RC, PAIRS, true) <= 2 * PAIRS * MOST_FOR_AN_END + PAIRS / 2);
+	assert_true(cost_of_pairs(IBV_QPT_RC, PAIRS, true) < PAIRS / 2);
 }
 
 TEST(descriptors_come_back)

@@ -29,7 +29,7 @@ long fd_room(void);
 /* Closes an owned descriptor, keeping errno. -1 is ignored. */
 void fd_close(int fd);
 
-/* Opens and owns a file. It is no cancellation point, as libc's open() is. */
+/* Opens and owns a file. Unlike open(), it is no cancellation point. */
 int fd_open(const char *path, int flags);
 
 /* Reads the start of a small file, such as one of /proc's. It gives `text`, which is empty if that

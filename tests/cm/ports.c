@@ -291,37 +291,6 @@ static void thousands_of_connections_take_few_descriptors(void **state)
 	pair_close(&pair);
 }
 
-/* So many that roi has claimed their ports in blocks. */
-static void chosen_ports_are_held_while_they_are_used(void **state)
-{
-	enum { IDS = 40 };
-	struct end ends[IDS], other;
-	int status;
-
-	(void)state;
-	for (int i = 0; i < IDS; i++)
-		assert_int_equal(open_bound(&ends[i], RDMA_PS_TCP, "127.0.0.1", 0, false), 0);
-
-	uint16_t port = port_of(&ends[IDS - 1]);
-	pid_t child = fork_when_quiet();
-
-	if (!child)
-		_exit(open_bound(&other, RDMA_PS_TCP, "127.0.0.1", port, false));
-	assert_int_equal(waitpid(child, &status, 0), child);
-	assert_true(WIFEXITED(status) && WEXITSTATUS(status) == EADDRINUSE);
-	assert_int_equal(open_bound(&other, RDMA_PS_TCP, "0.0.0.0", port, false), EADDRINUSE);
-	end_close(&other);
-	end_close(&ends[IDS - 1]);
-	assert_int_equal(open_bound(&ends[IDS - 1], RDMA_PS_TCP, "127.0.0.1", port, false), 0);
-	for (int i = 0; i < IDS; i++) {
-		assert_int_equal(open_bound(&other, RDMA_PS_TCP, "127.0.0.2", 0, false), 0);
-		assert_int_not_equal(port_of(&other), port);
-		end_close(&other);
-	}
-	for (int i = 0; i < IDS; i++)
-		end_close(&ends[i]);
-}
-
 /* As another process with many ids would take it; docs/wire.md has the name. */
 static int take_block_around(uint16_t port)
 {
@@ -333,6 +302,47 @@ static int take_block_around(uint16_t port)
 	if (bind(fd, (struct sockaddr *)&name, offsetof(struct sockaddr_un, sun_path) + 1 + length))
 		assert_int_equal(errno, EADDRINUSE);
 	return fd;
+}
+
+/* So many that roi has claimed their ports in blocks. */
+static void chosen_ports_are_held_while_they_are_used(void **state)
+{
+	enum { IDS = 40 };
+	struct end ends[IDS], other;
+	int status;
+
+	(void)state;
+	for (int i = 0; i < IDS; i++)
+		assert_int_equal(open_bound(&ends[i], RDMA_PS_TCP, "127.0.0.1", 0, false), 0);
+
+	/* One whose block outlasts it. */
+	struct end *last = &ends[IDS - 1];
+
+	while (port_of(last) / 16 != port_of(last - 1) / 16)
+		assert_ptr_not_equal(--last, ends);
+
+	uint16_t port = port_of(last);
+	pid_t child = fork_when_quiet();
+
+	if (!child)
+		_exit(open_bound(&other, RDMA_PS_TCP, "127.0.0.1", port, false));
+	assert_int_equal(waitpid(child, &status, 0), child);
+	assert_true(WIFEXITED(status) && WEXITSTATUS(status) == EADDRINUSE);
+	assert_int_equal(open_bound(&other, RDMA_PS_TCP, "0.0.0.0", port, false), EADDRINUSE);
+	end_close(&other);
+	end_close(last);
+
+	int later_block = take_block_around(port);
+
+	assert_int_equal(open_bound(last, RDMA_PS_TCP, "127.0.0.1", port, false), 0);
+	close(later_block);
+	for (int i = 0; i < IDS; i++) {
+		assert_int_equal(open_bound(&other, RDMA_PS_TCP, "127.0.0.2", 0, false), 0);
+		assert_int_not_equal(port_of(&other), port);
+		end_close(&other);
+	}
+	for (int i = 0; i < IDS; i++)
+		end_close(&ends[i]);
 }
 
 static void an_id_may_listen_though_a_block_has_been_taken_around_it(void **state)

@@ -96,10 +96,12 @@ void port_block_mark(struct port_registry *registry, struct port_names *mark)
 	registry->error = block.error;
 }
 
-/* A block of this process's is in the way only where it is used. */
+/* A block of this process's is in the way only where it is used. Where it has the port to give, any
+ * other came later and has passed over it. */
 void port_blocks_yield(struct port_registry *registry)
 {
 	uint16_t number = registry->port;
+	bool is_taken = false, is_ours = false;
 
 	for (unsigned size = LARGEST_BLOCK; size; size /= BLOCK_STEP) {
 		registry->port = (uint16_t)(number - number % size);
@@ -108,12 +110,16 @@ void port_blocks_yield(struct port_registry *registry)
 
 		struct port_block *own = own_block(registry, size);
 
-		if (!own || (own->ids[number % size] && own->ids[number % size] != UNFIT))
-			registry->error = EADDRINUSE;
-		else if (!own->ids[number % size])
+		if (own && !own->ids[number % size]) {
 			strike_off(own, number);
+			is_ours = true;
+		} else if (!own || own->ids[number % size] != UNFIT) {
+			is_taken = true;
+		}
 	}
 	registry->port = number;
+	if (is_taken && !is_ours)
+		registry->error = EADDRINUSE;
 }
 
 static void drop_if_unused(struct port_block *block)

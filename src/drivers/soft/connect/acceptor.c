@@ -200,6 +200,9 @@ static bool turn_away_starved(struct acceptor *acceptor, int error)
 	log_error("cannot accept a connection on %s: %s%s",
 		  address_text(link_port_address(acceptor->port)).text, strerror(error),
 		  error == EMFILE ? " (see ulimit -Hn)" : "");
+	/* Before the close, since a caller that comes in answer to it has not waited yet. */
+	if (!has_caller(acceptor))
+		acceptor->starved_since = 0;
 	if (link)
 		link->ops->destroy(link);
 	keep_spare_fd();

@@ -82,18 +82,31 @@ void end_open(struct end *end, enum rdma_port_space space)
 	assert_ok(rdma_create_id(end->channel, &end->id, end, space));
 }
 
-uint16_t quiet_port(void)
+/* Binds `fd` to the first free one of every `step` ports. */
+static uint16_t bind_first_free(int fd, uint16_t port, uint16_t step)
 {
-	int fd = socket(AF_INET, SOCK_STREAM, 0);
-	uint16_t port = 20000 + getpid() % 10000;
-
-	for (;; port++) {
+	for (;; port += step) {
 		union ip address = ip("0.0.0.0", port);
 
 		if (bind(fd, &address.any, sizeof(address.v4)) == 0)
-			break;
+			return port;
 		assert_int_equal(errno, EADDRINUSE);
 	}
+}
+
+uint16_t quiet_port(void)
+{
+	enum { FIRST = 20000, RANGE = 100, RANGES = 100 };
+	static uint16_t range;
+
+	/* Suites run side by side, so each has a range, whose first port it holds until it exits. */
+	if (!range)
+		range = bind_first_free(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0),
+					FIRST + getpid() % RANGES * RANGE, RANGE);
+
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+	uint16_t port = bind_first_free(fd, range + 1, 1);
+
 	close(fd);
 	return port;
 }

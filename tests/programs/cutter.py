@@ -28,6 +28,7 @@ class Cutter:
         self._other, self._address = {}, {}
         self._sender = self._held = None
         self._allowances, self._late, self._flips = [], False, False
+        self._intact, self._intact_of_new = {}, None
         self._lock = threading.Lock()
         self._stopping = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -38,6 +39,15 @@ class Cutter:
         with self._lock:
             self._sender, self._allowances = sender, list(allowances)
             self._late, self._flips = late, flips
+
+    def spoil(self, sender, start_up_size):
+        """Changes a bit of the sender's next byte, and of the first after each later start-up.
+
+        Each connection has its own count, since a slow one gets a rival.
+        """
+        with self._lock:
+            self._sender, self._intact_of_new = sender, start_up_size
+            self._intact = {end: 0 for end in self._other if self._address[end] == sender}
 
     @property
     def connections(self):
@@ -62,6 +72,8 @@ class Cutter:
             return
         self._other |= {near: far, far: near}
         self._address |= {near: address, far: self._routes[listener][0]}
+        if address == self._sender and self._intact_of_new is not None:
+            self._intact[near] = self._intact_of_new
 
     def _part(self, source):
         sink = self._other.pop(source)
@@ -75,18 +87,26 @@ class Cutter:
             if not data:
                 raise ConnectionError
             self._release_late_bytes(source, data)
-            if self._allowances and self._address[source] == self._sender:
+            if source in self._intact:
+                if len(data) <= self._intact[source]:
+                    self._intact[source] -= len(data)
+                else:
+                    data = self._flip(data, self._intact.pop(source))
+            elif self._allowances and self._address[source] == self._sender:
                 if len(data) <= self._allowances[0]:
                     self._allowances[0] -= len(data)
                 elif self._flips:
-                    self.cuts += 1
-                    data = flip(data, self._allowances.pop(0), 1 << self.cuts % 8)
+                    data = self._flip(data, self._allowances.pop(0))
                 else:
                     return self._cut(source, data, self._allowances.pop(0))
             self._other[source].sendall(data)
         except OSError:
             if source in self._other:
                 reset(self._part(source))
+
+    def _flip(self, data, offset):
+        self.cuts += 1
+        return flip(data, offset, 1 << self.cuts % 8)
 
     def _cut(self, source, data, allowance):
         sink = self._part(source)

@@ -159,8 +159,9 @@ def test_a_flipped_bit_is_repaired(relayed, stride, direction):
 
 
 def test_a_path_that_damages_every_header_ends_the_connection(relayed):
-    (work,), cutter, sender = relayed("requests", peer_timeout_ms=300)
-    cutter.arm(sender, 0, *[START_UP_SIZE] * 100000, flips=True)
+    # A relay that is held up for this long is a silent host, which is another cause.
+    (work,), cutter, sender = relayed("requests", peer_timeout_ms=2000)
+    cutter.spoil(sender, START_UP_SIZE)
     assert work.near.run(Op.WRITE) == Done.RETRY_EXCEEDED
     assert work.near.wait_ended() == Status.CONNECTION_LOST
     assert "keeps breaking" in work.near.describe().cause

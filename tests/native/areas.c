@@ -6,6 +6,24 @@
 
 enum { LENGTH = 5000 };
 
+static roi_area *area;
+static roi_mr *mr;
+
+/* An area, a key to register it with, and the pair. */
+static void set_up(struct iovec *iov, uint32_t count)
+{
+	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = iov, .iov_count = count), &area));
+	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
+	connect_pair();
+}
+
+static void tear_down(void)
+{
+	pair_close(&pair);
+	OK(roi_mr_deregister(mr));
+	OK(roi_area_unmap(area));
+}
+
 static roi_wc_status invalidate(uint32_t key)
 {
 	return perform(&pair.b, (roi_send){.opcode = ROI_OP_INVALIDATE, .invalidate = {key}});
@@ -15,14 +33,10 @@ static void fast_registration_joins_an_area_until_it_is_invalidated(void **state
 {
 	static uint8_t first[100], second[LENGTH];
 	struct iovec iov[] = {{second + 1, LENGTH - 1}, {first, sizeof(first)}};
-	roi_area *area;
-	roi_mr *mr;
 
 	(void)state;
 	need(ROI_HCA_FAST_REGISTER);
-	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = iov, .iov_count = 2), &area));
-	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
-	connect_pair();
+	set_up(iov, 2);
 
 	uint32_t key = roi_mr_remote_key(mr);
 	for (uint8_t tag = 1; tag <= 2; tag++) {
@@ -35,23 +49,17 @@ static void fast_registration_joins_an_area_until_it_is_invalidated(void **state
 		assert_int_equal(invalidate(key), ROI_WC_OK);
 	}
 	assert_int_equal(write_from_a(0x1000, key, 1), ROI_WC_REMOTE_ACCESS_ERR);
-	pair_close(&pair);
-	OK(roi_mr_deregister(mr));
-	OK(roi_area_unmap(area));
+	tear_down();
 }
 
 static void a_queued_fast_registration_outlives_its_area(void **state)
 {
 	static uint8_t wanted[16], other[16];
 	struct iovec iov[] = {{wanted + 8, 8}, {wanted, 8}}, decoy[] = {{other, 8}, {other + 8, 8}};
-	roi_area *area;
-	roi_mr *mr;
 
 	(void)state;
 	need(ROI_HCA_FAST_REGISTER);
-	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = iov, .iov_count = 2), &area));
-	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
-	connect_pair();
+	set_up(iov, 2);
 
 	roi_send request = {.opcode = ROI_OP_FAST_REGISTER,
 			    .fast_register = {mr, area, 0x1000, ALL_RIGHTS, 1}};
@@ -73,16 +81,12 @@ static void a_queued_fast_registration_outlives_its_area(void **state)
 	request.fast_register.area = area;
 	OK(roi_qp_modify(pair.b.qp, &params, ROI_QP_SET_STATE));
 	OK(roi_post_send(pair.b.qp, &request, 1, NULL));
-	pair_close(&pair);
-	OK(roi_mr_deregister(mr));
-	OK(roi_area_unmap(area));
+	tear_down();
 }
 
 static void memory_management_fails_with_its_own_status(void **state)
 {
 	static uint8_t bytes[8];
-	roi_area *area;
-	roi_mr *mr;
 
 	(void)state;
 	need(ROI_HCA_FAST_REGISTER);
@@ -90,18 +94,12 @@ static void memory_management_fails_with_its_own_status(void **state)
 	       roi_area_map(device,
 			    &ROI_STRUCT(roi_area_attr, .iov = &(struct iovec){NULL, 8}, .iov_count = 1),
 			    &area));
-	OK(roi_area_map(device,
-			&ROI_STRUCT(roi_area_attr, .iov = &(struct iovec){bytes, 8}, .iov_count = 1),
-			&area));
-	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
-	connect_pair();
+	set_up(&(struct iovec){bytes, 8}, 1);
 	assert_int_equal(fast_register(mr, area, 1), ROI_WC_OK);
 	assert_int_equal(fast_register(mr, area, 2), ROI_WC_MEM_MGT_OP_ERR);
 	reconnect_pair();
 	assert_int_equal(invalidate(roi_key_with_tag(roi_mr_remote_key(mr), 9)), ROI_WC_MEM_MGT_OP_ERR);
-	pair_close(&pair);
-	OK(roi_mr_deregister(mr));
-	OK(roi_area_unmap(area));
+	tear_down();
 }
 
 static roi_wc_status send_with_invalidate(struct pair *through, uint32_t key)
@@ -120,16 +118,10 @@ static void a_peer_cannot_invalidate_a_key_that_another_uses(void **state)
 {
 	static uint8_t bytes[8];
 	struct pair other;
-	roi_area *area;
-	roi_mr *mr;
 
 	(void)state;
 	need_soft_driver();
-	OK(roi_area_map(device,
-			&ROI_STRUCT(roi_area_attr, .iov = &(struct iovec){bytes, 8}, .iov_count = 1),
-			&area));
-	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
-	connect_pair();
+	set_up(&(struct iovec){bytes, 8}, 1);
 	pair_open(&other, ROI_QP_RC);
 
 	uint32_t key = roi_key_with_tag(roi_mr_remote_key(mr), 1);
@@ -140,9 +132,7 @@ static void a_peer_cannot_invalidate_a_key_that_another_uses(void **state)
 	assert_int_equal(send_with_invalidate(&pair, key), ROI_WC_OK);
 	assert_int_equal(write_from_a(0x1000, key, 8), ROI_WC_REMOTE_ACCESS_ERR);
 	pair_close(&other);
-	pair_close(&pair);
-	OK(roi_mr_deregister(mr));
-	OK(roi_area_unmap(area));
+	tear_down();
 }
 
 static void an_area_that_loses_a_piece_serves_the_others(void **state)
@@ -151,23 +141,17 @@ static void an_area_that_loses_a_piece_serves_the_others(void **state)
 	uint8_t *pages =
 		mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	struct iovec iov[] = {{pages + page, 8}, {pages, 8}};
-	roi_area *area;
-	roi_mr *mr;
 
 	(void)state;
 	need_soft_driver();
-	OK(roi_area_map(device, &ROI_STRUCT(roi_area_attr, .iov = iov, .iov_count = 2), &area));
-	OK(roi_mr_allocate(pd, ROI_KEY_SLEEP, &mr));
-	connect_pair();
+	set_up(iov, 2);
 
 	uint32_t key = roi_key_with_tag(roi_mr_remote_key(mr), 1);
 	assert_int_equal(fast_register(mr, area, 1), ROI_WC_OK);
 	munmap(pages, page);
 	assert_int_equal(write_from_a(0x1000, key, 8), ROI_WC_OK);
 	assert_int_equal(write_from_a(0x1008, key, 8), ROI_WC_REMOTE_ACCESS_ERR);
-	pair_close(&pair);
-	OK(roi_mr_deregister(mr));
-	OK(roi_area_unmap(area));
+	tear_down();
 	munmap(pages + page, page);
 }
 

@@ -1,4 +1,4 @@
-"""tests/verbs/lost_memory.c beside other allocators and hooks, and on kernels that give less."""
+"""The suites of lost memory beside other allocators and hooks, and on kernels that give less."""
 
 import re
 from pathlib import Path
@@ -7,12 +7,19 @@ import pytest
 
 from stacks import compile_program
 
+in_both_suites = pytest.mark.parametrize("topic", ["lost_memory", "memory_races"])
+
 
 @pytest.fixture
-def suite(stage, host):
+def topic():
+    return "lost_memory"
+
+
+@pytest.fixture
+def suite(stage, host, topic):
     host.env["SUITE_ADDRESS"] = host.address
     stage.add("tests/verbs-lost_memory-plugin.so")
-    return stage.add("tests/verbs-lost_memory")
+    return stage.add(f"tests/verbs-{topic}")
 
 
 def passes(output):
@@ -26,6 +33,7 @@ def test_other_allocators(host, suite, allocator):
     assert passes(host.run(suite, "*blocks*", env={"LD_PRELOAD": str(library)}))
 
 
+@in_both_suites
 @pytest.mark.parametrize("order", ["first", "last"])
 @pytest.mark.parametrize("hooks", ["ucx", "open-mpi"])
 def test_other_hooks_and_ours_both_see_everything(host, stage, suite, hooks, order):
@@ -39,6 +47,7 @@ def test_other_hooks_and_ours_both_see_everything(host, stage, suite, hooks, ord
     assert int(re.findall(r"their hooks saw (\d+)", output)[-1]) > 100
 
 
+@in_both_suites
 @pytest.mark.parametrize("lacking", ["populate", "populate,vm,membarrier"])
 def test_older_kernels(host, stage, suite, lacking):
     assert passes(host.run(compile_program(stage, "older.c", "older"), lacking, suite))

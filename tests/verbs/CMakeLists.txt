@@ -75,17 +75,19 @@ if(NOT ROI_SANITIZE)
 	roi_test_under_tls(${on_fibre})
 endif()
 
-verbs_program(lost_memory lost_memory.c)
+foreach(topic lost_memory memory_races)
+	verbs_program(${topic} ${topic}.c used_memory.c)
+	roi_test_every_link(verbs-${topic} verbs-${topic} PRELOAD)
+	roi_test_under_tls(verbs-${topic} verbs-${topic} PRELOAD)
+	# They fork after usrsctp has started its thread.
+	if(NOT ROI_SANITIZE MATCHES thread)
+		roi_test_over_sctp(verbs-${topic} verbs-${topic} PRELOAD)
+	endif()
+endforeach()
 add_library(verbs-plugin MODULE plugin.c)
 add_dependencies(verbs-lost_memory verbs-plugin)
 set_target_properties(verbs-plugin PROPERTIES
 	PREFIX "" OUTPUT_NAME verbs-lost_memory-plugin LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-roi_test_every_link(verbs-lost_memory verbs-lost_memory PRELOAD)
-roi_test_under_tls(verbs-lost_memory verbs-lost_memory PRELOAD)
-# It forks after usrsctp has started its thread.
-if(NOT ROI_SANITIZE MATCHES thread)
-	roi_test_over_sctp(verbs-lost_memory verbs-lost_memory PRELOAD)
-endif()
 
 verbs_program(bare_calls bare_calls.c)
 roi_test_every_link(verbs-bare_calls verbs-bare_calls PRELOAD)

@@ -304,23 +304,35 @@ static int take_block_around(uint16_t port)
 	return fd;
 }
 
-/* So many that roi has claimed their ports in blocks. */
+/* So many that roi claims their ports in blocks. */
+enum { MANY_IDS = 40 };
+
+/* Returns one whose block outlasts it. */
+static struct end *open_many(struct end ends[MANY_IDS])
+{
+	struct end *last = &ends[MANY_IDS - 1];
+
+	for (int i = 0; i < MANY_IDS; i++)
+		assert_int_equal(open_bound(&ends[i], RDMA_PS_TCP, "127.0.0.1", 0, false), 0);
+	while (port_of(last) / 16 != port_of(last - 1) / 16)
+		assert_ptr_not_equal(--last, ends);
+	return last;
+}
+
+static void close_many(struct end ends[MANY_IDS])
+{
+	for (int i = 0; i < MANY_IDS; i++)
+		end_close(&ends[i]);
+}
+
 static void chosen_ports_are_held_while_they_are_used(void **state)
 {
-	enum { IDS = 40 };
-	struct end ends[IDS], other;
+	struct end ends[MANY_IDS], other;
 	int status;
 
 	(void)state;
-	for (int i = 0; i < IDS; i++)
-		assert_int_equal(open_bound(&ends[i], RDMA_PS_TCP, "127.0.0.1", 0, false), 0);
 
-	/* One whose block outlasts it. */
-	struct end *last = &ends[IDS - 1];
-
-	while (port_of(last) / 16 != port_of(last - 1) / 16)
-		assert_ptr_not_equal(--last, ends);
-
+	struct end *last = open_many(ends);
 	uint16_t port = port_of(last);
 	pid_t child = fork_when_quiet();
 
@@ -331,18 +343,35 @@ static void chosen_ports_are_held_while_they_are_used(void **state)
 	assert_int_equal(open_bound(&other, RDMA_PS_TCP, "0.0.0.0", port, false), EADDRINUSE);
 	end_close(&other);
 	end_close(last);
-
-	int later_block = take_block_around(port);
-
 	assert_int_equal(open_bound(last, RDMA_PS_TCP, "127.0.0.1", port, false), 0);
-	close(later_block);
-	for (int i = 0; i < IDS; i++) {
+	for (int i = 0; i < MANY_IDS; i++) {
 		assert_int_equal(open_bound(&other, RDMA_PS_TCP, "127.0.0.2", 0, false), 0);
 		assert_int_not_equal(port_of(&other), port);
 		end_close(&other);
 	}
-	for (int i = 0; i < IDS; i++)
-		end_close(&ends[i]);
+	close_many(ends);
+}
+
+static void a_freed_port_is_bound_again_under_a_later_block(void **state)
+{
+	(void)state;
+	for (int listens = 0; listens < 2; listens++) {
+		struct end ends[MANY_IDS], other, *last = open_many(ends);
+		uint16_t port = port_of(last);
+		int block = take_block_around(port);
+
+		if (listens)
+			assert_ok(rdma_listen(last->id, 0));
+		for (int shares = 0; shares < 2; shares++) {
+			end_close(last);
+			assert_int_equal(open_bound(last, RDMA_PS_TCP, "127.0.0.1", port, shares), 0);
+			assert_int_equal(open_bound(&other, RDMA_PS_TCP, "127.0.0.1", port, shares),
+					 shares ? 0 : EADDRINUSE);
+			end_close(&other);
+		}
+		close(block);
+		close_many(ends);
+	}
 }
 
 static void an_id_may_listen_though_a_block_has_been_taken_around_it(void **state)
@@ -375,6 +404,7 @@ int test_ports(void)
 		cmocka_unit_test(a_connected_id_keeps_its_source_port),
 		cmocka_unit_test(no_two_ids_are_given_one_port),
 		cmocka_unit_test(chosen_ports_are_held_while_they_are_used),
+		cmocka_unit_test(a_freed_port_is_bound_again_under_a_later_block),
 		cmocka_unit_test(an_id_may_listen_though_a_block_has_been_taken_around_it),
 		cmocka_unit_test(thousands_of_connections_take_few_descriptors),
 	};

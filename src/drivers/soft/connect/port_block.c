@@ -7,7 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { LARGEST_BLOCK = 256, BLOCK_STEP = 16, BLOCK_MARKS = 256, CHOICES = 64, UNFIT = UINT8_MAX };
+enum { LARGEST_BLOCK = 256, BLOCK_STEP = 16, BLOCK_MARKS = 256, CHOICES = 64 };
+/* Ports that are not chosen: ours that a program may still name, and those that never were ours. */
+enum { STRUCK_OFF = UINT8_MAX - 1, FOREIGN = UINT8_MAX };
 
 struct port_block {
 	struct list node; /* those with room come first */
@@ -18,7 +20,7 @@ struct port_block {
 	uint8_t depth;	 /* the most ids on one port */
 	uint16_t cursor; /* ports are used again as late as possible */
 	struct port_names name;
-	uint8_t ids[]; /* on each port, or UNFIT */
+	uint8_t ids[]; /* on each port, or STRUCK_OFF or FOREIGN */
 };
 
 static struct list blocks;
@@ -51,7 +53,7 @@ static void file_block(struct port_block *block)
 /* A port that no id has from the block is not to be chosen any more. */
 static void strike_off(struct port_block *block, uint16_t number)
 {
-	block->ids[number - block->first] = UNFIT;
+	block->ids[number - block->first] = STRUCK_OFF;
 	block->room -= block->depth;
 	file_block(block);
 }
@@ -96,8 +98,8 @@ void port_block_mark(struct port_registry *registry, struct port_names *mark)
 	registry->error = block.error;
 }
 
-/* A block of this process's is in the way only where it is used. Where it has the port to give, any
- * other came later and has passed over it. */
+/* A block of this process's is in the way only where it is used. Where the port is its own, any other
+ * came later and has passed over it. */
 void port_blocks_yield(struct port_registry *registry)
 {
 	uint16_t number = registry->port;
@@ -110,12 +112,12 @@ void port_blocks_yield(struct port_registry *registry)
 
 		struct port_block *own = own_block(registry, size);
 
-		if (own && !own->ids[number % size]) {
+		if (own && !own->ids[number % size])
 			strike_off(own, number);
-			is_ours = true;
-		} else if (!own || own->ids[number % size] != UNFIT) {
+		if (!own || own->ids[number % size] < STRUCK_OFF)
 			is_taken = true;
-		}
+		else if (own->ids[number % size] == STRUCK_OFF)
+			is_ours = true;
 	}
 	registry->port = number;
 	if (is_taken && !is_ours)
@@ -248,7 +250,7 @@ static void survey(const struct port_registry *registry, struct port_block *bloc
 	for (unsigned size = LARGEST_BLOCK; size; size /= BLOCK_STEP)
 		for (uint16_t i = 0; size != block->size && i < block->size; i += (uint16_t)size)
 			if (block_has(*registry, (uint16_t)(block->first + i), size, block_key(size)))
-				memset(block->ids + i, UNFIT, MIN(size, block->size));
+				memset(block->ids + i, FOREIGN, MIN(size, block->size));
 
 	/* Only now, since a listener takes these names before it leaves its block. */
 	bool may_be_given = block->size < LARGEST_BLOCK || has_given_ports(registry);
@@ -258,7 +260,7 @@ static void survey(const struct port_registry *registry, struct port_block *bloc
 
 		if (block->ids[i] || number < range.first || number > range.last ||
 		    (may_be_given && port_registry_is_given(*registry, number)))
-			block->ids[i] = UNFIT;
+			block->ids[i] = FOREIGN;
 		else
 			block->room++;
 	}
@@ -337,11 +339,11 @@ static void deepen_blocks(const struct own_port *port)
 		struct port_block *block = CONTAINER_OF(node, struct port_block, node);
 
 		if (block->zone != port->place.zone || block->space != port->space ||
-		    block->size != LARGEST_BLOCK || block->depth == UNFIT - 1)
+		    block->size != LARGEST_BLOCK || block->depth == STRUCK_OFF - 1)
 			continue;
 		block->depth++;
 		for (size_t i = 0; i < block->size; i++)
-			block->room += block->ids[i] != UNFIT;
+			block->room += block->ids[i] < STRUCK_OFF;
 		file_block(block);
 	}
 }

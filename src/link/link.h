@@ -250,6 +250,7 @@ struct link_place {
 	union address local; /* may be no address when dialling */
 	bool v6_only;
 	bool share_port;
+	bool is_probe;	       /* only asks whether the port is held, so it gets past no socket */
 	bool any_port_will_do; /* to dial from, if that of `local` cannot be had */
 	bool plain_ddp;	       /* no RDMAP above: no extension, and no ready-to-receive message */
 	uint8_t traffic_class;

@@ -10,6 +10,7 @@
 enum tcp_bind_flags {
 	TCP_BIND_V6_ONLY = 1 << 0,
 	TCP_BIND_SHARED = 1 << 1, /* others that say so, and do not listen, may bind it too */
+	TCP_BIND_STRICT = 1 << 2, /* any other socket is an obstacle, old connections too */
 };
 
 /* Reserves `*address`, filling in the port if that is 0. Connections that an earlier listener left

@@ -89,7 +89,8 @@ static int open_socket(roi_zone zone, const union address *address, bool may_lea
 
 roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *fd)
 {
-	bool is_shared = flags & TCP_BIND_SHARED || tcp_reuse_is_fixed_at_bind();
+	bool is_strict = flags & TCP_BIND_STRICT;
+	bool is_shared = !is_strict && (flags & TCP_BIND_SHARED || tcp_reuse_is_fixed_at_bind());
 	int bound = open_socket(zone, address, !address_is_loopback(address));
 	socklen_t length = sizeof *address;
 
@@ -99,7 +100,7 @@ roi_status tcp_bind(roi_zone zone, union address *address, unsigned flags, int *
 		tcp_set_option(bound, IPPROTO_IPV6, IPV6_V6ONLY, !!(flags & TCP_BIND_V6_ONLY));
 	if (is_shared)
 		set_reuse(bound, true);
-	if ((is_shared ? bind_to : bind_exclusively)(bound, address) != 0 ||
+	if ((is_shared || is_strict ? bind_to : bind_exclusively)(bound, address) != 0 ||
 	    getsockname(bound, &address->any, &length) != 0)
 		return fail_to_bind(bound, address);
 	*fd = bound;

@@ -70,6 +70,12 @@ def test_on_demand_memory_under_gvisor(host, stage, gvisor):
     assert "[       OK ] on_demand_region_follows_what_is_mapped" in output
 
 
+def test_a_late_peer_is_reached_under_gvisor(host, stage, gvisor):
+    case = "peer_that_is_about_to_listen_is_not_dead"
+    output = run_in(gvisor, host, stage.roi, "run", stage.add("tests/verbs-processes"), case)
+    assert f"[       OK ] {case}" in output
+
+
 def test_the_doctor_names_what_gvisor_lacks(host, core, gvisor):
     report = json.loads(run_in(gvisor, host, core, "doctor", "--json"))
     findings = {finding["check"]: finding for finding in report}

@@ -3,9 +3,11 @@
 
 #include "../quiet.h"
 
+#include <netinet/in.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 
 #define UNCHECKED __attribute__((no_sanitize("thread")))
 
@@ -120,6 +122,50 @@ TEST(killed_peer_fails_later_sends)
 	assert_int_equal(state_of(a), IBV_QPS_RTS);
 	post(a, IBV_WR_RDMA_WRITE, .length = LONG);
 	failed(a, 0, IBV_WC_RETRY_EXC_ERR);
+}
+
+/* What roi does to the port behind a queue pair's number just before it listens there. SCTP in user
+ * space has no such socket. */
+static void allow_reuse_of_port(const struct end *end)
+{
+	for (int fd = 0; fd < sysconf(_SC_OPEN_MAX); fd++) {
+		struct sockaddr_in6 own = {0}; /* IPv4 has its port in the same place */
+
+		if (!getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) &&
+		    own.sin6_family != AF_UNIX && ntohs(own.sin6_port) == end->number >> 8)
+			setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+	}
+}
+
+TEST(peer_that_is_about_to_listen_is_not_dead)
+{
+	a = plan_end(SHAPE(), true);
+	b = plan_end(SHAPE(), true);
+	if (fork_child()) {
+		disown_all();
+		open_device();
+		build_across(b, a);
+		allow_reuse_of_port(b);
+		meet();
+		meet();
+		/* Not on to RTS, where it would call first. */
+		b->peer = a;
+		move_to(b, IBV_QPS_RTR);
+		meet();
+		destroy_all();
+		_exit(0);
+	}
+	build_across(a, b);
+	meet();
+	connect_to(a, b);
+	post(a, IBV_WR_RDMA_WRITE, .length = 8);
+	/* Nothing shows when a call has been refused. */
+	stays_empty_for(a->send_cq, GLANCE_MS);
+	meet();
+	done(a, 0);
+	landed(b, 0, a, 0, 8);
+	meet();
+	child_succeeds();
 }
 
 static void post_receives_and_stand_by(void)
@@ -337,7 +383,8 @@ TEST(descriptors_come_back)
 MAIN(CASE(target_makes_no_call), CASE(target_that_stops_polling_is_still_served),
      CASE(poster_that_makes_no_further_call_still_sends), CASE(last_byte_lands_last),
      CASE(killed_peer_fails_outstanding_sends), CASE(killed_peer_fails_later_sends),
-     CASE(stopped_peer_is_not_dead), CASE(nothing_is_placed_after_a_read_is_flushed),
+     CASE(peer_that_is_about_to_listen_is_not_dead), CASE(stopped_peer_is_not_dead),
+     CASE(nothing_is_placed_after_a_read_is_flushed),
      CASE(exit_right_after_the_last_completion_loses_nothing), CASE(fork_under_traffic_is_harmless),
      CASE(child_does_not_keep_its_dead_parent_connected), CASE(idle_connection_uses_no_cpu),
      CASE(connections_are_opened_sparingly), CASE(descriptors_come_back))

@@ -360,8 +360,9 @@ roi_status mpa_open_loop(struct link **link)
 static roi_status open_port(struct link_port *port)
 {
 	struct link_place *place = &port->place;
-	unsigned flags =
-		(place->v6_only ? TCP_BIND_V6_ONLY : 0) | (place->share_port ? TCP_BIND_SHARED : 0);
+	unsigned flags = (place->v6_only ? TCP_BIND_V6_ONLY : 0) |
+			 (place->share_port ? TCP_BIND_SHARED : 0) |
+			 (place->is_probe ? TCP_BIND_STRICT : 0);
 
 	return tcp_bind(place->zone, &place->local, flags, &port->fd);
 }

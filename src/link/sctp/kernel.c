@@ -202,6 +202,8 @@ static int bind_exclusively(int fd, const struct link_place *place)
 
 	if (!place->share_port && !bind(fd, &address->any, address_length(address)))
 		return 0;
+	if (place->is_probe)
+		return -1;
 	SET(fd, SOL_SOCKET, SO_REUSEADDR, int, 1);
 
 	int result = bind(fd, &address->any, address_length(address));

@@ -73,12 +73,14 @@ static roi_status open_port(uint16_t number, struct link_port **port)
 	return link_port_open(&place, port);
 }
 
-/* Only a port that is held on every address clashes at one that nobody uses. */
+/* Only a port that is held on every address clashes at one that nobody uses. An ordinary bind would
+ * get past a holder that is about to listen, which has SO_REUSEADDR on. */
 bool qpn_is_held_here(uint32_t qp_number)
 {
 	struct link_place place = {.local.v4 = {.sin_family = AF_INET,
 						.sin_port = htons(qpn_listener_port(qp_number)),
-						.sin_addr.s_addr = htonl(LAST_LOOPBACK_ADDRESS)}};
+						.sin_addr.s_addr = htonl(LAST_LOOPBACK_ADDRESS)},
+				   .is_probe = true};
 	struct link_port *port = NULL;
 	roi_status status = link_port_open(&place, &port);
 

@@ -116,6 +116,7 @@ static void count_run(struct lock *lock)
 	lock->run =
 		atomic_load_explicit(&lock->runner, memory_order_relaxed) == self ? lock->run + 1 : 0;
 	atomic_store_explicit(&lock->runner, self, memory_order_relaxed);
+	atomic_store_explicit(&lock->runner_inside, true, memory_order_release);
 	if (lock->run != (uint32_t)FIRST_RUN << lock->revocations || lock_thread_is_ours)
 		return;
 	if (!lock->bias_owner && can_bias())

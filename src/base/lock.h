@@ -14,9 +14,10 @@
 /* All zeros is unlocked. */
 struct lock {
 	atomic_uint held;
-	atomic_uint sleepers;
+	atomic_ushort sleepers;
 
 	bool may_bias;
+	atomic_bool runner_inside; /* without it, `runner` is an earlier holder */
 	atomic_bool is_biased;
 	atomic_bool owner_inside; /* only the bias's owner writes it */
 	uint8_t revocations;	  /* each doubles the run that earns the next */
@@ -56,10 +57,12 @@ static inline bool lock_is_bias_owner(const struct lock *lock)
 	return atomic_load_explicit(&lock->bias_owner, memory_order_relaxed) == &lock_thread_is_ours;
 }
 
-/* Whether a thread that is standing still holds a lock that `may_bias`. It is named as above. */
+/* Whether a thread that is standing still holds a lock that `may_bias`. It is named as above. The
+ * answer is no if it stopped halfway through taking or releasing it. */
 static inline bool lock_is_held_by(const struct lock *lock, const void *thread)
 {
-	return lock->owner_inside ? lock->bias_owner == thread : lock->held && lock->runner == thread;
+	return lock->owner_inside ? lock->bias_owner == thread
+				  : lock->runner_inside && lock->runner == thread;
 }
 
 /* Only of a lock that `may_bias`. It may be true for a moment of a thread that has just released it. */
@@ -110,10 +113,12 @@ ALWAYS_INLINE void lock_release(struct lock *lock)
 	unsigned sleepers = atomic_load_explicit(&lock->sleepers, memory_order_relaxed);
 
 	if (LIKELY(lock_is_bias_owner(lock) &&
-		   atomic_load_explicit(&lock->owner_inside, memory_order_relaxed)))
+		   atomic_load_explicit(&lock->owner_inside, memory_order_relaxed))) {
 		atomic_store_explicit(&lock->owner_inside, false, memory_order_release);
-	else
+	} else {
+		atomic_store_explicit(&lock->runner_inside, false, memory_order_relaxed);
 		atomic_store_explicit(&lock->held, 0, memory_order_release);
+	}
 	if (UNLIKELY(sleepers))
 		lock_wake(lock);
 }

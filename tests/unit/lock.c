@@ -170,12 +170,28 @@ static void no_addition_is_lost_while_rivals_revoke_the_bias(void **state)
 	}
 }
 
+static void its_last_holder_is_not_taken_for_the_next(void **state)
+{
+	struct lock lock = {.may_bias = true};
+	const void *self = &lock_thread_is_ours;
+
+	(void)state;
+	lock_take(&lock);
+	assert_true(lock_is_held_by(&lock, self));
+	lock_release(&lock);
+	assert_false(lock_is_held_by(&lock, self));
+	/* As far as another thread gets before it says who it is. */
+	assert_true(lock_grab(&lock));
+	assert_false(lock_is_held_by(&lock, self));
+}
+
 int main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(a_run_earns_the_bias_and_another_thread_revokes_it),
 		cmocka_unit_test(only_a_programs_thread_earns_it_on_a_lock_that_allows_it),
 		cmocka_unit_test(the_owner_inside_keeps_out_every_thread),
+		cmocka_unit_test(its_last_holder_is_not_taken_for_the_next),
 		cmocka_unit_test(no_addition_is_lost_while_rivals_revoke_the_bias),
 	};
 

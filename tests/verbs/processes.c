@@ -124,11 +124,10 @@ TEST(killed_peer_fails_later_sends)
 	failed(a, 0, IBV_WC_RETRY_EXC_ERR);
 }
 
-/* What roi does to the port behind a queue pair's number just before it listens there. SCTP in user
- * space has no such socket. */
+/* What roi does to the port behind a queue pair's number just before it listens there. */
 static void allow_reuse_of_port(const struct end *end)
 {
-	for (int fd = 0; fd < sysconf(_SC_OPEN_MAX); fd++) {
+	for (int fd = 0; fd < 1 << 16; fd++) {
 		struct sockaddr_in6 own = {0}; /* IPv4 has its port in the same place */
 
 		if (!getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof own}) &&
